@@ -1,0 +1,57 @@
+"""Replace the attention of an exported ONNX decoder with onnxruntime's GroupQueryAttention, exactly.
+
+The names in `__all__` are the public API. Every module of the package is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gqa_fuser._version import __version__
+from gqa_fuser.errors import GqaFuserError, InputError, OutputError, UsageError, VerificationError
+from gqa_fuser.lower.targets import targets
+from gqa_fuser.options import Options, Progress
+from gqa_fuser.refusals import Refusal
+from gqa_fuser.report import BenchReport, DimsReport, FuseReport, InspectReport, Layer, TargetsReport, VerifyReport
+
+__all__ = [
+    "BenchReport",
+    "DimsReport",
+    "FuseReport",
+    "GqaFuserError",
+    "InputError",
+    "InspectReport",
+    "Layer",
+    "Options",
+    "OutputError",
+    "Progress",
+    "Refusal",
+    "Result",
+    "TargetsReport",
+    "UsageError",
+    "VerificationError",
+    "VerifyReport",
+    "__version__",
+    "bench",
+    "dims",
+    "fuse",
+    "inspect",
+    "targets",
+    "verify",
+]
+
+if TYPE_CHECKING:
+    from gqa_fuser.pipeline import Result, dims, fuse, inspect
+    from gqa_fuser.verification.timing import bench
+    from gqa_fuser.verification.whole import verify
+else:
+    # These load onnx, onnxruntime and sympy, which `--help` should not wait for.
+    _LAZY = dict.fromkeys(("Result", "dims", "fuse", "inspect"), "pipeline")
+    _LAZY |= {"bench": "verification.timing", "verify": "verification.whole"}
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'gqa_fuser' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"gqa_fuser.{_LAZY[name]}"), name)
+
+    def __dir__():
+        return __all__

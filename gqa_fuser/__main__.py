@@ -1,0 +1,3 @@
+from gqa_fuser.cli import main
+
+main()

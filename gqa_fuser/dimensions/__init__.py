@@ -1,0 +1,1 @@
+"""Checking, repairing and renaming declared dimensions. sympy is used only here."""

@@ -1,0 +1,1 @@
+"""Reading, indexing, editing and writing models. Weights stay on disk throughout."""

@@ -1,0 +1,104 @@
+"""Calls to a model's local functions, as the nodes that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx
+from onnx import NodeProto, helper, inliner
+
+from gqa_fuser.errors import InputError
+from gqa_fuser.graph.weights import graphs_in
+from gqa_fuser.limits import MAX_DEPTH, MAX_NODES
+
+_Key = tuple[str, str, str]
+
+
+def unique(stem: str, taken: set[str]) -> str:
+    """A name that is not in `taken`, which gets it."""
+    name = stem
+    while name in taken:
+        name = f"{name}_{len(taken)}"
+    taken.add(name)
+    return name
+
+
+def rename(node: NodeProto, new_name: Callable[[str], str]) -> None:
+    """Rename every tensor that a node and its subgraphs mention."""
+    graphs = list(graphs_in([node]))
+    for each in (node, *(inner for graph in graphs for inner in graph.node)):
+        each.input[:] = [name and new_name(name) for name in each.input]
+        each.output[:] = [name and new_name(name) for name in each.output]
+    for graph in graphs:
+        for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            value.name = new_name(value.name)
+
+
+class Functions:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._defined = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._needs: dict[_Key, tuple[set[_Key], int]] = {}
+
+    def defines(self, node: NodeProto) -> bool:
+        return bool(self._defined) and (node.domain, node.op_type, node.overload) in self._defined
+
+    def inline(self, call: NodeProto, taken: set[str]) -> list[NodeProto] | None:
+        """The body of the function that `call` calls, with fresh names inside; None for any other node."""
+        if not self.defines(call):
+            return None
+        used = self.used_by([call])
+        outer = {*call.input, *call.output} - {""}
+        graph = helper.make_graph(
+            [call],
+            "call",
+            [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(call.input) if name],
+            [onnx.ValueInfoProto(name=name) for name in call.output if name],
+        )
+        alone = helper.make_model(
+            graph,
+            ir_version=self._model.ir_version,
+            opset_imports=self._model.opset_import,
+            functions=used,
+        )
+        try:
+            nodes = list(inliner.inline_local_functions(alone).graph.node)
+        except (RuntimeError, onnx.checker.ValidationError) as error:
+            raise InputError(f"The function {call.op_type} is malformed ({error}). Export the model again.") from error
+        if any(map(self.defines, nodes)):
+            return None  # its operator set differs from the model's
+        names = {name: name for name in outer}
+
+        def new_name(name: str) -> str:
+            if name not in names:
+                names[name] = unique(f"{call.name or call.op_type}/{name}", taken)
+            return names[name]
+
+        for node in nodes:
+            rename(node, new_name)
+            node.name = node.name and unique(f"{call.name}/{node.name}", taken)
+        return nodes
+
+    def used_by(self, nodes: Sequence[NodeProto]) -> list[onnx.FunctionProto]:
+        return [self._defined[key] for key in sorted(self._calls(nodes, 0)[0])]
+
+    def _closure(self, key: _Key, depth: int) -> tuple[set[_Key], int]:
+        """The functions that a call needs, and the number of nodes that it stands for."""
+        if depth > MAX_DEPTH:
+            raise InputError(f"Function calls are recursive, or nested past the limit of {MAX_DEPTH}. Inline them.")
+        if key not in self._needs:
+            used, size = self._calls(self._defined[key].node, depth + 1)
+            if size > MAX_NODES:
+                raise InputError(f"The function {key[1]} has more than {MAX_NODES:,} nodes, which is the limit.")
+            self._needs[key] = used | {key}, size
+        return self._needs[key]
+
+    def _calls(self, nodes: Sequence[NodeProto], depth: int) -> tuple[set[_Key], int]:
+        used: set[_Key] = set()
+        size = 0
+        for node in (*nodes, *(inner for graph in graphs_in(nodes) for inner in graph.node)):
+            key = (node.domain, node.op_type, node.overload)
+            more, count = self._closure(key, depth) if key in self._defined else (set(), 1)
+            used |= more
+            size += count
+        return used, size

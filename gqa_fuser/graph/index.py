@@ -1,0 +1,305 @@
+"""A read-only index of a model: tensors and nodes as linked objects, in topological order.
+
+A node may have an *expansion*: simpler nodes that compute the same. Analysis sees only the expansion, so a function
+call or a fused operator needs no recogniser of its own. The model keeps the node unless an edit reaches inside it.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, NodeProto, TensorProto, helper
+
+from gqa_fuser.errors import InputError
+from gqa_fuser.graph.functions import Functions
+from gqa_fuser.graph.read import Model
+from gqa_fuser.limits import MAX_DEPTH, MAX_NODES
+
+GUARD = "gqa-fuser guard"  # starts the name of a Reshape that passes its input through, or raises
+
+
+class Tensor:
+    __slots__ = ("constant", "consumers", "is_input", "is_output", "name", "producer", "scope")
+
+    def __init__(self, name: str, scope: Scope) -> None:
+        self.name = name
+        self.scope = scope
+        self.producer: Node | None = None
+        self.constant: TensorProto | None = None
+        self.consumers: list[Node] = []
+        self.is_input = False
+        self.is_output = False
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r})"
+
+    @property
+    def is_virtual(self) -> bool:
+        """Whether it exists only inside the expansion of a fused operator."""
+        origin = self.producer and self.producer.origin
+        return origin is not None and not origin.is_call and self not in origin.outputs
+
+
+class Node:
+    """`op` is the operator type, after its domain unless that is the standard one."""
+
+    __slots__ = ("bodies", "captures", "expansion", "inputs", "op", "order", "origin", "outputs", "proto", "scope")
+
+    def __init__(self, proto: NodeProto, scope: Scope, origin: Node | None) -> None:
+        self.proto = proto
+        self.scope = scope
+        self.origin = origin  # the node in whose expansion this one is
+        self.op: str = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+        self.inputs: tuple[Tensor | None, ...] = ()
+        self.outputs: tuple[Tensor | None, ...] = ()
+        self.captures: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
+        self.bodies: dict[str, Scope] = {}
+        self.expansion: list[Node] | None = None
+        self.order: tuple[int, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Node({self.op}, {self.label!r})"
+
+    @property
+    def label(self) -> str:
+        """A name by which a person can find the node in their file."""
+        if self.origin:
+            return self.origin.label
+        return str(self.proto.name or f"{self.proto.op_type} -> {next(filter(None, self.proto.output), '')}")
+
+    @property
+    def is_call(self) -> bool:
+        return self.scope.index.functions.defines(self.proto)
+
+    @property
+    def output(self) -> Tensor:
+        return next(tensor for tensor in self.outputs if tensor)
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [tensor for tensor in (*self.inputs, *self.captures) if tensor]
+
+    @property
+    def value_reads(self) -> list[Tensor]:
+        """The inputs whose values matter, rather than only their shape or type."""
+        if self.op in ("Shape", "Size"):
+            return []
+        return self.reads[:1] if self.op == "CastLike" else self.reads
+
+    def input(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def required(self, position: int) -> Tensor:
+        tensor = self.input(position)
+        if tensor is None:
+            raise InputError(f"The {self.op} node '{self.label}' lacks input {position}. Export the model again.")
+        return tensor
+
+    def get(self, name: str, default: Any = None) -> Any:
+        for attribute in self.proto.attribute:
+            if attribute.name == name:
+                return helper.get_attribute_value(attribute)
+        return default
+
+    def attribute_key(self) -> tuple[bytes, ...]:
+        return tuple([attribute.SerializeToString() for attribute in self.proto.attribute])
+
+    def leaves(self) -> Iterator[Node]:
+        if self.expansion is None:
+            yield self
+        else:
+            for node in self.expansion:
+                yield from node.leaves()
+
+
+class Scope:
+    """The main graph, or one subgraph."""
+
+    def __init__(self, proto: onnx.GraphProto, index: Index, owner: Node | None) -> None:
+        self.proto = proto
+        self.index = index
+        self.owner = owner
+        self.depth: int = owner.scope.depth + 1 if owner else 0
+        if self.depth > MAX_DEPTH:
+            raise InputError(f"Subgraphs are nested more than {MAX_DEPTH} deep, which is the limit. Flatten the model.")
+        self.tensors: dict[str, Tensor] = {}
+        self.captures: dict[Tensor, None] = {}
+        for initializer in proto.initializer:
+            self._define(initializer.name).constant = initializer
+        for sparse in proto.sparse_initializer:
+            self._define(sparse.values.name)
+        declared = [self._define(value.name) for value in proto.input]
+        for tensor in declared:
+            tensor.is_input = True
+        self.inputs = [tensor for tensor in declared if tensor.constant is None]
+        self.nodes = self._link(proto.node, None)
+        self.outputs = [self._find(value.name, "an output of the graph") for value in proto.output]
+        for tensor in self.outputs:
+            tensor.is_output = True
+
+    def leaves(self) -> Iterator[Node]:
+        """The nodes in topological order, with expansions in place of what they expand."""
+        for node in self.nodes:
+            yield from node.leaves()
+
+    def originals(self) -> list[Node]:
+        """As `leaves`, but with fused operators as they are in the model."""
+        fused = (leaf.origin if leaf.origin and not leaf.origin.is_call else leaf for leaf in self.leaves())
+        return list(dict.fromkeys(fused))
+
+    def walk(self) -> Iterator[Scope]:
+        """This scope and all those inside it."""
+        yield self
+        for node in self.leaves():
+            for body in node.bodies.values():
+                yield from body.walk()
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """Identifies the scope in an edited copy of the model too."""
+        if self.owner is None:
+            return ()
+        branch = next(name for name, body in self.owner.bodies.items() if body is self)
+        return (*self.owner.scope.path, self.owner.output.name, branch)
+
+    def lookup(self, name: str) -> Tensor | None:
+        return self.tensors.get(name) or (self.owner.scope.lookup(name) if self.owner else None)
+
+    def expand(self, node: Node, protos: Sequence[NodeProto]) -> list[Node]:
+        """Make `protos`, which produce the node's outputs, stand for it."""
+        for tensor in node.reads:
+            tensor.consumers.remove(node)
+        for tensor in filter(None, node.outputs):
+            tensor.producer = None
+        node.expansion = self._link(protos, node)
+        _number(node.expansion, node.order)
+        return node.expansion
+
+    def _define(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            self.tensors[name] = Tensor(name, self)
+            self.index.names.add(name)
+        return self.tensors[name]
+
+    def _find(self, name: str, user: str | Node) -> Tensor:
+        tensor = self.tensors.get(name)
+        if tensor is None and self.owner:
+            tensor = self.owner.scope._find(name, user)
+            self.captures[tensor] = None
+        if tensor is None:
+            who = user if isinstance(user, str) else f"an input of the node '{user.label}'"
+            raise InputError(f"The tensor '{name}' is {who}, but nothing produces it. Export the model again.")
+        return tensor
+
+    def _link(self, protos: Sequence[NodeProto], origin: Node | None) -> list[Node]:
+        self.index.count(len(protos))
+        nodes = [Node(proto, self, origin) for proto in protos]
+        for node in nodes:
+            node.outputs = tuple([self._define(name) if name else None for name in node.proto.output])
+            for tensor in filter(None, node.outputs):
+                if tensor.producer or tensor.is_input or tensor.constant is not None:
+                    raise InputError(f"The tensor '{tensor.name}' is defined twice. Export the model again.")
+                tensor.producer = node
+        for node in nodes:
+            self._connect(node)
+        nodes = _sorted(nodes)
+        for node in nodes:
+            if (body := self.index.functions.inline(node.proto, self.index.names)) is not None:
+                self.expand(node, body)
+        return nodes
+
+    def _connect(self, node: Node) -> None:
+        node.inputs = tuple([self._find(name, node) if name else None for name in node.proto.input])
+        for attribute in node.proto.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                node.bodies[attribute.name] = Scope(attribute.g, self.index, node)
+            elif node.op == "Constant" and node.outputs:
+                node.output.constant = _constant_value(attribute)
+        if node.bodies:
+            node.captures = tuple({tensor: None for body in node.bodies.values() for tensor in body.captures})
+        for tensor in node.reads:
+            tensor.consumers.append(node)
+        if node.op == "Reshape" and node.proto.name.startswith(GUARD):
+            node.op = "Guard"
+
+
+class Index:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.names: set[str] = set()
+        self.functions = Functions(model.proto)
+        self._nodes = 0
+        self.main = Scope(model.proto.graph, self, None)
+        _number(self.main.nodes, ())
+
+    def count(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > MAX_NODES:
+            raise InputError(f"The model has more than {MAX_NODES:,} nodes, which is the limit. Split it.")
+
+    def used(self, also: Iterable[Tensor] = (), replaced: Container[Tensor] = ()) -> set[Tensor]:
+        """The tensors whose values reach an output or one of `also`, other than through a `replaced` one."""
+        used = {*also, *(tensor for scope in self.main.walk() for tensor in scope.outputs)}
+        for node in reversed(self.nodes()):
+            if any(tensor in used and tensor not in replaced for tensor in node.outputs):
+                used.update(filter(None, node.inputs) if node.bodies else node.value_reads)
+        return used
+
+    def nodes(self) -> list[Node]:
+        """The leaves of every scope. A node with subgraphs comes before their nodes."""
+        return in_order(node for scope in self.main.walk() for node in scope.leaves())
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.order)
+
+
+def _number(nodes: list[Node], prefix: tuple[int, ...]) -> None:
+    for position, node in enumerate(nodes):
+        node.order = (*prefix, position)
+        if node.expansion:
+            _number(node.expansion, node.order)
+        for branch, body in enumerate(node.bodies.values()):
+            _number(body.nodes, (*node.order, branch))
+
+
+def stable_order(needs: Sequence[set[int]]) -> list[int]:
+    """Positions in an order in which each comes after those that it needs. Any on a cycle are left out."""
+    if all(need < position for position, each in enumerate(needs) for need in each):
+        return list(range(len(needs)))
+    waiting = [len(each) for each in needs]
+    users: list[list[int]] = [[] for _ in needs]
+    for position, each in enumerate(needs):
+        for need in each:
+            users[need].append(position)
+    ready, order = [position for position, count in enumerate(waiting) if not count], []
+    while ready:
+        order.append(position := heapq.heappop(ready))
+        for user in users[position]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, user)
+    return order
+
+
+def _sorted(nodes: list[Node]) -> list[Node]:
+    place = {node: position for position, node in enumerate(nodes)}
+    order = stable_order([{place[t.producer] for t in node.reads if t.producer in place} for node in nodes])
+    if len(order) < len(nodes):
+        stuck = nodes[min(set(range(len(nodes))) - set(order))]
+        raise InputError(f"The graph has a cycle, at or before the node '{stuck.label}'. Export the model again.")
+    return [nodes[position] for position in order]
+
+
+def _constant_value(attribute: AttributeProto) -> TensorProto | None:
+    if attribute.type == AttributeProto.TENSOR:
+        return attribute.t
+    dtype = {"value_int": TensorProto.INT64, "value_float": TensorProto.FLOAT}.get(attribute.name.removesuffix("s"))
+    if dtype is None:
+        return None
+    value = helper.get_attribute_value(attribute)
+    many = isinstance(value, list)
+    return helper.make_tensor("", dtype, [len(value)] if many else [], value if many else [value])

@@ -1,0 +1,156 @@
+"""Tensor data that is read only when needed.
+
+In a loaded model every large tensor is a stub: a TensorProto with its name, type and shape, whose external data
+entry indexes a `Weights` store.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from gqa_fuser.errors import InputError
+
+Array = NDArray[Any]
+
+STUB_KEY = "gqa-fuser/weight"
+LARGE = 1024  # bytes from which a tensor becomes a stub
+_PIECE = 1 << 22
+
+
+@dataclass(frozen=True)
+class FileRange:
+    path: Path
+    offset: int
+    size: int
+
+    def pieces(self, limit: int = _PIECE) -> Iterator[bytes]:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for done in range(0, self.size, limit):
+                wanted = min(limit, self.size - done)
+                piece = file.read(wanted)
+                if len(piece) < wanted:
+                    raise InputError(f"{self.path} became shorter while it was being read. Run the command again.")
+                yield piece
+
+    def read(self) -> bytes:
+        return b"".join(self.pieces(max(self.size, 1)))
+
+
+@dataclass(frozen=True)
+class Computed:
+    read: Callable[[], bytes | memoryview]
+    size: int
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        yield self.read()
+
+
+Blob = FileRange | Computed
+
+
+def numpy_type(dtype: int) -> np.dtype[Any]:
+    return helper.tensor_dtype_to_np_dtype(dtype)
+
+
+def is_stub(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == TensorProto.EXTERNAL)
+
+
+def is_plain(dtype: int) -> bool:
+    """Whether one element of this type is one numpy element on disk too. Sub-byte types are not."""
+    return dtype in _PLAIN
+
+
+_PLAIN = frozenset({*range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1)} - {TensorProto.STRING})
+
+
+class Weights:
+    """The data behind a model's stubs."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[str, Blob] = {}
+
+    def attach(self, tensor: TensorProto, blob: Blob) -> TensorProto:
+        """Make `tensor` a stub for `blob`."""
+        key = str(len(self._blobs))
+        self._blobs[key] = blob
+        tensor.ClearField("raw_data")
+        del tensor.external_data[:]
+        tensor.external_data.add(key=STUB_KEY, value=key)
+        tensor.data_location = TensorProto.EXTERNAL
+        return tensor
+
+    def owns(self, tensor: TensorProto) -> bool:
+        entries = tensor.external_data
+        return len(entries) == 1 and entries[0].key == STUB_KEY and entries[0].value in self._blobs
+
+    def blob(self, stub: TensorProto) -> Blob:
+        return self._blobs[stub.external_data[0].value]
+
+    def detach(self, stub: TensorProto) -> Blob:
+        """Turn a stub into a tensor without data, and return what it stood for."""
+        blob = self.blob(stub)
+        stub.ClearField("external_data")
+        stub.ClearField("data_location")
+        return blob
+
+    def fill(self, tensor: TensorProto) -> None:
+        """Put a stub's data back into it."""
+        if is_stub(tensor):
+            tensor.raw_data = bytes(self.detach(tensor).read())
+
+    def array(self, tensor: TensorProto) -> Array:
+        if is_stub(tensor) and is_plain(tensor.data_type):
+            return np.frombuffer(self.blob(tensor).read(), numpy_type(tensor.data_type)).reshape(tensor.dims)
+        if is_stub(tensor):
+            whole = TensorProto()
+            whole.CopyFrom(tensor)
+            self.fill(tensor := whole)
+        return numpy_helper.to_array(tensor)
+
+    def deferred(self, dtype: int, shape: Sequence[int], compute: Callable[[], Array]) -> TensorProto:
+        """A stub whose values are computed each time that they are read."""
+        size = math.prod(shape) * numpy_type(dtype).itemsize
+
+        def read() -> memoryview:
+            return np.ascontiguousarray(compute(), numpy_type(dtype)).reshape(-1).view(np.uint8).data
+
+        return self.attach(TensorProto(data_type=dtype, dims=shape), Computed(read, size))
+
+
+def graphs_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    """Every subgraph of these nodes, at any depth."""
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.type in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS):
+                for graph in attribute.graphs or [attribute.g]:
+                    yield graph
+                    yield from graphs_in(graph.node)
+
+
+def tensors_in(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Every initializer and tensor attribute, in subgraphs and functions too."""
+
+    def walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[TensorProto]:
+        for node in nodes:
+            for attribute in node.attribute:
+                if attribute.type == onnx.AttributeProto.TENSOR and attribute.HasField("t"):
+                    yield attribute.t
+                elif attribute.type in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS):
+                    for graph in attribute.graphs or [attribute.g]:
+                        yield from graph.initializer
+                        yield from walk(graph.node)
+
+    yield from model.graph.initializer
+    for holder in (model.graph, *model.functions):
+        yield from walk(holder.node)

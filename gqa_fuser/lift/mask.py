@@ -1,0 +1,161 @@
+"""What a layer adds to its scores.
+
+A key is visible if it is not later than the query, not padding, and within the window. A bias that is proven to be
+just that is rebuilt. Any other that is causal is kept, for the operator's attention_bias input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gqa_fuser.block import Bias, Mask
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.lift.context import Context
+from gqa_fuser.lift.product import Rows
+from gqa_fuser.lift.scores import HIDDEN, Scores
+from gqa_fuser.limits import MAX_POSITIONS
+from gqa_fuser.probe.audit import SMALL, Unproven, landmarks, mask_distances
+from gqa_fuser.probe.evaluate import CannotLoad, CannotRun
+from gqa_fuser.probe.step import Step, TooLarge
+from gqa_fuser.refusals import Refuse
+
+_SIZES = ((4, 13, 0), (4, 1, 12), (4, 5, 9), (1, 1, 0), (2, 2, 1))  # batch, new, past
+
+
+def read_mask(context: Context, scores: Scores, rows: Rows) -> Mask:
+    probe = _MaskProbe(context, scores, rows)
+    found = context.once(("mask", context.evaluator.signature(probe.cut), rows), probe.classify)
+    if isinstance(found, Refuse):
+        raise found
+    return found
+
+
+def padded_steps(context: Context, sizes: tuple[tuple[int, int, int], ...] = _SIZES) -> Iterator[Step]:
+    """Steps with no padding, and with padding on the left, on the right and in the middle."""
+    for plain in (context.step(*each) for each in sizes):
+        yield plain
+        if context.roles.mask is None or plain.total < 3:
+            continue
+        total = plain.total
+        kinds = np.ones((4, total), np.int64)
+        kinds[0, : total // 3] = kinds[1, total - total // 4 - 1 :] = kinds[2, total // 2 : total // 2 + 2] = 0
+        kinds[3, :-1] = np.random.default_rng(total).random(total - 1) < 0.6
+        for first in range(0, 4, plain.batch):
+            yield Step.of(kinds[np.arange(first, first + plain.batch) % 4], plain.new)
+
+
+def visible(mask: Mask, step: Step) -> Array:
+    """[batch, new, total]"""
+    slots = np.broadcast_to(np.arange(step.total), step.mask.shape)
+    counts = (step.mask != 0).cumsum(axis=1) if mask.window_skips_padding else slots
+    result = slots[:, None, :] <= slots[:, step.past :, None]
+    if mask.padded:
+        result = result & (step.mask != 0)[:, None, :]
+    if mask.window:
+        result = result & (counts[:, step.past :, None] - counts[:, None, :] < mask.window)
+    return np.asarray(result)
+
+
+class _MaskProbe:
+    def __init__(self, context: Context, scores: Scores, rows: Rows) -> None:
+        self._context, self._scores, self._rows = context, scores, rows
+        self.cut = context.evaluator.cut(context.scope, [scores.biased], [scores.unbiased])
+
+    def classify(self) -> Mask | Refuse:
+        context = self._context
+        seen = self._observe(padded_steps(context))
+        if not seen:
+            return Refuse("layout", "the mask cannot be computed at any of the sizes that were tried")
+        padded = context.roles.mask in set().union(*(context.facts.reads(t) for t in self.cut.fed if t.is_input))
+        single = False
+        if not all(_is_causal(step, bias, padded) for step, bias in seen):
+            # The cached branch of a merged decoder may have been traced for one token, with no causal mask at all.
+            single = context.scope.owner is not None and context.past != 0
+            seen = [(step, bias) for step, bias in seen if step.new == 1]
+            if not (single and seen):
+                return Refuse("not_causal", "a token can attend to later tokens, or to none")
+        try:
+            return self._plain(Mask(padded, single_token=single), seen)
+        except Unproven as error:
+            return self._kept(Mask(padded, single_token=single), seen, str(error))
+
+    def _observe(self, steps: Iterator[Step] | list[Step]) -> list[tuple[Step, Array]]:
+        """Each step that the model can run, with its bias as [batch, heads, new, total]."""
+        context, seen = self._context, []
+        for step in steps:
+            try:
+                zeros = np.zeros(step.shape(context.dims(self._scores.unbiased)), np.float32)
+                (bias,) = context.evaluator.run(self.cut, step, {self._scores.unbiased: zeros})
+            except CannotLoad:
+                raise
+            except (CannotRun, TooLarge):
+                continue
+            if bias.size == zeros.size:
+                seen.append((step, self._rows.split(bias.reshape(-1, step.total), step)))
+        return seen
+
+    def _plain(self, mask: Mask, seen: list[tuple[Step, Array]]) -> Mask:
+        context = self._context
+        distances = mask_distances(context.evaluator, self.cut)
+        far = max(distances, default=SMALL) + 9
+        if far > MAX_POSITIONS:
+            raise Unproven("its window is too long to probe")
+        if distances:
+            sizes = ((2, 1, far), (2, 3, far), (1, min(far, 1024), 0), (1, 3, far - 12))
+            further = self._observe(padded_steps(context, sizes))
+            seen = seen + [(step, bias) for step, bias in further if step.new == 1 or not mask.single_token]
+        step, bias = max(seen, key=lambda each: (each[0].mask.all(), each[0].total))
+        count = int((bias[0, 0, -1] > HIDDEN).sum())
+        window = count if 0 < count < step.total else None
+        if any(window is None or abs(distance - window) > 2 for distance in distances):
+            raise Unproven(f"it changes at a distance of {max(distances)}, but not as a window does")
+        for skips in (False, True) if window and mask.padded else (False,):
+            candidate = replace(mask, window=window, window_skips_padding=skips)
+            if all(_matches(candidate, step, bias) for step, bias in seen):
+                return replace(candidate, binary=mask.padded and not self._takes_any_value(candidate, seen))
+        raise Unproven("it is more than a causal mask with padding and a window")
+
+    def _takes_any_value(self, mask: Mask, seen: list[tuple[Step, Array]]) -> bool:
+        steps = [Step(step.mask * (np.arange(step.total) % 3 + 1), step.positions) for step, _ in seen[:8]]
+        return all(_matches(mask, step, bias) for step, bias in self._observe(steps))
+
+    def _kept(self, mask: Mask, seen: list[tuple[Step, Array]], reason: str) -> Mask | Refuse:
+        context = self._context
+        if not self._rows.heads_first:
+            return Refuse("score_function", f"the mask is unusual ({reason}), and so is the order of the scores")
+        far = sorted(landmark for landmark in landmarks(self.cut) if landmark < MAX_POSITIONS)[-8:]
+        steps = [context.step(1, 1 if mask.single_token else 6, landmark - 3) for landmark in far]
+        for step, bias in self._observe(steps):
+            if not _is_causal(step, bias, mask.padded):
+                return Refuse("not_causal", f"near position {step.past + 3} a token can attend to later tokens")
+        hides_padding = mask.padded and all(
+            (
+                bias[np.broadcast_to(step.valid[:, None, :, None] & (step.mask == 0)[:, None, None], bias.shape)]
+                <= HIDDEN
+            ).all()
+            for step, bias in seen
+        )
+        if mask.padded and not hides_padding:
+            return Refuse("padding_leak", "the layer reads the mask, but tokens can still attend to padding")
+        return replace(mask, bias=Bias(self._scores.unbiased, self._scores.biasing, reason))
+
+
+def _query_rows(step: Step, padded: bool) -> Array:
+    return step.valid if padded else np.ones_like(step.valid)
+
+
+def _is_causal(step: Step, bias_bhst: Array, padded: bool) -> bool:
+    earlier = visible(Mask(padded=False), step)[:, None]
+    best = np.where(earlier, bias_bhst, -np.inf).max(axis=-1)
+    later = np.where(earlier, -np.inf, bias_bhst).max(axis=-1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        fine = (best > 3 * HIDDEN) & (later <= best + 0.9 * HIDDEN)
+    return bool(fine.transpose(0, 2, 1)[_query_rows(step, padded)].all())
+
+
+def _matches(mask: Mask, step: Step, bias_bhst: Array) -> bool:
+    right = np.where(visible(mask, step)[:, None], bias_bhst == 0, bias_bhst <= HIDDEN)
+    return bool(right.transpose(0, 2, 1, 3)[_query_rows(step, mask.padded)].all())

@@ -1,0 +1,1 @@
+"""From blocks to GroupQueryAttention nodes. Nothing here looks for a pattern."""

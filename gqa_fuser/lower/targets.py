@@ -1,0 +1,229 @@
+"""What each execution provider's kernel does. This file is data; `settings` and `plan` read it.
+
+`run` entries were executed against a reference, WebGPU's on software adapters. `read` entries come from
+onnxruntime's source, or from what onnxruntime-genai's model builder emits.
+"""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+
+from gqa_fuser.report import Support, Target, TargetsReport
+
+FEATURES = {
+    "operator": "separate Q/K/V and seven inputs",
+    "float32": "a float32 kernel",
+    "float16": "a float16 kernel",
+    "bfloat16": "a bfloat16 kernel",
+    "packed_qkv": "Q, K and V as one input",
+    "do_rotary": "rotary inside the node",
+    "do_rotary_padded": "do_rotary on a right-padded batch",
+    "do_rotary_interleaved": "do_rotary with interleaved pairs",
+    "do_rotary_partial": "do_rotary on part of each head",
+    "rotary_node": "RotaryEmbedding in front of the node",
+    "rotary_node_partial": "RotaryEmbedding on part of each head",
+    "position_ids": "the position_ids input",
+    "attention_bias": "the attention_bias input",
+    "window": "local_window_size",
+    "softcap": "softcap",
+    "head_sink": "attention sinks",
+    "qk_norm": "Q/K norm inside the node",
+    "query_seqlens": "the query_seqlens input",
+    "non_causal": "causal=0",
+    "no_past": "no past inputs",
+    "batch_chunk": "several new tokens after a past, in a batch",
+    "growing_cache": "a present that is longer than its past",
+    "shared_buffer": "past and present in one buffer",
+}
+
+_run, _read = partial(Support, evidence="run"), partial(Support, evidence="read")
+
+
+def _table(otherwise: Support, **entries: Support) -> dict[str, Support]:
+    assert entries.keys() <= FEATURES.keys()
+    return {feature: entries.get(feature, otherwise) for feature in FEATURES}
+
+
+CPU = Target(
+    "cpu",
+    "CPUExecutionProvider",
+    "the CPU provider, and onnxruntime-web's wasm backend",
+    _table(
+        _run("right"),
+        bfloat16=_run("error"),
+        position_ids=_run("right", since="1.22"),
+        attention_bias=_run("right", since="1.22"),
+        head_sink=_run("right", since="1.23"),
+        qk_norm=_run("error"),
+        query_seqlens=_run("right", since="1.32"),
+        non_causal=_run("right", since="1.30"),
+        batch_chunk=_run("error"),
+    ),
+    padding="any",
+    packed_qkv=True,
+    do_rotary=True,
+    notes=(
+        "Before 1.24, local_window_size=W shows W + 1 keys.",
+        "On a first prompt, only the first element of position_ids is read.",
+    ),
+)
+
+CUDA = Target(
+    "cuda",
+    "CUDAExecutionProvider",
+    "NVIDIA GPUs",
+    _table(
+        _read("right"),
+        float32=_read("error"),
+        rotary_node=_read("wrong"),
+        rotary_node_partial=_read("wrong"),
+        position_ids=_read("right", since="1.25", before="unknown"),
+        attention_bias=_read("unknown", since="1.29"),
+        head_sink=_read("right", since="1.23"),
+        qk_norm=_read("right", since="1.28"),
+        query_seqlens=_read("right", since="1.32"),
+        non_causal=_read("right", since="1.32"),
+        batch_chunk=_read("error"),
+    ),
+    padding="right",
+    packed_qkv=True,
+    do_rotary=True,
+    notes=(
+        "An optimizer of this provider folds RotaryEmbedding into the node, and loses its positions and interleaving.",
+        "attention_bias costs it the flash kernel, and that optimizer has made invalid graphs with it.",
+    ),
+)
+
+DML = Target(
+    "dml",
+    "DmlExecutionProvider",
+    "DirectML",
+    _table(
+        _read("ignored"),
+        operator=_read("right"),
+        float32=_read("unknown"),
+        float16=_read("right"),
+        bfloat16=_read("unknown"),
+        packed_qkv=_read("error"),
+        rotary_node=_read("right"),
+        rotary_node_partial=_read("unknown"),
+        qk_norm=_read("unknown"),
+        query_seqlens=_read("unknown"),
+        non_causal=_read("unknown"),
+        no_past=_read("unknown"),
+        batch_chunk=_read("unknown"),
+        growing_cache=_read("wrong"),
+        shared_buffer=_read("right"),
+    ),
+    padding="right",
+    packed_qkv=False,
+    do_rotary=False,
+    notes=("The kernel never reads its past inputs, so each present must be bound to the buffer of its past.",),
+)
+
+TRT_RTX = Target(
+    "trt-rtx",
+    "NvTensorRTRTXExecutionProvider",
+    "TensorRT for RTX",
+    _table(
+        _read("unknown"),
+        operator=_read("right"),
+        float16=_read("right"),
+        bfloat16=_read("right"),
+        packed_qkv=_read("right"),
+        do_rotary=_read("right"),
+        do_rotary_padded=_read("right"),
+        rotary_node=_read("error"),
+        rotary_node_partial=_read("error"),
+        shared_buffer=_read("right"),
+    ),
+    padding="right",
+    packed_qkv=True,
+    do_rotary=True,
+    notes=("Its kernel's source is not public. These entries are what the model builder emits for it.",),
+)
+
+WEBGPU = Target(
+    "webgpu",
+    "WebGpuExecutionProvider",
+    "native WebGPU: the Python plugin, and ort.webgpu.min.js from 1.23",
+    _table(
+        _run("right"),
+        operator=_run("right", since="1.23"),
+        bfloat16=_run("error"),
+        do_rotary_padded=_run("right", since="1.31", before="wrong"),
+        do_rotary_interleaved=_run("right", since="1.24", before="wrong"),
+        position_ids=_run("ignored"),
+        attention_bias=_run("right", since="1.24", before="wrong"),
+        window=_run("right", since="1.24", before="wrong"),
+        softcap=_run("ignored"),
+        head_sink=_run("right", since="1.31", before="unknown"),
+        qk_norm=_run("right", since="1.31", before="unknown"),
+        query_seqlens=_run("ignored"),
+        non_causal=_run("error"),
+        no_past=_run("right", since="1.31", before="wrong"),
+        batch_chunk=_run("error"),
+    ),
+    padding="any",
+    packed_qkv=True,
+    do_rotary=True,
+    notes=("ort.min.js and ort.all.min.js load JSEP, not this kernel.",),
+)
+
+JSEP = Target(
+    "webgpu-jsep",
+    "JsExecutionProvider",
+    "onnxruntime-web's TypeScript WebGPU kernels: ort.min.js and ort.all.min.js",
+    _table(
+        _run("right"),
+        operator=_run("right", since="1.21", before="wrong"),
+        float16=_read("right"),
+        bfloat16=_read("error"),
+        packed_qkv=_run("right", since="1.21"),
+        do_rotary=_run("right", since="1.22"),
+        do_rotary_padded=_run("wrong"),
+        do_rotary_interleaved=_run("error"),
+        do_rotary_partial=_run("wrong"),
+        position_ids=_run("ignored"),
+        attention_bias=_run("ignored"),
+        window=_run("ignored"),
+        softcap=_run("error"),
+        head_sink=_run("ignored"),
+        qk_norm=_run("error"),
+        query_seqlens=_run("error"),
+        non_causal=_run("error"),
+        no_past=_run("error"),
+        shared_buffer=_run("wrong"),
+    ),
+    padding="right",
+    packed_qkv=False,
+    do_rotary=False,
+    notes=("No form of the operator is right on JSEP 1.20.",),
+)
+
+PORTABLE = Target(
+    "portable",
+    None,
+    "separate Q/K/V, rotary outside and seven inputs: what the CPU and both WebGPU kernels agree on",
+    _table(
+        _run("unknown"),
+        operator=_run("right", since="1.21", before="wrong"),
+        float32=_run("right"),
+        float16=_run("right"),
+        rotary_node=_run("right"),
+        rotary_node_partial=_run("right"),
+        growing_cache=_run("right"),
+    ),
+    padding="right",
+    packed_qkv=False,
+    do_rotary=False,
+    notes=("No form of the operator is right on JSEP 1.20.", "For CUDA use its own target: see that one's notes."),
+)
+
+TARGETS = (CPU, CUDA, DML, TRT_RTX, WEBGPU, JSEP, PORTABLE)
+
+
+def targets() -> TargetsReport:
+    """What each target's kernel does with each feature, and whether that was run or only read."""
+    return copy.deepcopy(TargetsReport(FEATURES, TARGETS))

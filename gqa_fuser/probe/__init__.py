@@ -1,0 +1,1 @@
+"""What a graph computes: input roles, symbolic shapes, and evaluation of subgraphs."""

@@ -1,0 +1,105 @@
+"""Run cuts of a graph in onnxruntime. Equal cuts, as of a model's layers, share one session."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gqa_fuser import runtime
+from gqa_fuser.graph.index import Scope, Tensor
+from gqa_fuser.graph.weights import Array, numpy_type
+from gqa_fuser.probe.cut import PROBE, Cut, Mode, cut_out, to_model
+from gqa_fuser.probe.facts import Facts
+from gqa_fuser.probe.size import Size
+from gqa_fuser.probe.step import Step
+
+
+class CannotRun(Exception):
+    """onnxruntime rejected a cut, or its inputs."""
+
+
+class CannotLoad(CannotRun):
+    pass
+
+
+class Evaluator:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self._sessions: dict[int, Any] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._digests: dict[Tensor, bytes] = {}
+        self._checked: set[Hashable] = set()
+
+    def cut(self, scope: Scope, outputs: Sequence[Tensor], free: Collection[Tensor] = (), mode: Mode = PROBE) -> Cut:
+        cut = cut_out(self.facts, scope, outputs, free, mode)
+        cut.key = self._number(cut.key)
+        return cut
+
+    def signature(self, cut: Cut) -> int:
+        """Equal for cuts that give equal results, as long as their free tensors are equal."""
+        fed = [t if t.is_input else self._digest(t) if t.constant is not None else cut.fact(t) for t in cut.fed]
+        return self._number((cut.key, cut.scope, *fed))
+
+    def step(self, scope: Scope, batch: int, new: int, past: int) -> Step:
+        """An unpadded step of these sizes, apart from any that the model fixes."""
+        roles = self.facts.roles
+        sizes: list[tuple[Size, int]] = [(roles.batch, batch), (roles.new, new), (self.facts.past(scope), past)]
+        batch, new, past = (max(fixed, 0) if isinstance(fixed, int) else free for fixed, free in sizes)
+        Step.plain(1, 1, 0).shape((batch, past + new))
+        return Step.plain(max(batch, 1), max(new, 1), past)
+
+    def run(self, cut: Cut, step: Step, given: Mapping[Tensor, Array] | None = None) -> list[Array]:
+        try:
+            return list(self.session(cut).run(None, self.feeds(cut, step, given or {})))
+        except runtime.FAILURES as error:
+            raise CannotRun(runtime.reason(error)) from error
+
+    def session(self, cut: Cut) -> Any:
+        assert isinstance(cut.key, int)
+        if cut.key not in self._sessions:
+            try:
+                self._sessions[cut.key] = runtime.small_session(to_model(cut))
+            except runtime.FAILURES as error:
+                raise CannotLoad(runtime.reason(error)) from error
+        return self._sessions[cut.key]
+
+    def feeds(self, cut: Cut, step: Step, given: Mapping[Tensor, Array]) -> dict[str, Array]:
+        if (key := (cut.key, step.batch, step.new, step.past, *(a.shape for a in given.values()))) not in self._checked:
+            for shape in {self.facts[tensor].shape for tensor in cut.names if tensor.constant is None}:
+                step.shape(shape or ())
+            self._checked.add(key)
+        feeds = {}
+        for tensor in cut.fed:
+            if not cut.dtype(tensor):
+                raise CannotRun(f"the type of '{tensor.name}' is unknown")
+            dtype = numpy_type(cut.dtype(tensor))
+            if tensor in given:
+                value = given[tensor]
+            elif tensor.constant is not None:
+                if tensor not in cut.loaded:
+                    cut.loaded[tensor] = self.constant(tensor).astype(dtype, copy=False)
+                value = cut.loaded[tensor]
+            elif tensor in self.facts.roles.facts:
+                value = step.feed(self.facts.roles, tensor)
+            elif (fact := cut.fact(tensor)).is_known:
+                value = np.array([step.size(size) for size in fact.items]).reshape(fact.dims)
+            else:
+                raise CannotRun(f"the value of '{tensor.name}' is unknown")
+            feeds[cut.names[tensor]] = np.asarray(value, dtype, order="C")
+        return feeds
+
+    def constant(self, tensor: Tensor) -> Array:
+        assert tensor.constant is not None
+        return self.facts.index.model.weights.array(tensor.constant)
+
+    def _digest(self, tensor: Tensor) -> bytes:
+        if tensor not in self._digests:
+            array = self.constant(tensor)
+            self._digests[tensor] = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()
+        return self._digests[tensor]
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))

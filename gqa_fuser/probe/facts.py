@@ -1,0 +1,218 @@
+"""One pass over a model that finds the type, symbolic shape and dependencies of every tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from gqa_fuser.graph.index import Index, Node, Scope, Tensor
+from gqa_fuser.graph.weights import numpy_type
+from gqa_fuser.limits import MAX_RANK
+from gqa_fuser.probe.fact import FLOATS, Fact, tracks_values
+from gqa_fuser.probe.ops import ATTENTION
+from gqa_fuser.probe.roles import PAST, Roles, find_roles
+from gqa_fuser.probe.shapes import RULES, Call
+from gqa_fuser.probe.size import Expr, Size, substitute, symbols
+from gqa_fuser.probe.values import values_of
+
+_UNKNOWN = Fact()
+_CANNOT_TELL = (LookupError, TypeError, ValueError, ArithmeticError, AttributeError)
+SIZE_OP = "gqa_fuser.Sizes"  # in an expansion, a tensor whose values were given to `Facts.assume`
+
+
+class Facts:
+    """`optimistic` settles a broadcast between a known and an unknown size in favour of the known one."""
+
+    def __init__(self, index: Index, *, optimistic: bool) -> None:
+        self.index = index
+        self.roles: Roles = find_roles(index)
+        self._optimistic = optimistic
+        self._memo: dict[object, list[Fact]] = {}
+        self._bits = {tensor: 1 << position for position, tensor in enumerate(index.main.inputs)}
+        self._assumed: dict[str, Fact] = {}
+        self._without_past: set[Scope] = set()
+        self._facts: dict[Tensor, Fact] = {}
+        self._reads: dict[Tensor, int] = dict(self._bits)
+        for _ in range(2):  # the first pass may correct the declared shape of a cache
+            before = dict(self.roles.facts)
+            self._facts = dict(before)
+            self._infer_scope(index.main)
+            if self.roles.facts == before:
+                break
+        roles = self.roles
+        data = [
+            t for t, fact in roles.facts.items() if t is roles.tokens or (fact.dtype in FLOATS and t is not roles.mask)
+        ]
+        self._data = sum(self._bits[tensor] for tensor in data)
+
+    def __getitem__(self, tensor: Tensor) -> Fact:
+        return self._facts.get(tensor, _UNKNOWN)
+
+    def seen_from(self, scope: Scope, tensor: Tensor) -> Fact:
+        """As indexing, but knowing that a branch that ignores the cache is run without one."""
+        outer = tensor.scope is not scope and scope in self._without_past
+        return self[tensor].given({PAST: 0}) if outer else self[tensor]
+
+    def past(self, scope: Scope) -> Size:
+        return 0 if scope in self._without_past else self.roles.past
+
+    def is_data(self, tensor: Tensor) -> bool:
+        """Whether it depends on the tokens or the cache. Other tensors follow from sizes, mask and positions."""
+        return bool(self._reads.get(tensor, 0) & self._data)
+
+    def data_inputs(self, node: Node) -> list[Tensor]:
+        return [tensor for tensor in node.value_reads if self.is_data(tensor)]
+
+    def reads(self, tensor: Tensor) -> set[Tensor]:
+        """The model inputs on whose values it depends."""
+        bits = self._reads.get(tensor, 0)
+        return {source for source, bit in self._bits.items() if bits & bit}
+
+    def scalar(self, tensor: Tensor) -> float | None:
+        """The value of a constant with one element."""
+        fact = self[tensor]
+        return float(fact.items[0]) if fact.is_static and len(fact.items) == 1 else None
+
+    def filling(self, node: Node) -> float:
+        """The value that a ConstantOfShape node repeats."""
+        value = node.get("value")
+        return 0.0 if value is None else float(self.index.model.weights.array(value).astype(float).flat[0])
+
+    def assume(self, name: str, fact: Fact) -> None:
+        self._assumed[name] = fact
+
+    def infer(self, nodes: Iterable[Node]) -> None:
+        facts, reads = self._facts, self._reads
+        for node in nodes:
+            results = self._results(node)
+            bits = 0
+            for tensor in node.reads[:1] if node.op == "Guard" else node.value_reads:
+                bits |= reads.get(tensor, 0)
+            for position, output in enumerate(node.outputs):
+                if output:
+                    facts[output] = results[position] if position < len(results) else _UNKNOWN
+                    reads[output] = bits
+            if node.op == "Concat" or node.op in ATTENTION:
+                self._correct_pasts(node)
+
+    def _infer_scope(self, scope: Scope) -> None:
+        for tensor in scope.tensors.values():
+            if tensor.constant is not None and tensor.producer is None:
+                self._facts[tensor] = self._of_constant(tensor.constant)
+        self.infer(scope.leaves())
+
+    def _of_constant(self, proto: TensorProto) -> Fact:
+        dtype, shape = proto.data_type, tuple(proto.dims)
+        if not tracks_values(dtype, shape):
+            return Fact(dtype, shape)
+        key = (dtype, shape, proto.raw_data)
+        if not key[2] or key not in self._memo:
+            values = self.index.model.weights.array(proto).astype(float if dtype in FLOATS else numpy_type(dtype))
+            self._memo[key] = [Fact(dtype, shape, tuple(values.ravel().tolist()))]
+        return self._memo[key][0]
+
+    def _results(self, node: Node) -> list[Fact]:
+        if node.op == "Constant":
+            constant = node.output.constant if any(node.outputs) else None
+            return [] if constant is None else [self._of_constant(constant)]
+        if node.op == SIZE_OP:
+            return [self._assumed[node.output.name]]
+        if node.bodies:
+            return self._of_bodies(node)
+        inputs = tuple([tensor and self.seen_from(node.scope, tensor) for tensor in node.inputs])
+        key = (node.op, node.attribute_key(), inputs, len(node.outputs))
+        if key not in self._memo:
+            self._memo[key] = self._apply(Call(node, inputs, self._optimistic))
+        return self._memo[key]
+
+    def _apply(self, call: Call) -> list[Fact]:
+        try:
+            found = RULES[call.node.op](call) if call.node.op in RULES else self._ask_onnx(call)
+        except _CANNOT_TELL:
+            return []
+        results = [_sane(fact) for fact in ([found] if isinstance(found, Fact) else found)]
+        for position, fact in enumerate(results):
+            if fact.values is None and tracks_values(fact.dtype, fact.shape):
+                try:
+                    results[position] = fact._replace(values=values_of(call, fact, position))
+                except _CANNOT_TELL:
+                    continue
+        return results
+
+    def _ask_onnx(self, call: Call) -> list[Fact]:
+        """For an operator without a rule. onnx can only pass symbolic sizes through."""
+        node, sizes = call.node.proto, dict[str, Size]()
+        types, data = {}, {}
+        for name, fact in zip(node.input, call.inputs, strict=True):
+            if fact:
+                sizes |= {repr(dim): dim for dim in fact.shape or () if isinstance(dim, Expr)}
+                dims = fact.shape and [repr(dim) if isinstance(dim, Expr) else dim for dim in fact.shape]
+                types[name] = helper.make_tensor_type_proto(fact.dtype, dims)
+                if fact.is_static:
+                    data[name] = helper.make_tensor(name, fact.dtype, fact.dims, fact.items)
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self.index.model.opset, node.domain)
+            found = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+        except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+            return []
+
+        def read(result: Any) -> Fact:
+            dims = tuple(d.dim_value if d.HasField("dim_value") else sizes.get(d.dim_param) for d in result.shape.dim)
+            return Fact(result.elem_type, dims if result.HasField("shape") else None)
+
+        return [read(found[name].tensor_type) if name in found else _UNKNOWN for name in node.output]
+
+    def _of_bodies(self, node: Node) -> list[Fact]:
+        pasts = self.roles.pasts
+        cached = [body for body in node.bodies.values() if any(tensor in pasts for tensor in body.captures)]
+        merged = bool(cached) and node.input(0) is self.roles.branch
+        for body in node.bodies.values():
+            if node.scope in self._without_past or (merged and body not in cached):
+                self._without_past.add(body)
+            self._infer_scope(body)
+        if node.op != "If" or set(node.bodies) != {"then_branch", "else_branch"}:
+            return []
+        branches = [node.bodies["then_branch"], node.bodies["else_branch"]]
+        if (taken := self.scalar(node.required(0))) is not None:
+            return [self[tensor] for tensor in branches[not taken].outputs]
+        branches.sort(key=lambda body: body not in cached)
+        pairs = zip(*([self[tensor] for tensor in body.outputs] for body in branches), strict=False)
+        return [_either(first, second, {PAST: 0} if merged else {}) for first, second in pairs]
+
+    def _correct_pasts(self, node: Node) -> None:
+        """A cache has the heads and head size of what is appended to it, whatever was declared."""
+        slots, _ = ATTENTION.get(node.op, ((0,), 0))
+        for position, slot in enumerate(slots):
+            past, outputs = node.input(slot), node.outputs[position + 1 :] if node.op in ATTENTION else node.outputs
+            while past and past.producer and past.producer.op in ("Cast", "Identity"):
+                past = past.producer.input(0)
+            if past is None or past not in self.roles.pasts or not outputs or not outputs[0]:
+                continue
+            own, joined = self.roles.facts[past], self[outputs[0]].shape
+            if joined and len(joined) == len(own.dims):
+                dims = [
+                    new if axis != self.roles.pasts[past] and new is not None and symbols(new) <= symbols(old) else old
+                    for axis, (old, new) in enumerate(zip(own.dims, joined, strict=True))
+                ]
+                self.roles.facts[past] = own._replace(shape=tuple(dims))
+
+
+def _sane(fact: Fact) -> Fact:
+    """Without anything that a malformed node has put in place of a type or a size."""
+    dtype = fact.dtype if isinstance(fact.dtype, int) and fact.dtype in helper.get_all_tensor_dtypes() else 0
+    if fact.shape is None or len(fact.shape) > MAX_RANK:
+        return Fact(dtype)
+    valid = [isinstance(dim, Expr) or (isinstance(dim, int) and 0 <= dim < 2**63) for dim in fact.shape]
+    return Fact(dtype, tuple(dim if ok else None for dim, ok in zip(fact.shape, valid, strict=True)), fact.values)
+
+
+def _either(first: Fact, second: Fact, in_second: dict[str, Size]) -> Fact:
+    """What holds whichever branch runs."""
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return Fact(first.dtype)
+    pairs = zip(first.shape, second.shape, strict=True)
+    shape = tuple(a if a is not None and substitute(a, in_second) == b else None for a, b in pairs)
+    return first if first == second else Fact(first.dtype, shape)

@@ -1,0 +1,239 @@
+"""Results as data. `to_dict` gives the JSON that the commands print."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from gqa_fuser.refusals import Refusal
+
+SCHEMA_VERSION = 1
+
+
+class _Report:
+    command: ClassVar[str]
+
+    @property
+    def ok(self) -> bool:
+        return True
+
+    def to_dict(self) -> dict[str, Any]:
+        body = json.loads(json.dumps(dataclasses.asdict(self)))  # type: ignore[call-overload]
+        return {"schema_version": SCHEMA_VERSION, "command": self.command, "ok": self.ok, **body}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What a layer computes."""
+
+    dtype: str
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rotary: Literal["half", "interleaved", "unproven"] | None
+    rotary_dims: int | None
+    window: int | None
+    softcap: float | None
+    sinks: bool
+    mask: Literal["causal", "causal+padding", "custom"]
+    cache: bool
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a layer is written."""
+
+    padding: Literal["any", "right"]
+    packed_qkv: bool  # one projection computes Q, K and V
+    do_rotary: bool
+    rotary_node: bool  # rotary is com.microsoft RotaryEmbedding, in front of the operator
+    max_positions: int | None  # rows of the rotary table, if there is one
+    local_window_size: int | None
+    attention_bias: bool
+    query_seqlens: bool
+    guard: bool
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`kept` is a GroupQueryAttention node that already has the planned form."""
+
+    index: int
+    node: str
+    status: Literal["fused", "kept", "refused"]
+    attention: Attention | None = None
+    form: Form | None = None
+    refusal: Refusal | None = None
+    notes: tuple[str, ...] = ()
+    error: float | None = None  # against the original layer, relative to its largest output
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """Input that the original accepts and the fused model does not. If it is not `enforced`, nothing raises."""
+
+    code: str
+    message: str
+    enforced: bool = True
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """Something in an existing node that the target rejects, or computes wrongly without an error."""
+
+    node: str
+    feature: str
+    effect: str
+    message: str
+
+
+@dataclass(frozen=True)
+class DimFinding:
+    """One declaration, with every tensor that repeats it. `axis` is None when the whole entry is at fault."""
+
+    severity: Literal["false", "unknown", "note"]
+    tensors: tuple[str, ...]
+    axis: int | None
+    declared: str
+    actual: str | None
+    message: str
+    example: dict[str, int] | None = None  # sizes at which declared and actual differ
+
+
+@dataclass(frozen=True)
+class FuseReport(_Report):
+    command: ClassVar[str] = "fuse"
+
+    target: str
+    layers: tuple[Layer, ...]
+    nodes_before: int
+    oldest_onnxruntime: str | None  # the range of releases that run the result correctly
+    newest_onnxruntime: str | None
+    max_positions: int | None
+    max_positions_source: str | None
+    shared_buffer: bool  # whether each past and its present may be one buffer
+    restrictions: tuple[Restriction, ...]
+    hazards: tuple[Hazard, ...]
+    warnings: tuple[str, ...]
+    nodes_after: int | None = None
+    max_error: float | None = None
+    verification: str | None = None  # how the layers were verified
+    dims: tuple[DimFinding, ...] = ()  # what the dims pass found and repaired
+    cache_bytes: int | None = None  # for the genai layout: one row's cache at max_length
+    output: str | None = None
+
+    @property
+    def fused(self) -> int:
+        return sum(layer.refusal is None for layer in self.layers)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is attention, all causal self-attention is fused, and no node is unsafe."""
+        left = [layer for layer in self.layers if layer.refusal and layer.refusal.code != "cross_attention"]
+        return bool(self.fused) and not left and not self.hazards
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**super().to_dict(), "fused": self.fused}
+
+
+@dataclass(frozen=True)
+class InspectReport(FuseReport):
+    """What `fuse` would do. The fields that describe a written model are empty."""
+
+    command: ClassVar[str] = "inspect"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`refused`: it raised, as its restrictions say. `failed`: it raised otherwise. `skipped`: not comparable."""
+
+    name: str
+    status: Literal["ok", "refused", "skipped", "wrong", "failed"]
+    error: float | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class VerifyReport(_Report):
+    command: ClassVar[str] = "verify"
+
+    provider: str
+    tolerance: float
+    metric: str
+    scenarios: tuple[Scenario, ...]
+
+    @property
+    def ok(self) -> bool:
+        statuses = {scenario.status for scenario in self.scenarios}
+        return "ok" in statuses and not statuses & {"wrong", "failed"}
+
+
+@dataclass(frozen=True)
+class DimsReport(_Report):
+    command: ClassVar[str] = "dims"
+
+    findings: tuple[DimFinding, ...]
+    renamed: dict[str, str]
+    output: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing in the input was false."""
+        return not any(finding.severity == "false" for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds for one forward pass; None, with a `detail`, if the model cannot run it."""
+
+    model: str
+    cache: Literal["growing", "shared"]
+    past: int
+    new: int
+    median_ms: float | None
+    low_ms: float | None = None  # the quartiles
+    high_ms: float | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class BenchReport(_Report):
+    command: ClassVar[str] = "bench"
+
+    provider: str
+    onnxruntime: str
+    load_seconds: dict[str, float]
+    timings: tuple[Timing, ...]
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a kernel does with a feature: `status` from release `since` on, and `before` until then."""
+
+    status: Literal["right", "error", "ignored", "wrong", "unknown"]
+    evidence: Literal["run", "read"]
+    since: str | None = None
+    before: Literal["error", "ignored", "wrong", "unknown"] = "error"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    provider: str | None
+    description: str
+    features: dict[str, Support]
+    padding: Literal["any", "right"]  # this and the next two are its defaults
+    packed_qkv: bool
+    do_rotary: bool  # with right padding
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TargetsReport(_Report):
+    command: ClassVar[str] = "targets"
+
+    features: dict[str, str]
+    targets: tuple[Target, ...]

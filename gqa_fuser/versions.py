@@ -1,0 +1,38 @@
+"""onnxruntime versions, as (major, minor)."""
+
+from __future__ import annotations
+
+import re
+
+from gqa_fuser.errors import UsageError
+
+Version = tuple[int, int]
+
+OLDEST: Version = (1, 20)  # the oldest that was run
+# Before this, local_window_size=W let a token see W + 1 keys.
+WINDOW_INCLUDES_SELF: Version = (1, 24)
+# The newest IR version and opset that each release loads.
+_LOADS = {
+    (1, 20): (10, 21),
+    (1, 22): (10, 22),
+    (1, 23): (11, 23),
+    (1, 24): (13, 25),
+    (1, 26): (13, 26),
+    (1, 32): (14, 28),
+}
+
+
+def parse_version(text: str) -> Version:
+    match = re.fullmatch(r"([0-9]{1,4})\.([0-9]{1,4})(\.[0-9]+)?", text.strip())
+    if not match:
+        raise UsageError(f"'{text}' is not an onnxruntime version. Write it like 1.24.")
+    return int(match[1]), int(match[2])
+
+
+def show(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def oldest_loader(ir_version: int, opset: int) -> Version | None:
+    """The oldest release that is known to load such a model."""
+    return next((version for version, (ir, ops) in _LOADS.items() if ir_version <= ir and opset <= ops), None)
