@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
-from gqa_fuser import runtime
+from gqa_fuser import metadata, runtime
 from gqa_fuser.block import AttentionBlock
 from gqa_fuser.config import Config
 from gqa_fuser.errors import UsageError
@@ -89,7 +89,16 @@ def analyse(model: Model, settings: Settings, progress: Progress, *, strict: boo
         hazards=tuple(hazard for found in hazards.values() for hazard in found),
         warnings=tuple(warnings),
     )
-    return Analysis(evaluator, config, plans, hazards, report)
+    return Analysis(evaluator, config, plans, hazards, _with_record(report, metadata.read(model.proto)))
+
+
+def _with_record(report: InspectReport, record: metadata.Record | None) -> InspectReport:
+    """Layers that are kept still have the guards that they were given for the graph that they came from."""
+    statuses = {layer.status for layer in report.layers}
+    if record is None or "kept" not in statuses:
+        return report
+    fresh = report.restrictions if "fused" in statuses else ()
+    return replace(report, restrictions=tuple(dict.fromkeys([*record.restrictions, *fresh])))
 
 
 def count_nodes(model: Model) -> int:

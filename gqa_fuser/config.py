@@ -14,6 +14,7 @@ from gqa_fuser.graph.locate import export_folder
 from gqa_fuser.limits import MAX_CONFIG_BYTES
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "max_target_positions")
+_STRETCHING = ("dynamic", "yarn")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -66,7 +67,21 @@ class Config:
 
     @property
     def max_positions(self) -> int | None:
-        return self.count(*_LENGTH_KEYS)
+        """The context that the model was made for. Some kinds of rotary scaling stretch the stated one."""
+        stated, scaling = self.count(*_LENGTH_KEYS), self._scaling
+        factor, base = scaling.get("factor"), Config(entries=scaling).count("original_max_position_embeddings")
+        if stated and isinstance(factor, int | float) and 1 < factor < 2**20 and self._scaling_kind in _STRETCHING:
+            return max(stated, int((base or stated) * factor))
+        return stated
+
+    @property
+    def _scaling(self) -> dict[str, Any]:
+        scaling = self.entries.get("rope_scaling") or self.entries.get("rope_parameters")
+        return scaling if isinstance(scaling, dict) else {}
+
+    @property
+    def _scaling_kind(self) -> object:
+        return self._scaling.get("rope_type") or self._scaling.get("type")
 
     def disagreements(self, blocks: Sequence[AttentionBlock]) -> Iterator[str]:
         """What the config has and the graph does not."""
@@ -88,8 +103,7 @@ class Config:
         if slides and reachable and window not in windows and not any(block.mask.bias for block in blocks):
             yield f"has a sliding window of {window}, but the graph has {max(windows) or 'none'}"
 
-        scaling = entries.get("rope_scaling") or entries.get("rope_parameters")
-        kind = isinstance(scaling, dict) and (scaling.get("rope_type") or scaling.get("type"))
+        kind = self._scaling_kind
         rotaries = [block.rotary for block in blocks if block.rotary]
         if kind in ("longrope", "su", "dynamic") and rotaries and all(rotary.positions for rotary in rotaries):
             name = "dynamic NTK scaling" if kind == "dynamic" else "LongRoPE's switch"

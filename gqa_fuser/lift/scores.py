@@ -185,7 +185,7 @@ def _drops_last_column(context: Context, node: Node) -> bool:
     before = context.dims(node.required(0))
     if not context.moves(node) or context.dims(node.output) != (*before[:-1], before[-1] - 1):
         return False
-    call = Call(node, [tensor and context.facts[tensor] for tensor in node.inputs], optimistic=False)
+    call = Call(node, [tensor and context.facts[tensor] for tensor in node.inputs], False, set())
     return all(start == 0 and at_least(step, 1) for _, start, _, step in slice_ranges(call))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,8 +57,11 @@ class Fact(NamedTuple):
         return array.reshape(self.dims)
 
     def given(self, values: Mapping[str, Size]) -> Fact:
+        return self.mapped(lambda size: substitute(size, values))
+
+    def mapped(self, change: Callable[[Size], Size]) -> Fact:
         def each(sizes: Shape | None) -> Shape | None:
-            return sizes and tuple(substitute(size, values) for size in sizes)
+            return sizes and tuple(change(size) if isinstance(size, Expr) else size for size in sizes)
 
         return Fact(self.dtype, each(self.shape), each(self.values))
 

@@ -15,7 +15,7 @@ from gqa_fuser.probe.fact import FLOATS, Fact, tracks_values
 from gqa_fuser.probe.ops import ATTENTION
 from gqa_fuser.probe.roles import PAST, Roles, find_roles
 from gqa_fuser.probe.shapes import RULES, Call
-from gqa_fuser.probe.size import Expr, Size, substitute, symbols
+from gqa_fuser.probe.size import Expr, Size, substitute, symbols, within
 from gqa_fuser.probe.values import values_of
 
 _UNKNOWN = Fact()
@@ -36,12 +36,15 @@ class Facts:
         self._without_past: set[Scope] = set()
         self._facts: dict[Tensor, Fact] = {}
         self._reads: dict[Tensor, int] = dict(self._bits)
-        for _ in range(2):  # the first pass may correct the declared shape of a cache
+        self._bounds: set[tuple[Size, int]] = set()
+        self._known_bounds: frozenset[tuple[Size, int]] = frozenset()
+        for _ in range(2):  # the first pass may correct the declared shape of a cache, or find a bound on the length
             before = dict(self.roles.facts)
-            self._facts = dict(before)
+            self._facts, self._memo = dict(before), {}
             self._infer_scope(index.main)
-            if self.roles.facts == before:
+            if self.roles.facts == before and not self._bounds:
                 break
+            self._known_bounds = frozenset(self._bounds)
         roles = self.roles
         data = [
             t for t, fact in roles.facts.items() if t is roles.tokens or (fact.dtype in FLOATS and t is not roles.mask)
@@ -125,7 +128,7 @@ class Facts:
         inputs = tuple([tensor and self.seen_from(node.scope, tensor) for tensor in node.inputs])
         key = (node.op, node.attribute_key(), inputs, len(node.outputs))
         if key not in self._memo:
-            self._memo[key] = self._apply(Call(node, inputs, self._optimistic))
+            self._memo[key] = self._apply(Call(node, inputs, self._optimistic, self._bounds))
         return self._memo[key]
 
     def _apply(self, call: Call) -> list[Fact]:
@@ -140,7 +143,7 @@ class Facts:
                     results[position] = fact._replace(values=values_of(call, fact, position))
                 except _CANNOT_TELL:
                     continue
-        return results
+        return [fact.mapped(lambda size: within(size, self._known_bounds)) for fact in results] if self._known_bounds else results
 
     def _ask_onnx(self, call: Call) -> list[Fact]:
         """For an operator without a rule. onnx can only pass symbolic sizes through."""

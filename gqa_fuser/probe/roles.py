@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto
 
 from gqa_fuser.graph.index import Index, Node, Tensor
+from gqa_fuser.marks import guard_code
 from gqa_fuser.probe.fact import FLOATS, Fact, Shape
 from gqa_fuser.probe.ops import ATTENTION, LOOKUPS, MOVES, MS, ROTARY
 from gqa_fuser.probe.size import Size, symbol
@@ -167,7 +168,9 @@ class _Flow:
         looked_up: dict[Tensor, frozenset[Tensor]] = {}
         looked_at: set[Tensor] = set()
         for node in index.nodes():
-            reads = [] if node.bodies else node.value_reads
+            reads = [] if node.bodies else node.reads[:1] if node.op == "Guard" else node.value_reads
+            if guard_code(node) == "positions":  # with do_rotary, only the guard still reads them
+                self.rotating.update(raw.get(node.required(1), ()))
             direct = empty.union(*(raw[t] for t in reads if t in raw))
             rows = empty.union(*(looked_up[t] for t in reads if t in looked_up))
             if node.op == "Softmax" or node.op in ATTENTION:

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from gqa_fuser.graph.index import Node
 from gqa_fuser.probe.fact import Fact, Shape
 from gqa_fuser.probe.ops import COMPARISONS, MS
-from gqa_fuser.probe.size import Size, at_least, floordiv, is_polynomial, maximum, minimum, product
+from gqa_fuser.probe.size import Size, at_least, clamps, within, floordiv, is_polynomial, maximum, minimum, product
 
 ENDLESS = 2**31 - 1  # slice bounds from here on mean "to the end"
 
@@ -26,6 +26,7 @@ class Call:
     node: Node
     inputs: Sequence[Fact | None]
     optimistic: bool  # whether an unknown size that is broadcast against a known one is taken to equal it
+    bounds: set[tuple[Size, int]]  # gets each (x, n) for which the node fails unless x <= n
 
     def __getitem__(self, position: int) -> Fact:
         fact = self.inputs[position]
@@ -65,7 +66,10 @@ class Call:
         if a is None or b is None:
             return (a or b) if self.optimistic else None
         if is_polynomial(a) != is_polynomial(b):  # a slice of a table, which is whole in any run that succeeds
-            return a if is_polynomial(a) else b
+            whole, sliced = (a, b) if is_polynomial(a) else (b, a)
+            if at_least(whole, sliced) or within(sliced, clamps(sliced)) == whole:
+                self.bounds.update(bound for bound in clamps(sliced) if bound[0] == whole)
+            return whole
         return maximum(a, b)
 
 

@@ -162,7 +162,7 @@ def quotient(a: Size, b: Size) -> Size | None:
     return result
 
 
-def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+def substitute(size: Size, values: Mapping[str, Size], functions: Mapping[str, Callable[..., Size]] | None = None) -> Size:
     """The size with some or all of its symbols replaced."""
     if not isinstance(size, Expr):
         return size
@@ -171,11 +171,33 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
         term: Size = coefficient
         for atom in monomial:
             if atom.function:
-                term = term * FUNCTIONS[atom.function](*(substitute(each, values) for each in atom.arguments))
+                term = term * (functions or FUNCTIONS)[atom.function](*(substitute(each, values, functions) for each in atom.arguments))
             else:
                 term = term * (values[atom.name] if atom.name in values else Expr({(atom,): 1}))
         total = total + term
     return total
+
+
+def clamps(size: Size) -> set[tuple[Size, int]]:
+    """Each (x, n) for which the size contains min(x, n)."""
+    found = set()
+    for atom in (atom for monomial in terms(size) for atom in monomial):
+        found |= set().union(*map(clamps, atom.arguments))
+        if atom.function == "min":
+            found |= {(x, n) for x, n in (atom.arguments, atom.arguments[::-1]) if isinstance(n, int)}
+    return found
+
+
+def within(size: Size, bounds: Iterable[tuple[Size, int]]) -> Size:
+    """The size, given that x <= n for each (x, n) of `bounds`."""
+
+    def smaller(a: Size, b: Size) -> Size:
+        for low, high in ((a, b), (b, a)):
+            if any(at_least(x, low) and at_least(high, n) for x, n in bounds):
+                return low
+        return minimum(a, b)
+
+    return substitute(size, {}, FUNCTIONS | {"min": smaller})
 
 
 FUNCTIONS: dict[str, Callable[..., Size]] = {"min": minimum, "max": maximum, "floordiv": floordiv}

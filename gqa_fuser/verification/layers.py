@@ -88,7 +88,7 @@ class LayerVerifier:
         script = script.fitted(roles.batch, roles.new, self._original.facts.past(block.scope))
         if not block.mask.padded:
             script = replace(script, prompt=tuple("1" * len(row) for row in script.prompt))
-        if script.is_padded and (block.mask.single_token or roles.new == 1 or script.cached):
+        if script.is_padded and (block.mask.single_token or script.cached):
             script = replace(script, may_raise=(*script.may_raise, "right_padding"))
         if (rows := plan.form.max_positions) and rows < script.length and script.name == SCRIPTS[0].name:
             script = replace(script, prompt=tuple(row[:rows] for row in script.prompt), chunks=(), shift=0)

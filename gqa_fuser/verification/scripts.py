@@ -43,6 +43,8 @@ class Script:
         if isinstance(new, int) and new > 1:
             prompt = tuple("".join(row[i * len(row) // new] for i in range(new)) for row in script.prompt)
             script = replace(script, prompt=prompt, chunks=(new,), may_raise=(*script.may_raise, "batch_chunk"))
+        if new == 1 and script.is_padded:  # the padding then comes a token at a time
+            script = replace(script, may_raise=(*script.may_raise, "right_padding"))
         if isinstance(past, int):
             script = replace(script, cached=past, chunks=())
         return script
