@@ -143,7 +143,11 @@ class Facts:
                     results[position] = fact._replace(values=values_of(call, fact, position))
                 except _CANNOT_TELL:
                     continue
-        return [fact.mapped(lambda size: within(size, self._known_bounds)) for fact in results] if self._known_bounds else results
+        return (
+            [fact.mapped(lambda size: within(size, self._known_bounds)) for fact in results]
+            if self._known_bounds
+            else results
+        )
 
     def _ask_onnx(self, call: Call) -> list[Fact]:
         """For an operator without a rule. onnx can only pass symbolic sizes through."""

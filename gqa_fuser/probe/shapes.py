@@ -14,7 +14,7 @@ from onnx import TensorProto
 from gqa_fuser.graph.index import Node
 from gqa_fuser.probe.fact import Fact, Shape
 from gqa_fuser.probe.ops import COMPARISONS, MS
-from gqa_fuser.probe.size import Size, at_least, clamps, within, floordiv, is_polynomial, maximum, minimum, product
+from gqa_fuser.probe.size import Size, at_least, clamps, floordiv, is_polynomial, maximum, minimum, product, within
 
 ENDLESS = 2**31 - 1  # slice bounds from here on mean "to the end"
 

@@ -162,7 +162,9 @@ def quotient(a: Size, b: Size) -> Size | None:
     return result
 
 
-def substitute(size: Size, values: Mapping[str, Size], functions: Mapping[str, Callable[..., Size]] | None = None) -> Size:
+def substitute(
+    size: Size, values: Mapping[str, Size], functions: Mapping[str, Callable[..., Size]] | None = None
+) -> Size:
     """The size with some or all of its symbols replaced."""
     if not isinstance(size, Expr):
         return size
@@ -171,7 +173,9 @@ def substitute(size: Size, values: Mapping[str, Size], functions: Mapping[str, C
         term: Size = coefficient
         for atom in monomial:
             if atom.function:
-                term = term * (functions or FUNCTIONS)[atom.function](*(substitute(each, values, functions) for each in atom.arguments))
+                term = term * (functions or FUNCTIONS)[atom.function](
+                    *(substitute(each, values, functions) for each in atom.arguments)
+                )
             else:
                 term = term * (values[atom.name] if atom.name in values else Expr({(atom,): 1}))
         total = total + term

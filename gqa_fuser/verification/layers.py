@@ -75,6 +75,8 @@ class LayerVerifier:
             risks = set(script.may_raise) - ({"max_positions"} if short else set())
             if not risks & unguarded and (shared_buffer or not script.shared):
                 errors.append(self._play(plan, script, before, after, may_raise=bool(risks & enforced)))
+        before.cut.loaded.clear()
+        after.cut.loaded.clear()
         if not (found := [error for error in errors if error is not None]):
             raise VerificationError(
                 f"The layer at '{block.label}' cannot be verified: {before.problem or after.problem}. "
