@@ -80,8 +80,8 @@ def analyse(model: Model, settings: Settings, progress: Progress, *, strict: boo
         nodes_before=count_nodes(model),
         oldest_onnxruntime=show(max(loader, *(plan.oldest for plan in plans.values()))) if plans else None,
         newest_onnxruntime=newest and show(newest),
-        max_positions=bounded and bounded.form.max_positions,
-        max_positions_source=bounded and bounded.bound_source,
+        max_positions=bounded.form.max_positions if bounded else None,
+        max_positions_source=bounded.bound_source if bounded else None,
         shared_buffer=kernel.can("shared_buffer") and _can_share(facts, list(plans.values())),
         restrictions=tuple(
             dict.fromkeys(r for plan in plans.values() for r in restrictions(plan, facts.roles, kernel))
@@ -122,7 +122,7 @@ def _describe(block: AttentionBlock) -> Attention:
         else "unproven"
         if block.rotary_left
         else None,
-        rotary_dims=rotary and rotary.dims,
+        rotary_dims=rotary.dims if rotary else None,
         window=mask.window,
         softcap=block.softcap,
         sinks=block.sinks is not None,

@@ -15,6 +15,8 @@ from gqa_fuser.graph.weights import Array
 # Where a token's position comes from: the model's input, its slot in the cache, or the unpadded tokens before it.
 Positions = Literal["input", "slots", "tokens"]
 
+HIDDEN = -9900.0  # a bias that leaves a key no weight. Older exports add -10,000 rather than the lowest float
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -82,6 +84,15 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """x / sqrt(mean(x * x) + epsilon) * weight, over each head of `source`."""
+
+    source: Selection
+    weight: tuple[float, ...]
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Bias:
     """An additive term that is more than padding and a window: these nodes, applied to scores of zero."""
 
@@ -144,6 +155,7 @@ class AttentionBlock:
     key: Selection
     value: Selection
     projections: tuple[Projection, ...]  # of query, key and value; empty unless all three have one
+    norms: tuple[Norm, Norm] | None  # that give `query` and `key`
     rotary: Rotary | None
     rotary_left: bool  # something rotates the operands, and stays as it is
     scale: float
@@ -163,3 +175,15 @@ class AttentionBlock:
     @property
     def has_past(self) -> bool:
         return self.caches[0].past is not None
+
+
+@dataclass(frozen=True)
+class Head:
+    """The nodes, in order, from the last hidden state to the logits. They treat each token alone."""
+
+    hidden: Tensor
+    nodes: tuple[Node, ...]
+
+    @property
+    def scope(self) -> Scope:
+        return self.nodes[-1].scope

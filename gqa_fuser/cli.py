@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import json
 import signal
 import sys
@@ -16,6 +15,7 @@ from typer import Argument, Option
 
 import gqa_fuser
 from gqa_fuser import GqaFuserError, Options, Progress, UsageError, plot, render
+from gqa_fuser.options import FolderLayout, Padding
 from gqa_fuser.report import SCHEMA_VERSION
 
 app = typer.Typer(
@@ -28,16 +28,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-class Padding(enum.StrEnum):
-    ANY = "any"
-    RIGHT = "right"
-
-
-class Layout(enum.StrEnum):
-    GENAI = "genai"
-    TRANSFORMERS_JS = "transformers.js"
 
 
 Model = Annotated[Path, Argument(help="An .onnx file, or an export folder.", readable=False)]
@@ -82,7 +72,7 @@ def fuse(
     packed_qkv: Packed = None,
     do_rotary: DoRotary = None,
     max_positions: MaxPositions = None,
-    layout: Annotated[Layout | None, Option(help="Write the folder that this consumer loads.")] = None,
+    layout: Annotated[FolderLayout | None, Option(help="Write the folder that this consumer loads.")] = None,
     last_token_logits: Annotated[bool, Option("--last-token-logits", help="Logits for the last token only.")] = False,
     guard: Annotated[bool, Option(help="Raise on inputs that the form would get wrong.")] = True,
     verify: Annotated[bool, Option(help="Run each rewritten layer against the original.")] = True,
@@ -100,11 +90,11 @@ def fuse(
     options = Options(
         target=target,
         ort_version=ort_version,
-        padding=padding and padding.value,
+        padding=padding,
         packed_qkv=packed_qkv,
         do_rotary=do_rotary,
         max_positions=max_positions,
-        layout=layout and layout.value,
+        layout=layout,
         last_token_logits=last_token_logits,
         guard=guard,
         verify=verify,
@@ -137,7 +127,7 @@ def inspect(
     options = Options(
         target=target,
         ort_version=ort_version,
-        padding=padding and padding.value,
+        padding=padding,
         packed_qkv=packed_qkv,
         do_rotary=do_rotary,
         max_positions=max_positions,

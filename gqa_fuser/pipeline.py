@@ -22,6 +22,7 @@ from gqa_fuser.graph.index import Index
 from gqa_fuser.graph.read import Model, Source, load
 from gqa_fuser.integrations import folder, genai, transformers_js
 from gqa_fuser.integrations.package import Job, Package
+from gqa_fuser.lift.head import find_heads
 from gqa_fuser.lower.emit import emit
 from gqa_fuser.lower.last_token import keep_last_token
 from gqa_fuser.lower.restrictions import restrictions
@@ -30,7 +31,7 @@ from gqa_fuser.options import Options, Progress
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.facts import Facts
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport
-from gqa_fuser.verification.head import verify_head
+from gqa_fuser.verification.head import verify_heads
 from gqa_fuser.verification.layers import LayerVerifier
 from gqa_fuser.versions import parse_version, show
 
@@ -120,18 +121,28 @@ def _rewrite(
     fused = Facts(Index(emit(analysis.evaluator, list(plans.values()), clear_padding=mixed)), optimistic=True)
     if options.verify:
         report = _verified(analysis, Evaluator(fused), report, settings, tick)
-    model = fused.index.model
-    if options.last_token_logits:
-        model = keep_last_token(fused)
-    final = Facts(fused.index if model is fused.index.model else Index(model), optimistic=False)
-    if options.verify and model is not fused.index.model:
-        verify_head(Evaluator(fused), Evaluator(final))
-    repaired = repair(final)
-    logits = final.index.main.outputs[0].name
+    index = _with_last_token(fused, options.verify) if options.last_token_logits else fused.index
+    repaired = repair(Facts(index, optimistic=False))
+    logits = index.main.outputs[0].name
     findings = [each for each in repaired.findings if not (options.last_token_logits and logits in each.tensors)]
-    report = replace(report, nodes_after=count_nodes(model), dims=tuple(findings))
+    report = replace(report, nodes_after=count_nodes(index.model), dims=tuple(findings))
     metadata.write(repaired.model.proto, report)
     return repaired.model, report
+
+
+def _with_last_token(fused: Facts, verify: bool) -> Index:
+    if (fused[fused.index.main.outputs[0]].shape or ())[1:2] == (1,):
+        return fused.index
+    heads = find_heads(fused, fused.roles.new)
+    if not heads:
+        raise UsageError(
+            "--last-token-logits found no linear layer that computes the first output from each token alone. "
+            "Leave the option out."
+        )
+    index = Index(keep_last_token(fused, heads))
+    if verify:
+        verify_heads(heads, Evaluator(Facts(index, optimistic=True)))
+    return index
 
 
 def _verified(

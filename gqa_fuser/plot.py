@@ -31,9 +31,10 @@ def draw(report: BenchReport, path: Path) -> None:
     for model, cache in dict.fromkeys((timing.model, timing.cache) for timing in steps):
         own = [timing for timing in steps if (timing.model, timing.cache) == (model, cache)]
         contexts, label = [timing.past for timing in own], f"{model}, {cache} cache".replace("$", r"\$")
-        style = {"color": f"C{list(report.load_seconds).index(model)}"}
-        axes.plot(contexts, [t.median_ms for t in own], "o-" if cache == "shared" else "o--", label=label, **style)
-        axes.fill_between(contexts, [t.low_ms for t in own], [t.high_ms for t in own], alpha=0.15, **style)
+        color = f"C{list(report.load_seconds).index(model)}"
+        median, low, high = zip(*((t.median_ms, t.low_ms, t.high_ms) for t in own), strict=True)
+        axes.plot(contexts, median, "o-" if cache == "shared" else "o--", label=label, color=color)
+        axes.fill_between(contexts, low, high, alpha=0.15, color=color)
     axes.set(xlabel="tokens in the cache", ylabel="ms per token", title=report.provider, ylim=(0, None))
     axes.grid(alpha=0.3)
     if steps:

@@ -36,8 +36,9 @@ class Refusal:
 class Refuse(Exception):
     """Raised while lifting or planning one layer, and turned into that layer's `Refusal`."""
 
-    def __init__(self, code: str, found: str) -> None:
+    def __init__(self, code: str, found: str, *, sees_padding: bool = False) -> None:
         super().__init__(found)
+        self.sees_padding = sees_padding  # the layer was seen to attend to padded tokens
         self.code = code
         self.found = found
 

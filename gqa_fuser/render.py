@@ -63,6 +63,15 @@ def _by_layers(entries: Iterable[tuple[int, str]], total: int) -> Iterator[str]:
     return (text if len(indices) == total else f"{_span(indices)}: {text}" for text, indices in groups.items())
 
 
+def _listed(*parts: object) -> str:
+    return ", ".join(part for part in parts if part and isinstance(part, str))
+
+
+def _sizes(attention: Attention) -> str:
+    heads = f"{attention.heads} heads, {attention.kv_heads} KV heads, head size {attention.head_size}"
+    return _listed(heads, attention.dtype, _features(attention))
+
+
 def _features(attention: Attention) -> str:
     rotary = attention.rotary and f"{attention.rotary} rotary"
     partial = attention.rotary_dims and attention.rotary_dims < attention.head_size
@@ -75,13 +84,14 @@ def _features(attention: Attention) -> str:
         attention.mask == "causal" and "no padding mask",
         not attention.cache and "no cache",
     ]
-    return ", ".join(part for part in parts if isinstance(part, str))
+    return _listed(*parts)
 
 
 def _form(form: Form, attention: Attention) -> str:
     rotary = attention.rotary and ("do_rotary" if form.do_rotary else "rotary outside the node")
     parts = [f"padding {form.padding}", "packed QKV" if form.packed_qkv else "separate Q/K/V", rotary]
-    return ", ".join(filter(None, [*parts, "query_seqlens" * form.query_seqlens, "no guards" * (not form.guard)]))
+    extras = {"Q/K norm inside": form.qk_norm, "query_seqlens": form.query_seqlens, "no guards": not form.guard}
+    return _listed(*parts, *(text for text, shown in extras.items() if shown))
 
 
 def _refusals(layers: Sequence[Layer]) -> Iterator[str]:
@@ -125,30 +135,14 @@ def fuse_lines(report: FuseReport) -> Iterator[str]:
     described = [
         (layer.index, layer.attention, layer.form) for layer in report.layers if layer.attention and layer.form
     ]
-    heads = (
-        (
-            i,
-            ", ".join(
-                filter(
-                    None, [f"{a.heads} heads, {a.kv_heads} KV heads, head size {a.head_size}", a.dtype, _features(a)]
-                )
-            ),
-        )
-        for i, a, _ in described
-    )
-    yield from _field("Attention", _by_layers(heads, len(described)))
+    yield from _field("Attention", _by_layers(((i, _sizes(a)) for i, a, _ in described), len(described)))
     yield from _field("Form", _by_layers(((i, _form(form, a)) for i, a, form in described), len(described)))
     if report.nodes_after is not None:
         yield from _field("Nodes", [f"{report.nodes_before:,} -> {report.nodes_after:,}"])
-        unverified = "nothing was rewritten" if kept == report.fused else "NO (--no-verify)"
-        yield from _field(
-            "Verified",
-            [
-                unverified
-                if report.max_error is None
-                else f"largest error {report.max_error:.1e}, {report.verification}"
-            ],
-        )
+        verified = "nothing was rewritten" if kept == report.fused else "NO (--no-verify)"
+        if report.max_error is not None:
+            verified = f"largest error {report.max_error:.1e}, {report.verification}"
+        yield from _field("Verified", [verified])
     changes = [f"{each.declared} -> {each.actual}" for each in report.dims if each.actual]
     yield from _field("Dims", [", ".join(dict.fromkeys(changes))] if changes else [])
     yield from _details(report)
@@ -180,7 +174,8 @@ def verify_lines(report: VerifyReport) -> Iterator[str]:
     yield from table([("Scenario", "Result", "Error", ""), *rows])
     yield ""
     verdict = "The models agree" if report.ok else "The models were NOT shown to agree"
-    yield f"{verdict} on {report.provider} (tolerance {report.tolerance:.0e}: {report.metric}, relative to the largest logit)."
+    tolerance = f"tolerance {report.tolerance:.0e}: {report.metric}, relative to the largest logit"
+    yield f"{verdict} on {report.provider} ({tolerance})."
 
 
 def _finding(finding: DimFinding) -> str:

@@ -53,6 +53,7 @@ class Form:
     max_positions: int | None  # rows of the rotary table, if there is one
     local_window_size: int | None
     attention_bias: bool
+    qk_norm: bool  # the operator applies the RMS norm of Q and K
     query_seqlens: bool
     guard: bool
 

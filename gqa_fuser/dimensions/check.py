@@ -150,7 +150,7 @@ class _Checker:
             return _Verdict(
                 proper, _finding("unknown", str(text), str(proper), "they agree at every size tried, unproven")
             )
-        if isinstance(text, int) or (not isinstance(size, int) and names.is_proper(text, actual)):
+        if isinstance(text, int) or (not isinstance(size, int) and names.is_proper(str(text), actual)):
             return _Verdict(text)
         message = "a fixed size written as text" if isinstance(size, int) else "true, but not the usual name"
         return _Verdict(proper, _finding("note", str(text), str(proper), message) if public else None)

@@ -94,7 +94,7 @@ class Names:
             elif size.free_symbols:
                 self._called[size] = name(new)
         final = [(self.spell(size), size) for size in {*sizes.values(), *chosen} if size.free_symbols]
-        final += [(self._others.get(text, text).name, ("unknown", text)) for text in present - set(sizes)]
+        final += [(str(self._others.get(text, text)), ("unknown", text)) for text in present - set(sizes)]
         for new in renames.values():
             if len({size for text, size in final if text == new}) > 1:
                 raise UsageError(f"Renaming would give the name '{new}' to two different sizes. Choose another.")

@@ -9,7 +9,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from gqa_fuser.errors import GqaFuserError
 from gqa_fuser.graph.index import Index, Node, Scope, stable_order
-from gqa_fuser.graph.read import Model
+from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in
 
 

@@ -67,7 +67,7 @@ class Functions:
             raise InputError(f"The function {call.op_type} is malformed ({error}). Export the model again.") from error
         if any(map(self.defines, nodes)):
             return None  # its operator set differs from the model's
-        names = {name: name for name in outer}
+        names: dict[str, str] = {name: name for name in outer}
 
         def new_name(name: str) -> str:
             if name not in names:
@@ -82,6 +82,10 @@ class Functions:
     def used_by(self, nodes: Sequence[NodeProto]) -> list[onnx.FunctionProto]:
         return [self._defined[key] for key in sorted(self._calls(nodes, 0)[0])]
 
+    def count(self, nodes: Sequence[NodeProto]) -> int:
+        """The number of nodes that these stand for, with their subgraphs and with every call inlined."""
+        return self._calls(nodes, 0)[1]
+
     def _closure(self, key: _Key, depth: int) -> tuple[set[_Key], int]:
         """The functions that a call needs, and the number of nodes that it stands for."""
         if depth > MAX_DEPTH:
@@ -89,7 +93,9 @@ class Functions:
         if key not in self._needs:
             used, size = self._calls(self._defined[key].node, depth + 1)
             if size > MAX_NODES:
-                raise InputError(f"The function {key[1]} has more than {MAX_NODES:,} nodes, which is the limit.")
+                raise InputError(
+                    f"The function {key[1]} has more than {MAX_NODES:,} nodes, which is the limit. Split it."
+                )
             self._needs[key] = used | {key}, size
         return self._needs[key]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -15,6 +14,8 @@ from onnx import TensorProto
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph import wire
 from gqa_fuser.graph.locate import find_model, reject_lfs_pointer, reject_other_formats
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.validate import validate
 from gqa_fuser.graph.weights import (
     LARGE,
     Blob,
@@ -27,33 +28,9 @@ from gqa_fuser.graph.weights import (
     tensors_in,
 )
 
+__all__ = ["Model", "Source", "load"]
+
 Source = str | os.PathLike[str] | onnx.ModelProto
-
-
-@dataclass(frozen=True)
-class Model:
-    """A model whose large tensors are stubs."""
-
-    proto: onnx.ModelProto
-    weights: Weights
-    path: Path | None = None
-    data_files: frozenset[Path] = field(default_factory=frozenset)
-
-    @property
-    def opset(self) -> int:
-        return max((o.version for o in self.proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
-
-    def copy(self) -> Model:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self.proto)
-        return replace(self, proto=proto)
-
-    def whole(self) -> onnx.ModelProto:
-        """An ordinary ModelProto, with every weight in memory."""
-        proto = self.copy().proto
-        for tensor in tensors_in(proto):
-            self.weights.fill(tensor)
-        return proto
 
 
 def load(source: Source) -> Model:
@@ -70,6 +47,7 @@ def load(source: Source) -> Model:
             f"{model.path or 'The model'} has no {lacks}: it is truncated, or not an ONNX model. "
             "Export or download it again."
         )
+    validate(model)
     return model
 
 
@@ -134,7 +112,7 @@ def _parse(path: Path, weights: Weights) -> onnx.ModelProto:
             return [buffer[tensor.payload : tensor.end]]
 
         chunks = wire.replace_tensors(buffer, lambda field: field.end - field.payload >= LARGE, stub)
-    return onnx.ModelProto.FromString(b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
+    return onnx.load_model_from_string(b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
 
 
 def _external_range(tensor: TensorProto, model_file: Path, files: dict[str, Path]) -> FileRange:

@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from gqa_fuser.errors import OutputError
 from gqa_fuser.graph import wire
-from gqa_fuser.graph.read import Model
+from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import LARGE, STUB_KEY, Blob, is_stub, tensors_in
 
 PROTOBUF_LIMIT = 2**31 - 2**20

@@ -19,7 +19,7 @@ import onnx
 
 from gqa_fuser.errors import OutputError, UsageError
 from gqa_fuser.graph import serialize
-from gqa_fuser.graph.read import Model
+from gqa_fuser.graph.model import Model
 
 
 @dataclass(frozen=True)

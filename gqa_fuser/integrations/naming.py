@@ -43,7 +43,7 @@ def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str
             f"{consumer} needs a key and a value cache of shape [batch, heads, tokens, size] for each layer. "
             "Export with a current exporter, or leave --layout out."
         )
-    cache = {}
+    cache: dict[str, str] = {}
     for number, layer in enumerate(layers := _layers(list(pairs), blocks)):
         for kind, past in zip(("key", "value"), layer, strict=True):
             cache |= {f"past_key_values.{number}.{kind}": past.name, f"present.{number}.{kind}": pairs[past].name}

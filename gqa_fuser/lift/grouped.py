@@ -56,8 +56,8 @@ def expand_grouped(e: Expansion) -> None:
     e.understands(_INPUTS, 3, " ".join([_ATTRIBUTES, *(name for name, v in _DEFAULTS.items() if node.get(name) == v)]))
     heads, kv_heads = node.get("num_heads", 1), node.get("kv_num_heads", 1)
     size = e.fixed(node.output, -1) // max(heads, 1)
-    parts = node.reads[:3] if node.input(1) else b.split(node.input(0), [n * size for n in (heads, kv_heads, kv_heads)])
     counts = (heads, kv_heads, kv_heads)
+    parts = [t.name for t in node.reads[:3]] if node.input(1) else b.split(node.input(0), [n * size for n in counts])
     query, key, value = (b.op("Reshape", part, [0, 0, count, size]) for part, count in zip(parts, counts, strict=True))
     if node.input(14):
         epsilon = node.get("qk_norm_epsilon", 1e-6)

@@ -15,6 +15,7 @@ from gqa_fuser.lift.cache import KeysAndValues, read_cache
 from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.grouped import read_lengths
 from gqa_fuser.lift.mask import read_mask
+from gqa_fuser.lift.norm import read_norm
 from gqa_fuser.lift.operand import Operand, trace_plain, trace_rotated
 from gqa_fuser.lift.output import read_output
 from gqa_fuser.lift.product import Product, Rows
@@ -94,17 +95,21 @@ def _lift(
     if lengths and "binary_mask" in lengths.guards:
         mask = replace(mask, binary=True)
     projections = [find_projection(context, operand.selection.tensor) for operand in (query, key, value)]
+    size = query_indices[0].shape[-1]
+    query_norm = projections[0] and read_norm(context, query.selection, projections[0], size)
+    key_norm = query_norm and projections[1] and read_norm(context, key.selection, projections[1], size)
     return AttentionBlock(
         scope=context.scope,
         label=softmax.label,
         dtype=dtype,
         heads=rows.heads,
         kv_heads=stored.kv_heads,
-        head_size=query_indices[0].shape[-1],
+        head_size=size,
         query=query.selection,
         key=key.selection,
         value=value.selection,
         projections=tuple(filter(None, projections)) if all(projections) else (),
+        norms=(query_norm, key_norm) if query_norm and key_norm else None,
         rotary=rotary,
         rotary_left=rotary is None and _follows_positions(context, key.selection.tensor),
         scale=scale,

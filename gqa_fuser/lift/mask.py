@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from gqa_fuser.block import Bias, Mask
+from gqa_fuser.block import HIDDEN, Bias, Mask
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.product import Rows
-from gqa_fuser.lift.scores import HIDDEN, Scores
+from gqa_fuser.lift.scores import Scores
 from gqa_fuser.limits import MAX_POSITIONS
 from gqa_fuser.probe.audit import SMALL, Unproven, landmarks, mask_distances
 from gqa_fuser.probe.evaluate import CannotLoad, CannotRun
@@ -70,13 +70,13 @@ class _MaskProbe:
         if not seen:
             return Refuse("layout", "the mask cannot be computed at any of the sizes that were tried")
         padded = context.roles.mask in set().union(*(context.facts.reads(t) for t in self.cut.fed if t.is_input))
-        single = False
+        single, leaks = False, not all(_hides_padding(step, bias) for step, bias in seen)
         if not all(_is_causal(step, bias, padded) for step, bias in seen):
             # The cached branch of a merged decoder may have been traced for one token, with no causal mask at all.
             single = context.scope.owner is not None and context.past != 0
             seen = [(step, bias) for step, bias in seen if step.new == 1]
             if not (single and seen):
-                return Refuse("not_causal", "a token can attend to later tokens, or to none")
+                return Refuse("not_causal", "a token can attend to later tokens, or to none", sees_padding=leaks)
         try:
             return self._plain(Mask(padded, single_token=single), seen)
         except Unproven as error:
@@ -131,15 +131,9 @@ class _MaskProbe:
         for step, bias in self._observe(steps):
             if not _is_causal(step, bias, mask.padded):
                 return Refuse("not_causal", f"near position {step.past + 3} a token can attend to later tokens")
-        hides_padding = mask.padded and all(
-            (
-                bias[np.broadcast_to(step.valid[:, None, :, None] & (step.mask == 0)[:, None, None], bias.shape)]
-                <= HIDDEN
-            ).all()
-            for step, bias in seen
-        )
-        if mask.padded and not hides_padding:
-            return Refuse("padding_leak", "the layer reads the mask, but tokens can still attend to padding")
+        if mask.padded and not all(_hides_padding(step, bias) for step, bias in seen):
+            found = "the layer reads the mask, but tokens can still attend to padding"
+            return Refuse("padding_leak", found, sees_padding=True)
         return replace(mask, bias=Bias(self._scores.unbiased, self._scores.biasing, reason))
 
 
@@ -154,6 +148,11 @@ def _is_causal(step: Step, bias_bhst: Array, padded: bool) -> bool:
     with np.errstate(invalid="ignore", over="ignore"):
         fine = (best > 3 * HIDDEN) & (later <= best + 0.9 * HIDDEN)
     return bool(fine.transpose(0, 2, 1)[_query_rows(step, padded)].all())
+
+
+def _hides_padding(step: Step, bias_bhst: Array) -> bool:
+    padding = step.valid[:, None, :, None] & (step.mask == 0)[:, None, None]
+    return bool((bias_bhst[np.broadcast_to(padding, bias_bhst.shape)] <= HIDDEN).all())
 
 
 def _matches(mask: Mask, step: Step, bias_bhst: Array) -> bool:

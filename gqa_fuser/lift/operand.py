@@ -73,10 +73,8 @@ def trace_rotated(context: Context, target: Tensor, indices: Sequence[Array], dt
 
     def passable(node: Node) -> bool:
         data = context.facts.data_inputs(node)
-        linear = context.moves(node) or context.factor(node) or node.op == "Neg"
-        linear = (
-            linear or (node.op in ("Add", "Sub") and len(data) == 2) or (len(data) == 1 and _coefficient(context, node))
-        )
+        mixes = (node.op in ("Add", "Sub") and len(data) == 2) or (len(data) == 1 and _coefficient(context, node))
+        linear = context.moves(node) or context.factor(node) or node.op == "Neg" or mixes
         return bool(linear) and context.keeps_precision(node, dtype)
 
     for source in reversed(context.cut_points(target, passable)):

@@ -36,10 +36,14 @@ class _Angles:
     def __init__(self, context: Context, turn: Turn) -> None:
         self._context, self._turn = context, turn
         self._cut: Cut = context.evaluator.cut(context.scope, [turn.cos.tensor, turn.sin.tensor])
+        self._reads = context.facts.reads(turn.cos.tensor) | context.facts.reads(turn.sin.tensor)
 
     def describe(self, identity: tuple[object, ...]) -> Rotary | None:
         turn, channels = self._turn, np.arange(self._turn.dims)
-        partner = partners(turn.dims, turn.interleaved)
+        partner, roles = partners(turn.dims, turn.interleaved), self._context.roles
+        others = self._reads - {roles.positions, roles.mask, roles.branch}
+        if any(self._context.facts[tensor].shape != (roles.new,) for tensor in others):
+            return None  # probes cannot vary an input whose meaning is unknown
         rows = self._table_rows()
         seen = [values for step in self._probes(rows) if (values := self._at(step)) is not None]
         if not seen or not all(_agree(cos, cos[..., partner]) and _agree(sin, -sin[..., partner]) for cos, sin in seen):
@@ -108,10 +112,9 @@ class _Angles:
             raise Unproven("the model's sequence length is fixed")
         if context.roles.positions and len(context.facts[context.roles.positions].dims) > 2:
             raise Unproven("it has several planes of positions")
-        reads = set().union(*map(context.facts.reads, self._cut.outputs))
-        if not reads <= {context.roles.positions, context.roles.mask}:
+        if not self._reads <= {context.roles.positions, context.roles.mask}:
             raise Unproven("it depends on other inputs than positions and the mask")
-        kinds: list[Positions] = ["input"] if context.roles.positions in reads else ["slots", "tokens"]
+        kinds: list[Positions] = ["input"] if context.roles.positions in self._reads else ["slots", "tokens"]
         for plain in (context.step(3, 5, 9), context.step(2, _NEAR, 0), context.step(2, 1, _NEAR - 1)):
             mask = (random.random(plain.mask.shape) < 0.7).astype(np.int64)
             step = Step(mask, random.integers(0, plain.total, plain.positions.shape))

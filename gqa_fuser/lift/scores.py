@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gqa_fuser.block import HIDDEN
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.product import Rows
@@ -17,8 +18,6 @@ from gqa_fuser.probe.ops import MS, PRODUCTS, RESHAPES
 from gqa_fuser.probe.shapes import Call, slice_ranges
 from gqa_fuser.probe.size import at_least
 from gqa_fuser.refusals import Refuse
-
-HIDDEN = -9900.0  # a bias that leaves a key no weight. Older exports add -10,000 rather than the lowest float
 
 _MATRIX_OPS = PRODUCTS | {"Gemm", "MatMulInteger", "QLinearMatMul", "Conv"}
 _MATRIX_OPS |= {MS + op for op in ("FusedMatMul", "MatMulNBits", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")}
@@ -185,7 +184,7 @@ def _drops_last_column(context: Context, node: Node) -> bool:
     before = context.dims(node.required(0))
     if not context.moves(node) or context.dims(node.output) != (*before[:-1], before[-1] - 1):
         return False
-    call = Call(node, [tensor and context.facts[tensor] for tensor in node.inputs], False, set())
+    call = Call(node, [context.facts[tensor] if tensor else None for tensor in node.inputs], False, set())
     return all(start == 0 and at_least(step, 1) for _, start, _, step in slice_ranges(call))
 
 

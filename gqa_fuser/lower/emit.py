@@ -72,20 +72,21 @@ class _Emitter:
         if rotary and not form.do_rotary:
             qkv[0] = self._rotaries.rotate(plan, rotary, operands.query, block.heads)
             qkv[1] = self._rotaries.rotate(plan, rotary, operands.key, block.kv_heads)
-        elif operands.packed:
+        elif operands.packed and not form.qk_norm:
             qkv = [operands.packed, "", ""]
         if rotary and form.do_rotary:
             angles = self._rotaries.angles(plan, rotary)
             tables = [angles.cos, angles.sin]
         bias = build_bias(inputs, block) if form.attention_bias else ""
-        sinks = None if block.sinks is None else np.array(block.sinks).astype(numpy_type(block.dtype))
+        weights = [norm.weight for norm in block.norms] if block.norms and form.qk_norm else [None, None]
+        sinks, *norms = (np.array(x).astype(numpy_type(block.dtype)) if x else "" for x in (block.sinks, *weights))
         pasts = [past_of(inputs, block, cache) for cache in block.caches]
         last, total, counts = self._lengths(plan, bias)
         node = b.node(
             GQA,
-            [*qkv, *pasts, last, total, *tables, "", bias, sinks, "", "", "", "", counts],
+            [*qkv, *pasts, last, total, *tables, "", bias, sinks, "", "", *norms, counts],
             [self._context(plan), *present_names(inputs, block)],
-            name=f"{block.label}/GroupQueryAttention".removesuffix("/GroupQueryAttention" * bool(block.existing)),
+            name=block.label if block.existing else f"{block.label}/GroupQueryAttention",
             **_attributes(plan),
         )
         node.doc_string = plan.stamp
@@ -134,6 +135,7 @@ def _attributes(plan: Plan) -> dict[str, Any]:
         "kv_num_heads": block.kv_heads,
         "scale": None if usual else float(block.scale),
         "softcap": block.softcap,
+        "qk_norm_epsilon": block.norms[0].epsilon if block.norms and form.qk_norm else None,
         "local_window_size": form.local_window_size,
         "do_rotary": int(form.do_rotary),
         "rotary_interleaved": int(form.do_rotary and bool(block.rotary and block.rotary.interleaved)),
@@ -146,9 +148,9 @@ def _rebuild_sizes(inputs: dict[Scope, Inputs], rewritten: set[Scope], pasts: se
     facts = next(iter(inputs.values())).facts
     replaced, wanted = set[Tensor](), set[Tensor]()
     for scope, each in inputs.items():
-        for node in each.b.nodes:
-            replaced.update(filter(None, map(scope.tensors.get, node.output)))
-            wanted.update(filter(None, map(scope.lookup, node.input)))
+        for added in each.b.nodes:
+            replaced.update(filter(None, map(scope.tensors.get, added.output)))
+            wanted.update(filter(None, map(scope.lookup, added.input)))
     staying = facts.index.used(also=wanted, replaced=replaced)
 
     def holds_cache(tensor: Tensor) -> bool:

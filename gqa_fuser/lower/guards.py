@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.lift.scores import HIDDEN
+from gqa_fuser.block import HIDDEN
 from gqa_fuser.lower.inputs import Inputs
 from gqa_fuser.lower.plan import Plan
 from gqa_fuser.lower.restrictions import guarded
@@ -108,10 +108,15 @@ class Guards:
         return self._count(b.op("Or", b.op("Less", positions, 0), b.op("Greater", positions, rows - 1)))
 
     def _not_causal(self, plan: Plan, bias_bhst: str) -> str:
-        """The kernel hides later tokens whatever the bias says, so the bias must say the same."""
+        """The kernel hides later tokens whatever the bias says, so the bias must say the same.
+
+        It must hide padding too, since earlier layers no longer give padded tokens their old values.
+        """
         b, inputs = self._b, self._inputs
         bias, nothing = b.op("Cast", bias_bhst, to=TensorProto.FLOAT), b.number(-np.inf, TensorProto.FLOAT)
         later = b.op("Less", inputs.distance_st, 0)
+        if plan.block.mask.padded:
+            later = b.op("Or", later, b.along("Unsqueeze", b.op("Not", inputs.unpadded_bt), [1, 2]))
         best, best_later = (
             b.along("ReduceMax", b.op("Where", later, *choices), [3], keepdims=0)
             for choices in ((nothing, bias), (bias, nothing))

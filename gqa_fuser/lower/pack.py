@@ -58,8 +58,8 @@ def build_operands(inputs: Inputs, store: Store, plan: Plan) -> Operands:
         joined = _project(inputs, store, [(projection, range(projection.width)) for projection in distinct])
         parts = b.split(joined, [p.width for p in distinct], [p.output.name for p in distinct])
         if direct and len(parts) == 3 and all(operand.is_whole for operand in operands):
-            separate = [selected(inputs, operand, block.dtype) for operand in operands]
-            return Operands(*separate, _as_tokens(inputs, block, joined, sum(widths)))
+            query, key, value = (selected(inputs, operand, block.dtype) for operand in operands)
+            return Operands(query, key, value, _as_tokens(inputs, block, joined, sum(widths)))
     if packed:
         query, key, value = b.split(packed, widths)
         return Operands(query, key, value, packed)

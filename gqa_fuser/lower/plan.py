@@ -10,13 +10,13 @@ from onnx import TensorProto
 from gqa_fuser.block import AttentionBlock, Rotary
 from gqa_fuser.errors import UsageError
 from gqa_fuser.limits import MAX_POSITIONS
-from gqa_fuser.lower.settings import DEFAULT_POSITIONS, Settings
+from gqa_fuser.lower.settings import DEFAULT_POSITIONS, Kernel, Settings
 from gqa_fuser.lower.targets import CPU, FEATURES
 from gqa_fuser.marks import OLD_WINDOW, STAMP
 from gqa_fuser.options import Padding
 from gqa_fuser.refusals import Refuse
 from gqa_fuser.report import Form
-from gqa_fuser.versions import WINDOW_INCLUDES_SELF, Version
+from gqa_fuser.versions import OLDEST, WINDOW_INCLUDES_SELF, Version
 
 DTYPES: dict[int, str] = {
     TensorProto.FLOAT: "float32",
@@ -59,6 +59,8 @@ def plan_layer(block: AttentionBlock, settings: Settings, configured_positions: 
     padding: Padding = "any" if mask.bias else settings.padding
     if padding != settings.padding:
         notes.append("padding is any: the layer's own bias needs the cache as it is, with its gaps")
+    if mask.bias:
+        notes.append(f"the original mask is kept as attention_bias: {mask.bias.reason}")
     # A window goes into the bias as well, which makes the layer right under either meaning of local_window_size.
     bias = padding == "any" and bool(mask.padded or mask.window or mask.bias)
     window = None if bias and mask.window_skips_padding else mask.window
@@ -68,50 +70,71 @@ def plan_layer(block: AttentionBlock, settings: Settings, configured_positions: 
         if not kernel.can(feature):
             raise Refuse("target_feature", f"the layer needs {FEATURES[feature]}, and {kernel.why_not(feature)}")
     _require_dtype(block, settings)
+    window, oldest, newest = _window(window, kernel) if window and not bias else (window, OLDEST, None)
 
-    oldest, newest = kernel.since("operator"), None
-    if window and not bias and kernel.version and kernel.version < WINDOW_INCLUDES_SELF:
-        if window == 1:
-            raise Refuse("target_feature", "a window of 1 cannot be written for onnxruntime before 1.24")
-        window, newest = window - 1, (WINDOW_INCLUDES_SELF[0], WINDOW_INCLUDES_SELF[1] - 1)
-    elif window and not bias:
-        oldest = WINDOW_INCLUDES_SELF
-
-    inside = node = False
-    rows = source = None
-    if rotary := block.rotary:
-        partial = rotary.dims < block.head_size
-        wanted = [
-            "do_rotary",
-            "do_rotary_padded",
-            *["do_rotary_interleaved"] * rotary.interleaved,
-            *["do_rotary_partial"] * partial,
-        ]
-        if settings.do_rotary and padding == "right":
-            obstacle = _rotary_obstacle(block, rotary) or next(
-                (kernel.why_not(f) for f in wanted if not kernel.can(f)), ""
-            )
-            notes += [f"rotary stays outside the node: {obstacle}"] if obstacle else []
-            inside = not obstacle
-        node = not inside and kernel.can("rotary_node_partial" if partial else "rotary_node")
-        features += wanted if inside else []
-        # On the CPU, the graph's own angles for each step are as fast as a table, and have no bound.
-        if rotary.positions and (inside or settings.max_positions or rotary.rows or kernel.target is not CPU):
-            rows, source = _bound(rotary, settings, configured_positions)
-        elif settings.max_positions:
-            notes.append(f"--max-positions does not apply, since no table can hold the angles: {rotary.varies}")
-    elif block.rotary_left:
-        notes.append("rotary stays as the original nodes: its form is not proven")
-    if mask.bias:
-        notes.append(f"the original mask is kept as attention_bias: {mask.bias.reason}")
-
+    rotary = _plan_rotary(block, settings, padding, configured_positions)
     obstacle = _packing_obstacle(block) if settings.packed_qkv else ""
-    notes += [f"Q, K and V are left apart: {obstacle}"] if obstacle else []
+    notes += filter(None, [*rotary.notes, obstacle and f"Q, K and V are left apart: {obstacle}"])
     packed = settings.packed_qkv and not obstacle
+    # These two would only narrow the range of releases that run the model, unless a release is named.
     chunks = bool(kernel.version) and kernel.can("query_seqlens") and block.has_past
-    features += ["packed_qkv"] * packed + ["query_seqlens"] * chunks
-    form = Form(padding, packed, inside, node, rows, window, bias, chunks, settings.guard)
-    return Plan(block, form, max(oldest, *map(kernel.since, features)), newest, source, tuple(notes))
+    norms = block.norms if kernel.version and kernel.can("qk_norm") and rotary.inside else None
+    normed = norms is not None and norms[0].epsilon == norms[1].epsilon
+    if norms and normed:
+        block = dataclasses.replace(block, query=norms[0].source, key=norms[1].source)
+    features += [*rotary.inside, *["packed_qkv"] * packed, *["query_seqlens"] * chunks, *["qk_norm"] * normed]
+    form = Form(
+        padding=padding,
+        packed_qkv=packed,
+        do_rotary=bool(rotary.inside),
+        rotary_node=rotary.node,
+        max_positions=rotary.rows,
+        local_window_size=window,
+        attention_bias=bias,
+        qk_norm=normed,
+        query_seqlens=chunks,
+        guard=settings.guard,
+    )
+    return Plan(block, form, max(oldest, *map(kernel.since, features)), newest, rotary.source, tuple(notes))
+
+
+def _window(keys: int, kernel: Kernel) -> tuple[int, Version, Version | None]:
+    """local_window_size, and the oldest and newest release in which it shows that many keys."""
+    if not kernel.version or kernel.version >= WINDOW_INCLUDES_SELF:
+        return keys, WINDOW_INCLUDES_SELF, None
+    if keys == 1:
+        raise Refuse("target_feature", "a window of 1 cannot be written for onnxruntime before 1.24")
+    return keys - 1, OLDEST, (WINDOW_INCLUDES_SELF[0], WINDOW_INCLUDES_SELF[1] - 1)
+
+
+@dataclass(frozen=True)
+class _RotaryPlan:
+    inside: tuple[str, ...] = ()  # with do_rotary, the features that it relies on
+    node: bool = False
+    rows: int | None = None
+    source: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def _plan_rotary(block: AttentionBlock, settings: Settings, padding: Padding, configured: int | None) -> _RotaryPlan:
+    kernel, rotary, notes = settings.kernel, block.rotary, list[str]()
+    if rotary is None:
+        return _RotaryPlan(notes=("rotary stays as the original nodes: its form is not proven",) * block.rotary_left)
+    partial, inside = rotary.dims < block.head_size, list[str]()
+    if settings.do_rotary and padding == "right":
+        inside = ["do_rotary", "do_rotary_padded"]
+        inside += ["do_rotary_interleaved"] * rotary.interleaved + ["do_rotary_partial"] * partial
+        lacking = (kernel.why_not(feature) for feature in inside if not kernel.can(feature))
+        if obstacle := _rotary_obstacle(block, rotary) or next(lacking, ""):
+            inside, notes = [], [f"rotary stays outside the node: {obstacle}"]
+    node = not inside and kernel.can("rotary_node_partial" if partial else "rotary_node")
+    rows = source = None
+    # On the CPU, the graph's own angles for each step are as fast as a table, and have no bound.
+    if rotary.positions and (inside or settings.max_positions or rotary.rows or kernel.target is not CPU):
+        rows, source = _bound(rotary, settings, configured)
+    elif settings.max_positions:
+        notes.append(f"--max-positions does not apply, since no table can hold the angles: {rotary.varies}")
+    return _RotaryPlan(tuple(inside), node, rows, source, tuple(notes))
 
 
 def _require_dtype(block: AttentionBlock, settings: Settings) -> None:

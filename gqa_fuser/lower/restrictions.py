@@ -16,8 +16,8 @@ _MESSAGES = {
     "right_padding": f"attention_mask may have padding only on the right, and only in the first prompt. {_ANY}",
     "window_gap": f"a right-padded batch cannot continue past the sliding window of {{window}}. {_ANY}",
     "positions": "positions must count each row's unpadded tokens from 0. Fuse the original with --no-do-rotary",
-    "max_positions": "positions must be from 0 to {last}. Fuse the original with a larger --max-positions",
-    "causal_bias": "the model's own mask must hide later tokens and leave each token something to see",
+    "max_positions": "positions must be from 0 to {last}{remedy}",
+    "causal_bias": "the model's own mask must hide later tokens and padding, and leave each token something to see",
 }
 # These are the kernel's doing, or cannot be seen in one step's inputs.
 _BATCH_CHUNK = "several new tokens after a past need a batch of 1"
@@ -39,7 +39,9 @@ def guarded(plan: Plan) -> dict[str, str]:
         "max_positions": form.max_positions,
         "causal_bias": mask.bias,
     }
-    details = {"window": mask.window, "last": (form.max_positions or 0) - 1}
+    own_table = block.rotary and block.rotary.rows == form.max_positions
+    remedy = ", as in the original" if own_table else ". Fuse the original with a larger --max-positions"
+    details = {"window": mask.window, "last": (form.max_positions or 0) - 1, "remedy": remedy}
     return {code: _MESSAGES[code].format(**details) for code, needed in applies.items() if needed}
 
 

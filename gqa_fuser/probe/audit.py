@@ -25,6 +25,7 @@ from gqa_fuser.probe.size import Expr, Size, is_polynomial, terms
 SMALL = 3  # the ordinary probes lie on both sides of any threshold up to here
 
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Neg"})
+_CASTS = ("Cast", "CastLike")
 _ON_FLAGS = _ARITHMETIC | COMPARISONS | LOGIC | {"Div", "Where", "Min", "Max", "Clip", "Abs", "Tanh", "Sum"}
 _SMOOTH = _ARITHMETIC | MOVES | LOOKUPS | PRODUCTS | {"Div", "Pow", "Reciprocal", "Cos", "Sin", "Range", "CumSum"}
 
@@ -62,15 +63,30 @@ def require_pointwise(cut: Cut) -> None:
     for tensor in cut.fed:
         if not all(map(is_polynomial, cut.fact(tensor).values or ())):
             raise Unproven("it depends on the length, past a threshold")
+    require_no_length(cut)
     for node in cut.nodes:
         counts_tokens = cut.facts.reads(node.output) == {mask} and node.op in _ON_FLAGS
         switches = counts_tokens and node.op not in _SMOOTH
         if switches and any(abs(cut.facts.scalar(tensor) or 0) > SMALL for tensor in node.reads):
             raise Unproven(f"{node.op} switches at some position")
-        if node.op == "Div" and cut.facts[node.output].dtype not in FLOATS:
+        rounds = node.op == "Div" or (node.op in _CASTS and cut.facts[node.required(0)].dtype in FLOATS)
+        if rounds and cut.facts[node.output].dtype not in FLOATS and not (counts_tokens and node.op in _CASTS):
             raise Unproven("positions are divided into blocks")
         if node.op not in _SMOOTH and node.op != "ConstantOfShape" and not counts_tokens:
             raise Unproven(f"{node.op} can make one position depend on the others")
+
+
+def require_no_length(cut: Cut) -> None:
+    """A length may give a shape, a range or an offset to positions. It may not go into the values."""
+    lengths = {t for t in cut.fed if any(isinstance(value, Expr) for value in cut.fact(t).values or ())}
+    for node in cut.nodes:
+        values = node.reads if node.op == "Concat" or node.op not in MOVES else node.reads[:1]
+        if lengths.isdisjoint(values) or node.op in ("Range", "ConstantOfShape"):
+            continue
+        if node.op in MOVES:
+            lengths.update(filter(None, node.outputs))
+        elif node.op not in ("Add", "Sub") or cut.facts[node.output].dtype not in INTEGERS:
+            raise Unproven("it depends on the length")
 
 
 @dataclass(frozen=True)
@@ -158,7 +174,7 @@ class _MaskAudit:
         if op in LOOKUPS or op == "ScatterND":
             self._small(counts[1], node)
             return counts[0]
-        if op in ("Cast", "CastLike") and varying:
+        if op in _CASTS and varying:
             dtype = self._cut.facts[node.output].dtype
             if dtype == TensorProto.BOOL:
                 self._small(varying[0], node)

@@ -158,4 +158,26 @@ def _copy(cut: Cut, node: Node) -> list[NodeProto]:
         elif attribute.type == onnx.AttributeProto.GRAPH and cut.mode.widened:
             for value in (*attribute.g.output, *attribute.g.value_info):
                 value.ClearField("type")
-    return [proto]
+    return _with_norms_in_front(node, proto) if node.op == GQA and node.input(14) and node.input(1) else [proto]
+
+
+def _with_norms_in_front(node: Node, proto: NodeProto) -> list[NodeProto]:
+    """The CPU kernel has no Q/K norm, so the operator's definition of it stands in."""
+    steps, epsilon = [], node.get("qk_norm_epsilon", 1e-6)
+    for slot, heads in enumerate((node.get("num_heads"), node.get("kv_num_heads"))):
+        apart, flat, split, normed, joined = (f"{proto.output[0]}:{slot}:{i}" for i in range(5))
+        steps += [
+            helper.make_node("Constant", [], [apart], value_ints=[0, 0, heads, -1]),
+            helper.make_node("Constant", [], [flat], value_ints=[0, 0, -1]),
+            helper.make_node("Reshape", [proto.input[slot], apart], [split]),
+            helper.make_node(
+                "SimplifiedLayerNormalization", [split, proto.input[14 + slot]], [normed], epsilon=epsilon
+            ),
+            helper.make_node("Reshape", [normed, flat], [joined]),
+        ]
+        proto.input[slot], proto.input[14 + slot] = joined, ""
+    while not proto.input[-1]:
+        del proto.input[-1]
+    attributes = {each.name: helper.get_attribute_value(each) for each in proto.attribute}
+    attributes.pop("qk_norm_epsilon", None)
+    return [*steps, helper.make_node(proto.op_type, proto.input, proto.output, domain=proto.domain, **attributes)]

@@ -125,7 +125,7 @@ class Facts:
             return [self._assumed[node.output.name]]
         if node.bodies:
             return self._of_bodies(node)
-        inputs = tuple([tensor and self.seen_from(node.scope, tensor) for tensor in node.inputs])
+        inputs = tuple([self.seen_from(node.scope, tensor) if tensor else None for tensor in node.inputs])
         key = (node.op, node.attribute_key(), inputs, len(node.outputs))
         if key not in self._memo:
             self._memo[key] = self._apply(Call(node, inputs, self._optimistic, self._bounds))

@@ -78,7 +78,8 @@ class Step:
             return self.mask.astype(dtype)
         shape = self.shape(fact.shape or ())
         if tensor is roles.positions:
-            rows = self.positions[..., : shape[-2], :]
+            # Planes of positions, as for the rows and columns of an image, must not pass for each other.
+            rows = self.positions[: shape[-2]] + np.arange(np.prod(shape[:-2], dtype=int)).reshape(*shape[:-2], 1, 1)
             return np.ascontiguousarray(np.broadcast_to(rows, shape), dtype)
         if tensor is roles.branch:
             return np.full(shape, self.past > 0)

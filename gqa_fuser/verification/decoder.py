@@ -20,6 +20,8 @@ from gqa_fuser.probe.ops import LOOKUPS
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.generate import VOCABULARY, Cache, Player
 
+_FAILURES: tuple[type[Exception], ...] = (*runtime.FAILURES, ValueError)
+
 
 class Decoder:
     def __init__(self, model: Model) -> None:
@@ -42,7 +44,7 @@ class Decoder:
         try:
             source = self._model.path or self._model.whole().SerializeToString()
             self._session = runtime.model_session(source, provider, threads)
-        except (*runtime.FAILURES, ValueError) as error:
+        except _FAILURES as error:
             raise CannotRun(runtime.reason(error)) from error
         return time.perf_counter() - start
 
@@ -74,7 +76,7 @@ class Decoder:
             if shared:
                 return runtime.run_in_place(self._session, feeds, presents, [logits])
             return list(self._session.run([logits, *presents], feeds))
-        except (*runtime.FAILURES, ValueError) as error:
+        except _FAILURES as error:
             raise CannotRun(runtime.reason(error)) from error
 
     def forward(self, step: Step, tokens: Array, cache: Cache, shared: bool) -> tuple[Array, Cache]:

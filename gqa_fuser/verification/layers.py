@@ -56,8 +56,8 @@ class LayerVerifier:
     def _compare(self, plan: Plan, restrictions: Sequence[Restriction], shared_buffer: bool, widened: bool) -> float:
         block = plan.block
         faithful = not (block.existing and block.existing.input(14))
-        if not faithful:
-            self.remarks["against the definition of an operator whose Q/K norm the CPU provider lacks"] = None
+        if plan.form.qk_norm or not faithful:
+            self.remarks["with the definition of the operator's Q/K norm, which the CPU provider lacks"] = None
         frontier = _frontier(self._original, plan)
         before = _Side(self._original, block.scope, plan, frontier, Mode(faithful, widened), self._tables)
         after = _Side(self._fused, self._scopes[block.scope.path], plan, frontier, Mode(True, widened), self._tables)

@@ -80,8 +80,10 @@ def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: 
             continue
         errors = token_errors(script.steps(before.player.one_by_one), wanted, found)
         worst = float(np.quantile(errors, quantile, method="higher")) if np.isfinite(errors).all() else None
-        status = "ok" if worst is not None and worst <= tolerance else "wrong"
-        scenarios.append(Scenario(script.name, status, worst, "" if worst is not None else "NaN, or another shape"))
+        if worst is None:
+            scenarios.append(Scenario(script.name, "wrong", detail="NaN, or another shape"))
+        else:
+            scenarios.append(Scenario(script.name, "ok" if worst <= tolerance else "wrong", worst))
     return VerifyReport(provider, tolerance, metric, tuple(scenarios))
 
 
