@@ -1,0 +1,17 @@
+# Installs the real consumers for tests/integrations: optimum, onnxruntime-genai, Olive and transformers.js.
+# Sourced by .ci/run, with its virtual environment active and $WORK set.
+
+export GQA_FUSER_TRANSFORMERS_JS="$WORK/transformers-js"
+mkdir -p "$GQA_FUSER_TRANSFORMERS_JS"
+# The install scripts only fetch GPU binaries.
+npm install --prefix "$GQA_FUSER_TRANSFORMERS_JS" --ignore-scripts --no-audit --no-fund --no-package-lock \
+    --loglevel error @huggingface/transformers@4.3.2 &
+consumers_npm=$!
+
+# torch goes first and alone, so that no other package asks for a CUDA build.
+pip install --quiet --no-compile torch==2.13.0
+# Olive 0.13.0 fails to import with opentelemetry-sdk 1.46.
+pip install --quiet --no-compile "onnx==1.24.*" "onnxruntime==1.32.*" onnxruntime-genai==0.18.0 \
+    optimum-onnx==0.1.0 transformers==4.57.6 olive-ai==0.13.0 opentelemetry-sdk==1.39.1
+
+wait "$consumers_npm"
