@@ -1,0 +1,43 @@
+# Installs the real runtimes for tests/runtimes: the WebGPU plugin with a software adapter, onnxruntime-web with
+# Chromium, and older CPU releases. Sourced by .ci/run, with its virtual environment active and $WORK set.
+
+export GQA_FUSER_ORT_WEB="$WORK/ort-web" GQA_FUSER_OLD_ORT="$WORK/old-ort"
+export VK_ICD_FILENAMES="$WORK/mesa/share/vulkan/icd.d/lvp_icd.$(uname -m).json"
+export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 ORT_DISABLE_TELEMETRY=1
+export GALLIVM_PERF=nopt # compiling shaders takes longer than running them
+
+runtimes_system() {
+    command -v chromium >/dev/null && dpkg -s libvulkan1 >/dev/null 2>&1 && return
+    local sudo=""
+    [ "$(id -u)" = 0 ] || sudo=sudo
+    $sudo apt-get update -qq
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium libvulkan1 >/dev/null
+}
+
+# Only the browser's files, without the package's dependencies.
+runtimes_web() {
+    mkdir -p "$GQA_FUSER_ORT_WEB/$1"
+    cd "$GQA_FUSER_ORT_WEB/$1"
+    tar xzf "$(npm pack --silent "onnxruntime-web@$1")" --strip-components=1 package/dist
+}
+
+runtimes_jobs=()
+runtimes_system &
+runtimes_jobs+=($!)
+# Debian 12's own lavapipe is too old for the plugin.
+micromamba create --yes --quiet --prefix "$WORK/mesa" --override-channels -c conda-forge "mesa-lavapipe=26.2" >/dev/null &
+runtimes_jobs+=($!)
+for runtimes_version in 1.21.1 1.31.1; do
+    runtimes_web "$runtimes_version" &
+    runtimes_jobs+=($!)
+done
+
+pip install --quiet --no-compile "onnxruntime==1.32.*" onnxruntime-ep-webgpu==0.4.0
+for runtimes_version in 1.22.1 1.23.2; do
+    pip install --quiet --no-compile --no-deps --target "$GQA_FUSER_OLD_ORT/$runtimes_version" \
+        "onnxruntime==$runtimes_version"
+done
+
+for runtimes_job in "${runtimes_jobs[@]}"; do
+    wait "$runtimes_job"
+done
