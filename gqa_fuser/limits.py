@@ -1,8 +1,20 @@
 """Bounds on what is read and evaluated, far above any real model."""
 
+from gqa_fuser.errors import InputError
+
 MAX_NODES = 1_000_000
 MAX_DEPTH = 16  # subgraphs and function calls inside one another
 MAX_RANK = 32
 MAX_ELEMENTS = 2**27  # in any tensor that is computed to analyse or verify a layer
 MAX_POSITIONS = 2**22  # rows of a rotary table, and the farthest position that is probed
 MAX_CONFIG_BYTES = 2**26
+
+
+def check_nodes(count: int) -> None:
+    if count > MAX_NODES:
+        raise InputError(f"The model has more than {MAX_NODES:,} nodes, which is the limit. Split it.")
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"Subgraphs are nested more than {MAX_DEPTH} deep, which is the limit. Flatten the model.")

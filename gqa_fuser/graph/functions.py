@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import onnx
 from onnx import NodeProto, helper, inliner
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph.weights import graphs_in
-from gqa_fuser.limits import MAX_DEPTH, MAX_NODES
+from gqa_fuser.limits import MAX_DEPTH
 
 _Key = tuple[str, str, str]
+
+
+class _Calls(NamedTuple):
+    """What some nodes stand for once every call is inlined."""
+
+    functions: set[_Key]
+    nodes: int
+    depth: int  # of calls inside one another
 
 
 def unique(stem: str, taken: set[str]) -> str:
@@ -38,7 +47,7 @@ class Functions:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
         self._defined = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self._needs: dict[_Key, tuple[set[_Key], int]] = {}
+        self._needs: dict[_Key, _Calls] = {}
 
     def defines(self, node: NodeProto) -> bool:
         return bool(self._defined) and (node.domain, node.op_type, node.overload) in self._defined
@@ -80,31 +89,29 @@ class Functions:
         return nodes
 
     def used_by(self, nodes: Sequence[NodeProto]) -> list[onnx.FunctionProto]:
-        return [self._defined[key] for key in sorted(self._calls(nodes, 0)[0])]
+        return [self._defined[key] for key in sorted(self._calls(nodes, 0).functions)]
 
     def count(self, nodes: Sequence[NodeProto]) -> int:
         """The number of nodes that these stand for, with their subgraphs and with every call inlined."""
-        return self._calls(nodes, 0)[1]
+        return self._calls(nodes, 0).nodes
 
-    def _closure(self, key: _Key, depth: int) -> tuple[set[_Key], int]:
-        """The functions that a call needs, and the number of nodes that it stands for."""
-        if depth > MAX_DEPTH:
+    def _closure(self, key: _Key, depth: int) -> _Calls:
+        """What one call stands for, inside `depth` others."""
+        if key not in self._needs and depth < MAX_DEPTH:
+            body = self._calls(self._defined[key].node, depth + 1)
+            self._needs[key] = _Calls(body.functions | {key}, max(body.nodes, 1), body.depth + 1)
+        if key not in self._needs or depth + self._needs[key].depth > MAX_DEPTH:
             raise InputError(f"Function calls are recursive, or nested past the limit of {MAX_DEPTH}. Inline them.")
-        if key not in self._needs:
-            used, size = self._calls(self._defined[key].node, depth + 1)
-            if size > MAX_NODES:
-                raise InputError(
-                    f"The function {key[1]} has more than {MAX_NODES:,} nodes, which is the limit. Split it."
-                )
-            self._needs[key] = used | {key}, size
         return self._needs[key]
 
-    def _calls(self, nodes: Sequence[NodeProto], depth: int) -> tuple[set[_Key], int]:
+    def _calls(self, nodes: Sequence[NodeProto], depth: int) -> _Calls:
         used: set[_Key] = set()
-        size = 0
+        size = deepest = 0
         for node in (*nodes, *(inner for graph in graphs_in(nodes) for inner in graph.node)):
-            key = (node.domain, node.op_type, node.overload)
-            more, count = self._closure(key, depth) if key in self._defined else (set(), 1)
-            used |= more
-            size += count
-        return used, size
+            if not self.defines(node):
+                size += 1
+                continue
+            call = self._closure((node.domain, node.op_type, node.overload), depth)
+            used |= call.functions
+            size, deepest = size + call.nodes, max(deepest, call.depth)
+        return _Calls(used, size, deepest)

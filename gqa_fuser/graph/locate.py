@@ -8,6 +8,7 @@ from gqa_fuser.errors import InputError, UsageError
 
 _EXPORT = "Export the model to ONNX first, for example with `optimum-cli export onnx`."
 _CHECKPOINTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")
+_EXPORT_MARKS = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 def find_model(path: Path) -> Path:
@@ -21,9 +22,9 @@ def find_model(path: Path) -> Path:
         raise InputError(f"{path} {cause}. Give an .onnx file or an export folder.")
     found = sorted(
         file
-        for folder in (path, path / "onnx")
-        for file in folder.glob("*.[oO][nN][nN][xX]")
-        if not file.name.startswith(".") and not file.is_dir()
+        for folder in filter(Path.is_dir, (path, path / "onnx"))
+        for file in folder.iterdir()  # unlike glob, this raises for a folder that cannot be read
+        if file.suffix.lower() == ".onnx" and not file.name.startswith(".") and not file.is_dir()
     )
     if len(found) > 1:
         listing = ", ".join(str(file.relative_to(path)) for file in found)
@@ -38,8 +39,8 @@ def find_model(path: Path) -> Path:
 def export_folder(model_file: Path) -> Path:
     """The folder with the model's config and tokenizer files: its own, or the one above an `onnx` folder."""
     folder = model_file.absolute().parent
-    above = folder.name == "onnx" and not (folder / "config.json").exists() and (folder.parent / "config.json").exists()
-    return folder.parent if above else folder
+    candidates = (folder, folder.parent) if folder.name == "onnx" else ()
+    return next((each for mark in _EXPORT_MARKS for each in candidates if (each / mark).exists()), folder)
 
 
 def reject_other_formats(path: Path) -> None:
@@ -55,6 +56,8 @@ def reject_other_formats(path: Path) -> None:
         raise InputError(f"{path} is a safetensors checkpoint, not an ONNX model. {_EXPORT}")
     if head.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a zip archive or a PyTorch checkpoint, not an ONNX model. {_EXPORT}")
+    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise InputError(f"{path} is a web page, not an ONNX model. Download the raw file, not the page that shows it.")
     if head[4:8] == b"ORTM":
         raise InputError(f"{path} is in onnxruntime's .ort format. Fuse the .onnx file, then convert that again.")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import zlib
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -15,7 +16,7 @@ from gqa_fuser.errors import InputError
 from gqa_fuser.graph import wire
 from gqa_fuser.graph.locate import find_model, reject_lfs_pointer, reject_other_formats
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.validate import validate
+from gqa_fuser.graph.validate import check_limits, validate
 from gqa_fuser.graph.weights import (
     LARGE,
     Blob,
@@ -25,6 +26,7 @@ from gqa_fuser.graph.weights import (
     is_plain,
     is_stub,
     numpy_type,
+    raw_size,
     tensors_in,
 )
 
@@ -52,6 +54,7 @@ def load(source: Source) -> Model:
 
 
 def _from_proto(original: onnx.ModelProto) -> Model:
+    check_limits(original)
     weights, stubbed = Weights(), onnx.ModelProto()
     for descriptor, value in original.ListFields():
         if descriptor.name != "graph":
@@ -64,19 +67,29 @@ def _from_proto(original: onnx.ModelProto) -> Model:
             f"The tensor '{external.name}' has external data that is not loaded. Give the model's path instead."
         )
     for tensor in original.graph.initializer:
-        size = len(tensor.raw_data)
-        if size < LARGE:
+        blob = _borrowed(tensor)
+        if blob.size < LARGE:
             stubbed.graph.initializer.append(tensor)
             continue
         parts = {descriptor.name: value for descriptor, value in tensor.ListFields() if descriptor.name != "raw_data"}
-        stubbed.graph.initializer.append(weights.attach(TensorProto(**parts), _borrowed(tensor, size)))
+        stubbed.graph.initializer.append(weights.attach(TensorProto(**parts), blob))
     for tensor in tensors_in(stubbed):
         _check_size(tensor, weights)
     return Model(stubbed, weights)
 
 
-def _borrowed(tensor: TensorProto, size: int) -> Blob:
-    return Computed(lambda: tensor.raw_data, size)
+def _borrowed(tensor: TensorProto) -> Blob:
+    """The data of a tensor that stays the caller's, who may edit it before the result is read."""
+    data = tensor.raw_data
+    size, checksum = len(data), zlib.crc32(data)
+
+    def read() -> bytes:
+        data: bytes = tensor.raw_data
+        if (len(data), zlib.crc32(data)) != (size, checksum):
+            raise InputError(f"The tensor '{tensor.name}' changed while it was in use. Read the result before editing.")
+        return data
+
+    return Computed(read, size)
 
 
 def _from_file(path: Path) -> Model:
@@ -88,6 +101,7 @@ def _from_file(path: Path) -> Model:
         raise InputError(
             f"{path} is truncated, corrupt or not an ONNX model ({error}). Export or download it again."
         ) from error
+    check_limits(proto)
     files: dict[str, Path] = {}
     for tensor in tensors_in(proto):
         if is_stub(tensor) and not weights.owns(tensor):
@@ -102,12 +116,13 @@ def _from_file(path: Path) -> Model:
 def _parse(path: Path, weights: Weights) -> onnx.ModelProto:
     absolute = path.absolute()
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+        status = os.fstat(file.fileno())
 
         def stub(tensor: wire.Field) -> list[wire.Chunk]:
             for raw in wire.fields(buffer, tensor.payload, tensor.end):
                 if raw.number == wire.RAW_DATA and raw.end - raw.payload >= LARGE:
                     proto = TensorProto.FromString(buffer[tensor.payload : raw.start] + buffer[raw.end : tensor.end])
-                    weights.attach(proto, FileRange(absolute, raw.payload, raw.end - raw.payload))
+                    weights.attach(proto, FileRange.of(absolute, status, raw.payload, raw.end - raw.payload))
                     return [proto.SerializeToString()]
             return [buffer[tensor.payload : tensor.end]]
 
@@ -120,10 +135,11 @@ def _external_range(tensor: TensorProto, model_file: Path, files: dict[str, Path
     location = entries.get("location", "")
     if location not in files:
         files[location] = _data_file(location, model_file)
-    available = files[location].stat().st_size
+    status = files[location].stat()
+    available = status.st_size
     try:
         offset = int(entries.get("offset", 0))
-        size = int(entries.get("length", 0)) or _expected_size(tensor)
+        size = int(entries.get("length", 0)) or raw_size(tensor)
     except ValueError:
         offset = size = -1
     if size is None:
@@ -135,7 +151,7 @@ def _external_range(tensor: TensorProto, model_file: Path, files: dict[str, Path
             f"The external data file {location} is too short: '{tensor.name}' ends at byte {offset + size:,} and the "
             f"file has {available:,}. Copy or download it again."
         )
-    return FileRange(files[location], offset, size)
+    return FileRange.of(files[location], status, offset, size)
 
 
 def _data_file(location: str, model_file: Path) -> Path:
@@ -154,19 +170,16 @@ def _data_file(location: str, model_file: Path) -> Path:
     return real
 
 
-def _expected_size(tensor: TensorProto) -> int | None:
-    return math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize if is_plain(tensor.data_type) else None
-
-
 def _check_size(tensor: TensorProto, weights: Weights) -> None:
-    expected = _expected_size(tensor)
+    expected = raw_size(tensor)
     if expected is None:
         return
     if is_stub(tensor) or tensor.HasField("raw_data"):
         whole = expected == (weights.blob(tensor).size if is_stub(tensor) else len(tensor.raw_data))
     else:
         stored = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
-        whole = stored == math.prod(tensor.dims) * (2 if numpy_type(tensor.data_type).kind == "c" else 1)
+        numbers = math.prod(tensor.dims) * (2 if numpy_type(tensor.data_type).kind == "c" else 1)
+        whole = stored == (numbers if is_plain(tensor.data_type) else expected)  # narrow types: a byte in each entry
     if not whole or any(dim < 0 for dim in tensor.dims):
         raise InputError(
             f"The data of tensor '{tensor.name}' does not match its shape {list(tensor.dims)}. Export the model again."

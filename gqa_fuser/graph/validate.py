@@ -6,7 +6,7 @@ The judge is onnxruntime, because `onnx.checker` rejects models that it runs: un
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnxruntime as ort
@@ -19,14 +19,15 @@ from gqa_fuser.graph.functions import Functions
 from gqa_fuser.graph.index import Index
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import STUB_KEY, graphs_in, is_stub, tensors_in
-from gqa_fuser.limits import MAX_DEPTH, MAX_NODES
+from gqa_fuser.limits import check_depth, check_nodes
 
 # A custom operator, or one of a later release. It is kept as it is, and what follows from it is unknown.
 _UNKNOWN_OPERATOR = re.compile("is not a registered function/op|No Op registered for")
 
 
 def validate(model: Model) -> None:
-    _check_limits(model.proto)
+    if damaged := next((name for name in _names(model.proto) if isinstance(name, bytes)), None):
+        raise InputError(f"The name {damaged!r} is not UTF-8, so the model is corrupt. Export or download it again.")
     runtime.require_loadable(model.proto.ir_version, model.opset)
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -43,15 +44,33 @@ def validate(model: Model) -> None:
             ) from error
 
 
-def _check_limits(proto: onnx.ModelProto) -> None:
-    if len(proto.graph.node) > MAX_NODES or Functions(proto).count(proto.graph.node) > MAX_NODES:
-        raise InputError(f"The model has more than {MAX_NODES:,} nodes, which is the limit. Split it.")
-    if _depth(proto.graph.node) > MAX_DEPTH:
-        raise InputError(f"Subgraphs are nested more than {MAX_DEPTH} deep, which is the limit. Flatten the model.")
+def check_limits(proto: onnx.ModelProto) -> None:
+    """This comes before anything that copies the model, or recurses into it."""
+    check_nodes(len(proto.graph.node))
+    for holder in (proto.graph, *proto.functions):
+        _check_nesting(holder.node, 0)
+    check_nodes(Functions(proto).count(proto.graph.node))
 
 
-def _depth(nodes: Sequence[onnx.NodeProto]) -> int:
-    return max((1 + _depth(a.g.node) for node in nodes for a in node.attribute if a.HasField("g")), default=0)
+def _check_nesting(nodes: Sequence[onnx.NodeProto], depth: int) -> None:
+    check_depth(depth)
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            _check_nesting(graph.node, depth + 1)
+
+
+def _names(proto: onnx.ModelProto) -> Iterator[str | bytes]:
+    """protobuf gives bytes for a string that it cannot decode."""
+    graphs = [proto.graph, *(each for holder in (proto.graph, *proto.functions) for each in graphs_in(holder.node))]
+    for holder in (proto, *proto.functions):
+        yield from (opset.domain for opset in holder.opset_import)
+    for graph in graphs:
+        yield from (tensor.name for tensor in graph.initializer)
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
+    for node in (node for holder in (*graphs, *proto.functions) for node in holder.node):
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
 
 
 def _skeleton(model: Model) -> onnx.ModelProto:

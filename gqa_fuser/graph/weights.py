@@ -7,7 +7,9 @@ entry indexes a `Weights` store.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from gqa_fuser.errors import InputError
 
@@ -28,22 +30,36 @@ _PIECE = 1 << 22
 
 @dataclass(frozen=True)
 class FileRange:
+    """Part of a file as it was when this was made. Reading raises if the file has changed since."""
+
     path: Path
     offset: int
     size: int
+    version: tuple[int, int]
+
+    @staticmethod
+    def of(path: Path, status: os.stat_result, offset: int, size: int) -> FileRange:
+        return FileRange(path, offset, size, _version(status))
 
     def pieces(self, limit: int = _PIECE) -> Iterator[bytes]:
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for done in range(0, self.size, limit):
-                wanted = min(limit, self.size - done)
-                piece = file.read(wanted)
-                if len(piece) < wanted:
-                    raise InputError(f"{self.path} became shorter while it was being read. Run the command again.")
-                yield piece
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                for done in range(0, self.size, limit):
+                    wanted = min(limit, self.size - done)
+                    piece = file.read(wanted)
+                    if len(piece) < wanted or _version(os.fstat(file.fileno())) != self.version:
+                        raise InputError(f"{self.path} changed while it was in use. Run the command again.")
+                    yield piece
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}. Check the file, and try again.") from error
 
     def read(self) -> bytes:
         return b"".join(self.pieces(max(self.size, 1)))
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -71,7 +87,20 @@ def is_plain(dtype: int) -> bool:
     return dtype in _PLAIN
 
 
+def raw_size(tensor: TensorProto) -> int | None:
+    """The bytes that its type and shape call for. None for strings and unknown types."""
+    count, dtype = math.prod(tensor.dims), tensor.data_type
+    if is_plain(dtype):
+        return count * numpy_type(dtype).itemsize
+    return -(-count * _NARROW_BITS[dtype] // 8) if dtype in _NARROW_BITS else None
+
+
 _PLAIN = frozenset({*range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1)} - {TensorProto.STRING})
+_NARROW_BITS = {
+    dtype: int(match[1])
+    for name, dtype in TensorProto.DataType.items()
+    if (match := re.fullmatch(r"(?:U?INT|FLOAT)([248])(E.*)?", name))
+}
 
 
 class Weights:
@@ -132,25 +161,40 @@ def graphs_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
     """Every subgraph of these nodes, at any depth."""
     for node in nodes:
         for attribute in node.attribute:
-            if attribute.type in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS):
+            if attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
                 for graph in attribute.graphs or [attribute.g]:
                     yield graph
                     yield from graphs_in(graph.node)
 
 
 def tensors_in(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    """Every initializer and tensor attribute, in subgraphs and functions too."""
+    """Every tensor of the model: initializers and attributes, dense and sparse, in subgraphs and functions too."""
+    yield from _graph_tensors(model.graph)
+    for function in model.functions:
+        yield from _attribute_tensors(function.attribute_proto)
+        yield from _attribute_tensors(attribute for node in function.node for attribute in node.attribute)
+    for training in model.training_info:
+        yield from _graph_tensors(training.initialization)
+        yield from _graph_tensors(training.algorithm)
 
-    def walk(nodes: Sequence[onnx.NodeProto]) -> Iterator[TensorProto]:
-        for node in nodes:
-            for attribute in node.attribute:
-                if attribute.type == onnx.AttributeProto.TENSOR and attribute.HasField("t"):
-                    yield attribute.t
-                elif attribute.type in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS):
-                    for graph in attribute.graphs or [attribute.g]:
-                        yield from graph.initializer
-                        yield from walk(graph.node)
 
-    yield from model.graph.initializer
-    for holder in (model.graph, *model.functions):
-        yield from walk(holder.node)
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _attribute_tensors(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _attribute_tensors(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        kind = attribute.type
+        if kind == AttributeProto.TENSOR and attribute.HasField("t"):
+            yield attribute.t
+        elif kind == AttributeProto.TENSORS:
+            yield from attribute.tensors
+        elif kind in (AttributeProto.SPARSE_TENSOR, AttributeProto.SPARSE_TENSORS):
+            for sparse in attribute.sparse_tensors or [attribute.sparse_tensor]:
+                yield from (sparse.values, sparse.indices)
+        elif kind in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+            for graph in attribute.graphs or [attribute.g]:
+                yield from _graph_tensors(graph)

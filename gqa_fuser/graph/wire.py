@@ -6,6 +6,7 @@ file's size. This walks the wire format instead, so that weights are left behind
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from gqa_fuser.graph.weights import Blob
-from gqa_fuser.limits import MAX_DEPTH
+from gqa_fuser.limits import check_depth, check_nodes
 
 Buffer = bytes | mmap.mmap
 Chunk = bytes | Blob
@@ -43,12 +44,12 @@ def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
     while position < end:
         start = position
         tag, position = _read_varint(buffer, position, end)
-        kind = tag & 7
+        kind = tag & 7 if tag >> 3 else None  # there is no field 0, so this stops at the zeros of a partial download
         if kind == 0:
             _, position = _read_varint(buffer, position, end)
         elif kind in (1, 5):
             position += 8 if kind == 1 else 4
-        elif kind == 2 and tag >> 3:
+        elif kind == 2:
             size, payload = _read_varint(buffer, position, end)
             position = payload + size
             if position <= end:
@@ -71,15 +72,23 @@ def size_of(chunks: list[Chunk]) -> int:
 def replace_tensors(
     buffer: Buffer, wanted: Callable[[Field], bool], replace: Callable[[Field], list[Chunk]]
 ) -> list[Chunk]:
-    """The model in `buffer`, with each tensor swapped for `replace(tensor)`. Only `wanted` messages are entered."""
+    """The model in `buffer`, with each tensor swapped for `replace(tensor)`. Only `wanted` messages are entered.
+
+    Raises as soon as it has seen enough to know that the model is past a limit, which parsing it would not.
+    """
+    nodes = itertools.count(1)
 
     def rewrite(kind: str, position: int, end: int, depth: int) -> list[Chunk]:
+        check_depth(depth)
         chunks: list[Chunk] = []
         for field in fields(buffer, position, end):
             child = _CHILDREN[kind].get(field.number)
-            if child is None or depth > 3 * (MAX_DEPTH + 2) or not wanted(field):
+            if child == "node":
+                check_nodes(next(nodes))
+            if child is None or not wanted(field):
                 continue
-            inner = replace(field) if child == "tensor" else rewrite(child, field.payload, field.end, depth + 1)
+            deeper = depth + (kind == "attribute")
+            inner = replace(field) if child == "tensor" else rewrite(child, field.payload, field.end, deeper)
             chunks += [buffer[position : field.start], header(field.number, size_of(inner)), *inner]
             position = field.end
         return [*chunks, buffer[position:end]]

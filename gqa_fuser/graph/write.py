@@ -1,6 +1,7 @@
-"""Put an output in place whole or not at all, and never over an input.
+"""Put an output in place whole or not at all.
 
-Everything is first written to a hidden folder on the same file system, then renamed.
+Everything is first written to a hidden folder on the same file system, the stage. A new folder is that stage,
+renamed. An old folder that holds nothing else changes places with it. Otherwise its files are renamed one by one.
 """
 
 from __future__ import annotations
@@ -10,101 +11,116 @@ import secrets
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
 
-from gqa_fuser.errors import OutputError, UsageError
+from gqa_fuser.errors import InputError
 from gqa_fuser.graph import serialize
+from gqa_fuser.graph.destination import STAGE, Destination, check, explained
+from gqa_fuser.graph.exchange import exchange
 from gqa_fuser.graph.model import Model
 
-
-@dataclass(frozen=True)
-class Destination:
-    """The files of one output, by path relative to `root`."""
-
-    root: Path
-    model: str
-    data: str | None  # None keeps the weights inside the model file
-    is_folder: bool = False  # whether `root` itself is the output
-    extras: Mapping[str, Path | bytes] = field(default_factory=dict)  # files to copy, or their content
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.extras, *([self.data] if self.data else []), self.model]
-
-
-def check(destination: Destination, model: Model, force: bool) -> None:
-    """Raise unless the output may be written."""
-    root = destination.root
-    copied = [source for source in destination.extras.values() if isinstance(source, Path)]
-    inputs = [*filter(None, [model.path]), *model.data_files, *copied]
-    if root.exists() and not root.is_dir():
-        raise UsageError(f"{root} is a file. Give a folder, or a name that ends in .onnx.")
-    for path in (root / name for name in destination.names):
-        if path.is_dir():
-            raise UsageError(f"{path} is a folder. Choose another output.")
-        if path.exists() and any(path.samefile(source) for source in inputs):
-            raise UsageError(f"{path} is part of the input, which is never overwritten. Choose another output.")
-    taken = [root / name for name in reversed(destination.names) if os.path.lexists(root / name)]
-    if destination.is_folder and root.is_dir() and any(root.iterdir()):
-        taken.insert(0, root)
-    if taken and not force:
-        raise UsageError(f"{taken[0]} already exists. Pass --force to replace it, or choose another output.")
+__all__ = ["Destination", "check", "save"]
 
 
 def save(model: Model, destination: Destination, force: bool = False) -> Path:
     """Write the output and return the path of its model file."""
-    root = destination.root
+    check(destination, model, force)
+    with explained(destination), _stage(destination) as stage:
+        external = _fill(stage, model, destination)
+        check(destination, model, force)  # another run may have written there meanwhile
+        with _uninterrupted():
+            _commit(stage, destination, external)
+    return destination.root / destination.model
+
+
+@contextmanager
+def _stage(destination: Destination) -> Iterator[Path]:
+    root = destination.real_root
+    stage = next(folder for folder in (root, *root.parents) if folder.exists()) / (STAGE + secrets.token_hex(4))
     try:
-        check(destination, model, force)
-        home = next(folder for folder in (root.absolute(), *root.absolute().parents) if folder.exists())
-        stage = home / f".gqa-fuser-{secrets.token_hex(4)}"
-        try:
+        with _uninterrupted():
             stage.mkdir()
-            external = _stage(model, destination, stage)
-            with _uninterrupted():
-                _commit(destination, stage, external)
-        finally:
+            if _is_replaced_whole(destination):
+                with suppress(OSError):  # a mount point, or a parent that is not ours
+                    stage = stage.rename(root.parent / stage.name)
+        yield stage
+    finally:
+        with _uninterrupted():
             shutil.rmtree(stage, ignore_errors=True)
-    except OSError as error:
-        raise OutputError(
-            f"Cannot write {root / destination.model}: {error.strerror or error}. "
-            "Check the free space and permissions, or choose another output."
-        ) from error
-    return root / destination.model
 
 
-def _stage(model: Model, destination: Destination, stage: Path) -> onnx.ModelProto | None:
+def _is_replaced_whole(destination: Destination) -> bool:
+    """Whether the output is an existing folder in which nothing would outlive the write, nor this process stand."""
+    root = destination.real_root
+    if not destination.is_folder or not root.is_dir():
+        return False
+    files = {root / name for name in destination.names}
+    folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root) and folder.exists()}
+    if any(folder.is_symlink() or folder.samefile(os.curdir) for folder in folders):
+        return False
+    return all(path in files or path in folders or path.name.startswith(STAGE) for f in folders for path in f.iterdir())
+
+
+def _fill(stage: Path, model: Model, destination: Destination) -> onnx.ModelProto | None:
+    """Write every file, and return the model if it refers to a data file."""
     for name in destination.names:
         (stage / name).parent.mkdir(parents=True, exist_ok=True)
     for name, source in destination.extras.items():
-        if isinstance(source, Path):
+        if isinstance(source, bytes):
+            (stage / name).write_bytes(source)
+        elif os.access(source, os.R_OK):
             shutil.copyfile(source, stage / name)
         else:
-            (stage / name).write_bytes(source)
+            raise InputError(f"Cannot read {source}. Check its permissions, or give an output that ends in .onnx.")
     external = None
     if destination.data:
         external = serialize.write_data(model, stage / destination.data)
         (stage / destination.model).write_bytes(external.SerializeToString())
     else:
         serialize.write_inline(model, stage / destination.model)
-    for name in destination.names:
-        if (destination.root / name).exists():  # the old file must not go before the new one is on the disk
-            with (stage / name).open("rb+") as file:
-                os.fsync(file.fileno())
+    if replaced := [name for name in destination.names if (destination.real_root / name).exists()]:
+        for name in destination.names:
+            _flush(stage / name)
+        for name in replaced:
+            with suppress(OSError):  # not every file system has modes
+                shutil.copymode(destination.real_root / name, stage / name)
     return external
 
 
-def _commit(destination: Destination, stage: Path, external: onnx.ModelProto | None) -> None:
-    root = destination.root
+def _flush(path: Path) -> None:
+    """An old file must not go before the new one is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _commit(stage: Path, destination: Destination, external: onnx.ModelProto | None) -> None:
+    root = destination.real_root
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
         stage.rename(root)
-        return
+    elif not (stage.parent == root.parent and _is_replaced_whole(destination) and _swap(stage, root)):
+        _rename_each(stage, destination, external)
+
+
+def _swap(stage: Path, root: Path) -> bool:
+    """Whether the stage has taken the folder's place, with its owner and permissions."""
+    old, new = root.stat(), stage.stat()
+    try:
+        if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+            shutil.chown(stage, old.st_uid, old.st_gid)
+        shutil.copystat(root, stage)
+        os.utime(stage)
+    except OSError:
+        return False
+    return exchange(stage, root)
+
+
+def _rename_each(stage: Path, destination: Destination, external: onnx.ModelProto | None) -> None:
+    root = destination.real_root
     for name in destination.names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
     bridge = None
@@ -125,10 +141,11 @@ def _bridge(external: onnx.ModelProto, stage: Path, data: Path, target: Path) ->
     bridge = target.with_name(f"{stage.name}.data")
     try:
         (stage / "bridge").write_bytes(serialize.relocated(external, bridge.name).SerializeToString())
+        _flush(stage / "bridge")
         try:
             os.link(data, bridge)
         except OSError:
-            shutil.copyfile(data, bridge)
+            _flush(shutil.copyfile(data, bridge))
         (stage / "bridge").replace(target)
     except OSError:
         bridge.unlink(missing_ok=True)
@@ -138,12 +155,13 @@ def _bridge(external: onnx.ModelProto, stage: Path, data: Path, target: Path) ->
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C and SIGTERM until the block has ended."""
+    """Put off Ctrl-C, SIGTERM and a closed terminal until the block has ended."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     caught: list[int] = []
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
+    known = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    numbers = [number for number in known if signal.getsignal(number) is not None]
     previous = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
     try:
         yield
