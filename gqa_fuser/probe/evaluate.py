@@ -39,9 +39,23 @@ class Evaluator:
         return cut
 
     def signature(self, cut: Cut) -> int:
-        """Equal for cuts that give equal results, as long as their free tensors are equal."""
-        fed = [t if t.is_input else self._digest(t) if t.constant is not None else cut.fact(t) for t in cut.fed]
-        return self._number((cut.key, cut.scope, *fed))
+        """Equal for cuts that give equal results, as long as their free tensors are equal.
+
+        Each value is numbered by how it is computed, so copies and repeated subexpressions make no difference.
+        """
+        numbers: dict[Tensor | None, int] = {None: -1}
+        for tensor in (*cut.fixed, *cut.fed):
+            fact = cut.fact(tensor)
+            source = fact if fact.is_known else tensor if tensor.is_input else (fact, len(numbers) - len(cut.fixed))
+            stored = tensor.constant is not None and not fact.is_known
+            numbers[tensor] = self._number((fact.dtype, self._digest(tensor)) if stored else source)
+        for node in cut.nodes:
+            inputs = tuple(numbers[tensor] for tensor in (*cut.inputs_of(node), *node.captures))
+            recipe = (node.op, node.proto.overload, node.attribute_key(), self.facts[node.output].dtype, inputs)
+            for slot, tensor in enumerate(node.outputs):
+                copies = node.op == "Identity"
+                numbers.setdefault(tensor, inputs[0] if copies else self._number((recipe, slot, len(node.outputs))))
+        return self._number((cut.scope, cut.mode, *(numbers[tensor] for tensor in cut.outputs)))
 
     def step(self, scope: Scope, batch: int, new: int, past: int) -> Step:
         """An unpadded step of these sizes, apart from any that the model fixes."""
