@@ -8,10 +8,18 @@ npm install --prefix "$GQA_FUSER_TRANSFORMERS_JS" --ignore-scripts --no-audit --
     --loglevel error @huggingface/transformers@4.3.2 &
 consumers_npm=$!
 
-# torch goes first and alone, so that no other package asks for a CUDA build.
-pip install --quiet --no-compile torch==2.13.0
+# torch goes first and through pip, so that no other package asks for a CUDA build.
+pip install --quiet --no-compile torch==2.13.0 uv
 # Olive 0.13.0 fails to import with opentelemetry-sdk 1.46.
-pip install --quiet --no-compile "onnx==1.24.*" "onnxruntime==1.32.*" onnxruntime-genai==0.18.0 \
-    optimum-onnx==0.1.0 transformers==4.57.6 olive-ai==0.13.0 opentelemetry-sdk==1.39.1
+uv pip install --quiet torch==2.13.0 "onnx==1.24.*" "onnxruntime==1.32.*" onnxruntime-genai==0.18.0 \
+    optimum-onnx==0.1.0 transformers==4.57.6 accelerate==1.16.0 onnxscript==0.7.2 \
+    olive-ai==0.13.0 opentelemetry-sdk==1.39.1
+
+# optimum needs transformers 4, and genai's model builder needs 5. Tests put this folder on PYTHONPATH for the latter.
+export GQA_FUSER_TRANSFORMERS_5="$WORK/transformers-5"
+uv pip install --quiet --target "$GQA_FUSER_TRANSFORMERS_5" transformers==5.27.1
+
+# This lets the tests download SmolLM2-135M-Instruct, 0.27 GB.
+export GQA_FUSER_DOWNLOAD=1
 
 wait "$consumers_npm"

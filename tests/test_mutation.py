@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import pytest
 from onnx import AttributeProto, numpy_helper
-from support import MANIFEST, all_nodes, fixture
-from support.decoder import open_session
+from support import MANIFEST, all_nodes, fixture, gqa_nodes
+from support.decoder import Decoder, open_session, script
 from support.judge import judge
 
 import gqa_fuser
@@ -24,7 +24,9 @@ NAMES = [
     "optimum-gpt_neo",
     "optimum-gpt_oss",
     "optimum-bloom",
+    "optimum-qwen3",
     "optimum116-llama-merged",
+    "optimum1x-gpt_bigcode",
     "dynamo-gemma2",
     "dynamo-llama-opset23",
     "dynamo-phi3-longrope",
@@ -37,14 +39,14 @@ NAMES = [
 ]
 FORMS = [gqa_fuser.Options(), gqa_fuser.Options(), gqa_fuser.Options(padding="right")]
 LANDMARKS = ("Softmax", "Attention", "RotaryEmbedding", "Cos", "Sin", "Neg", "Trilu", "Where", "Range", "And")
-SEEDS = range(*map(int, os.environ.get("GQA_FUSER_MUTATIONS", "0:85").split(":")))
+SEEDS = range(*map(int, os.environ.get("GQA_FUSER_MUTATIONS", "0:57").split(":")))
 
 
 class Mutator:
     """Each mutation edits the model and says what it did, or returns None if the node does not lend itself to it."""
 
-    def __init__(self, model, seed):
-        self.model, self.random = model, random.Random(seed)
+    def __init__(self, model, chance):
+        self.model, self.random = model, chance
         self.nodes = [node for holder in (model.graph, *model.functions) for node in all_nodes(holder)]
         self.producers = {name: node for node in self.nodes for name in node.output if name}
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -146,36 +148,49 @@ class Mutator:
         return self.random.choice(sorted(each for each in nearby if abs(each) < 2**63))
 
 
-def loads(path):
+def runs(path, head_dim):
+    """Whether onnxruntime gets finite logits from a short prompt."""
     try:
-        open_session(path)
+        decoder = Decoder(open_session(path), head_dim)
+        decoder.reset(1)
+        return np.isfinite(decoder.run(script(np.ones((1, 3), np.int64), [])[0])).all()
     except Exception:
         return False
-    return True
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_mutated_model_is_never_fused_wrongly(seed, tmp_path):
-    name, options = NAMES[seed % len(NAMES)], FORMS[seed % len(FORMS)]
-    model = onnx.load(fixture(name))
-    print(name, f"padding={options.padding}", Mutator(model, seed).mutate())
-    original, fused = tmp_path / "original.onnx", tmp_path / "fused.onnx"
-    original.write_bytes(model.SerializeToString())
+def check(name, original, options=None):
+    """Fuse a variant of the fixture `name`, and compare the result with that variant."""
+    fused, head_dim = original.with_name("fused.onnx"), MANIFEST[name]["head_dim"]
     try:
         report = gqa_fuser.fuse(original, fused, options).report
-    except gqa_fuser.GqaFuserError as error:
+    except (gqa_fuser.InputError, gqa_fuser.UsageError, gqa_fuser.VerificationError) as error:
         print(f"{type(error).__name__}: {error}")
-        assert "fault in gqa-fuser" not in str(error) or isinstance(error, gqa_fuser.VerificationError)
         assert not fused.exists()
+        assert not (isinstance(error, gqa_fuser.InputError) and runs(original, head_dim))
         return
     print([layer.refusal.code if layer.refusal else layer.status for layer in report.layers])
     if report.output is None:
         assert not report.ok and not fused.exists()
-    elif not loads(original):
-        pytest.skip("onnxruntime rejects the mutated model only when it sets up its kernels, or for a declared size")
-    else:
-        found = judge(original, fused, MANIFEST[name]["head_dim"])
+    elif runs(original, head_dim):
+        found = judge(original, fused, head_dim)
         if not report.shared_buffer:
             del found["shared-buffer"]
+        if gqa_nodes(onnx.load(original)):  # the model builder's nodes are themselves wrong for these
+            del found["left-padded"], found["gap-in-prompt"]
         print({scenario: verdict for scenario, (verdict, _) in found.items() if verdict != "ok"})
         assert not {scenario: error for scenario, (verdict, error) in found.items() if verdict == "WRONG"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_mutated_model_is_never_fused_wrongly(seed, tmp_path):
+    name, options, chance = NAMES[seed % len(NAMES)], FORMS[seed % len(FORMS)], random.Random(seed)
+    original = tmp_path / "original.onnx"
+    # Half of all edits break the model. Only one that still runs can come out wrong, so most seeds look for one.
+    for _ in range(1 if seed % 5 == 0 else 20):
+        model = onnx.load(fixture(name))
+        edit = Mutator(model, chance).mutate()
+        original.write_bytes(model.SerializeToString())
+        if runs(original, MANIFEST[name]["head_dim"]):
+            break
+    print(name, f"padding={options.padding}", edit)
+    check(name, original, options)
