@@ -52,9 +52,9 @@ class Evaluator:
         for node in cut.nodes:
             inputs = tuple(numbers[tensor] for tensor in (*cut.inputs_of(node), *node.captures))
             recipe = (node.op, node.proto.overload, node.attribute_key(), self.facts[node.output].dtype, inputs)
-            for slot, tensor in enumerate(node.outputs):
+            for slot, output in enumerate(node.outputs):
                 copies = node.op == "Identity"
-                numbers.setdefault(tensor, inputs[0] if copies else self._number((recipe, slot, len(node.outputs))))
+                numbers.setdefault(output, inputs[0] if copies else self._number((recipe, slot, len(node.outputs))))
         return self._number((cut.scope, cut.mode, *(numbers[tensor] for tensor in cut.outputs)))
 
     def step(self, scope: Scope, batch: int, new: int, past: int) -> Step:
