@@ -112,6 +112,10 @@ class Mask:
     binary: bool = False  # mask values other than 0 and 1 mean something else
     bias: Bias | None = None
 
+    @property
+    def window_counts_padding(self) -> bool:
+        return bool(self.window) and not self.window_skips_padding
+
 
 @dataclass(frozen=True)
 class Cache:

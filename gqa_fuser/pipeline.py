@@ -16,10 +16,11 @@ from gqa_fuser import metadata, runtime
 from gqa_fuser.analysis import Analysis, analyse, count_nodes, quantizes_activations
 from gqa_fuser.config import Config
 from gqa_fuser.dimensions.check import repair
-from gqa_fuser.errors import UsageError
+from gqa_fuser.errors import InputError, UsageError, VerificationError
 from gqa_fuser.graph import write
 from gqa_fuser.graph.index import Index
 from gqa_fuser.graph.read import Model, Source, load
+from gqa_fuser.graph.validate import validate
 from gqa_fuser.integrations import folder, genai, transformers_js
 from gqa_fuser.integrations.package import Job, Package
 from gqa_fuser.lift.head import find_heads
@@ -127,6 +128,12 @@ def _rewrite(
     findings = [each for each in repaired.findings if not (options.last_token_logits and logits in each.tensors)]
     report = replace(report, nodes_after=count_nodes(index.model), dims=tuple(findings))
     metadata.write(repaired.model.proto, report)
+    try:
+        validate(repaired.model)
+    except InputError as error:
+        raise VerificationError(
+            f"The rewritten model does not load ({error.__cause__ or error}). This is a fault in gqa-fuser."
+        ) from error
     return repaired.model, report
 
 

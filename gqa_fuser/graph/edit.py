@@ -8,6 +8,7 @@ from typing import Any
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from gqa_fuser.errors import GqaFuserError
+from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Index, Node, Scope, stable_order
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in
@@ -66,6 +67,10 @@ class _Splice:
 
         del graph.node[:]
         graph.node.extend(protos[kept[rank]] for rank in order)
+        names = set[str]()  # onnxruntime refuses two nodes of one name. The old ones come first, and keep theirs
+        for _, node in sorted(zip(order, graph.node, strict=True), key=lambda pair: pair[0]):
+            if node.name:
+                node.name = unique(node.name, names)
         unused = {name for name, t in scope.tensors.items() if t.consumers and not t.is_input and name not in needed}
         _keep(graph.initializer, [t for t in graph.initializer if t.name not in unused])
         graph.initializer.extend(weight for weight in weights if weight.name in needed)

@@ -1,7 +1,8 @@
 """An existing GroupQueryAttention node, spelled out as what it means.
 
 A node whose lengths are sum(mask) - 1 is wrong for left padding. It is read as what it computes for each row alone:
-padding is hidden, and positions and the window count only unpadded tokens.
+padding is hidden, and positions and the window count only unpadded tokens. If gqa-fuser wrote it, its marks and guards
+say what the graph before it did with the inputs that it refuses, and it is read as that graph.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.expand import Expansion
 from gqa_fuser.lift.mask import padded_steps
-from gqa_fuser.marks import guard_code, window_of
+from gqa_fuser.marks import COUNTS_SLOTS, COUNTS_TOKENS, WINDOW_COUNTS_PADDING, guard_code, is_marked, window_of
 from gqa_fuser.probe.audit import landmarks
 from gqa_fuser.probe.shapes import ENDLESS
 from gqa_fuser.refusals import Refuse
@@ -72,11 +73,14 @@ def expand_grouped(e: Expansion) -> None:
     positions = b.along("Unsqueeze", b.op("Range", e.size(past), e.size(past + new), 1), [0])
     if lengths.compacts:
         biases += e.key_padding(context.roles.mask, -np.inf)
+    if lengths.compacts or is_marked(node.proto, COUNTS_TOKENS):
         ones = b.op("Cast", b.op("Cast", context.roles.mask, to=TensorProto.BOOL), to=TensorProto.INT64)
         seen = b.op("CumSum", ones, 1)
         own = b.op("Slice", seen, b.along("Unsqueeze", e.size(past), [0]), [ENDLESS], [1])
-        distance = b.op("Sub", b.along("Unsqueeze", own, [1, 3]), b.along("Unsqueeze", seen, [1, 2]))
-        positions = b.op("Mul", b.op("Sub", own, 1), b.op("Cast", b.op("Greater", own, 0), to=TensorProto.INT64))
+        if lengths.compacts and not is_marked(node.proto, WINDOW_COUNTS_PADDING):
+            distance = b.op("Sub", b.along("Unsqueeze", own, [1, 3]), b.along("Unsqueeze", seen, [1, 2]))
+        if not is_marked(node.proto, COUNTS_SLOTS):
+            positions = b.op("Mul", b.op("Sub", own, 1), b.op("Cast", b.op("Greater", own, 0), to=TensorProto.INT64))
     if window := window_of(node.proto):
         biases.append(e.hide(b.op("Less", distance, window)))
 

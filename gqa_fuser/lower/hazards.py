@@ -8,7 +8,7 @@ from gqa_fuser.graph.index import Node
 from gqa_fuser.lower.plan import DTYPES
 from gqa_fuser.lower.settings import Kernel
 from gqa_fuser.lower.targets import CPU
-from gqa_fuser.marks import OLD_WINDOW, STAMP, window_of
+from gqa_fuser.marks import OLD_WINDOW, STAMP, is_marked, window_of
 from gqa_fuser.probe.facts import Facts
 from gqa_fuser.probe.ops import GQA, MS
 from gqa_fuser.report import Hazard
@@ -28,16 +28,13 @@ def _hazards(facts: Facts, node: Node, kernel: Kernel) -> Iterator[Hazard]:
     for feature in _features(facts, node):
         if not kernel.can(feature) and (feature, kernel.target) != ("bfloat16", CPU):
             yield Hazard(node.label, feature, kernel.status(feature), kernel.why_not(feature))
-    version, note = kernel.version, str(node.proto.doc_string)
+    version = kernel.version
     allowed = next((count for release, count in _INPUT_COUNTS.items() if version and version < release), 17)
     if len(node.inputs) > allowed:
         yield Hazard(node.label, "operator", "error", f"this release takes {allowed} inputs, empty ones included")
-    either = note.startswith(STAMP) and node.input(10) is not None
-    if (
-        window_of(node.proto)
-        and not either
-        and (OLD_WINDOW in note) != bool(version and version < WINDOW_INCLUDES_SELF)
-    ):
+    either = str(node.proto.doc_string).startswith(STAMP) and node.input(10) is not None
+    old = bool(version and version < WINDOW_INCLUDES_SELF)
+    if window_of(node.proto) and not either and is_marked(node.proto, OLD_WINDOW) != old:
         yield Hazard(node.label, "window", "wrong", "local_window_size is off by one: its meaning changed in 1.24")
 
 

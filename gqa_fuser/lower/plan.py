@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from gqa_fuser import marks
 from gqa_fuser.block import AttentionBlock, Rotary
 from gqa_fuser.errors import UsageError
 from gqa_fuser.limits import MAX_POSITIONS
 from gqa_fuser.lower.settings import DEFAULT_POSITIONS, Kernel, Settings
 from gqa_fuser.lower.targets import CPU, FEATURES
-from gqa_fuser.marks import OLD_WINDOW, STAMP
 from gqa_fuser.options import Padding
 from gqa_fuser.refusals import Refuse
 from gqa_fuser.report import Form
@@ -42,8 +42,16 @@ class Plan:
 
     @property
     def stamp(self) -> str:
-        text = STAMP + ", ".join(f"{name}={value}" for name, value in dataclasses.asdict(self.form).items())
-        return f"{text}; {OLD_WINDOW}" if self.newest else text
+        text = marks.STAMP + ", ".join(f"{name}={value}" for name, value in dataclasses.asdict(self.form).items())
+        positions = self.form.do_rotary and self.block.rotary and self.block.rotary.positions
+        applies = {
+            marks.OLD_WINDOW: self.newest,
+            marks.WINDOW_COUNTS_PADDING: self.compacts and self.block.mask.window_counts_padding,
+            marks.COUNTS_SLOTS: self.compacts and positions == "slots",
+            marks.COUNTS_TOKENS: not self.compacts and positions == "tokens",
+            marks.NO_PAST: self.block.caches[0].buffer,
+        }
+        return "; ".join([text, *(mark for mark, needed in applies.items() if needed)])
 
     @property
     def is_kept(self) -> bool:

@@ -34,7 +34,7 @@ def guarded(plan: Plan) -> dict[str, str]:
         "binary_mask": mask.binary,
         "mask_width": mask.padded,
         "right_padding": plan.compacts,
-        "window_gap": plan.compacts and block.has_past and mask.window and not mask.window_skips_padding,
+        "window_gap": plan.compacts and block.has_past and mask.window_counts_padding,
         "positions": form.do_rotary and block.rotary and block.rotary.positions != counted,
         "max_positions": form.max_positions,
         "causal_bias": mask.bias,

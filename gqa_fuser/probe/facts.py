@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.limits import MAX_RANK
+from gqa_fuser.marks import NO_PAST, is_marked
 from gqa_fuser.probe.fact import FLOATS, Fact, tracks_values
 from gqa_fuser.probe.ops import ATTENTION
 from gqa_fuser.probe.roles import PAST, Roles, find_roles
@@ -175,6 +176,7 @@ class Facts:
     def _of_bodies(self, node: Node) -> list[Fact]:
         pasts = self.roles.pasts
         cached = [body for body in node.bodies.values() if any(tensor in pasts for tensor in body.captures)]
+        cached = [body for body in cached if not any(is_marked(each.proto, NO_PAST) for each in body.nodes)]
         merged = bool(cached) and node.input(0) is self.roles.branch
         for body in node.bodies.values():
             if node.scope in self._without_past or (merged and body not in cached):

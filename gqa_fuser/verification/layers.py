@@ -13,7 +13,7 @@ import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser import runtime
-from gqa_fuser.block import Layout
+from gqa_fuser.block import AttentionBlock, Layout
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
@@ -65,8 +65,12 @@ class LayerVerifier:
             raise VerificationError(f"The layer at '{block.label}' was not replaced. This is a fault in gqa-fuser.")
         # A layer that is the same graph as one that passed differs only in its weights, which one script checks.
         twin = (before.cut.key, after.cut.key, *(before.cut.fact(tensor).shape for tensor in before.cut.fed))
-        scripts = SCRIPTS[:1] if twin in self._passed else [*SCRIPTS, *self._far_scripts(plan)]
-        enforced = {each.code for each in restrictions if each.enforced or each.code == "batch_chunk"}
+        scripts = [SCRIPTS[0]] if twin in self._passed else [*SCRIPTS, *self._far_scripts(plan)]
+        if block.compacts and _may_count_padding(block):  # which a row that is run alone cannot show
+            scripts = [script for script in scripts if not script.has_gaps]
+        enforced = {each.code for each in restrictions if each.enforced}
+        if not plan.form.query_seqlens:  # the CPU provider raises, whatever the target does
+            enforced.add("batch_chunk")
         errors = []
         for script in scripts:
             script = self._fitted(script, plan)
@@ -134,6 +138,11 @@ class LayerVerifier:
                 "is allowed. Nothing was written. Try another form, and report this as a fault in gqa-fuser."
             )
         return error_found
+
+
+def _may_count_padding(block: AttentionBlock) -> bool:
+    by_slot = block.rotary.positions not in ("input", "tokens") if block.rotary else block.rotary_left
+    return by_slot or block.mask.window_counts_padding
 
 
 def _frontier(original: Evaluator, plan: Plan) -> dict[str, tuple[Layout | None, Tensor]]:

@@ -31,6 +31,11 @@ class Script:
         return any("0" in row for row in self.prompt)
 
     @property
+    def has_gaps(self) -> bool:
+        """Whether any row has padding between two tokens."""
+        return any("01" in (row + "1" * sum(self.chunks)).lstrip("0") for row in self.prompt)
+
+    @property
     def length(self) -> int:
         return self.cached + len(self.prompt[0]) + sum(self.chunks)
 

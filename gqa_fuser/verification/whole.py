@@ -9,9 +9,10 @@ import numpy as np
 
 from gqa_fuser import metadata, runtime
 from gqa_fuser.errors import InputError
+from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.read import Source, load
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.marks import window_of
+from gqa_fuser.marks import guard_code, window_of
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.evaluate import CannotRun
 from gqa_fuser.probe.fact import HALVES
@@ -35,7 +36,9 @@ def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: 
     provider = runtime.provider_name(provider)
     before, after = Decoder(load(original)), Decoder(load(fused))
     record = metadata.read(after.facts.index.model.proto)
-    restrictions = record.restrictions if record else (Restriction("batch_chunk", ""),)
+    restrictions = [each for each in (record.restrictions if record else ()) if each.code != "batch_chunk"]
+    if any(node.input(16) is None for node in _grouped(after)):  # this provider's limit, whatever the target's
+        restrictions.append(Restriction("batch_chunk", ""))
     shared = bool(record and record.shared_buffer) and provider == runtime.CPU
     roles = before.facts.roles
     scripts = [script for script in (*SCRIPTS, _LONG, *_far(before, after)) if shared or not script.shared]
@@ -50,8 +53,9 @@ def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: 
         raise InputError(
             f"The CPU provider cannot load {before.name}, so there is nothing to compare with: {error}"
         ) from error
-    # A node that takes its lengths from the sum of the mask is right only for rows that are run alone.
-    compacts = any(node.op == GQA and node.input(10) is None for node in before.facts.index.nodes())
+    # A node that takes its lengths from the sum of the mask is right only for rows that are run alone, unless guarded.
+    guarded = any(guard_code(node) for node in before.facts.index.nodes())
+    compacts = not guarded and any(node.input(10) is None for node in _grouped(before))
     expected: list[list[Array] | str] = []
     for done, script in enumerate(scripts):
         tick("Running the original", done, len(scripts))
@@ -66,7 +70,7 @@ def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: 
     for done, (script, wanted) in enumerate(zip(scripts, expected, strict=True)):
         tick("Running the fused model", done, len(scripts))
         risks = [each for each in restrictions if each.code in script.may_raise]
-        unguarded = [each for each in risks if not each.enforced and each.code != "batch_chunk"]
+        unguarded = [each for each in risks if not each.enforced]
         unguarded = [each for each in unguarded if each.code != "max_positions" or script.cached or script is _LONG]
         if isinstance(wanted, str) or unguarded:
             detail = wanted if isinstance(wanted, str) else f"not guarded: {unguarded[0].message}"
@@ -85,6 +89,10 @@ def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: 
         else:
             scenarios.append(Scenario(script.name, "ok" if worst <= tolerance else "wrong", worst))
     return VerifyReport(provider, tolerance, metric, tuple(scenarios))
+
+
+def _grouped(decoder: Decoder) -> list[Node]:
+    return [node for node in decoder.facts.index.nodes() if node.op == GQA]
 
 
 def _reference(decoder: Decoder, script: Script, rows_alone: bool) -> list[Array] | str:
@@ -109,7 +117,7 @@ def _is_rounded(decoder: Decoder) -> bool:
 
 def _far(*decoders: Decoder) -> list[Script]:
     """Steps on a long cache of random values, as far as memory allows."""
-    windows = {window_of(n.proto) or 0 for each in decoders for n in each.facts.index.nodes() if n.op == GQA}
+    windows = {window_of(n.proto) or 0 for each in decoders for n in _grouped(each)}
     facts = decoders[0].facts
     per_token = sum(math.prod(Step.plain(1, 1, 1).shape(facts[past].dims)) for past in decoders[0].pairs)
     lengths = sorted({_FAR, *(window + 8 for window in windows if window > 100)})

@@ -66,7 +66,8 @@ def test_the_default_form(name, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(set(FUSED) - UNJUDGED))
 def test_the_builders_form_is_exact_or_raises(name, tmp_path):
-    assert gqa_fuser.fuse(fixture(name), fused := tmp_path / "fused.onnx", Options(padding="right")).report.ok
+    fused = tmp_path / "fused.onnx"
+    assert gqa_fuser.fuse(fixture(name), fused, Options(padding="right")).report.ok
     found = verdicts(name, fused)
     assert found["single"] == "ok" and not having("WRONG", found)
 
