@@ -1,0 +1,68 @@
+"""config.json gives a default bound and reasons to warn, and never decides what is fused."""
+
+import json
+import shutil
+
+import pytest
+from support import fixture
+
+import gqa_fuser
+from gqa_fuser import Options
+
+RIGHT = Options(padding="right")
+TEXT = json.dumps({"name": "modèle", "max_position_embeddings": 777}, indent=1, ensure_ascii=False)
+
+
+def beside(content, folder, name="optimum-llama"):
+    shutil.copy(fixture(name), folder)
+    if content is not None:
+        (folder / "config.json").write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    return gqa_fuser.inspect(folder, RIGHT)
+
+
+@pytest.mark.parametrize(
+    ("content", "bound"),
+    [
+        (TEXT.encode("utf-8-sig"), 777),
+        (TEXT.encode("utf-16"), 777),
+        (TEXT.encode("cp1252"), 777),
+        (TEXT.replace("\n", "\r\n").encode(), 777),
+        ({"max_position_embeddings": 5, "text_config": {"max_position_embeddings": 777}}, 777),
+        ({"n_positions": "777"}, 777),
+        ({"max_position_embeddings": 777.0}, 777),
+        ({"max_position_embeddings": 100, "rope_scaling": {"type": "yarn", "factor": 4}}, 400),
+        ({"max_position_embeddings": None}, 32768),
+        ({"max_position_embeddings": -1}, 32768),
+        (None, 32768),
+    ],
+)
+def test_the_bound_is_read_however_the_file_was_saved(content, bound, tmp_path):
+    report = beside(content, tmp_path)
+    assert (report.ok, report.max_positions, report.warnings) == (True, bound, ())
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[1]", b"[" * 100_000])
+def test_an_unreadable_config_is_a_warning(content, tmp_path):
+    report = beside(content, tmp_path)
+    assert report.ok and "It was ignored" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"), [("optimum-gemma2", "softcap"), ("optimum-phi3-longrope", "LongRoPE's switch")]
+)
+def test_a_feature_that_the_exporter_lost(name, lost):
+    (warning,) = gqa_fuser.inspect(fixture(name)).warnings
+    assert lost in warning and "The graph was followed" in warning
+
+
+@pytest.mark.parametrize("name", ["dynamo-gemma2", "dynamo-phi3-longrope", "optimum-mistral", "optimum-gpt_oss"])
+def test_a_feature_that_the_exporter_kept(name):
+    assert gqa_fuser.inspect(fixture(name)).warnings == ()
+
+
+def test_the_graph_is_followed(tmp_path):
+    report = beside({"sliding_window": 8, "num_key_value_heads": 4, "head_dim": 80}, tmp_path)
+    assert {(a.window, a.kv_heads, a.head_size) for a in (layer.attention for layer in report.layers)} == {
+        (None, 2, 16)
+    }
+    assert len(report.warnings) == 3 and "sliding window of 8, but the graph has none" in report.warnings[0]
