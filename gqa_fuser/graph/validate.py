@@ -18,7 +18,7 @@ from gqa_fuser.errors import InputError
 from gqa_fuser.graph.functions import Functions
 from gqa_fuser.graph.index import Index
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.weights import STUB_KEY, graphs_in, is_stub, tensors_in
+from gqa_fuser.graph.weights import STUB_KEY, graphs_in, is_plain, is_stub, tensors_in
 from gqa_fuser.limits import check_depth, check_nodes
 
 # A custom operator, or one of a later release. It is kept as it is, and what follows from it is unknown.
@@ -73,16 +73,21 @@ def _names(proto: onnx.ModelProto) -> Iterator[str | bytes]:
         yield from (attribute.name for attribute in node.attribute)
 
 
+def _as_input(weight: onnx.TensorProto, name: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, weight.data_type, weight.dims)
+
+
 def _skeleton(model: Model) -> onnx.ModelProto:
     """The model with inputs for its weights, and without the declared sizes, which `dims` is there to repair."""
     proto = model.copy().proto
     stand_ins: list[onnx.ValueInfoProto] = []
 
     def stand_in(weight: onnx.TensorProto, name: str) -> onnx.NodeProto:
-        stand_ins.append(helper.make_tensor_value_info(f"{STUB_KEY}/{len(stand_ins)}", weight.data_type, weight.dims))
+        stand_ins.append(_as_input(weight, f"{STUB_KEY}/{len(stand_ins)}"))
         return onnx.NodeProto(op_type="Identity", input=[stand_ins[-1].name], output=[name])
 
-    for graph in (proto.graph, *graphs_in(proto.graph.node)):
+    main = proto.graph
+    for graph in (main, *graphs_in(main.node)):
         graph.ClearField("value_info")
         for value in graph.output:
             if value.type.HasField("tensor_type"):
@@ -96,7 +101,11 @@ def _skeleton(model: Model) -> onnx.ModelProto:
                 node.CopyFrom(stand_in(node.attribute[0].t, node.output[0]))
         declared = {value.name for value in graph.input}
         weights = {tensor.name: tensor for tensor in graph.initializer if is_stub(tensor)}
-        graph.node.extend(stand_in(weight, name) for name, weight in weights.items() if name not in declared)
+        if graph is main:
+            stand_ins += [_as_input(weight, name) for name, weight in weights.items() if name not in declared]
+        else:  # Identity takes narrow types only in late operator sets
+            weights = {name: weight for name, weight in weights.items() if is_plain(weight.data_type)}
+            graph.node.extend(stand_in(weight, name) for name, weight in weights.items() if name not in declared)
         small = [tensor for tensor in graph.initializer if tensor.name not in weights]
         graph.ClearField("initializer")
         graph.initializer.extend(small)

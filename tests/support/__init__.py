@@ -64,3 +64,9 @@ def verdicts(name, fused, **options):
 
 def having(verdict, found):
     return {scenario for scenario, each in found.items() if each == verdict}
+
+
+def save_external(model, path, location):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path, save_as_external_data=True, location=location)
+    return path
