@@ -1,6 +1,6 @@
 """Replace the attention of an exported ONNX decoder with onnxruntime's GroupQueryAttention, exactly.
 
-The names in `__all__` are the public API. Every module of the package is private.
+The names in `__all__` are the public API. Every module of the package is private, except `integrations.olive`.
 """
 
 import importlib

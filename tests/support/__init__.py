@@ -1,5 +1,6 @@
 """What the tests share: fixtures, the command, and an independent comparison of two models."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -70,3 +71,15 @@ def save_external(model, path, location):
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path, save_as_external_data=True, location=location)
     return path
+
+
+def require_modules(*names):
+    for name in names:
+        require(importlib.util.find_spec(name), f"the package {name}")
+
+
+def run(*words, **options):
+    """Run a program that must succeed, and return what it printed."""
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout

@@ -1,10 +1,9 @@
 """What bench measures and prints. How fast anything is belongs in benchmarks/."""
 
-import importlib.util
 import json
 
 import pytest
-from support import command, fixture, require
+from support import command, fixture, require_modules
 
 import gqa_fuser
 from gqa_fuser import Options, UsageError
@@ -31,7 +30,7 @@ def test_each_model_runs_each_workload_with_the_caches_that_it_allows(models):
 
 
 def test_the_command_prints_a_table_or_json_and_draws_a_plot(models, tmp_path):
-    require(importlib.util.find_spec("matplotlib"), "matplotlib")
+    require_modules("matplotlib")
     words = ["bench", *models, "--context", 8, "--context", 16, "--rounds", 2]
     done = command(*words, "--plot", plot := tmp_path / "plot.png")
     assert done.returncode == 0 and "decode after 16" in done.stdout and "1.00x" in done.stdout

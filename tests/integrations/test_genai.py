@@ -1,0 +1,124 @@
+"""--layout genai writes a folder that onnxruntime-genai runs."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import onnx
+import pytest
+from support import fixture, require_modules
+from support.consumers import genai_tokens, plain_tokens
+from support.synthetic import Variant, build, save
+
+import gqa_fuser
+from gqa_fuser import Options, UsageError
+
+PROMPTS = [[5, 17, 33, 9, 80, 41], [23, 7]]
+NO_END = (127,)  # an end-of-sequence token that these generations never reach
+
+
+def packaged(model, folder, **options):
+    report = gqa_fuser.fuse(model, folder, Options(layout="genai", **options)).report
+    return report, json.loads((folder / "genai_config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("optimum-llama", {}),
+        ("optimum-llama", {"padding": "any"}),
+        ("optimum-llama", {"last_token_logits": True}),
+        ("optimum-llama", {"target": "portable"}),
+        ("optimum-qwen3", {}),
+        ("optimum-gptj", {}),
+        ("optimum-llama-q4", {}),
+        ("dynamo-llama-anon", {}),
+        ("hf-llama", {}),
+        ("torchscript-llama-int32", {}),
+        ("torchscript-llama-functions", {}),
+    ],
+)
+def test_genai_generates_the_exports_tokens(name, options, tmp_path):
+    _, config = packaged(fixture(name), tmp_path, eos_token_id=NO_END, **options)
+    assert config["search"]["past_present_share_buffer"] == ("target" not in options)
+    expected = [plain_tokens(fixture(name), prompt, 10) for prompt in PROMPTS]
+    assert genai_tokens(tmp_path, PROMPTS[:1], 10) == expected[:1]
+    assert genai_tokens(tmp_path, PROMPTS, 10) == expected
+
+
+@pytest.mark.parametrize("name", ["dynamo-gemma2", "optimum-gpt_oss", "optimum-bloom", "dynamo-llama-nomask"])
+def test_windows_sinks_biases_and_no_mask(name, tmp_path):
+    packaged(fixture(name), tmp_path, eos_token_id=NO_END)
+    assert genai_tokens(tmp_path, PROMPTS[:1], 12) == [plain_tokens(fixture(name), PROMPTS[0], 12)]
+
+
+def test_the_model_builder_refuses_gptj_which_runs_above(transformers_5, tmp_path):
+    require_modules("onnxruntime_genai", "torch")
+    words = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", fixture("optimum-gptj").parent]
+    words += ["-o", tmp_path, "-c", tmp_path, "-p", "fp32", "-e", "cpu", "--extra_options", "hf_token=false"]
+    done = subprocess.run(words, capture_output=True, text=True, env=transformers_5)
+    assert "not currently supported" in done.stderr
+
+
+def test_a_partly_fused_model_gets_a_growing_cache(tmp_path):
+    original = save(build(Variant(layers=2, twist="tiled_heads")), tmp_path)
+    report, config = packaged(original, tmp_path / "out", eos_token_id=NO_END)
+    assert report.fused == 1 and not config["search"]["past_present_share_buffer"]
+    assert genai_tokens(tmp_path / "out", PROMPTS[:1], 6) == [plain_tokens(original, PROMPTS[0], 6)]
+
+
+def test_sizes_come_from_the_graph_and_tokens_from_the_configs(tmp_path):
+    export = shutil.copytree(fixture("optimum-qwen3").parent, tmp_path / "export")
+    (export / "generation_config.json").write_text('{"eos_token_id": [7, 9], "temperature": 0.6}')
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "README.md"):
+        (export / name).write_text("{}")
+    report, config = packaged(export, tmp_path / "out")
+    model, decoder = config["model"], config["model"]["decoder"]
+    sizes = ("head_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers")
+    assert [decoder[key] for key in sizes] == [32, 80, 4, 2, 2]
+    assert (model["vocab_size"], model["context_length"], model["type"]) == (128, 256, "decoder")
+    assert (model["bos_token_id"], model["eos_token_id"], model["pad_token_id"]) == (1, [7, 9], 0)
+    assert config["search"]["temperature"] == 0.6 and report.cache_bytes == 2 * 2 * 2 * 256 * 32 * 4
+    assert {(layer.form.packed_qkv, layer.form.do_rotary) for layer in report.layers} == {(True, True)}
+    copied = {path.name for path in export.iterdir()} - {"README.md"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == copied | {"genai_config.json"}
+
+
+@pytest.mark.parametrize(
+    ("target", "provider"), [("cuda", "cuda"), ("dml", "dml"), ("webgpu", "webgpu"), ("trt-rtx", "NvTensorRtRtx")]
+)
+def test_the_provider_follows_the_target(target, provider, tmp_path):
+    require_modules("onnxruntime_genai")
+    import onnxruntime_genai as og
+
+    _, config = packaged(fixture("optimum-llama-fp16"), tmp_path, target=target)
+    assert [list(entry) for entry in config["model"]["decoder"]["session_options"]["provider_options"]] == [[provider]]
+    og.Config(str(tmp_path))  # raises on an unknown key
+
+
+def test_a_builders_config_is_kept(tmp_path):
+    before = json.loads(fixture("genai-llama").with_name("genai_config.json").read_text())
+    gqa_fuser.fuse(fixture("genai-llama").parent, tmp_path / "any")
+    assert json.loads((tmp_path / "any/genai_config.json").read_text()) == before
+    assert genai_tokens(tmp_path / "any", PROMPTS, 8) == genai_tokens(fixture("genai-llama").parent, PROMPTS, 8)
+    _, after = packaged(fixture("genai-llama").parent, tmp_path / "short", max_positions=100)
+    before["model"]["context_length"] = before["search"]["max_length"] = 100
+    assert after == before
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (onnx.load(fixture("optimum-llama")), {}, "Pass --eos-token-id"),
+        (fixture("dynamo-llama-embeds"), {}, "cannot feed the input 'inputs_embeds'"),
+        (fixture("optimum-llama-nopast"), {}, "needs logits and a cache"),
+        (fixture("torchscript-gpt2-ortattention"), {}, "needs a key and a value cache"),
+        (fixture("optimum-llama"), {"target": "webgpu-jsep"}, "Use --target webgpu"),
+    ],
+    ids=["no tokens", "embeddings", "no cache", "combined cache", "jsep"],
+)
+def test_what_genai_cannot_run(model, options, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        packaged(model, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())

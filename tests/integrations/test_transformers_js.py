@@ -1,0 +1,62 @@
+"""--layout transformers.js writes a folder that transformers.js runs, in Node."""
+
+import json
+import shutil
+
+import onnx
+import pytest
+from support import fixture, save_external
+from support.consumers import plain_tokens, transformers_js
+
+import gqa_fuser
+from gqa_fuser import Options, UsageError
+
+PROMPTS = [[5, 17, 33, 9, 80, 41], [23, 7]]
+LAYOUT = Options(layout="transformers.js")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "file"),
+    [
+        ("optimum-llama", "fp32", "model.onnx"),
+        ("optimum-mistral", "fp32", "model.onnx"),
+        ("optimum-llama-q4", "q4", "model_q4.onnx"),
+        ("optimum-llama-fp16", "fp16", "model_fp16.onnx"),
+        ("dynamo-llama-anon", "fp32", "model.onnx"),
+        ("hf-llama", "fp32", "model.onnx"),
+        ("genai-llama", "fp32", "model.onnx"),
+    ],
+)
+def test_a_left_padded_batch_continues_as_each_prompt_does_alone(name, dtype, file, tmp_path):
+    report = gqa_fuser.fuse(fixture(name), out := tmp_path / "out", LAYOUT).report
+    assert report.output == str(out / "onnx" / file) and not report.warnings
+    assert transformers_js(out, PROMPTS, 6, dtype) == [plain_tokens(fixture(name), each, 6, 16) for each in PROMPTS]
+
+
+def test_external_data_is_named_and_announced_for_each_precision(tmp_path):
+    export = save_external(onnx.load(fixture("optimum-llama-q4")), tmp_path / "in/model.onnx", "weights.bin").parent
+    shutil.copy(fixture("optimum-llama").with_name("config.json"), export)
+    gqa_fuser.fuse(export, out := tmp_path / "out", LAYOUT)
+    gqa_fuser.fuse(fixture("optimum-llama-q8"), out, LAYOUT, force=True)
+    assert {path.name for path in (out / "onnx").iterdir()} == {
+        "model_q4.onnx",
+        "model_q4.onnx_data",
+        "model_quantized.onnx",
+    }
+    section = json.loads((out / "config.json").read_text())["transformers.js_config"]
+    assert section["use_external_data_format"] == {"model_q4.onnx": 1, "model_quantized.onnx": 0}
+    assert transformers_js(out, PROMPTS[:1], 4, "q4") == [plain_tokens(fixture("optimum-llama-q4"), PROMPTS[0], 4)]
+
+
+def test_a_target_that_cannot_pad_left_gets_a_warning_and_raises(tmp_path):
+    options = Options(layout="transformers.js", target="webgpu-jsep")
+    (warning,) = gqa_fuser.fuse(fixture("optimum-llama"), out := tmp_path / "out", options).report.warnings
+    assert "pads a batch on the left" in warning
+    assert transformers_js(out, PROMPTS[:1], 4) == [plain_tokens(fixture("optimum-llama"), PROMPTS[0], 4)]
+    with pytest.raises(AssertionError, match="right_padding"):
+        transformers_js(out, PROMPTS, 4)
+
+
+def test_it_needs_a_config(tmp_path):
+    with pytest.raises(UsageError, match=r"needs the model's config\.json"):
+        gqa_fuser.fuse(onnx.load(fixture("optimum-llama")), tmp_path / "out", LAYOUT)
