@@ -70,9 +70,9 @@ class GqaFuser(Pass):  # type: ignore[misc]
         if given.get("layout", "genai") != "genai":
             raise UsageError("Olive can carry only the genai layout. Run `gqa-fuser fuse --layout` on its output.")
         given["eos_token_id"] = tuple(given.get("eos_token_id", ()))
-        options = Options(**{"target": _target(self.accelerator_spec)} | given)
+        given["target"] = config.target or _target(self.accelerator_spec)
         folder = Path(output_model_path.removesuffix(".onnx"))
-        report = gqa_fuser.fuse(model.model_path, folder, options, force=True).report
+        report = gqa_fuser.fuse(model.model_path, folder, Options(**given), force=True).report
         summary = "\n".join(render.fuse_lines(report))
         if report.hazards or not (report.ok or config.allow_unfused):
             raise GqaFuserError(summary + "\nSet allow_unfused to go on without those layers." * (not report.hazards))

@@ -103,7 +103,8 @@ new, old, trials, name, number = *map(Path, sys.argv[1:5]), int(sys.argv[5])
 model, events = read.load(new), ("open", "os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir", "ctypes.dlsym")
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 for trial in range(1000):
-    destination = folder.plain(model, shutil.copytree(old, trials / str(trial) / "out") / name, Config.beside(model.path))
+    out = shutil.copytree(old, trials / str(trial) / "out")
+    destination = folder.plain(model, out / name, Config.beside(model.path))
     if os.fork() == 0:
         steps = iter(range(1000))
         def hook(event, arguments):

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+
 from support.decoder import Decoder, Step, open_session, script
 
 # Few sizes, since a software adapter compiles shaders for each, and under 32 new tokens, where it is right.

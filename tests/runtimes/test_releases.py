@@ -1,0 +1,57 @@
+"""The range of releases in a report, against older CPU releases of onnxruntime."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, fixture, require, run
+from support.compare import SCENARIOS, outcome
+from support.decoder import open_session
+
+import gqa_fuser
+from gqa_fuser import Options
+
+# The original runs in the old release too, which it can: it has only standard operators.
+COMPARE = """
+import json, sys, onnxruntime
+from support.compare import outcomes
+from support.decoder import open_session
+try:
+    found = set(outcomes(sys.argv[1], open_session(sys.argv[2]), ["single", "right-padded-prompt"]).values())
+except Exception:
+    found = {"does not load"}
+print(json.dumps([onnxruntime.__version__, *found]))
+"""
+RIGHT = {"padding": "right"}
+
+
+@pytest.mark.parametrize("release", ["1.22.1", "1.23.2"])
+@pytest.mark.parametrize(
+    ("name", "options", "outside"),
+    [
+        ("optimum-llama", {}, None),
+        ("optimum-llama", RIGHT, None),
+        ("optimum-llama", {"ort_version": "1.32"}, "does not load"),
+        ("optimum-mistral", {}, None),
+        ("optimum-mistral", RIGHT, "WRONG"),
+        ("optimum-mistral", RIGHT | {"ort_version": "1.22"}, None),
+        ("optimum-gpt_oss", {}, "does not load"),
+    ],
+)
+def test_a_model_is_right_in_exactly_the_releases_that_its_report_names(name, options, outside, release, tmp_path):
+    package = Path(os.environ.get("GQA_FUSER_OLD_ORT", ""), release)
+    require(package.is_dir(), f"onnxruntime {release} in GQA_FUSER_OLD_ORT")
+    report = gqa_fuser.fuse(fixture(name), tmp_path / "fused.onnx", Options(**options)).report
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(package), str(ROOT / "tests")])}
+    found = json.loads(run(sys.executable, "-c", COMPARE, fixture(name), report.output, env=env))
+    named = report.oldest_onnxruntime <= release[:4] <= (report.newest_onnxruntime or "9")
+    assert found == [release, "ok" if named else outside]
+
+
+def test_the_old_window_is_wrong_in_the_installed_release_and_inspect_says_so(tmp_path):
+    original, path = fixture("optimum-mistral"), tmp_path / "old.onnx"
+    gqa_fuser.fuse(original, path, Options(padding="right", ort_version="1.23"))
+    assert outcome(original, open_session(path), SCENARIOS["single"]) == "WRONG"
+    assert {hazard.feature for hazard in gqa_fuser.inspect(path).hazards} == {"window"}

@@ -1,0 +1,88 @@
+"""Fused models on the native WebGPU kernel, through its Python plugin."""
+
+import json
+from pathlib import Path
+
+import onnx
+import pytest
+from support import command, fixture, gqa_nodes, require, require_modules
+from support.compare import SCENARIOS, outcome, outcomes
+from support.decoder import open_session, webgpu_device
+
+import gqa_fuser
+from gqa_fuser import Options
+
+pytestmark = pytest.mark.xdist_group("webgpu")
+
+
+@pytest.fixture(autouse=True)
+def _adapter():
+    require_modules("onnxruntime_ep_webgpu")
+    try:
+        webgpu_device()
+    except StopIteration:
+        require(False, "a WebGPU adapter")
+
+
+def fused(name, folder, **options):
+    report = gqa_fuser.fuse(fixture(name), folder / "fused.onnx", Options(target="webgpu", **options)).report
+    assert report.ok
+    return report, open_session(report.output, webgpu=True, profile=folder / "profile")
+
+
+def providers_of_attention(session):
+    events = json.loads(Path(session.end_profiling()).read_text())
+    return {e["args"]["provider"] for e in events if e.get("args", {}).get("op_name") == "GroupQueryAttention"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["optimum-llama", "optimum-mistral", "optimum-gptj", "optimum-gpt_oss", "optimum-bloom", "genai-llama-int4"],
+)
+def test_the_default_form_agrees_with_the_original_on_cpu(name, tmp_path):
+    _, session = fused(name, tmp_path)
+    names = list(SCENARIOS) if name == "optimum-llama" else ["single", "right-padded"]
+    names += ["left-padded"] * (not gqa_nodes(onnx.load(fixture(name))))
+    found = outcomes(fixture(name), session, names, tolerance=3e-2 if "int4" in name else 5e-4)
+    assert found == {each: "batch_chunk" if each == "batch-chunked" else "ok" for each in names}
+    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+
+
+def test_float16(tmp_path):
+    _, session = fused("optimum-llama-fp16", tmp_path)
+    assert outcome(fixture("optimum-llama-fp16"), session, SCENARIOS["left-padded"], tolerance=3e-2) == "ok"
+    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+
+
+@pytest.mark.parametrize("do_rotary", [False, True])
+def test_the_guards_raise_there(do_rotary, tmp_path):
+    _, session = fused("optimum-llama", tmp_path, padding="right", do_rotary=do_rotary, max_positions=14)
+    names = ["single", "right-padded", "left-padded", "gap-in-prompt", "restarted-positions", "chunked"]
+    assert list(outcomes(fixture("optimum-llama"), session, names).values()) == [
+        *("ok", "ok", "right_padding", "right_padding"),
+        "positions" if do_rotary else "ok",
+        "max_positions",
+    ]
+    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+
+
+def test_qk_norm_inside_the_node_and_out_again(tmp_path):
+    original = fixture("optimum-qwen3")
+    report, session = fused("optimum-qwen3", tmp_path, padding="right", ort_version="1.32")
+    assert all(layer.form.qk_norm for layer in report.layers)
+    assert set(outcomes(original, session, ["single", "right-padded"]).values()) == {"ok"}
+    assert {hazard.feature for hazard in gqa_fuser.inspect(report.output).hazards} == {"qk_norm"}
+    gqa_fuser.fuse(report.output, back := tmp_path / "cpu.onnx")
+    assert set(outcomes(original, open_session(back), ["single", "left-padded"]).values()) == {"ok"}
+
+
+def test_the_kernel_ignores_softcap_as_the_table_says(tmp_path):
+    gqa_fuser.fuse(fixture("dynamo-gemma2"), path := tmp_path / "for-cpu.onnx")
+    assert outcome(fixture("dynamo-gemma2"), open_session(path, webgpu=True), SCENARIOS["single"]) == "WRONG"
+    assert gqa_fuser.inspect(path, Options(target="webgpu")).hazards[0].feature == "softcap"
+
+
+def test_verify_runs_on_the_provider(tmp_path):
+    gqa_fuser.fuse(fixture("optimum-llama"), path := tmp_path / "fused.onnx", Options(target="webgpu"))
+    done = command("verify", fixture("optimum-llama"), path, "--provider", "webgpu")
+    assert done.returncode == 0 and "agree on WebGpuExecutionProvider" in done.stdout, done.stdout
