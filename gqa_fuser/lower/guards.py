@@ -1,7 +1,11 @@
 """Nodes that make the model raise on inputs that it would get wrong.
 
-ONNX has no assertion. A Reshape to a size that is too large fails on every provider, because shapes are checked on
-the host, and onnxruntime's error quotes the node's name.
+ONNX has no assertion, so a guard counts the faults and fails twice over unless there are none. onnxruntime's error
+quotes the failing node's name, which is the message.
+
+A Reshape to a size that is too large fails on every provider, because shapes are checked on the host. But it fails by
+a C++ exception, after which onnxruntime-web has lost the name and hangs on the session's next run. So a Gather past
+the end of a table comes first: it fails cleanly on the CPU, where the browser runs it, and GPUs let it through.
 """
 
 from __future__ import annotations
@@ -25,6 +29,7 @@ class Guards:
         self._inputs, self._b = inputs, inputs.b
         self._past = first.block.caches[0].past  # all pasts are as long, so one stands for the others
         self._made: dict[tuple[str, str], str] = {}
+        self._zeros: dict[str, str] = {}  # by a checked tensor, the output of its Gather
 
     def apply(self, tensor: str, plan: Plan, bias: str = "", only: str = "") -> str:
         """`tensor`, after the plan's guards (or `only` that one)."""
@@ -42,11 +47,20 @@ class Guards:
             if only in ("", code):
                 key = (tensor, count := faults[code]())
                 if key not in self._made:
-                    self._made[key] = self._b.name("checked")
-                    shape = self._b.op("Add", self._b.op("Shape", tensor), count)
-                    self._b.node("Reshape", [tensor, shape], [self._made[key]], name=guard_name(code, message))
+                    self._made[key] = self._guard(tensor, count, guard_name(code, message))
                 tensor = self._made[key]
         return tensor
+
+    def _guard(self, tensor: str, count: str, name: str) -> str:
+        b = self._b
+        zero, checked = b.name("no_faults"), b.name("checked")
+        # Waiting for the guard before this one makes the first fault the one that is reported.
+        index = b.op("Add", count, self._zeros[tensor]) if tensor in self._zeros else count
+        b.node("Gather", [[0], index], [zero], name=f"{name}.")
+        self._zeros[checked] = zero
+        shape = b.op("Add", b.op("Shape", tensor), b.op("Add", count, zero))
+        b.node("Reshape", [tensor, shape], [checked], name=name)
+        return checked
 
     def _count(self, condition: str) -> str:
         return self._b.op("ReduceSum", self._inputs.ones(condition), keepdims=0)

@@ -31,8 +31,9 @@ def test_a_builder_model_fails_on_1_21_until_it_is_retargeted(tmp_path):
     with started("jsep", "1.21.1") as browser:
         assert "do_rotary attribute is not supported" in outcome(original, browser.open(original), SCENARIOS["single"])
         session = browser.open(fused(original, tmp_path, target="webgpu-jsep", ort_version="1.21"))
-        assert outcome(original, session, SCENARIOS["single"]) == "ok" and ran_attention(session)
-        assert outcome(original, session, SCENARIOS["left-padded"]) == "right_padding"
+        # A session goes on working after a guard has raised.
+        assert list(outcomes(original, session, ["left-padded", "single"]).values()) == ["right_padding", "ok"]
+        assert ran_attention(session)
 
 
 def test_jsep(tmp_path):

@@ -3,9 +3,8 @@
 import json
 from pathlib import Path
 
-import onnx
 import pytest
-from support import command, fixture, gqa_nodes, require, require_modules
+from support import command, fixture, require, require_modules
 from support.compare import SCENARIOS, outcome, outcomes
 from support.decoder import open_session, webgpu_device
 
@@ -37,13 +36,12 @@ def providers_of_attention(session):
 
 @pytest.mark.parametrize(
     "name",
-    ["optimum-llama", "optimum-mistral", "optimum-gptj", "optimum-gpt_oss", "optimum-bloom", "genai-llama-int4"],
+    ["optimum-llama", "optimum-mistral", "optimum-gptj", "optimum-gpt_oss", "optimum-bloom", "optimum-llama-q4"],
 )
 def test_the_default_form_agrees_with_the_original_on_cpu(name, tmp_path):
     _, session = fused(name, tmp_path)
-    names = list(SCENARIOS) if name == "optimum-llama" else ["single", "right-padded"]
-    names += ["left-padded"] * (not gqa_nodes(onnx.load(fixture(name))))
-    found = outcomes(fixture(name), session, names, tolerance=3e-2 if "int4" in name else 5e-4)
+    names = list(SCENARIOS) if name == "optimum-llama" else ["single", "right-padded", "left-padded"]
+    found = outcomes(fixture(name), session, names)
     assert found == {each: "batch_chunk" if each == "batch-chunked" else "ok" for each in names}
     assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
 

@@ -25,7 +25,7 @@ SCENARIOS = {
 
 def logits(session, steps):
     """Those of every unpadded token, one row each."""
-    model = Decoder(session)
+    model = Decoder(session, head_dim=16)  # the model builder leaves it open
     model.reset(len(steps[0].tokens))
     steps = steps if model.pasts else steps[:1]
     return np.concatenate([model.run(s)[s.mask[:, -s.tokens.shape[1] :] == 1] for s in steps]).astype(np.float64)
