@@ -13,7 +13,11 @@ from support.decoder import Decoder, Step, open_session
 
 def plain_tokens(path, prompt, count, head_dim=None):
     """The continuation of one prompt, from onnxruntime alone."""
-    decoder, tokens = Decoder(open_session(path), head_dim), list(prompt)
+    return greedy_tokens(open_session(path), prompt, count, head_dim)
+
+
+def greedy_tokens(session, prompt, count, head_dim=None):
+    decoder, tokens = Decoder(session, head_dim), list(prompt)
     decoder.reset(1)
     for _ in range(count):
         positions = np.arange(decoder.seen, len(tokens))[None]

@@ -1,0 +1,66 @@
+"""What the benchmarks share: the models and exporters, made once under build/benchmarks, and process measurements."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+RECIPES = ROOT / "fixtures/recipes"
+STORE = Path(os.environ.get("GQA_FUSER_BENCHMARKS", ROOT / "build/benchmarks"))
+CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FUSER = [sys.executable, "-m", "gqa_fuser"]
+
+sys.path.append(str(ROOT / "tests"))  # for its judge and its browser
+
+
+def quietly(*words: object) -> str:
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return done.stdout
+
+
+def environment(name: str) -> Path:
+    """The Python of a virtual environment with that requirements file of the recipes."""
+    folder = STORE / f"venv-{name}"
+    if not (folder / "ready").exists():
+        print(f"Installing the {name} exporters in {folder}", file=sys.stderr)
+        quietly(sys.executable, "-m", "venv", folder)
+        quietly(folder / "bin/pip", "install", "-r", RECIPES / f"requirements-{name}.txt")
+        (folder / "ready").touch()
+    return folder / "bin/python"
+
+
+def exported(name: str) -> Path:
+    """A model of export_real.py, or `builder`: SmolLM2 from onnxruntime-genai's model builder."""
+    folder = STORE / name
+    if not (folder / "model.onnx").exists():
+        print(f"Making {folder}", file=sys.stderr)
+        if name == "builder":
+            words = ["-m", CHECKPOINT, "-p", "fp32", "-e", "cpu", "-o", folder, "-c", STORE / "builder-cache"]
+            builder = ["-m", "onnxruntime_genai.models.builder"]
+            quietly(environment("current"), *builder, *words, "--extra_options", "hf_token=false")
+        else:
+            quietly(environment("optimum"), RECIPES / "export_real.py", STORE, name)
+    return folder / "model.onnx"
+
+
+def measured(*words: object) -> tuple[float, float]:
+    """The seconds and the peak memory, in MB, of a program. A child starts with its parent's peak, so stay small."""
+    start = time.perf_counter()
+    process = subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {' '.join(map(str, words))}")
+    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
