@@ -48,7 +48,7 @@ def speeds(models: dict[str, Path], plot_file: Path | None) -> None:
 
     paths, names = list(models.values()), {str(path): name for name, path in models.items()}
     report = gqa_fuser.bench(paths, contexts=CONTEXTS, prompts=(), rounds=41)
-    prompts = gqa_fuser.bench(paths, contexts=(), prompts=[PROMPT], rounds=11)
+    prompts = gqa_fuser.bench(paths, contexts=(), prompts=[PROMPT], rounds=31)
     timings = [replace(timing, model=names[timing.model]) for timing in report.timings + prompts.timings]
     # The export cannot share a buffer. For the others the shared one comes later, and wins.
     best = {(timing.past, timing.model): timing.median_ms or float("nan") for timing in timings}

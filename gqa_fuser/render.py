@@ -166,11 +166,14 @@ def inspect_lines(report: InspectReport) -> Iterator[str]:
     yield from _details(report)
 
 
-def verify_lines(report: VerifyReport) -> Iterator[str]:
-    def detail(text: str) -> str:
-        return text.partition("gqa-fuser guard ")[2].partition("' Status")[0] or text[:120]
+def _cause(error: str) -> str:
+    """A guard's message, or the end of onnxruntime's."""
+    guard = error.partition("gqa-fuser guard ")[2].partition("' Status")[0]
+    return guard or error.rpartition("Status Message: ")[2][:120]
 
-    rows = [(s.name, s.status, "" if s.error is None else f"{s.error:.1e}", detail(s.detail)) for s in report.scenarios]
+
+def verify_lines(report: VerifyReport) -> Iterator[str]:
+    rows = [(s.name, s.status, "" if s.error is None else f"{s.error:.1e}", _cause(s.detail)) for s in report.scenarios]
     yield from table([("Scenario", "Result", "Error", ""), *rows])
     yield ""
     verdict = "The models agree" if report.ok else "The models were NOT shown to agree"
@@ -211,7 +214,7 @@ def bench_lines(report: BenchReport) -> Iterator[str]:
             figures = (
                 (f"{t.median_ms:.2f}", f"{t.low_ms:.2f}-{t.high_ms:.2f}", f"{base / t.median_ms:.2f}x")
                 if t.median_ms
-                else ("-", "-", t.detail[:100])
+                else ("-", "-", _cause(t.detail))
             )
             rows.append((f"decode after {past}" if past else f"prompt of {new}", t.model, t.cache, *figures))
     yield from table(rows)
