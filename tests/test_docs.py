@@ -54,7 +54,7 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            assert anchor.replace("-", " ") in re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in re.findall(r"^#+-(.*)", path.read_text().lower().replace(" ", "-"), re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/dims.md"])

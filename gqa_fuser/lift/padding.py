@@ -1,7 +1,8 @@
 """Whether anything after a layer reads its padded tokens.
 
 The operator gives padded tokens other values than the original did. That is harmless until a later node mixes them
-into other tokens: attention that ignores the mask, a convolution along the sequence, a mean over it.
+into other tokens: attention that ignores the mask, a convolution along the sequence, a mean over it, a reshape that
+scrambles it.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from gqa_fuser.probe.fact import FLOATS
 from gqa_fuser.probe.facts import Facts
 from gqa_fuser.probe.ops import PRODUCTS
 from gqa_fuser.probe.roles import NEW
-from gqa_fuser.probe.size import symbols
+from gqa_fuser.probe.size import Size, symbols
 
 _SEQUENTIAL = ("Conv", "Pool", "Scan", "Loop", "LSTM", "GRU", "RNN", "LinearAttention")
 
@@ -57,9 +58,15 @@ def _mixes_tokens(facts: Facts, node: Node) -> bool:
         return True
     if len(before) > 1:  # attention scores
         return False
-    if node.op.startswith("Reduce"):
+    if node.op.startswith("Reduce") or node.op in PRODUCTS:
         return bool(before) and not after and facts[node.output].is_sized
+    if node.op == "Reshape":
+        old, new = (_memory_order(facts, tensor) for tensor in (data[0], node.output))
+        return bool(old and new and old != new)
     rank = len(facts[node.output].shape or ()) or 1
+    if node.op == "Slice" and node.input(3) and node.input(4):
+        axes, steps = (facts[node.required(i)].values or () for i in (3, 4))
+        return any(step != 1 and axis % rank in before for axis, step in zip(axes, steps, strict=False))
     if node.op in ("CumSum", "Softmax"):
         axis = facts.scalar(node.required(1)) if node.op == "CumSum" else node.get("axis", -1)
         return axis is not None and int(axis) % rank in before
@@ -68,6 +75,19 @@ def _mixes_tokens(facts: Facts, node: Node) -> bool:
     # Appending to a cache is not mixing. Shifting the sequence by joining something else to it is.
     shifts = node.op == "Concat" and node.get("axis", 0) % rank in after and rank == 3
     return shifts and not any(tensor in facts.roles.pasts for tensor in node.reads)
+
+
+def _memory_order(facts: Facts, tensor: Tensor) -> list[Size] | None:
+    """The batch and token axes, between the products of the others. None if an axis may hold both kinds."""
+    order: list[Size] = [1]
+    for dim in facts[tensor].shape or [None]:
+        if isinstance(dim, int):
+            order[-1] *= dim
+        elif dim is not None and dim in (facts.roles.batch, facts.roles.new):
+            order += [dim, 1]
+        else:
+            return None
+    return order
 
 
 def _token_axes(facts: Facts, tensor: Tensor) -> list[int]:

@@ -51,6 +51,25 @@ def softmax_over_heads(model):
     return model
 
 
+def followed_by(*steps):
+    """More nodes after the logits. Each step is an operator, its constant inputs and its attributes."""
+
+    def change(model):
+        name = next(node for node in model.graph.node if node.output[0] == "logits").input[0]
+        for number, (kind, constants, attributes) in enumerate(steps):
+            tensors = [numpy_helper.from_array(np.array(c), f"step{number}_{i}") for i, c in enumerate(constants)]
+            model.graph.initializer.extend(tensors)
+            inputs = [name, *([tensor.name for tensor in tensors] or [name] * (kind == "Einsum"))]
+            model.graph.node.append(helper.make_node(kind, inputs, [name := f"step{number}"], name, **attributes))
+        model.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+        return model
+
+    return edited(None, change)
+
+
+SCRAMBLE = [("Transpose", [], {"perm": [0, 2, 1]}), ("Reshape", [[0, -1, 128]], {})]
+
+
 def in_a_loop(model):
     """The whole graph, as the body of a loop that runs once."""
     graph = model.graph
@@ -145,6 +164,10 @@ NEAR_MISSES = [
     ("layout", edited(None, with_values_from_another_batch_row)),
     ("operator_form", edited("genai-llama", with_lengths_from_an_input)),
     ("padding_leak", twisted("ignores_padding")),
+    ("padding_leak", followed_by(*SCRAMBLE)),
+    ("padding_leak", followed_by(("ReduceMean", [], {"axes": [1]}))),
+    ("padding_leak", followed_by(("Einsum", [], {"equation": "bsi,bsj->bij"}))),
+    ("padding_leak", followed_by(("Slice", [[-1], [-(2**62)], [1], [-1]], {}))),
     ("in_loop", edited(None, in_a_loop)),
     ("precision", twisted("half_scores")),
     ("precision", edited(None, in_double)),
