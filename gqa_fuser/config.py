@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,15 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return content
 
 
+def number(value: object) -> float | None:
+    """A finite number, however it was typed: 2, 2.0 or "2"."""
+    try:
+        found = float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else math.nan
+    except (ValueError, OverflowError):
+        return None
+    return found if math.isfinite(found) else None
+
+
 @dataclass(frozen=True)
 class Config:
     """config.json, with the text model's entries on top."""
@@ -58,19 +68,15 @@ class Config:
 
     def count(self, *keys: str) -> int | None:
         """The first of these entries that is a positive whole number."""
-        for value in map(self.entries.get, keys):
-            if isinstance(value, str) and value.strip().isdecimal() and len(value) < 19:
-                value = int(value)
-            if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 2**63 and value % 1 == 0:
-                return int(value)
-        return None
+        values = (number(self.entries.get(key)) for key in keys)
+        return next((int(value) for value in values if value and 0 < value < 2**63 and value % 1 == 0), None)
 
     @property
     def max_positions(self) -> int | None:
         """The context that the model was made for. Some kinds of rotary scaling stretch the stated one."""
         stated, scaling = self.count(*_LENGTH_KEYS), self._scaling
-        factor, base = scaling.get("factor"), Config(entries=scaling).count("original_max_position_embeddings")
-        if stated and isinstance(factor, int | float) and 1 < factor < 2**20 and self._scaling_kind in _STRETCHING:
+        factor, base = number(scaling.get("factor")), Config(entries=scaling).count("original_max_position_embeddings")
+        if stated and factor and 1 < factor < 2**20 and self._scaling_kind in _STRETCHING:
             return max(stated, int((base or stated) * factor))
         return stated
 
@@ -92,8 +98,8 @@ class Config:
 
     def _differences(self, blocks: Sequence[AttentionBlock]) -> Iterator[str]:
         entries = self.entries
-        cap, caps = entries.get("attn_logit_softcapping"), {round(block.softcap or 0, 3) for block in blocks}
-        if isinstance(cap, int | float) and cap > 0 and round(cap, 3) not in caps:
+        cap, caps = number(entries.get("attn_logit_softcapping")), {round(block.softcap or 0, 3) for block in blocks}
+        if cap and cap > 0 and round(cap, 3) not in caps:
             yield f"has a softcap of {cap} on the attention scores, but the graph has {max(caps) or 'none'}"
 
         window, kinds = self.count("sliding_window"), entries.get("layer_types")

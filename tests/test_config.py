@@ -61,8 +61,10 @@ def test_a_feature_that_the_exporter_kept(name):
 
 
 def test_the_graph_is_followed(tmp_path):
-    report = beside({"sliding_window": 8, "num_key_value_heads": 4, "head_dim": 80}, tmp_path)
+    report = beside(
+        {"sliding_window": "8", "attn_logit_softcapping": "2.5", "num_key_value_heads": 4, "head_dim": 80}, tmp_path
+    )
     assert {(a.window, a.kv_heads, a.head_size) for a in (layer.attention for layer in report.layers)} == {
         (None, 2, 16)
     }
-    assert len(report.warnings) == 3 and "sliding window of 8, but the graph has none" in report.warnings[0]
+    assert len(report.warnings) == 4 and "sliding window of 8, but the graph has none" in report.warnings[1]

@@ -7,7 +7,7 @@ import math
 import re
 from typing import Any
 
-from gqa_fuser.config import read_json
+from gqa_fuser.config import number, read_json
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.graph.serialize import needs_data_file
 from gqa_fuser.graph.weights import numpy_type
@@ -145,14 +145,25 @@ def _new_config(job: Job, interface: Interface, patterns: dict[str, str]) -> dic
 def _token_ids(job: Job, generation: dict[str, Any]) -> dict[str, Any]:
     def find(kind: str) -> Any:
         values = (source.get(f"{kind}_token_id") for source in (generation, job.config.entries))
-        return next((value for value in values if value is not None), None)
+        found = next((value for value in values if value is not None), None)
+        if isinstance(found, list):
+            return [_token_id(each) for each in found]
+        return None if found is None else _token_id(found)
 
     eos = list(job.options.eos_token_id) or find("eos")
     if eos in (None, []):
-        raise UsageError("The export's configs name no end-of-sequence token. Pass --eos-token-id.")
+        cause = job.config.problem or "The export's configs name no end-of-sequence token."
+        raise UsageError(f"{cause} Pass --eos-token-id.")
     pad = find("pad")
     ids = {"bos_token_id": find("bos"), "eos_token_id": eos, "pad_token_id": pad if pad is not None else _first(eos)}
     return {key: value for key, value in ids.items() if value is not None}
+
+
+def _token_id(value: object) -> int:
+    found = number(value)
+    if found is None or found % 1:
+        raise InputError(f"The export's configs have {value!r} as a token id. Make it a whole number.")
+    return int(found)
 
 
 def _first(ids: Any) -> Any:

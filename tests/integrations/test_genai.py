@@ -70,7 +70,7 @@ def test_a_partly_fused_model_gets_a_growing_cache(tmp_path):
 
 def test_sizes_come_from_the_graph_and_tokens_from_the_configs(tmp_path):
     export = shutil.copytree(fixture("optimum-qwen3").parent, tmp_path / "export")
-    (export / "generation_config.json").write_text('{"eos_token_id": [7, 9], "temperature": 0.6}')
+    (export / "generation_config.json").write_text('{"eos_token_id": ["7", 9.0], "temperature": 0.6}')
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "README.md"):
         (export / name).write_text("{}")
     report, config = packaged(export, tmp_path / "out")
@@ -79,6 +79,7 @@ def test_sizes_come_from_the_graph_and_tokens_from_the_configs(tmp_path):
     assert [decoder[key] for key in sizes] == [32, 80, 4, 2, 2]
     assert (model["vocab_size"], model["context_length"], model["type"]) == (128, 256, "decoder")
     assert (model["bos_token_id"], model["eos_token_id"], model["pad_token_id"]) == (1, [7, 9], 0)
+    assert {type(each) for each in model["eos_token_id"]} == {int}
     assert config["search"]["temperature"] == 0.6 and report.cache_bytes == 2 * 2 * 2 * 256 * 32 * 4
     assert {(layer.form.packed_qkv, layer.form.do_rotary) for layer in report.layers} == {(True, True)}
     copied = {path.name for path in export.iterdir()} - {"README.md"}
@@ -95,6 +96,13 @@ def test_the_provider_follows_the_target(target, provider, tmp_path):
     _, config = packaged(fixture("optimum-llama-fp16"), tmp_path, target=target)
     assert [list(entry) for entry in config["model"]["decoder"]["session_options"]["provider_options"]] == [[provider]]
     og.Config(str(tmp_path))  # raises on an unknown key
+
+
+def test_an_unreadable_config_is_named_as_the_cause(tmp_path):
+    export = shutil.copytree(fixture("optimum-llama").parent, tmp_path / "export")
+    (export / "config.json").write_text('{"eos_token_id": 2,}')
+    with pytest.raises(UsageError, match=r"config\.json is not readable JSON.*Pass --eos-token-id"):
+        packaged(export, tmp_path / "out")
 
 
 def test_a_builders_config_is_kept(tmp_path):
