@@ -38,7 +38,8 @@ class Refuse(Exception):
 
     def __init__(self, code: str, found: str, *, sees_padding: bool = False) -> None:
         super().__init__(found)
-        self.sees_padding = sees_padding  # the layer was seen to attend to padded tokens
+        # Whether the layer may read padded tokens even if the mask goes into its scores.
+        self.sees_padding = sees_padding or code == "layout"
         self.code = code
         self.found = found
 

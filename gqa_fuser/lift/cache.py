@@ -42,7 +42,8 @@ def read_cache(context: Context, scores: Product, mixing: Product, rows: Rows) -
     pasts, news = [past for past, _ in sources], [new for _, new in sources]
     length = scores.size(context, scores.kept)
     if length != context.past + context.roles.new or any((past is None) != (context.past == 0) for past in pasts):
-        raise Refuse("cache_update", "the keys and values are not the cache with the new tokens appended to it")
+        found = "the keys and values are not the cache with the new tokens appended to it"
+        raise Refuse("cache_update", found, sees_padding=True)
     known = [past for past in pasts if past]
     presents = _presents(context, known, (scores.node, mixing.node)) if known else _copies_of(context, news)
 

@@ -42,6 +42,9 @@ def lift_model(evaluator: Evaluator, progress: Callable[[int, int], None]) -> li
 def _without_leaks(facts: Facts, layers: list[Layer], hides: dict[Node, bool]) -> list[Layer]:
     padded = [layer.context for layer in layers if isinstance(layer, AttentionBlock) and layer.mask.padded]
     readers = readers_of_padding(facts, padded, hides) if padded else {}
+    # One branch of a merged decoder reads the cache that the other wrote.
+    for node in (node for node, hidden in hides.items() if not hidden and node.scope.owner):
+        readers |= {context: node for context in padded if context.scope is not node.scope}
     return [
         Refuse("padding_leak", f"the later node '{readers[layer.context].label}' reads padded tokens").at(layer.label)
         if isinstance(layer, AttentionBlock) and layer.context in readers

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,7 +78,7 @@ class Product:
     def left_rows(self, context: Context, step: Step, rows: Rows) -> Array:
         """Flat indices of the left operand, as [batch, heads, new, summed]."""
         array = _arrange(context.numbered(self.left, step), self.labels[0], self.rows + self.summed)
-        return rows.split(np.broadcast_to(array, (*self._row_shape(context, step), array.shape[-1])), step)
+        return rows.split(_spread(array, (*self._row_shape(context, step), array.shape[-1])), step)
 
     def result_rows(self, context: Context, step: Step, rows: Rows) -> Array:
         """Flat indices of the result, as [batch, heads, new, kept]."""
@@ -89,7 +90,7 @@ class Product:
         """The values of the right operand, as [batch, heads, summed, kept]."""
         array = _arrange(values, self.labels[1], self.rows + self.summed + self.kept)
         matrices = np.arange(np.prod(array.shape[:-2], dtype=int)).reshape(array.shape[:-2])
-        which_bhs = rows.split(np.broadcast_to(matrices, self._row_shape(context, step)), step, trailing=0)
+        which_bhs = rows.split(_spread(matrices, self._row_shape(context, step)), step, trailing=0)
         if (which_bhs != which_bhs[:, :, :1]).any():
             raise Unproven("the queries of one head read different keys or values")
         return np.asarray(array.reshape(-1, *array.shape[-2:])[which_bhs[:, :, 0]])
@@ -112,6 +113,13 @@ def _labels(context: Context, node: Node) -> tuple[tuple[Tensor, Tensor], tuple[
     if not set(first + second) <= set(string.ascii_letters) or [len(first), len(second)] != ranks:
         raise Unproven("the equation of Einsum does not fit its operands")
     return tensors, (first, second, result)
+
+
+def _spread(array: Array, shape: Sequence[int]) -> Array:
+    try:
+        return np.broadcast_to(array, shape)
+    except ValueError:
+        raise Unproven("the operands of a product fit each other only at some sizes") from None
 
 
 def _arrange(array: Array, labels: str, wanted: str) -> Array:

@@ -56,7 +56,7 @@ def is_attention(facts: Facts, softmax: Node) -> bool:
 def read_scores(context: Context, softmax: Node) -> Scores:
     rank = len(context.dims(softmax.output))
     if softmax.get("axis", -1 if context.facts.index.model.opset >= 13 else 1) not in (-1, rank - 1):
-        raise Refuse("score_function", "the Softmax is not over the last axis")
+        raise Refuse("score_function", "the Softmax is not over the last axis", sees_padding=True)
     chain, sinks, biased, tail = _before_softmax(context, softmax)
     product, *steps = chain
     scale, softcap, first_bias = 1.0, None, len(steps)

@@ -151,12 +151,12 @@ def _rebuild_sizes(inputs: dict[Scope, Inputs], rewritten: set[Scope], pasts: se
         for added in each.b.nodes:
             replaced.update(filter(None, map(scope.tensors.get, added.output)))
             wanted.update(filter(None, map(scope.lookup, added.input)))
-    staying = facts.index.used(also=wanted, replaced=replaced)
+    staying, changed = facts.index.used(also=wanted, replaced=replaced), pasts | replaced
 
     def holds_cache(tensor: Tensor) -> bool:
-        while tensor not in pasts and tensor.producer and tensor.producer.op in ("Cast", "Identity"):
+        while tensor not in changed and tensor.producer and tensor.producer.op in ("Cast", "Identity"):
             tensor = tensor.producer.required(0)
-        return tensor in pasts or tensor in replaced
+        return tensor in changed
 
     for scope, each in inputs.items():
         if not any(scope.path[: len(other.path)] == other.path for other in rewritten):
