@@ -37,6 +37,14 @@ class Tensor:
         return f"Tensor({self.name!r})"
 
     @property
+    def stored(self) -> TensorProto | None:
+        """The constant that it is, or is a copy of. Exporters store equal weights once, and alias them by Identity."""
+        tensor = self
+        while tensor.producer and tensor.producer.op == "Identity":
+            tensor = tensor.producer.required(0)
+        return None if tensor.is_input else tensor.constant
+
+    @property
     def is_virtual(self) -> bool:
         """Whether it exists only inside the expansion of a fused operator."""
         origin = self.producer and self.producer.origin

@@ -88,7 +88,7 @@ def _quantized(context: Context, scaling: Node) -> _Found | None:
 
 def _has_columns(context: Context, parameter: Parameter, width: int) -> bool:
     tensor, fact = parameter.tensor, context.facts[parameter.tensor]
-    if tensor.constant is None or tensor.is_input or not is_plain(fact.dtype):
+    if tensor.stored is None or not is_plain(fact.dtype):
         return False
     size = product(fact.dims)
     if parameter.axis == 0:

@@ -105,8 +105,9 @@ def _joined(inputs: Inputs, store: Store, parts: Sequence[tuple[Parameter, int, 
     def compute() -> Array:
         result, done = None, 0
         for parameter, whole, columns in parts:
-            assert parameter.tensor.constant is not None
-            array = weights.array(parameter.tensor.constant)
+            stored = parameter.tensor.stored
+            assert stored is not None
+            array = weights.array(stored)
             if first.axis == 0:
                 by_channel = array.reshape(whole, -1)
             else:

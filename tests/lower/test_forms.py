@@ -76,6 +76,14 @@ def test_biased_and_quantized_projections_are_packed(name, product, tmp_path):
     assert all(node.input[1] == "" for node in gqa_nodes(model))
 
 
+def test_a_bias_that_is_an_alias_of_another_is_packed():
+    model = onnx.load(fixture("optimum-phi"))
+    value = next(tensor for tensor in model.graph.initializer if tensor.name.endswith("0.self_attn.v_proj.bias"))
+    model.graph.node.append(onnx.helper.make_node("Identity", [value.name.replace("v_proj", "k_proj")], [value.name]))
+    model.graph.initializer.remove(value)
+    assert all(layer.form.packed_qkv for layer in gqa_fuser.fuse(model).report.layers)
+
+
 def test_projections_that_are_quantized_differently_stay_apart():
     model = onnx.load(fixture("optimum-llama-q4"))
     key = next(node for node in model.graph.node if "layers.0" in node.name and "k_proj" in node.name)
