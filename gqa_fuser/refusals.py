@@ -39,7 +39,7 @@ class Refuse(Exception):
     def __init__(self, code: str, found: str, *, sees_padding: bool = False) -> None:
         super().__init__(found)
         # Whether the layer may read padded tokens even if the mask goes into its scores.
-        self.sees_padding = sees_padding or code == "layout"
+        self.sees_padding = sees_padding or code in ("layout", "not_causal")
         self.code = code
         self.found = found
 

@@ -40,8 +40,9 @@ NAMES = [
 FORMS = [gqa_fuser.Options(), gqa_fuser.Options(), gqa_fuser.Options(padding="right")]
 LANDMARKS = ("Softmax", "Attention", "RotaryEmbedding", "Cos", "Sin", "Neg", "Trilu", "Where", "Range", "And")
 # Edits that only padded batches show, or that stress the rewrite: a scrambling Transpose, a Softmax over another axis,
-# a cache in the wrong order, an unmasked branch, a mask that reads the present's shape, operands that seldom fit.
-HARD = [105, 238, 397, 544, 797, 426, 289, 877, 367]
+# a cache in the wrong order, an unmasked branch, a mask that reads the present's shape, operands that seldom fit,
+# a token that sees nothing, keys that are themselves an output.
+HARD = [105, 238, 397, 544, 797, 426, 289, 877, 367, 1087, 1224, 1262]
 SEEDS = [*range(57), *HARD]
 if "GQA_FUSER_MUTATIONS" in os.environ:
     SEEDS = range(*map(int, os.environ["GQA_FUSER_MUTATIONS"].split(":")))

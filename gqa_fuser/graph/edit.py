@@ -31,6 +31,11 @@ def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights
     return model
 
 
+def displaced(name: str) -> str:
+    """What a tensor's old value is called once a new node has taken it over."""
+    return f"{name}/replaced"
+
+
 def _reads(node: NodeProto) -> set[str]:
     names = set(node.input)
     for graph in graphs_in([node]):
@@ -101,7 +106,7 @@ class _Splice:
             return node.proto
         proto = NodeProto()
         proto.CopyFrom(node.proto)
-        proto.output[:] = [f"{name}/replaced" if name in taken else name for name in proto.output]
+        proto.output[:] = [displaced(name) if name in taken else name for name in proto.output]
         for attribute in proto.attribute:
             body = node.bodies.get(attribute.name)
             if body and any(scope in self._additions for scope in body.walk()):

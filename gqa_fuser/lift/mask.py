@@ -70,13 +70,13 @@ class _MaskProbe:
         if not seen:
             return Refuse("layout", "the mask cannot be computed at any of the sizes that were tried")
         padded = context.roles.mask in set().union(*(context.facts.reads(t) for t in self.cut.fed if t.is_input))
-        single, leaks = False, not all(_hides_padding(step, bias) for step, bias in seen)
+        single = False
         if not all(_is_causal(step, bias, padded) for step, bias in seen):
             # The cached branch of a merged decoder may have been traced for one token, with no causal mask at all.
             single = context.scope.owner is not None and context.past != 0
             seen = [(step, bias) for step, bias in seen if step.new == 1]
             if not (single and seen):
-                return Refuse("not_causal", "a token can attend to later tokens, or to none", sees_padding=leaks)
+                return Refuse("not_causal", "a token can attend to later tokens, or to none")
         try:
             return self._plain(Mask(padded, single_token=single), seen)
         except Unproven as error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gqa_fuser.block import AttentionBlock, Parameter, Projection
+from gqa_fuser.graph.edit import displaced
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.lower.inputs import Inputs
 from gqa_fuser.lower.plan import Plan
@@ -63,7 +64,9 @@ def build_operands(inputs: Inputs, store: Store, plan: Plan) -> Operands:
     if packed:
         query, key, value = b.split(packed, widths)
         return Operands(query, key, value, packed)
-    return Operands(*(selected(inputs, operand, block.dtype) for operand in operands))
+    # Without a past, an operand can itself be a present, which the operator is about to take over.
+    names = {cache.present: displaced(cache.present.name) for cache in block.caches if cache.present}
+    return Operands(*(selected(inputs, each, block.dtype, names.get(each.tensor, "")) for each in operands))
 
 
 def _as_tokens(inputs: Inputs, block: AttentionBlock, name: str, width: int) -> str:

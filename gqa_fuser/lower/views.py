@@ -46,8 +46,8 @@ def as_tokens(inputs: Inputs, tensor: Tensor, layout: Layout, name: str = "") ->
     return b.op("Reshape", name, [0, 0, layout.width])
 
 
-def selected(inputs: Inputs, selection: Selection, dtype: int) -> str:
-    whole = as_tokens(inputs, selection.tensor, selection.layout)
+def selected(inputs: Inputs, selection: Selection, dtype: int, name: str = "") -> str:
+    whole = as_tokens(inputs, selection.tensor, selection.layout, name)
     part = take(inputs.b, whole, selection.columns, selection.layout.width)
     return converted(inputs, part, inputs.facts[selection.tensor].dtype, dtype)
 
