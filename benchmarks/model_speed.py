@@ -5,7 +5,6 @@ Usage: model_speed.py [PLOT.png]
 
 from __future__ import annotations
 
-import statistics
 import sys
 import tempfile
 from dataclasses import replace
@@ -19,6 +18,7 @@ FORMS = {
     "right, last token": ["--padding", "right", "--last-token-logits"],
 }
 CONTEXTS, PROMPT, LONG_PROMPT = (128, 2048, 4096, 8000), 1024, 4096
+REPEATS = 5
 ONE_PROMPT = f"""
 import sys, time, numpy, onnxruntime
 sys.path.append({str(Path(__file__).parents[1] / "tests")!r})
@@ -34,8 +34,8 @@ if sys.argv[2:]:
 
 def costs(models: dict[str, Path]) -> None:
     program = [sys.executable, "-c", ONE_PROMPT]
-    rounds = [[float(quietly(*program, path)) for path in models.values()] for _ in range(3)]
-    seconds = [f"{statistics.median(samples):.2f}" for samples in zip(*rounds, strict=True)]
+    rounds = [[float(quietly(*program, path)) for path in models.values()] for _ in range(REPEATS)]
+    seconds = [f"{min(samples):.2f}" for samples in zip(*rounds, strict=True)]
     peaks = [f"{measured(*program, path, LONG_PROMPT)[1]:,.0f}" for path in models.values()]
     print_table(
         ["", *models], [["Session creation, s", *seconds], [f"Peak memory at {LONG_PROMPT:,} tokens, MB", *peaks]]
@@ -47,9 +47,13 @@ def speeds(models: dict[str, Path], plot_file: Path | None) -> None:
     from gqa_fuser import plot
 
     paths, names = list(models.values()), {str(path): name for name, path in models.items()}
-    report = gqa_fuser.bench(paths, contexts=CONTEXTS, prompts=(), rounds=41)
-    prompts = gqa_fuser.bench(paths, contexts=(), prompts=[PROMPT], rounds=31)
-    timings = [replace(timing, model=names[timing.model]) for timing in report.timings + prompts.timings]
+    # Where a session and its cache land in memory moves a long decode by a tenth, so all of it is repeated.
+    runs = []
+    for _ in range(REPEATS):
+        report = gqa_fuser.bench(paths, contexts=CONTEXTS, prompts=(), rounds=11)
+        runs.append(report.timings + gqa_fuser.bench(paths, contexts=(), prompts=[PROMPT], rounds=5).timings)
+    middles = [sorted(each, key=lambda timing: timing.median_ms or 0)[REPEATS // 2] for each in zip(*runs, strict=True)]
+    timings = [replace(timing, model=names[timing.model]) for timing in middles]
     # The export cannot share a buffer. For the others the shared one comes later, and wins.
     best = {(timing.past, timing.model): timing.median_ms or float("nan") for timing in timings}
     rows = [
