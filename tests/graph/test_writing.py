@@ -101,7 +101,7 @@ from gqa_fuser.integrations import folder
 
 new, old, trials, name, number = *map(Path, sys.argv[1:5]), int(sys.argv[5])
 model, events = read.load(new), ("open", "os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir", "ctypes.dlsym")
-signal.signal(signal.SIGTERM, signal.default_int_handler)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 for trial in range(1000):
     out = shutil.copytree(old, trials / str(trial) / "out")
     destination = folder.plain(model, out / name, Config.beside(model.path))
@@ -143,6 +143,7 @@ def test_a_signal_at_any_step_leaves_the_whole_old_output_or_the_whole_new_one(n
 def test_ctrl_c_ends_the_command_with_one_line(tmp_path):
     code = (
         "import os, signal, sys, gqa_fuser.cli\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job starts with it ignored
         "sys.addaudithook(lambda event, a: event == 'open' and '.gqa-fuser-' in str(a[0]) and 'w' in (a[1] or '')"
         " and os.kill(os.getpid(), signal.SIGINT))\n"
         "gqa_fuser.cli.main()"
