@@ -64,9 +64,8 @@ def _mixes_tokens(facts: Facts, node: Node) -> bool:
         old, new = (_memory_order(facts, tensor) for tensor in (data[0], node.output))
         return bool(old and new and old != new)
     rank = len(facts[node.output].shape or ()) or 1
-    if node.op == "Slice" and node.input(3) and node.input(4):
-        axes, steps = (facts[node.required(i)].values or () for i in (3, 4))
-        return any(step != 1 and axis % rank in before for axis, step in zip(axes, steps, strict=False))
+    if node.op == "Slice":
+        return any(step != 1 and axis % rank in before for axis, _, _, step in facts.slices(node))
     if node.op in ("CumSum", "Softmax"):
         axis = facts.scalar(node.required(1)) if node.op == "CumSum" else node.get("axis", -1)
         return axis is not None and int(axis) % rank in before

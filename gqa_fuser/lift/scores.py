@@ -15,7 +15,6 @@ from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.product import Rows
 from gqa_fuser.probe.facts import Facts
 from gqa_fuser.probe.ops import MS, PRODUCTS, RESHAPES
-from gqa_fuser.probe.shapes import Call, slice_ranges
 from gqa_fuser.probe.size import at_least
 from gqa_fuser.refusals import Refuse
 
@@ -184,8 +183,8 @@ def _drops_last_column(context: Context, node: Node) -> bool:
     before = context.dims(node.required(0))
     if not context.moves(node) or context.dims(node.output) != (*before[:-1], before[-1] - 1):
         return False
-    call = Call(node, [context.facts[tensor] if tensor else None for tensor in node.inputs], False, set())
-    return all(start == 0 and at_least(step, 1) for _, start, _, step in slice_ranges(call))
+    slices = context.facts.slices(node)
+    return bool(slices) and all(start == 0 and at_least(step, 1) for _, start, _, step in slices)
 
 
 def read_sinks(context: Context, sinks: Tensor, rows: Rows) -> tuple[float, ...]:

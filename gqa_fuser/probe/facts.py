@@ -15,7 +15,7 @@ from gqa_fuser.marks import NO_PAST, is_marked
 from gqa_fuser.probe.fact import FLOATS, Fact, tracks_values
 from gqa_fuser.probe.ops import ATTENTION
 from gqa_fuser.probe.roles import PAST, Roles, find_roles
-from gqa_fuser.probe.shapes import RULES, Call
+from gqa_fuser.probe.shapes import RULES, Call, slice_ranges
 from gqa_fuser.probe.size import Expr, Size, substitute, symbols, within
 from gqa_fuser.probe.values import values_of
 
@@ -79,6 +79,13 @@ class Facts:
         """The value of a constant with one element."""
         fact = self[tensor]
         return float(fact.items[0]) if fact.is_static and len(fact.items) == 1 else None
+
+    def slices(self, node: Node) -> list[tuple[int, Any, Any, Any]]:
+        """Axis, start, end and step of each axis that a Slice cuts. Empty if they are not known."""
+        try:
+            return slice_ranges(Call(node, [self[tensor] if tensor else None for tensor in node.inputs], False, set()))
+        except _CANNOT_TELL:
+            return []
 
     def filling(self, node: Node) -> float:
         """The value that a ConstantOfShape node repeats."""

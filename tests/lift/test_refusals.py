@@ -52,14 +52,15 @@ def softmax_over_heads(model):
 
 
 def followed_by(*steps):
-    """More nodes after the logits. Each step is an operator, its constant inputs and its attributes."""
+    """More nodes after the logits. Each step is an operator, its constant inputs (or None) and its attributes."""
 
     def change(model):
         name = next(node for node in model.graph.node if node.output[0] == "logits").input[0]
         for number, (kind, constants, attributes) in enumerate(steps):
-            tensors = [numpy_helper.from_array(np.array(c), f"step{number}_{i}") for i, c in enumerate(constants)]
+            names = [f"step{number}_{i}" if c else "" for i, c in enumerate(constants)]
+            tensors = [numpy_helper.from_array(np.array(c), n) for n, c in zip(names, constants, strict=True) if n]
             model.graph.initializer.extend(tensors)
-            inputs = [name, *([tensor.name for tensor in tensors] or [name] * (kind == "Einsum"))]
+            inputs = [name, *(names or [name] * (kind == "Einsum"))]
             model.graph.node.append(helper.make_node(kind, inputs, [name := f"step{number}"], name, **attributes))
         model.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
         return model
@@ -168,6 +169,7 @@ NEAR_MISSES = [
     ("padding_leak", followed_by(("ReduceMean", [], {"axes": [1]}))),
     ("padding_leak", followed_by(("Einsum", [], {"equation": "bsi,bsj->bij"}))),
     ("padding_leak", followed_by(("Slice", [[-1], [-(2**62)], [1], [-1]], {}))),
+    ("padding_leak", followed_by(("Slice", [[0, -1], [2**62, -(2**62)], None, [1, -1]], {}))),
     ("in_loop", edited(None, in_a_loop)),
     ("precision", twisted("half_scores")),
     ("precision", edited(None, in_double)),
