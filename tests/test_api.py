@@ -10,7 +10,7 @@ import sys
 
 import onnx
 import pytest
-from support import ROOT, command, fixture, gqa_nodes
+from support import ROOT, command, fixture, gqa_nodes, run
 
 import gqa_fuser
 
@@ -119,10 +119,7 @@ def test_version():
 
 
 def imported_by(code):
-    done = subprocess.run(
-        [sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)"], capture_output=True, check=True
-    )
-    return set(done.stdout.decode().split())
+    return set(run(sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)").split())
 
 
 def test_help_loads_nothing_heavy_and_fusing_loads_no_consumer():

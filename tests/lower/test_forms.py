@@ -36,9 +36,7 @@ def projections(model, node):
 
 
 def run(path, steps):
-    decoder = Decoder(open_session(path))
-    decoder.reset(len(steps[0].tokens))
-    return [decoder.run(step) for step in steps]
+    return Decoder(open_session(path)).play(steps)
 
 
 @pytest.mark.parametrize(
@@ -244,11 +242,8 @@ def test_last_token_logits_are_each_rows_last_unpadded_token(name, tmp_path):
     _, model, path = fused(name, tmp_path, last_token_logits=True)
     assert model.graph.output[0].type.tensor_type.shape.dim[1].dim_value == 1
     steps = script(np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]]), [1])
-    decoders = [Decoder(open_session(each), 16) for each in (fixture(name), path)]
-    for decoder in decoders:
-        decoder.reset(2)
-    for step, last in zip(steps, ([4, 1], [0, 0]), strict=True):
-        whole, only = (decoder.run(step) for decoder in decoders)
+    before, after = (Decoder(open_session(each), 16).play(steps) for each in (fixture(name), path))
+    for whole, only, last in zip(before, after, ([4, 1], [0, 0]), strict=True):
         np.testing.assert_allclose(only, whole[[0, 1], last][:, None], atol=2e-4)
     assert gqa_fuser.verify(fixture(name), path).ok
 

@@ -30,9 +30,7 @@ def test_padding_any_repairs_a_builder_model_for_left_padding(tmp_path):
     steps = script(np.array([[1] * 9, [0] * 4 + [1] * 5]), [1, 1])
 
     def last_logits(path, steps):
-        decoder = Decoder(open_session(path), 16)
-        decoder.reset(len(steps[0].tokens))
-        return [decoder.run(step)[-1, -1] for step in steps]
+        return [logits[-1, -1] for logits in Decoder(open_session(path), 16).play(steps)]
 
     cuts = [slice(4, None), slice(None), slice(None)]
     row = [type(s)(s.tokens[1:, cut], s.mask[1:, 4:], s.positions[1:, cut]) for s, cut in zip(steps, cuts, strict=True)]

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from support.decoder import Decoder, Step, open_session, script
+from support.judge import unpadded_logits
 
 # Few sizes, since a software adapter compiles shaders for each, and under 32 new tokens, where it is right.
 # Every generation outgrows the fixtures' window of 8.
@@ -26,9 +27,7 @@ SCENARIOS = {
 def logits(session, steps):
     """Those of every unpadded token, one row each."""
     model = Decoder(session, head_dim=16)  # the model builder leaves it open
-    model.reset(len(steps[0].tokens))
-    steps = steps if model.pasts else steps[:1]
-    return np.concatenate([model.run(s)[s.mask[:, -s.tokens.shape[1] :] == 1] for s in steps]).astype(np.float64)
+    return unpadded_logits(model, steps if model.pasts else steps[:1])
 
 
 def outcome(original, session, steps, tolerance=5e-4):
