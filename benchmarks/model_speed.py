@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from common import FUSER, exported, measured, print_table, quietly
+from common import FUSER, ROOT, exported, measured, print_table, quietly
 
 FORMS = {
     "default": [],
@@ -21,7 +21,7 @@ CONTEXTS, PROMPT, LONG_PROMPT = (128, 2048, 4096, 8000), 1024, 4096
 REPEATS = 5
 ONE_PROMPT = f"""
 import sys, time, numpy, onnxruntime
-sys.path.append({str(Path(__file__).parents[1] / "tests")!r})
+sys.path.append({str(ROOT / "tests")!r})
 from support.decoder import Decoder, script
 start = time.perf_counter()
 decoder = Decoder(onnxruntime.InferenceSession(sys.argv[1]), 64)
