@@ -1,0 +1,61 @@
+"""Every later version reads, verifies and retargets the models that a release fused."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from support import FIXTURES, fixture, having, verdicts
+
+import gqa_fuser
+from gqa_fuser import Options
+
+
+@dataclass(frozen=True)
+class Released:
+    path: Path
+    original: str
+    options: dict
+    report: dict
+
+
+RELEASED = {
+    f"{listing.parent.name}-{name}": Released(listing.with_name(f"{name}.onnx"), **entry)
+    for listing in FIXTURES.glob("released/*/models.json")
+    for name, entry in json.loads(listing.read_text()).items()
+}
+each_model = pytest.mark.parametrize("model", RELEASED.values(), ids=RELEASED)
+
+
+@each_model
+def test_it_is_read_as_it_was_written(model):
+    options = model.options | {"max_positions": model.report["max_positions"]}
+    report = gqa_fuser.inspect(model.path, Options(**options)).to_dict()
+    assert report["ok"] and report["restrictions"] == model.report["restrictions"]
+    for layer, written in zip(report["layers"], model.report["layers"], strict=True):
+        assert (layer["status"], layer["form"]) == ("kept", written["form"])
+        assert layer["attention"] == pytest.approx(written["attention"])
+
+
+@each_model
+def test_it_is_verified(model):
+    report = gqa_fuser.verify(fixture(model.original), model.path)
+    # A window for 1.23 is one key short in the installed release, and verify has to see that.
+    assert report.ok == (model.report["newest_onnxruntime"] is None)
+    assert "failed" not in {scenario.status for scenario in report.scenarios}
+
+
+@each_model
+@pytest.mark.parametrize("padding", ["any", "right"])
+def test_it_is_retargeted(model, padding, tmp_path):
+    options = Options(padding=padding, packed_qkv=False)
+    report = gqa_fuser.fuse(model.path, path := tmp_path / "again.onnx", options).report
+    assert report.ok and {layer.status for layer in report.layers} == {"fused"}
+    if model.options.get("last_token_logits"):  # the judge needs every token's logits
+        assert gqa_fuser.verify(fixture(model.original), path).ok
+        return
+    found = verdicts(model.original, path)
+    if model.options.get("guard") is False:  # it has lost position_ids for good
+        del found["restarted-positions"]
+    assert {"single", "long", "batch", "shared-buffer"} <= having("ok", found) and not having("WRONG", found)
+    assert found["left-padded"] == "ok" or padding == "right"
