@@ -44,7 +44,7 @@ def costs(models: dict[str, Path]) -> None:
 
 def speeds(models: dict[str, Path], plot_file: Path | None) -> None:
     import gqa_fuser
-    from gqa_fuser import plot
+    from gqa_fuser.cli import plot
 
     paths, names = list(models.values()), {str(path): name for name, path in models.items()}
     # Where a session and its cache land in memory moves a long decode by a tenth, so all of it is repeated.

@@ -8,10 +8,18 @@ from typing import TYPE_CHECKING
 
 from gqa_fuser._version import __version__
 from gqa_fuser.errors import GqaFuserError, InputError, OutputError, UsageError, VerificationError
-from gqa_fuser.lower.targets import targets
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.refusals import Refusal
-from gqa_fuser.report import BenchReport, DimsReport, FuseReport, InspectReport, Layer, TargetsReport, VerifyReport
+from gqa_fuser.ort.targets import targets
+from gqa_fuser.report import (
+    BenchReport,
+    DimsReport,
+    FuseReport,
+    InspectReport,
+    Layer,
+    Refusal,
+    TargetsReport,
+    VerifyReport,
+)
 
 __all__ = [
     "BenchReport",

@@ -12,29 +12,31 @@ from typing import Generic, TypeVar
 
 import onnx
 
-from gqa_fuser import metadata, runtime
-from gqa_fuser.analysis import Analysis, analyse, count_nodes, quantizes_activations
-from gqa_fuser.config import Config
-from gqa_fuser.dimensions.check import repair
 from gqa_fuser.errors import InputError, UsageError, VerificationError
-from gqa_fuser.graph import write
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.files import write
+from gqa_fuser.files.config import Config
+from gqa_fuser.files.read import Model, Source, load
+from gqa_fuser.files.validate import validate
 from gqa_fuser.graph.index import Index
-from gqa_fuser.graph.read import Model, Source, load
-from gqa_fuser.graph.validate import validate
-from gqa_fuser.integrations import folder, genai, transformers_js
-from gqa_fuser.integrations.package import Job, Package
-from gqa_fuser.lift.head import find_heads
-from gqa_fuser.lower.emit import emit
-from gqa_fuser.lower.last_token import keep_last_token
-from gqa_fuser.lower.restrictions import restrictions
-from gqa_fuser.lower.settings import Settings, resolve
+from gqa_fuser.layouts import genai, transformers_js
+from gqa_fuser.layouts import plain as folder
+from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.options import Options, Progress
+from gqa_fuser.ort import record as metadata
+from gqa_fuser.ort import session
+from gqa_fuser.ort.releases import parse_version, show
+from gqa_fuser.passes.attention.analysis import Analysis, analyse, count_nodes, quantizes_activations
+from gqa_fuser.passes.attention.check import LayerVerifier
+from gqa_fuser.passes.attention.lower.emit import emit
+from gqa_fuser.passes.attention.restrictions import restrictions
+from gqa_fuser.passes.attention.settings import Settings, resolve
+from gqa_fuser.passes.dimensions.check import repair
+from gqa_fuser.passes.last_token.check import verify_heads
+from gqa_fuser.passes.last_token.find import find_heads
+from gqa_fuser.passes.last_token.rewrite import keep_last_token
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.probe.facts import Facts
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport
-from gqa_fuser.verification.head import verify_heads
-from gqa_fuser.verification.layers import LayerVerifier
-from gqa_fuser.versions import parse_version, show
 
 PathLike = str | os.PathLike[str]
 R = TypeVar("R", FuseReport, DimsReport)
@@ -140,7 +142,7 @@ def _rewrite(
 def _with_last_token(fused: Facts, verify: bool) -> Index:
     if (fused[fused.index.main.outputs[0]].shape or ())[1:2] == (1,):
         return fused.index
-    heads = find_heads(fused, fused.roles.new)
+    heads = find_heads(fused, fused.signature.new)
     if not heads:
         raise UsageError(
             "--last-token-logits found no linear layer that computes the first output from each token alone. "
@@ -157,18 +159,18 @@ def _verified(
 ) -> FuseReport:
     rewritten = {index: plan for index, plan in analysis.plans.items() if not plan.is_kept}
     needed = settings.kernel.target.features["query_seqlens"].since
-    if needed and parse_version(needed) > runtime.INSTALLED and any(p.form.query_seqlens for p in rewritten.values()):
+    if needed and parse_version(needed) > session.INSTALLED and any(p.form.query_seqlens for p in rewritten.values()):
         raise UsageError(
-            f"The installed onnxruntime {show(runtime.INSTALLED)} cannot run a form for {needed}, so it cannot be "
+            f"The installed onnxruntime {show(session.INSTALLED)} cannot run a form for {needed}, so it cannot be "
             "verified. Upgrade onnxruntime, or leave --ort-version out."
         )
     verifier, layers = LayerVerifier(analysis.evaluator, fused), list(report.layers)
     for done, (index, plan) in enumerate(rewritten.items()):
         tick("Verifying", done, len(rewritten))
-        limits = restrictions(plan, analysis.evaluator.facts.roles, settings.kernel)
+        limits = restrictions(plan, analysis.evaluator.facts.signature, settings.kernel)
         layers[index] = replace(layers[index], error=verifier.verify(plan, limits, report.shared_buffer))
     errors = [layer.error for layer in layers if layer.error is not None]
-    how = ", ".join([f"on the CPU provider of onnxruntime {show(runtime.INSTALLED)}", *verifier.remarks])
+    how = ", ".join([f"on the CPU provider of onnxruntime {show(session.INSTALLED)}", *verifier.remarks])
     return replace(
         report, layers=tuple(layers), max_error=max(errors, default=None), verification=how if errors else None
     )

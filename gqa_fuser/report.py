@@ -7,8 +7,6 @@ import json
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from gqa_fuser.refusals import Refusal
-
 SCHEMA_VERSION = 1
 
 
@@ -56,6 +54,16 @@ class Form:
     qk_norm: bool  # the operator applies the RMS norm of Q and K
     query_seqlens: bool
     guard: bool
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a layer was left alone, and what to try."""
+
+    code: str
+    node: str
+    found: str
+    advice: str
 
 
 @dataclass(frozen=True)

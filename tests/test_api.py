@@ -1,6 +1,5 @@
 """The public API and the commands: their results, their JSON and their exit codes."""
 
-import ast
 import contextlib
 import json
 import os
@@ -10,7 +9,7 @@ import sys
 
 import onnx
 import pytest
-from support import ROOT, command, fixture, gqa_nodes, run
+from support import command, fixture, gqa_nodes, run
 
 import gqa_fuser
 
@@ -126,20 +125,3 @@ def test_help_loads_nothing_heavy_and_fusing_loads_no_consumer():
     assert not imported_by("import gqa_fuser.cli") & {"numpy", "onnx", "onnxruntime", "sympy"}
     loaded = imported_by(f"import gqa_fuser; gqa_fuser.fuse({str(LLAMA)!r})")
     assert "onnx" in loaded and not loaded & {"torch", "transformers", "optimum", "olive", "onnxruntime_genai"}
-
-
-def test_imports_point_one_way():
-    forbidden = {
-        "graph": {"probe", "lift", "lower", "dimensions", "verification", "integrations", "sympy"},
-        "probe": {"lift", "lower", "dimensions", "verification", "integrations", "sympy", "onnx_graphsurgeon"},
-        "lift": {"lower", "dimensions", "verification", "integrations", "sympy", "onnx_graphsurgeon"},
-        "lower": {"lift", "dimensions", "verification", "integrations", "sympy", "onnx_graphsurgeon"},
-        "dimensions": {"lift", "lower", "verification", "integrations"},
-        "verification": {"integrations", "sympy"},
-    }
-    for package, others in forbidden.items():
-        for path in (ROOT / "gqa_fuser" / package).glob("*.py"):
-            nodes = list(ast.walk(ast.parse(path.read_text())))
-            modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-            modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-            assert not {module.removeprefix("gqa_fuser.").split(".")[0] for module in modules} & others, path

@@ -9,9 +9,10 @@ import typer.main
 from support import FIXTURES, ROOT, command
 
 import gqa_fuser
-from gqa_fuser import cli, render
-from gqa_fuser.lower import restrictions
-from gqa_fuser.refusals import ADVICE
+from gqa_fuser import cli
+from gqa_fuser.cli import text as render
+from gqa_fuser.graph.refusal import ADVICE
+from gqa_fuser.passes.attention import restrictions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -1,1 +1,1 @@
-"""Reading, indexing, editing and writing models. Weights stay on disk throughout."""
+"""Index, build and edit graphs."""

@@ -19,7 +19,7 @@ from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
 
 # A tensor's name, a tensor of the model, an omitted input, or a constant (int64, unless it is an array).
-Operand = str | Tensor | None | int | Sequence[int] | Array
+Argument = str | Tensor | None | int | Sequence[int] | Array
 
 OLDEST_OPSET = 11
 _AXES_INPUT_SINCE = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMax": 18, "ReduceMin": 18}
@@ -38,7 +38,7 @@ class Builder:
     def name(self, stem: str) -> str:
         return unique(f"{self._prefix}/{stem}", self._taken)
 
-    def op(self, op: str, *inputs: Operand, **attributes: Any) -> str:
+    def op(self, op: str, *inputs: Argument, **attributes: Any) -> str:
         """Add a node with one output, and return that output's name."""
         names = [self.operand(each) for each in inputs]
         key = (op, *names, repr(attributes))
@@ -48,7 +48,7 @@ class Builder:
         return self._made[key]
 
     def node(
-        self, op: str, inputs: Sequence[Operand], outputs: Sequence[str], name: str = "", **attributes: Any
+        self, op: str, inputs: Sequence[Argument], outputs: Sequence[str], name: str = "", **attributes: Any
     ) -> NodeProto:
         """Add a node with the given outputs."""
         domain, _, op_type = op.rpartition(".")
@@ -66,7 +66,7 @@ class Builder:
         self.nodes.append(OnnxExporter.export_node(node))
         return self.nodes[-1]
 
-    def operand(self, operand: Operand) -> str:
+    def operand(self, operand: Argument) -> str:
         if isinstance(operand, Tensor):
             return operand.name
         if operand is None or isinstance(operand, str):
@@ -81,16 +81,16 @@ class Builder:
     def number(self, value: float, dtype: int) -> str:
         return self.operand(np.array(value, numpy_type(dtype)))
 
-    def along(self, op: str, data: Operand, axes: Sequence[int], **attributes: Any) -> str:
+    def along(self, op: str, data: Argument, axes: Sequence[int], **attributes: Any) -> str:
         """An operator whose axes are an attribute or an input, depending on the operator set."""
         if self.opset >= _AXES_INPUT_SINCE[op]:
             return self.op(op, data, axes, **attributes)
         return self.op(op, data, axes=list(axes), **attributes)
 
-    def slice(self, data: Operand, start: int, end: int, axis: int = -1, step: int = 1) -> str:
+    def slice(self, data: Argument, start: int, end: int, axis: int = -1, step: int = 1) -> str:
         return self.op("Slice", data, [start], [end], [axis], None if step == 1 else [step])
 
-    def split(self, data: Operand, sizes: Sequence[int], outputs: Sequence[str] = ()) -> list[str]:
+    def split(self, data: Argument, sizes: Sequence[int], outputs: Sequence[str] = ()) -> list[str]:
         """Split along the last axis."""
         names = list(outputs) or [self.name("Split") for _ in sizes]
         if self.opset >= 13:

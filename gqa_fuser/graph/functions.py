@@ -9,8 +9,8 @@ import onnx
 from onnx import NodeProto, helper, inliner
 
 from gqa_fuser.errors import InputError
+from gqa_fuser.graph.limits import MAX_DEPTH
 from gqa_fuser.graph.weights import graphs_in
-from gqa_fuser.limits import MAX_DEPTH
 
 _Key = tuple[str, str, str]
 

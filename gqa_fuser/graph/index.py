@@ -15,8 +15,8 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph.functions import Functions
+from gqa_fuser.graph.limits import MAX_DEPTH, MAX_NODES
 from gqa_fuser.graph.model import Model
-from gqa_fuser.limits import MAX_DEPTH, MAX_NODES
 
 GUARD = "gqa-fuser guard"  # starts the name of a Reshape that passes its input through, or raises
 

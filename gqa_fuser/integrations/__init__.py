@@ -1,1 +1,1 @@
-"""Folder layouts and passes for the tools that consume a fused model."""
+"""Passes for other tools' pipelines."""

@@ -19,7 +19,8 @@ from olive.passes import Pass
 from olive.passes.pass_config import PassConfigParam
 
 import gqa_fuser
-from gqa_fuser import GqaFuserError, Options, UsageError, render
+from gqa_fuser import GqaFuserError, Options, UsageError
+from gqa_fuser.cli import text
 
 __all__ = ["GqaFuser", "package_config"]
 
@@ -73,7 +74,7 @@ class GqaFuser(Pass):  # type: ignore[misc]
         given["target"] = config.target or _target(self.accelerator_spec)
         folder = Path(output_model_path.removesuffix(".onnx"))
         report = gqa_fuser.fuse(model.model_path, folder, Options(**given), force=True).report
-        summary = "\n".join(render.fuse_lines(report))
+        summary = "\n".join(text.fuse_lines(report))
         if report.hazards or not (report.ok or config.allow_unfused):
             raise GqaFuserError(summary + "\nSet allow_unfused to go on without those layers." * (not report.hazards))
         _logger.log(logging.INFO if report.ok and not report.warnings else logging.WARNING, "%s", summary)

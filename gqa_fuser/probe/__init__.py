@@ -1,1 +1,1 @@
-"""What a graph computes: input roles, symbolic shapes, and evaluation of subgraphs."""
+"""Running cuts of a graph, and the audit of what no run can show."""

@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.facts.shapes import ENDLESS
+from gqa_fuser.facts.size import Expr, Size, is_polynomial, terms
+from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import COMPARISONS, LOGIC, LOOKUPS, MOVES, PRODUCTS
+from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.cut import Cut
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.probe.fact import FLOATS, INTEGERS
-from gqa_fuser.probe.ops import COMPARISONS, LOGIC, LOOKUPS, MOVES, PRODUCTS
-from gqa_fuser.probe.shapes import ENDLESS
-from gqa_fuser.probe.size import Expr, Size, is_polynomial, terms
 
 SMALL = 3  # the ordinary probes lie on both sides of any threshold up to here
 
@@ -30,21 +31,17 @@ _ON_FLAGS = _ARITHMETIC | COMPARISONS | LOGIC | {"Div", "Where", "Min", "Max", "
 _SMOOTH = _ARITHMETIC | MOVES | LOOKUPS | PRODUCTS | {"Div", "Pow", "Reciprocal", "Cos", "Sin", "Range", "CumSum"}
 
 
-class Unproven(Exception):
-    """The cut may do something else at a size or position that no probe visits."""
-
-
 def require_uniform(cut: Cut) -> None:
     """The cut moves its data in the same way at every size."""
     for tensor in cut.names:
-        fact = cut.fact(tensor)
-        if cut.facts.is_data(tensor) and (fact.shape is None or not all(map(is_polynomial, fact.shape))):
-            raise Unproven(f"the shape of '{tensor.name}' has a bound or is not known")
+        info = cut.info(tensor)
+        if cut.facts.is_data(tensor) and (info.shape is None or not all(map(is_polynomial, info.shape))):
+            raise Refuse(Code.LAYOUT, f"the shape of '{tensor.name}' has a bound or is not known")
 
 
 def landmarks(cut: Cut) -> set[int]:
     """Every number in the cut at which its behaviour could change."""
-    found = {abs(v) for tensor in (*cut.fixed, *cut.fed) for v in _numbers(cut.fact(tensor).values or ())}
+    found = {abs(v) for tensor in (*cut.fixed, *cut.fed) for v in _numbers(cut.info(tensor).values or ())}
     return {number for number in found if SMALL < number < ENDLESS}
 
 
@@ -59,26 +56,26 @@ def _numbers(values: tuple[Any, ...]) -> Iterator[int]:
 
 def require_pointwise(cut: Cut) -> None:
     """Each token's result is one smooth function of its position, or a row of a constant table."""
-    mask = cut.facts.roles.mask
+    mask = cut.facts.signature.mask
     for tensor in cut.fed:
-        if not all(map(is_polynomial, cut.fact(tensor).values or ())):
-            raise Unproven("it depends on the length, past a threshold")
+        if not all(map(is_polynomial, cut.info(tensor).values or ())):
+            raise Refuse(Code.LAYOUT, "it depends on the length, past a threshold")
     require_no_length(cut)
     for node in cut.nodes:
         counts_tokens = cut.facts.reads(node.output) == {mask} and node.op in _ON_FLAGS
         switches = counts_tokens and node.op not in _SMOOTH
         if switches and any(abs(cut.facts.scalar(tensor) or 0) > SMALL for tensor in node.reads):
-            raise Unproven(f"{node.op} switches at some position")
+            raise Refuse(Code.LAYOUT, f"{node.op} switches at some position")
         rounds = node.op == "Div" or (node.op in _CASTS and cut.facts[node.required(0)].dtype in FLOATS)
         if rounds and cut.facts[node.output].dtype not in FLOATS and not (counts_tokens and node.op in _CASTS):
-            raise Unproven("positions are divided into blocks")
+            raise Refuse(Code.LAYOUT, "positions are divided into blocks")
         if node.op not in _SMOOTH and node.op != "ConstantOfShape" and not counts_tokens:
-            raise Unproven(f"{node.op} can make one position depend on the others")
+            raise Refuse(Code.LAYOUT, f"{node.op} can make one position depend on the others")
 
 
 def require_no_length(cut: Cut) -> None:
     """A length may give a shape, a range or an offset to positions. It may not go into the values."""
-    lengths = {t for t in cut.fed if any(isinstance(value, Expr) for value in cut.fact(t).values or ())}
+    lengths = {t for t in cut.fed if any(isinstance(value, Expr) for value in cut.info(t).values or ())}
     for node in cut.nodes:
         values = node.reads if node.op == "Concat" or node.op not in MOVES else node.reads[:1]
         if lengths.isdisjoint(values) or node.op in ("Range", "ConstantOfShape"):
@@ -86,7 +83,7 @@ def require_no_length(cut: Cut) -> None:
         if node.op in MOVES:
             lengths.update(filter(None, node.outputs))
         elif node.op not in ("Add", "Sub") or cut.facts[node.output].dtype not in INTEGERS:
-            raise Unproven("it depends on the length")
+            raise Refuse(Code.LAYOUT, "it depends on the length")
 
 
 @dataclass(frozen=True)
@@ -127,12 +124,12 @@ class _MaskAudit:
         self._counts: dict[Tensor, _Count] = {}
         self._irregular: set[Tensor] = set()  # fine as a shape or a list of axes, but not as data
         for tensor in (*cut.fixed, *cut.fed):
-            if (fact := cut.fact(tensor)).is_known:
-                self._leaf(tensor, fact.array())
+            if (info := cut.info(tensor)).is_known:
+                self._leaf(tensor, info.array())
             elif tensor.constant is not None:
                 self._leaf(tensor, evaluator.constant(tensor))
-            elif tensor.is_input and tensor is not cut.facts.roles.mask:
-                raise Unproven(f"it depends on the input '{tensor.name}'")
+            elif tensor.is_input and tensor is not cut.facts.signature.mask:
+                raise Refuse(Code.LAYOUT, f"it depends on the input '{tensor.name}'")
         for node in cut.nodes:
             if (count := self._visit(node)) is not None:
                 self._counts |= dict.fromkeys(filter(None, node.outputs), count)
@@ -163,7 +160,7 @@ class _MaskAudit:
             else int(op != "ConstantOfShape")
         )
         if not self._irregular.isdisjoint(inputs[:data]):
-            raise Unproven("it holds a table that is not a band")
+            raise Refuse(Code.LAYOUT, "it holds a table that is not a band")
         for tensor in inputs[data:]:
             self._parameter(node, tensor)
         counts = [self._counts.get(tensor) for tensor in inputs[:data]]
@@ -180,7 +177,7 @@ class _MaskAudit:
                 self._small(varying[0], node)
                 return None
             if dtype not in INTEGERS | {TensorProto.FLOAT, TensorProto.DOUBLE}:
-                raise Unproven("it compares positions in a type that cannot hold them")
+                raise Refuse(Code.LAYOUT, "it compares positions in a type that cannot hold them")
         if op == "Concat":
             for count in varying:
                 self._small(count, node)
@@ -196,7 +193,7 @@ class _MaskAudit:
             return _Count((1,), 0)
         if node.op in _ON_FLAGS | {"ConstantOfShape", "Trilu", "Pad", "ReduceMin", "ReduceMax", "ReduceProd"}:
             return None
-        raise Unproven(f"it uses {node.op}")
+        raise Refuse(Code.LAYOUT, f"it uses {node.op}")
 
     def _of_counts(self, node: Node, counts: list[_Count | None]) -> _Count | None:
         a, b = counts[0], counts[-1]
@@ -212,25 +209,25 @@ class _MaskAudit:
             if linear and all(step in (1, -1) for step in moving) and (gap.reach <= SMALL or {1, -1} <= set(moving)):
                 self.distances |= {gap.reach} if gap.reach > SMALL else set()
                 return None
-            raise Unproven("it compares a position with a fixed bound, or with a multiple of another")
-        raise Unproven(f"it applies {node.op} to positions")
+            raise Refuse(Code.LAYOUT, "it compares a position with a fixed bound, or with a multiple of another")
+        raise Refuse(Code.LAYOUT, f"it applies {node.op} to positions")
 
     def _parameter(self, node: Node, tensor: Tensor) -> None:
         """A shape, a list of axes, slice bounds or a diagonal."""
-        fact = self._cut.fact(tensor)
+        info = self._cut.info(tensor)
         if node.op == "Guard":
             return
-        if not fact.is_known:
-            raise Unproven(f"the parameters of {node.op} depend on data")
-        fixed_shape = all(isinstance(dim, int) for dim in self._cut.fact(node.output).shape or [None])
+        if not info.is_known:
+            raise Refuse(Code.LAYOUT, f"the parameters of {node.op} depend on data")
+        fixed_shape = all(isinstance(dim, int) for dim in self._cut.info(node.output).shape or [None])
         bounds = node.op in ("Trilu", "Pad") or (node.op == "Slice" and not fixed_shape)
-        values = tuple(value for value in fact.items if bounds or isinstance(value, Expr))
+        values = tuple(value for value in info.items if bounds or isinstance(value, Expr))
         far = {abs(number) for number in _numbers(values) if SMALL < abs(number) < ENDLESS}
         if node.op == "Trilu":
             self.distances |= far
         elif far and not (node.op == "Slice" and tensor is node.input(3)):
-            raise Unproven(f"{node.op} has a bound at {max(far)}")
+            raise Refuse(Code.LAYOUT, f"{node.op} has a bound at {max(far)}")
 
     def _small(self, count: _Count | None, node: Node) -> None:
         if count is None or count.reach > SMALL or not is_polynomial(count.offset):
-            raise Unproven(f"{node.op} has an offset or a bound that probes do not reach")
+            raise Refuse(Code.LAYOUT, f"{node.op} has an offset or a bound that probes do not reach")

@@ -9,15 +9,15 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.tensor_info import HALVES, INTEGERS, TensorInfo
 from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import Array, numpy_type, tensors_in
-from gqa_fuser.marks import window_of
-from gqa_fuser.probe.fact import HALVES, INTEGERS, Fact
-from gqa_fuser.probe.facts import Facts
-from gqa_fuser.probe.ops import GQA
-from gqa_fuser.runtime import INSTALLED
-from gqa_fuser.versions import WINDOW_INCLUDES_SELF
+from gqa_fuser.ort.marks import window_of
+from gqa_fuser.ort.releases import WINDOW_INCLUDES_SELF
+from gqa_fuser.ort.session import INSTALLED
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Cut:
     key: Hashable = None  # equal for cuts that make the same model
     loaded: dict[Tensor, Array] = field(default_factory=dict)
 
-    def fact(self, tensor: Tensor) -> Fact:
+    def info(self, tensor: Tensor) -> TensorInfo:
         return self.facts.seen_from(self.scope, tensor)
 
     def dtype(self, tensor: Tensor) -> int:
@@ -67,9 +67,9 @@ def cut_out(facts: Facts, scope: Scope, outputs: Sequence[Tensor], free: Collect
         if tensor in names:
             continue
         names[tensor] = f"cut:{len(names)}"
-        node, fact = tensor.producer, cut.fact(tensor)
-        if tensor not in free and _is_folded(tensor, fact, mode):
-            (cut.fixed if fact.is_static else cut.fed).append(tensor)
+        node, info = tensor.producer, cut.info(tensor)
+        if tensor not in free and _is_folded(tensor, info, mode):
+            (cut.fixed if info.is_static else cut.fed).append(tensor)
         elif tensor in free or node is None or tensor.constant is not None:
             cut.fed.append(tensor)
         else:
@@ -82,22 +82,22 @@ def cut_out(facts: Facts, scope: Scope, outputs: Sequence[Tensor], free: Collect
     cut.key = (
         mode,
         tuple(_node_key(cut, node) for node in nodes),
-        tuple((names[tensor], cut.fact(tensor)) for tensor in cut.fixed),
+        tuple((names[tensor], cut.info(tensor)) for tensor in cut.fixed),
         tuple((names[tensor], cut.facts[tensor].dtype) for tensor in cut.fed),
         tuple(names[tensor] for tensor in outputs),
     )
     return cut
 
 
-def _is_folded(tensor: Tensor, fact: Fact, mode: Mode) -> bool:
-    if not fact.is_known:
+def _is_folded(tensor: Tensor, info: TensorInfo, mode: Mode) -> bool:
+    if not info.is_known:
         return False
     node = tensor.producer
     if node is None or tensor.constant is not None or tensor.is_virtual:
         return True
     if mode.faithful:
         return node.op in ("Shape", "Size") and node.required(0).producer is not None
-    return fact.is_static or fact.dtype in INTEGERS
+    return info.is_static or info.dtype in INTEGERS
 
 
 def _node_key(cut: Cut, node: Node) -> Hashable:
@@ -111,9 +111,9 @@ def to_model(cut: Cut) -> bytes:
     nodes = [each for node in cut.nodes for each in _copy(cut, node)]
     nodes += [helper.make_node("Identity", [cut.names[t]], [f"out:{i}"]) for i, t in enumerate(cut.outputs)]
     constants = [
-        numpy_helper.from_array(np.array(fact.items, numpy_type(cut.dtype(t))).reshape(fact.dims), cut.names[t])
+        numpy_helper.from_array(np.array(info.items, numpy_type(cut.dtype(t))).reshape(info.dims), cut.names[t])
         for t in cut.fixed
-        for fact in [cut.fact(t)]
+        for info in [cut.info(t)]
     ]
     graph = helper.make_graph(
         nodes,

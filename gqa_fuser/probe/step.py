@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gqa_fuser.errors import InputError
+from gqa_fuser.facts.signature import BATCH, NEW, PAST, Signature
+from gqa_fuser.facts.size import Size, product, substitute, symbols
+from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.limits import MAX_ELEMENTS
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.limits import MAX_ELEMENTS
-from gqa_fuser.probe.fact import Shape
-from gqa_fuser.probe.roles import BATCH, NEW, PAST, Roles
-from gqa_fuser.probe.size import Size, product, substitute, symbols
 
+Sizes = Sequence[tuple[int, int, int]]  # each is batch, new and past
+MASK_SIZES: Sizes = ((4, 13, 0), (4, 1, 12), (4, 5, 9), (1, 1, 0), (2, 2, 1))
+
+_SHORTEST_PADDED = 3
+_SHARE_UNPADDED = 0.6
 _OTHER = 4  # the value of any other symbol, such as the length of an encoder's output
 
 
@@ -52,6 +58,21 @@ class Step:
         """[batch, new]: which new tokens are not padding."""
         return np.asarray(self.mask[:, self.past :] != 0)
 
+    def paddings(self) -> Iterator[Step]:
+        """Steps of the same sizes whose rows are padded on the left, on the right, in the middle and at random."""
+        total = self.total
+        if total < _SHORTEST_PADDED:
+            return
+        kinds = np.ones((4, total), np.int64)
+        left, right, middle, scattered = kinds
+        left[: total // 3] = 0
+        right[total - total // 4 - 1 :] = 0
+        middle[total // 2 : total // 2 + 2] = 0
+        scattered[:-1] = np.random.default_rng(total).random(total - 1) < _SHARE_UNPADDED
+        for first in range(0, len(kinds), self.batch):
+            rows = np.arange(first, first + self.batch) % len(kinds)
+            yield Step.of(kinds[rows], self.new)
+
     def size(self, size: Size) -> int:
         if not isinstance(size, int):
             size = substitute(size, {BATCH: self.batch, NEW: self.new, PAST: self.past})
@@ -70,20 +91,20 @@ class Step:
             )
         return dims
 
-    def feed(self, roles: Roles, tensor: Tensor) -> Array:
+    def feed(self, signature: Signature, tensor: Tensor) -> Array:
         """The value of a model input. Tokens, caches and unknown inputs are zeros."""
-        fact = roles.facts[tensor]
-        dtype = numpy_type(fact.dtype or 1)
-        if tensor is roles.mask:
+        info = signature.facts[tensor]
+        dtype = numpy_type(info.dtype or 1)
+        if tensor is signature.mask:
             return self.mask.astype(dtype)
-        shape = self.shape(fact.shape or ())
-        if tensor is roles.positions:
+        shape = self.shape(info.shape or ())
+        if tensor is signature.positions:
             # Planes of positions, as for the rows and columns of an image, must not pass for each other.
             rows = self.positions[: shape[-2]] + np.arange(np.prod(shape[:-2], dtype=int)).reshape(*shape[:-2], 1, 1)
             return np.ascontiguousarray(np.broadcast_to(rows, shape), dtype)
-        if tensor is roles.branch:
+        if tensor is signature.branch:
             return np.full(shape, self.past > 0)
-        if fact.shape == (roles.new,) and dtype.kind == "i":  # the cache slots of the new tokens
+        if info.shape == (signature.new,) and dtype.kind == "i":  # the cache slots of the new tokens
             return np.arange(self.past, self.total, dtype=dtype)
         return np.zeros(shape, dtype)
 

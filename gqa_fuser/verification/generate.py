@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.facts import Facts
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.scripts import Script, alone
 
-Cache = dict[str, Array]  # by the name of the past input
+States = dict[str, Array]  # by the name of the past input
 VOCABULARY = 97  # token numbers are below this
 
 
@@ -23,10 +23,10 @@ class Player:
 
     facts: Facts
     pasts: Mapping[Tensor, np.dtype[np.generic]]
-    forward: Callable[[Step, Array, Cache, bool], tuple[Array, Cache]]
+    forward: Callable[[Step, Array, States, bool], tuple[Array, States]]
     one_by_one: bool = False
 
-    def play(self, script: Script, rows_alone: bool = False) -> tuple[list[Array], Cache]:
+    def play(self, script: Script, rows_alone: bool = False) -> tuple[list[Array], States]:
         """Each step's output, and the last cache. `rows_alone` runs each row by itself, without its padding."""
         steps = script.steps(self.one_by_one)
         everything = np.random.default_rng(1).integers(3, VOCABULARY, steps[-1].mask.shape)
@@ -48,7 +48,7 @@ class Player:
                 padded[number][row, valid[row]] = output[0]
         return [padded.get(number, np.zeros((*step.valid.shape, 1))) for number, step in enumerate(steps)], {}
 
-    def cache(self, batch: int, length: int, random: bool) -> Cache:
+    def cache(self, batch: int, length: int, random: bool) -> States:
         step, generator = Step.plain(batch, 1, length), np.random.default_rng(2)
         shapes = {past: step.shape(self.facts[past].dims) for past in self.pasts}
         return {

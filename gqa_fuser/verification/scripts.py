@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
+from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.size import Size
 from gqa_fuser.probe.step import Step
 
 _LIMITS = ("max_positions",)

@@ -9,16 +9,17 @@ from typing import Literal
 
 import numpy as np
 
-from gqa_fuser import metadata, runtime
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.graph.read import Source, load
+from gqa_fuser.files.read import Source, load
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.options import Progress
+from gqa_fuser.ort import record as metadata
+from gqa_fuser.ort import session
+from gqa_fuser.ort.releases import show
 from gqa_fuser.probe.evaluate import CannotRun
-from gqa_fuser.probe.ops import GQA
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import BenchReport, Timing
 from gqa_fuser.verification.decoder import Decoder
-from gqa_fuser.versions import show
 
 _Entry = tuple[str, Literal["growing", "shared"]]
 
@@ -36,7 +37,7 @@ def bench(
     """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1."""
     if not models or rounds < 1 or threads < 0 or min(*contexts, *prompts, 1, 1) < 1:
         raise UsageError("bench needs a model, and contexts, prompts and rounds of at least 1.")
-    provider = runtime.provider_name(provider)
+    provider = session.provider_name(provider)
     decoders, seconds, entries = dict[str, Decoder](), dict[str, float](), list[_Entry]()
     for number, model in enumerate(map(load, models), 1):
         decoder = Decoder(model)
@@ -69,23 +70,23 @@ def bench(
         for entry in entries:
             figures = [None] * 3 if entry in problems else np.quantile(samples[entry], [0.5, 0.25, 0.75]).tolist()
             timings.append(Timing(*entry, past, new, figures[0], figures[1], figures[2], problems.get(entry, "")))
-    return BenchReport(provider, show(runtime.INSTALLED), seconds, tuple(timings))
+    return BenchReport(provider, show(session.INSTALLED), seconds, tuple(timings))
 
 
 def _can_share(decoder: Decoder) -> bool:
     if record := metadata.read(decoder.facts.index.model.proto):
         return record.shared_buffer
     grouped = [node for node in decoder.facts.index.nodes() if node.op == GQA]
-    return bool(decoder.pairs and decoder.facts.roles.mask) and 2 * len(grouped) == len(decoder.pairs)
+    return bool(decoder.pairs and decoder.facts.signature.mask) and 2 * len(grouped) == len(decoder.pairs)
 
 
 def _one_pass(decoder: Decoder, past: int, new: int, shared: bool, provider: str) -> Callable[[], object]:
     if past and not decoder.pairs:
         raise CannotRun("the model has no cache")
-    batch = decoder.facts.roles.batch
+    batch = decoder.facts.signature.batch
     step = Step.plain(batch if isinstance(batch, int) else 1, new, past)
     cache = decoder.player.cache(step.batch, past + new if shared else past, random=True)
     feeds = decoder.feeds(step, np.random.default_rng(0).integers(3, 90, step.positions.shape), cache)
     if shared:
-        feeds |= {name: runtime.on_device(value, provider) for name, value in cache.items()}
+        feeds |= {name: session.on_device(value, provider) for name, value in cache.items()}
     return functools.partial(decoder.run, feeds, shared)

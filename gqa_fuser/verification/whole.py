@@ -7,16 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from gqa_fuser import metadata, runtime
 from gqa_fuser.errors import InputError
+from gqa_fuser.facts.tensor_info import HALVES
+from gqa_fuser.files.read import Source, load
 from gqa_fuser.graph.index import Node
-from gqa_fuser.graph.read import Source, load
+from gqa_fuser.graph.ops import GQA, MS
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.marks import guard_code, window_of
 from gqa_fuser.options import Progress
+from gqa_fuser.ort import record as metadata
+from gqa_fuser.ort import session
+from gqa_fuser.ort.marks import guard_code, window_of
 from gqa_fuser.probe.evaluate import CannotRun
-from gqa_fuser.probe.fact import HALVES
-from gqa_fuser.probe.ops import GQA, MS
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import Restriction, Scenario, VerifyReport
 from gqa_fuser.verification.decoder import Decoder
@@ -33,22 +34,24 @@ _FAR_ELEMENTS = 2**28
 
 def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: Progress | None = None) -> VerifyReport:
     """Compare the logits of unpadded tokens. The original runs on the CPU provider, and `fused` on `provider`."""
-    provider = runtime.provider_name(provider)
+    provider = session.provider_name(provider)
     before, after = Decoder(load(original)), Decoder(load(fused))
     record = metadata.read(after.facts.index.model.proto)
     restrictions = [each for each in (record.restrictions if record else ()) if each.code != "batch_chunk"]
     if any(node.input(16) is None for node in _grouped(after)):  # this provider's limit, whatever the target's
         restrictions.append(Restriction("batch_chunk", ""))
-    shared = bool(record and record.shared_buffer) and provider == runtime.CPU
-    roles = before.facts.roles
+    shared = bool(record and record.shared_buffer) and provider == session.CPU
+    signature = before.facts.signature
     scripts = [script for script in (*SCRIPTS, _LONG, *_far(before, after)) if shared or not script.shared]
-    scripts = [script.fitted(roles.batch, roles.new, roles.past if before.pairs else 0) for script in scripts]
-    scripts = [script for script in scripts if roles.mask or not script.is_padded]
+    scripts = [
+        script.fitted(signature.batch, signature.new, signature.past if before.pairs else 0) for script in scripts
+    ]
+    scripts = [script for script in scripts if signature.mask or not script.is_padded]
     tick = progress or (lambda *_: None)
     tolerance, quantile, metric = _ROUNDED if _is_rounded(before) or _is_rounded(after) else _EXACT
 
     try:
-        before.open(runtime.CPU)
+        before.open(session.CPU)
     except CannotRun as error:
         raise InputError(
             f"The CPU provider cannot load {before.name}, so there is nothing to compare with: {error}"

@@ -11,7 +11,7 @@ from support import command, fixture, gqa_nodes
 import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
 
-emitting = importlib.import_module("gqa_fuser.lower.emit")
+emitting = importlib.import_module("gqa_fuser.passes.attention.lower.emit")
 RIGHT = Options(padding="right")
 CORRUPTIONS = [
     ("optimum-llama", {"scale": 0.26}),
@@ -42,7 +42,7 @@ def test_a_wrong_layer_stops_fuse(name, changes, layer, tmp_path, monkeypatch):
 
 
 def test_a_rotary_table_that_is_wrong_only_far_out_stops_fuse(monkeypatch):
-    rotaries = importlib.import_module("gqa_fuser.lower.rotary").Rotaries
+    rotaries = importlib.import_module("gqa_fuser.passes.attention.lower.rotary").Rotaries
     correct = rotaries._stored
     monkeypatch.setattr(
         rotaries, "_stored", lambda self, stem, table, plan: correct(self, stem, table[np.arange(3000) % 2900], plan)

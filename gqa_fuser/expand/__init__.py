@@ -1,0 +1,1 @@
+"""Fused operators, spelled in standard ones."""

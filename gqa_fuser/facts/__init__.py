@@ -1,0 +1,1 @@
+"""Static analysis: what is known of a model without running it."""

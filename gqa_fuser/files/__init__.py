@@ -1,0 +1,1 @@
+"""Reading, locating, streaming and writing. Weights stay on disk throughout."""

@@ -1,0 +1,88 @@
+"""The export's JSON files. They never decide what is fused: they give a default bound, and reasons to warn."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gqa_fuser.errors import InputError
+from gqa_fuser.files.locate import export_folder
+from gqa_fuser.graph.limits import MAX_CONFIG_BYTES
+
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "max_target_positions")
+_STRETCHING = ("dynamic", "yarn")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if there is no such file. Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
+    if not path.is_file():
+        return None
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError("it is too large")
+        data = path.read_bytes()
+        try:
+            content = json.loads(data)
+        except UnicodeDecodeError:  # a Windows code page, which can only affect text that is not read here
+            content = json.loads(data.decode("cp1252"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not readable JSON ({error}). Repair or remove it.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Repair or remove it.")
+    return content
+
+
+def number(value: object) -> float | None:
+    """A finite number, however it was typed: 2, 2.0 or "2"."""
+    try:
+        found = float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else math.nan
+    except (ValueError, OverflowError):
+        return None
+    return found if math.isfinite(found) else None
+
+
+@dataclass(frozen=True)
+class Config:
+    """config.json, with the text model's entries on top."""
+
+    folder: Path | None = None
+    entries: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+    @staticmethod
+    def beside(model_file: Path | None) -> Config:
+        if model_file is None:
+            return Config()
+        folder = export_folder(model_file)
+        try:
+            entries = read_json(folder / "config.json") or {}
+        except InputError as error:
+            return Config(folder, problem=f"{error} It was ignored.")
+        nested = entries.get("text_config")
+        return Config(folder, entries | nested if isinstance(nested, dict) else entries)
+
+    def count(self, *keys: str) -> int | None:
+        """The first of these entries that is a positive whole number."""
+        values = (number(self.entries.get(key)) for key in keys)
+        return next((int(value) for value in values if value and 0 < value < 2**63 and value % 1 == 0), None)
+
+    @property
+    def max_positions(self) -> int | None:
+        """The context that the model was made for. Some kinds of rotary scaling stretch the stated one."""
+        stated, scaling = self.count(*_LENGTH_KEYS), self._scaling
+        factor, base = number(scaling.get("factor")), Config(entries=scaling).count("original_max_position_embeddings")
+        if stated and factor and 1 < factor < 2**20 and self.scaling_kind in _STRETCHING:
+            return max(stated, int((base or stated) * factor))
+        return stated
+
+    @property
+    def _scaling(self) -> dict[str, Any]:
+        scaling = self.entries.get("rope_scaling") or self.entries.get("rope_parameters")
+        return scaling if isinstance(scaling, dict) else {}
+
+    @property
+    def scaling_kind(self) -> object:
+        return self._scaling.get("rope_type") or self._scaling.get("type")

@@ -1,0 +1,186 @@
+"""Load a model's structure, leaving its weights where they are."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import zlib
+from pathlib import Path, PureWindowsPath
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from gqa_fuser.errors import InputError
+from gqa_fuser.files import wire
+from gqa_fuser.files.locate import find_model, reject_lfs_pointer, reject_other_formats
+from gqa_fuser.files.validate import check_limits, validate
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.weights import (
+    LARGE,
+    Blob,
+    Computed,
+    FileRange,
+    Weights,
+    is_plain,
+    is_stub,
+    numpy_type,
+    raw_size,
+    tensors_in,
+)
+
+__all__ = ["Model", "Source", "load"]
+
+Source = str | os.PathLike[str] | onnx.ModelProto
+
+
+def load(source: Source) -> Model:
+    if isinstance(source, onnx.ModelProto):
+        model = _from_proto(source)
+    else:
+        try:
+            model = _from_file(find_model(Path(source)))
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or source}: {error.strerror}. Check the path.") from error
+    if not model.proto.graph.output or not model.proto.opset_import:
+        lacks = "operator sets" if model.proto.graph.output else "graph with outputs"
+        raise InputError(
+            f"{model.path or 'The model'} has no {lacks}: it is truncated, or not an ONNX model. "
+            "Export or download it again."
+        )
+    validate(model)
+    return model
+
+
+def _from_proto(original: onnx.ModelProto) -> Model:
+    check_limits(original)
+    weights, stubbed = Weights(), onnx.ModelProto()
+    for descriptor, value in original.ListFields():
+        if descriptor.name != "graph":
+            stubbed.MergeFrom(onnx.ModelProto(**{descriptor.name: value}))
+    for descriptor, value in original.graph.ListFields():
+        if descriptor.name != "initializer":
+            stubbed.graph.MergeFrom(onnx.GraphProto(**{descriptor.name: value}))
+    if external := next((tensor for tensor in tensors_in(original) if is_stub(tensor)), None):
+        raise InputError(
+            f"The tensor '{external.name}' has external data that is not loaded. Give the model's path instead."
+        )
+    for tensor in original.graph.initializer:
+        blob = _borrowed(tensor)
+        if blob.size < LARGE:
+            stubbed.graph.initializer.append(tensor)
+            continue
+        parts = {descriptor.name: value for descriptor, value in tensor.ListFields() if descriptor.name != "raw_data"}
+        stubbed.graph.initializer.append(weights.attach(TensorProto(**parts), blob))
+    for tensor in tensors_in(stubbed):
+        _check_size(tensor, weights)
+    return Model(stubbed, weights)
+
+
+def _borrowed(tensor: TensorProto) -> Blob:
+    """The data of a tensor that stays the caller's, who may edit it before the result is read."""
+    data = tensor.raw_data
+    size, checksum = len(data), zlib.crc32(data)
+
+    def read() -> bytes:
+        data: bytes = tensor.raw_data
+        if (len(data), zlib.crc32(data)) != (size, checksum):
+            raise InputError(f"The tensor '{tensor.name}' changed while it was in use. Read the result before editing.")
+        return data
+
+    return Computed(read, size)
+
+
+def _from_file(path: Path) -> Model:
+    reject_other_formats(path)
+    weights = Weights()
+    try:
+        proto = _parse(path, weights)
+    except DecodeError as error:
+        raise InputError(
+            f"{path} is truncated, corrupt or not an ONNX model ({error}). Export or download it again."
+        ) from error
+    check_limits(proto)
+    files: dict[str, Path] = {}
+    for tensor in tensors_in(proto):
+        if is_stub(tensor) and not weights.owns(tensor):
+            blob = _external_range(tensor, path, files)
+            weights.attach(tensor, blob)
+            if blob.size < LARGE:
+                weights.fill(tensor)
+        _check_size(tensor, weights)
+    return Model(proto, weights, path, frozenset(files.values()))
+
+
+def _parse(path: Path, weights: Weights) -> onnx.ModelProto:
+    absolute = path.absolute()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+        status = os.fstat(file.fileno())
+
+        def stub(tensor: wire.Field) -> list[wire.Chunk]:
+            for raw in wire.fields(buffer, tensor.payload, tensor.end):
+                if raw.number == wire.RAW_DATA and raw.end - raw.payload >= LARGE:
+                    proto = TensorProto.FromString(buffer[tensor.payload : raw.start] + buffer[raw.end : tensor.end])
+                    weights.attach(proto, FileRange.of(absolute, status, raw.payload, raw.end - raw.payload))
+                    return [proto.SerializeToString()]
+            return [buffer[tensor.payload : tensor.end]]
+
+        chunks = wire.replace_tensors(buffer, lambda field: field.end - field.payload >= LARGE, stub)
+    return onnx.load_model_from_string(b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
+
+
+def _external_range(tensor: TensorProto, model_file: Path, files: dict[str, Path]) -> FileRange:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    if location not in files:
+        files[location] = _data_file(location, model_file)
+    status = files[location].stat()
+    available = status.st_size
+    try:
+        offset = int(entries.get("offset", 0))
+        size = int(entries.get("length", 0)) or raw_size(tensor)
+    except ValueError:
+        offset = size = -1
+    if size is None:
+        size = available - offset
+    if offset < 0 or size < 0:
+        raise InputError(f"The external data entry of '{tensor.name}' is malformed. Export the model again.")
+    if offset + size > available:
+        raise InputError(
+            f"The external data file {location} is too short: '{tensor.name}' ends at byte {offset + size:,} and the "
+            f"file has {available:,}. Copy or download it again."
+        )
+    return FileRange.of(files[location], status, offset, size)
+
+
+def _data_file(location: str, model_file: Path) -> Path:
+    """onnxruntime's rule: the file must really lie in the model's folder, or in that of the model's link target."""
+    valid = isinstance(location, str) and location and "\0" not in location and not PureWindowsPath(location).anchor
+    real = Path(os.path.realpath(model_file.parent / location)) if valid else None
+    homes = (model_file.parent.resolve(), model_file.resolve().parent)
+    if real is None or not any(real.is_relative_to(home) for home in homes):
+        raise InputError(
+            f"The external data path '{location}' leaves the model's folder, which onnxruntime refuses too. "
+            "Put the data file beside the model and refer to it by a relative name."
+        )
+    if not real.is_file():
+        raise InputError(f"The external data file {location} is missing. Put it in {model_file.absolute().parent}.")
+    reject_lfs_pointer(real)
+    return real
+
+
+def _check_size(tensor: TensorProto, weights: Weights) -> None:
+    expected = raw_size(tensor)
+    if expected is None:
+        return
+    if is_stub(tensor) or tensor.HasField("raw_data"):
+        whole = expected == (weights.blob(tensor).size if is_stub(tensor) else len(tensor.raw_data))
+    else:
+        stored = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
+        numbers = math.prod(tensor.dims) * (2 if numpy_type(tensor.data_type).kind == "c" else 1)
+        whole = stored == (numbers if is_plain(tensor.data_type) else expected)  # narrow types: a byte in each entry
+    if not whole or any(dim < 0 for dim in tensor.dims):
+        raise InputError(
+            f"The data of tensor '{tensor.name}' does not match its shape {list(tensor.dims)}. Export the model again."
+        )

@@ -1,0 +1,98 @@
+"""The one way to say no: raise `Refuse`, with a reason.
+
+A caller that can do without the answer wraps the question in `attempt`, which traces the reason and goes on. Any other
+`Refuse` becomes the refusal of the layer that is being read.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum, auto
+
+from gqa_fuser.report import Refusal
+
+_logger = logging.getLogger(__name__)
+
+
+class Code(StrEnum):
+    """Why a layer is left alone. The values are part of the public interface."""
+
+    NOT_CAUSAL = auto()
+    MASK_INPUT = auto()
+    CROSS_ATTENTION = auto()
+    LATENT_ATTENTION = auto()
+    HEAD_SIZE = auto()
+    HEAD_MAPPING = auto()
+    SHARED_KV = auto()
+    CACHE_UPDATE = auto()
+    WEIGHTS_USED = auto()
+    SCORE_FUNCTION = auto()
+    LAYOUT = auto()
+    OPERATOR_FORM = auto()
+    PADDING_LEAK = auto()
+    IN_LOOP = auto()
+    PRECISION = auto()
+    OLD_OPSET = auto()
+    TARGET_FEATURE = auto()
+
+
+ADVICE = {
+    Code.NOT_CAUSAL: "GroupQueryAttention is causal. Leave encoders and bidirectional prefixes to another optimizer.",
+    Code.MASK_INPUT: "Export with a 2-D attention_mask, so that the graph builds the causal mask itself.",
+    Code.CROSS_ATTENTION: "Nothing to do: only causal self-attention can become GroupQueryAttention.",
+    Code.LATENT_ATTENTION: "The operator needs one head size for keys and values. Pad the values before exporting.",
+    Code.HEAD_SIZE: "The kernels need a head size that is a multiple of 8. Pad the heads before exporting.",
+    Code.HEAD_MAPPING: "Reorder the query heads before exporting, so that neighbouring heads share a KV head.",
+    Code.SHARED_KV: "Export with a cache of its own for each layer.",
+    Code.CACHE_UPDATE: "Export with a growing cache that holds every key, after rotary, as attention reads it.",
+    Code.WEIGHTS_USED: "Export without attention weights as outputs (output_attentions=False).",
+    Code.SCORE_FUNCTION: "Only a scale, a softcap, additive masks and sinks fit the operator. Export without the rest.",
+    Code.LAYOUT: "Export with dynamic batch and sequence axes. If the model has them, report it as a fault.",
+    Code.OPERATOR_FORM: "Fuse the export from before it was optimized.",
+    Code.PADDING_LEAK: "Export so that every layer applies attention_mask.",
+    Code.IN_LOOP: "Export one decoding step, without the generation loop.",
+    Code.PRECISION: "Convert the model to float32, float16 or bfloat16.",
+    Code.OLD_OPSET: "Export with opset 14 or later, or convert the model with onnx.version_converter.",
+    Code.TARGET_FEATURE: (
+        "Choose another --target, or a newer --ort-version. `gqa-fuser targets` lists what each can do."
+    ),
+}
+
+
+class Refuse(Exception):
+    """Something could not be proven. `found` says what, as a clause."""
+
+    def __init__(self, code: Code, found: str, *, sees_padding: bool = False) -> None:
+        super().__init__(found)
+        self.code = code
+        self.found = found
+        # Whether the layer may read padded tokens even if the mask goes into its scores.
+        self.sees_padding = sees_padding or code in (Code.LAYOUT, Code.NOT_CAUSAL)
+
+    def at(self, node: str) -> Refusal:
+        return Refusal(self.code.value, node, self.found, ADVICE[self.code])
+
+
+class Attempt:
+    """How an `attempt` ended."""
+
+    refused: Refuse | None = None
+
+    @property
+    def reason(self) -> str:
+        return self.refused.found if self.refused else ""
+
+
+@contextmanager
+def attempt(what: str) -> Iterator[Attempt]:
+    """Go on after the block if it is refused. `what` completes "tried ..." in the trace."""
+    outcome = Attempt()
+    try:
+        yield outcome
+    except Refuse as refuse:
+        _logger.debug("tried %s: no, %s", what, refuse.found)
+        outcome.refused = refuse
+    else:
+        _logger.debug("tried %s: yes", what)

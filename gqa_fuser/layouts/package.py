@@ -1,0 +1,34 @@
+"""What a folder layout is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.files.config import Config
+from gqa_fuser.files.write import Destination
+from gqa_fuser.graph.model import Model
+from gqa_fuser.options import Options
+from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.report import FuseReport
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    facts: Facts  # of the original
+    blocks: Sequence[AttentionBlock]
+    config: Config
+    options: Options
+    report: FuseReport
+    output: Path
+
+
+@dataclass(frozen=True)
+class Package:
+    model: Model
+    destination: Destination
+    warnings: tuple[str, ...] = ()
+    cache_bytes: int | None = None

@@ -1,0 +1,62 @@
+"""A single file, or a plain folder with the export's config and tokenizer files, as optimum loads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gqa_fuser.files.config import Config
+from gqa_fuser.files.serialize import needs_data_file
+from gqa_fuser.files.write import Destination
+from gqa_fuser.graph.model import Model
+from gqa_fuser.passes.attention.block import AttentionBlock
+
+MODEL = "model.onnx"
+_SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "*processor_config.json",
+    "*.model",
+    "*.tiktoken",
+)
+# optimum reads the head size from config.json for these families, and takes hidden size / heads for the others.
+_OPTIMUM_READS_HEAD_DIM = ("gemma", "gemma3", "gemma3_text", "gpt_oss", "nemotron")
+
+
+def is_file_name(output: Path) -> bool:
+    return output.suffix.lower() == ".onnx"
+
+
+def side_files(folder: Path | None) -> dict[str, Path | bytes]:
+    found = [path for pattern in _SIDE_FILES for path in folder.glob(pattern)] if folder else []
+    return {path.name: path for path in sorted(found) if path.is_file() and ".onnx" not in path.name}
+
+
+def plain(model: Model, output: Path, config: Config) -> Destination:
+    name = output.name if is_file_name(output) else MODEL
+    data = f"{name}_data" if needs_data_file(model) else None
+    if is_file_name(output):
+        return Destination(output.parent, name, data)
+    return Destination(output, name, data, is_folder=True, extras=side_files(config.folder))
+
+
+def optimum_warnings(config: Config, blocks: Sequence[AttentionBlock]) -> Iterator[str]:
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    size = next((block.head_size for block in blocks if block.has_past), None)
+    if (
+        hidden
+        and heads
+        and size
+        and hidden // heads != size
+        and config.entries.get("model_type") not in _OPTIMUM_READS_HEAD_DIM
+    ):
+        yield (
+            f"optimum's ORTModelForCausalLM takes the head size to be {hidden // heads} (hidden size / heads), so it "
+            f"cannot run this model, fused or not. After loading it, set `model.embed_size_per_head = {size}`."
+        )

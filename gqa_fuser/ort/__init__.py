@@ -1,0 +1,1 @@
+"""onnxruntime: its sessions and releases, what its kernels compute, and the record that a fused model carries."""

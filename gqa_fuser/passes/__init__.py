@@ -1,0 +1,1 @@
+"""The rewrites. Each folder is one `Pass`."""

@@ -1,0 +1,1 @@
+"""Replace attention with GroupQueryAttention."""

@@ -1,0 +1,181 @@
+"""The frozen description of one attention layer: what `lift` finds and `lower` builds from.
+
+Axis letters in names, throughout the package: b batch, h query heads, g KV heads, s new tokens, p past tokens,
+t past and new tokens, d head size, c channels (all of one token's elements).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gqa_fuser.graph.index import Node, Scope, Tensor
+from gqa_fuser.graph.weights import Array
+
+# Where a token's position comes from: the model's input, its slot in the cache, or the unpadded tokens before it.
+Positions = Literal["input", "slots", "tokens"]
+
+HIDDEN = -9900.0  # a bias that leaves a key no weight. Older exports add -10,000 rather than the lowest float
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A tensor's memory order, as [outer, batch, middle, tokens, inner]; batch and tokens may be swapped."""
+
+    outer: int
+    middle: int
+    inner: int
+    batch_first: bool = True
+    batched: bool = True  # False if all rows of a batch share the values
+
+    @property
+    def width(self) -> int:
+        return self.outer * self.middle * self.inner
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it is [batch, tokens, channels] already."""
+        return self.outer == self.middle == 1 and self.batch_first
+
+    @property
+    def permutation(self) -> list[int]:
+        """From the five axes to [batch, tokens, outer, middle, inner]."""
+        return [1, 3, 0, 2, 4] if self.batch_first else [3, 1, 0, 2, 4]
+
+    def tokens(self, array: Array, batch: int) -> Array:
+        """The array as [batch, tokens, channels]."""
+        batch = batch if self.batched else 1
+        first, second = (batch, -1) if self.batch_first else (-1, batch)
+        five = array.reshape(self.outer, first, self.middle, second, self.inner)
+        return five.transpose(self.permutation).reshape(batch, -1, self.width)
+
+    def restore(self, array_bsc: Array) -> Array:
+        """The inverse of `tokens`, up to a reshape."""
+        five = array_bsc.reshape(*array_bsc.shape[:2], self.outer, self.middle, self.inner)
+        return five.transpose([self.permutation.index(axis) for axis in range(5)])
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some channels of a tensor, the same for every token."""
+
+    tensor: Tensor
+    arrangement: Arrangement
+    columns: tuple[int, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.columns == tuple(range(self.arrangement.width))
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """(x, y) -> (x cos - y sin, y cos + x sin) on pairs of the first `dims` channels of each head."""
+
+    dims: int
+    interleaved: bool
+    cos: Selection  # one column per pair
+    sin: Selection
+    signs: tuple[int, ...]  # to multiply the columns of `sin` by
+    identity: tuple[object, ...]  # equal for layers that rotate alike
+    positions: Positions | None  # None unless the angles are proven to be a function of the position alone
+    varies: str  # if so, why not
+    rows: int | None  # the length of the graph's own table, if it has one
+
+
+@dataclass(frozen=True)
+class Norm:
+    """x / sqrt(mean(x * x) + epsilon) * weight, over each head of `source`."""
+
+    source: Selection
+    weight: tuple[float, ...]
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Bias:
+    """An additive term that is more than padding and a window: these nodes, applied to scores of zero."""
+
+    scores: Tensor
+    nodes: tuple[Node, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Always causal."""
+
+    padded: bool  # keys are hidden where the model's mask input is 0
+    window: int | None = None  # keys that a token sees, its own included
+    window_skips_padding: bool = False
+    single_token: bool = False  # causal only because it is meant for one new token
+    binary: bool = False  # mask values other than 0 and 1 mean something else
+    bias: Bias | None = None
+
+    @property
+    def window_counts_padding(self) -> bool:
+        return bool(self.window) and not self.window_skips_padding
+
+
+@dataclass(frozen=True)
+class CacheSide:
+    """Where a layer's keys, or its values, are kept. A present has the layout of its past."""
+
+    past: Selection | None
+    present: Tensor | None
+    standard: bool  # [batch, KV heads, tokens, head size], and nothing else in the tensor
+    buffer: Tensor | None = None  # in the no-cache branch of a merged decoder, the input that the other branch extends
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A constant with one slice per output channel of a projection, along its first or its last axis."""
+
+    tensor: Tensor
+    axis: Literal[0, -1]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """output = input @ weight + bias, in any precision, by `nodes` in order."""
+
+    input: Tensor
+    output: Tensor
+    width: int
+    nodes: tuple[Node, ...]
+    parameters: tuple[Parameter, ...]
+    recipe: tuple[object, ...]  # equal for projections that can be joined
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    scope: Scope
+    label: str  # of the node that anchors it
+    dtype: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    query: Selection  # each before rotary, if `rotary` is given
+    key: Selection
+    value: Selection
+    projections: tuple[Projection, ...]  # of query, key and value; empty unless all three have one
+    norms: tuple[Norm, Norm] | None  # that give `query` and `key`
+    rotary: Rotary | None
+    rotary_left: bool  # something rotates the operands, and stays as it is
+    scale: float
+    softcap: float | None
+    sinks: tuple[float, ...] | None
+    mask: Mask
+    caches: tuple[CacheSide, CacheSide]
+    context: Tensor
+    heads_first: bool  # the context's memory order is bhsd rather than bshd
+    existing: Node | None  # the GroupQueryAttention node that it was lifted from
+    compacts: bool  # that node takes its lengths from the sum of the mask
+
+    @property
+    def operands(self) -> tuple[Selection, Selection, Selection]:
+        return self.query, self.key, self.value
+
+    @property
+    def has_past(self) -> bool:
+        return self.caches[0].past is not None

@@ -1,0 +1,1 @@
+"""Compute logits for the last token only."""
