@@ -6,9 +6,8 @@ symbols' lower bounds. That needs something much smaller and faster than sympy, 
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, Union
 
 _MAX_TEXT = 4096  # a longer expression comes from no real model
@@ -28,13 +27,16 @@ Size = Union[int, "Expr"]
 
 
 class Expr:
-    """A polynomial that is not constant."""
+    """A polynomial in atoms that is not constant.
+
+    Its terms are sorted, the leading one first. Equal polynomials thus have equal text, by which they are compared.
+    """
 
     __slots__ = ("_text", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0]), reverse=True))
-        self._text = " + ".join("*".join([str(c), *(repr(a.name) for a in m)]) for m, c in self.terms.items())
+        self.terms = dict(sorted(terms.items(), key=_rank, reverse=True))
+        self._text = " + ".join(map(_term_text, self.terms, self.terms.values()))
         if len(self._text) > _MAX_TEXT:
             raise OverflowError("the expression is too long")
 
@@ -75,11 +77,25 @@ class Expr:
 
 
 def symbol(name: str, low: int = 1) -> Expr:
+    """An unknown integer that is at least `low`."""
     return Expr({(Atom(name, low),): 1})
 
 
 def terms(size: Size) -> Mapping[Monomial, int]:
-    return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
+    """The coefficient of each monomial. That of the empty one is the constant. Raises TypeError for a float or None."""
+    if isinstance(size, Expr):
+        return size.terms
+    return {(): operator.index(size)}
+
+
+def constant_term(size: Size) -> int:
+    return terms(size).get((), 0)
+
+
+def atoms(size: Size) -> Iterator[Atom]:
+    """The atoms of each term, without those inside their arguments."""
+    for monomial in terms(size):
+        yield from monomial
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -92,129 +108,203 @@ def product(sizes: Iterable[Size]) -> Size:
 def is_polynomial(size: object) -> bool:
     """Whether a size is known, and has no threshold or rounding in it."""
     if isinstance(size, Expr):
-        return not any(atom.function for monomial in size.terms for atom in monomial)
+        return not any(atom.function for atom in atoms(size))
     return size is not None
 
 
 def symbols(size: Size) -> set[str]:
-    atoms = [atom for monomial in terms(size) for atom in monomial]
-    return {a.name for a in atoms if not a.function}.union(*(symbols(x) for a in atoms for x in a.arguments))
+    names = set()
+    for atom in atoms(size):
+        if not atom.function:
+            names.add(atom.name)
+        for argument in atom.arguments:
+            names |= symbols(argument)
+    return names
 
 
 def lower_bound(size: Size) -> int | None:
+    """A number that the size is never below, if one can be told.
+
+    A positive multiple of a product of atoms that are not negative grows with each of them. A sum of such terms and a
+    constant is thus least when every atom is at its bound. Any other term may fall without limit.
+    """
     total = 0
     for monomial, coefficient in terms(size).items():
-        lows = [atom.low for atom in monomial if atom.low is not None and atom.low >= 0]
-        if monomial and (coefficient < 0 or len(lows) < len(monomial)):
+        if monomial and coefficient < 0:
             return None
-        total += coefficient * math.prod(lows)
+        least = coefficient
+        for atom in monomial:
+            if atom.low is None or atom.low < 0:
+                return None
+            least *= atom.low
+        total += least
     return total
 
 
 def at_least(a: Size, b: Size) -> bool:
-    """Whether a >= b for every value of the symbols."""
+    """Whether a >= b is proven for every value of the symbols. False does not prove the opposite."""
     low = lower_bound(a - b)
     return low is not None and low >= 0
 
 
 def minimum(a: Size, b: Size) -> Size:
-    if at_least(a, b) or at_least(b, a):
-        return b if at_least(a, b) else a
-    lows = [low for low in map(lower_bound, (a, b)) if low is not None]
-    return _apply("min", min(lows) if len(lows) == 2 else None, *sorted((a, b), key=str))
+    """min(a, b), which has a lower bound only if both have one."""
+    if at_least(a, b):
+        return b
+    if at_least(b, a):
+        return a
+    lows = _known_lower_bounds(a, b)
+    low = min(lows) if len(lows) == 2 else None
+    return _function_of("min", low, *sorted((a, b), key=str))
 
 
 def maximum(a: Size, b: Size) -> Size:
-    if at_least(a, b) or at_least(b, a):
-        return a if at_least(a, b) else b
-    lows = [low for low in map(lower_bound, (a, b)) if low is not None]
-    return _apply("max", max(lows, default=None), *sorted((a, b), key=str))
+    """max(a, b), for which the lower bound of either holds."""
+    if at_least(a, b):
+        return a
+    if at_least(b, a):
+        return b
+    low = max(_known_lower_bounds(a, b), default=None)
+    return _function_of("max", low, *sorted((a, b), key=str))
 
 
 def floordiv(a: Size, b: Size) -> Size:
+    """floor(a / b), wherever b is not 0. For numbers b and c, floor((q * b + c) / b) is q + floor(c / b)."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b
-    constant = terms(a).get((), 0)
-    if isinstance(b, int) and (whole := quotient(a - constant, b)) is not None:
-        return whole + constant // b
-    if (whole := quotient(a, b)) is not None:
-        return whole
-    return _apply("floordiv", 0 if at_least(a, 0) and at_least(b, 0) else None, a, b)
+    if isinstance(b, int):
+        constant = constant_term(a)
+        whole = quotient(a - constant, b)
+        if whole is not None:
+            return whole + constant // b
+    else:
+        whole = quotient(a, b)
+        if whole is not None:
+            return whole
+    never_negative = at_least(a, 0) and at_least(b, 0)
+    low = 0 if never_negative else None
+    return _function_of("floordiv", low, a, b)
 
 
 def quotient(a: Size, b: Size) -> Size | None:
-    """a / b if that is a polynomial, by long division."""
+    """a / b if that is a polynomial, by long division. Each step cancels the leading term of what is left."""
     if b == 0:
         raise ZeroDivisionError
-    (divisor, factor), *_ = terms(b).items()
+    divisor, factor = _leading_term(b)
     result: Size = 0
-    while a != 0:
-        (leading, coefficient), *_ = terms(a).items()
-        rest = list(leading)
-        for atom in divisor:
-            if atom not in rest:
-                return None
-            rest.remove(atom)
-        if coefficient % factor:
+    remainder = a
+    while remainder != 0:
+        leading, coefficient = _leading_term(remainder)
+        monomial = _monomial_quotient(leading, divisor)
+        if monomial is None or coefficient % factor:
             return None
-        term = _from_terms({tuple(rest): coefficient // factor})
-        result, a = result + term, a - term * b
+        term = _from_terms({monomial: coefficient // factor})
+        result = result + term
+        remainder = remainder - term * b
     return result
-
-
-def substitute(
-    size: Size, values: Mapping[str, Size], functions: Mapping[str, Callable[..., Size]] | None = None
-) -> Size:
-    """The size with some or all of its symbols replaced."""
-    if not isinstance(size, Expr):
-        return size
-    total: Size = 0
-    for monomial, coefficient in size.terms.items():
-        term: Size = coefficient
-        for atom in monomial:
-            if atom.function:
-                term = term * (functions or FUNCTIONS)[atom.function](
-                    *(substitute(each, values, functions) for each in atom.arguments)
-                )
-            else:
-                term = term * (values[atom.name] if atom.name in values else Expr({(atom,): 1}))
-        total = total + term
-    return total
-
-
-def clamps(size: Size) -> set[tuple[Size, int]]:
-    """Each (x, n) for which the size contains min(x, n)."""
-    found = set()
-    for atom in (atom for monomial in terms(size) for atom in monomial):
-        found |= set().union(*map(clamps, atom.arguments))
-        if atom.function == "min":
-            found |= {(x, n) for x, n in (atom.arguments, atom.arguments[::-1]) if isinstance(n, int)}
-    return found
-
-
-def within(size: Size, bounds: Iterable[tuple[Size, int]]) -> Size:
-    """The size, given that x <= n for each (x, n) of `bounds`."""
-
-    def smaller(a: Size, b: Size) -> Size:
-        for low, high in ((a, b), (b, a)):
-            if any(at_least(x, low) and at_least(high, n) for x, n in bounds):
-                return low
-        return minimum(a, b)
-
-    return substitute(size, {}, FUNCTIONS | {"min": smaller})
 
 
 FUNCTIONS: dict[str, Callable[..., Size]] = {"min": minimum, "max": maximum, "floordiv": floordiv}
 
 
-def _apply(function: str, low: int | None, a: Size, b: Size) -> Expr:
-    return Expr({(Atom(f"{function}({a}, {b})".replace("'", ""), low, function, (a, b)),): 1})
+def substitute(
+    size: Size, values: Mapping[str, Size], functions: Mapping[str, Callable[..., Size]] | None = None
+) -> Size:
+    """The size with some or all of its symbols replaced. `functions` stands in for FUNCTIONS."""
+    if not isinstance(size, Expr):
+        return size
+    if not functions:
+        functions = FUNCTIONS
+    total: Size = 0
+    for monomial, coefficient in size.terms.items():
+        term: Size = coefficient
+        for atom in monomial:
+            term = term * _substitute_atom(atom, values, functions)
+        total = total + term
+    return total
 
 
-def _rank(monomial: Monomial) -> tuple[int, list[str]]:
+def _substitute_atom(atom: Atom, values: Mapping[str, Size], functions: Mapping[str, Callable[..., Size]]) -> Size:
+    if atom.function:
+        arguments = [substitute(argument, values, functions) for argument in atom.arguments]
+        return functions[atom.function](*arguments)
+    if atom.name in values:
+        return values[atom.name]
+    return Expr({(atom,): 1})
+
+
+def clamps(size: Size) -> set[tuple[Size, int]]:
+    """Each (x, n) for which the size contains min(x, n)."""
+    found: set[tuple[Size, int]] = set()
+    for atom in atoms(size):
+        for argument in atom.arguments:
+            found |= clamps(argument)
+        if atom.function != "min":
+            continue
+        first, second = atom.arguments
+        if isinstance(first, int):
+            found.add((second, first))
+        if isinstance(second, int):
+            found.add((first, second))
+    return found
+
+
+def within(size: Size, bounds: Iterable[tuple[Size, int]]) -> Size:
+    """The size, given that x <= n for each (x, n) of `bounds`. Then min(a, b) is a wherever a <= x <= n <= b."""
+
+    def is_below(a: Size, b: Size) -> bool:
+        return any(at_least(x, a) and at_least(b, n) for x, n in bounds)
+
+    def smaller(a: Size, b: Size) -> Size:
+        if is_below(a, b):
+            return a
+        if is_below(b, a):
+            return b
+        return minimum(a, b)
+
+    return substitute(size, {}, FUNCTIONS | {"min": smaller})
+
+
+def _known_lower_bounds(*sizes: Size) -> list[int]:
+    return [low for low in map(lower_bound, sizes) if low is not None]
+
+
+def _function_of(function: str, low: int | None, a: Size, b: Size) -> Expr:
+    """A new atom. Its name goes without quotes, whose escapes would double at each level of nesting."""
+    name = f"{function}({a}, {b})".replace("'", "")
+    atom = Atom(name, low, function, (a, b))
+    return Expr({(atom,): 1})
+
+
+def _leading_term(size: Size) -> tuple[Monomial, int]:
+    return next(iter(terms(size).items()))
+
+
+def _monomial_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in divisor:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    """By degree, and then by name. Multiplication keeps this order, which is why long division ends."""
+    monomial, _ = term
     return len(monomial), [atom.name for atom in reversed(monomial)]
 
 
+def _term_text(monomial: Monomial, coefficient: int) -> str:
+    text = str(coefficient)
+    for atom in monomial:
+        text += f"*{atom.name!r}"
+    return text
+
+
 def _from_terms(found: Mapping[Monomial, int]) -> Size:
+    """An expression, or a number if only the constant term is left."""
     kept = {monomial: coefficient for monomial, coefficient in found.items() if coefficient}
-    return Expr(kept) if any(kept) else kept.get((), 0)
+    if any(kept):
+        return Expr(kept)
+    return kept.get((), 0)

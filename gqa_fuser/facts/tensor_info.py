@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +16,10 @@ Shape = tuple[Any, ...]  # each a Size, or None where it is unknown
 HALVES = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
 FLOATS = HALVES | {TensorProto.FLOAT, TensorProto.DOUBLE}
 INTEGERS = frozenset({TensorProto.INT32, TensorProto.INT64})
+
+# Shape arithmetic has at most a few numbers for each axis. Of floats, only scalars such as a scale are needed.
+_MAX_TRACKED_INTEGERS = 256
+_MAX_TRACKED_FLOATS = 1
 
 
 class TensorInfo(NamedTuple):
@@ -49,27 +52,44 @@ class TensorInfo(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        return self.values is not None and not any(v is None or isinstance(v, Expr) for v in self.values)
+        """Whether every value is a number."""
+        if self.values is None:
+            return False
+        return not any(value is None or isinstance(value, Expr) for value in self.values)
 
     def array(self) -> Array:
+        """The values in their shape, as an array of objects."""
         array = np.empty(len(self.items), object)
         array[:] = self.items
         return array.reshape(self.dims)
 
     def given(self, values: Mapping[str, Size]) -> TensorInfo:
+        """With some symbols replaced."""
         return self.mapped(lambda size: substitute(size, values))
 
     def mapped(self, change: Callable[[Size], Size]) -> TensorInfo:
-        def each(sizes: Shape | None) -> Shape | None:
-            return sizes and tuple(change(size) if isinstance(size, Expr) else size for size in sizes)
+        """With `change` applied to each expression in the shape and the values."""
+        return TensorInfo(self.dtype, _mapped(self.shape, change), _mapped(self.values, change))
 
-        return TensorInfo(self.dtype, each(self.shape), each(self.values))
+
+def _mapped(sizes: Shape | None, change: Callable[[Size], Size]) -> Shape | None:
+    if sizes is None:
+        return None
+    return tuple(change(size) if isinstance(size, Expr) else size for size in sizes)
 
 
 def tracks_values(dtype: int, shape: Iterable[Any] | None) -> bool:
     """Whether a tensor is small enough to be shape arithmetic or a scalar constant."""
-    dims = None if shape is None else list(shape)
-    if dims is None or not all(isinstance(dim, int) and dim >= 0 for dim in dims):
+    if shape is None:
         return False
-    limit = 1 if dtype in FLOATS else 256 if dtype in INTEGERS or dtype == TensorProto.BOOL else -1
-    return math.prod(dims) <= limit and max(dims, default=0) <= 256
+    count = 1
+    for dim in shape:
+        # Each axis is bounded too, since an empty tensor may have others of any length.
+        if not isinstance(dim, int) or not 0 <= dim <= _MAX_TRACKED_INTEGERS:
+            return False
+        count *= dim
+    if dtype in FLOATS:
+        return count <= _MAX_TRACKED_FLOATS
+    if dtype in INTEGERS or dtype == TensorProto.BOOL:
+        return count <= _MAX_TRACKED_INTEGERS
+    return False
