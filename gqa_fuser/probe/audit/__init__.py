@@ -1,0 +1,11 @@
+"""What probes cannot show.
+
+A mask in blocks of 4,096 gives the same result as a plain one at any size that is cheap to try. These checks read the
+operators and constants of a cut, and pass it only if nothing in it can change behaviour beyond the sizes probed.
+"""
+
+from gqa_fuser.probe.audit.mask_audit import mask_distances
+from gqa_fuser.probe.audit.pointwise import require_no_length, require_pointwise, require_uniform
+from gqa_fuser.probe.audit.thresholds import SMALL, landmarks
+
+__all__ = ["SMALL", "landmarks", "mask_distances", "require_no_length", "require_pointwise", "require_uniform"]

@@ -1,0 +1,254 @@
+"""The proof that a mask changes only at certain distances between query and key.
+
+Every tensor is a count (affine in the axes' counters) or a flag (a function of the mask and of comparisons between
+counts). Flags take few values, so any arithmetic on them is safe. Only the comparisons hold thresholds, along with
+stored band matrices and the diagonal of a Trilu. Below, a flag is written None.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from gqa_fuser.facts.shapes import ENDLESS
+from gqa_fuser.facts.size import Expr, Size, is_polynomial
+from gqa_fuser.facts.tensor_info import INTEGERS
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import COMPARISONS, LOOKUPS, MOVES
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.probe.audit.count import Count
+from gqa_fuser.probe.audit.operators import ARITHMETIC, CASTS, ON_FLAGS
+from gqa_fuser.probe.audit.thresholds import SMALL, far_numbers
+from gqa_fuser.probe.cut import Cut
+from gqa_fuser.probe.evaluate import Evaluator
+
+_INDEXED = LOOKUPS | {"ScatterND"}  # the second input holds indices into the first
+_WITHOUT_PARAMETERS = ON_FLAGS | _INDEXED | {"Concat", "Range"}
+_SUMS = frozenset({"ReduceSum", "CumSum"})  # these turn flags into a count
+_KEEP_FLAGS = ON_FLAGS | {"ConstantOfShape", "Trilu", "Pad", "ReduceMin", "ReduceMax", "ReduceProd"}
+_HOLD_POSITIONS = INTEGERS | {TensorProto.FLOAT, TensorProto.DOUBLE}  # float16 skips whole numbers from 2,048 on
+_SLICE_AXES = 3  # the position of this input of Slice
+_UP_AND_DOWN = frozenset({1, -1})  # the slopes of a difference between two positions
+
+
+def mask_distances(evaluator: Evaluator, cut: Cut) -> set[int]:
+    """The query-key distances above SMALL at which a mask may change. Raises if it may change anywhere else."""
+    audit = _MaskAudit(evaluator, cut)
+    for tensor in (*cut.fixed, *cut.fed):
+        audit.read_leaf(tensor)
+    for node in cut.nodes:
+        audit.read_node(node)
+    return audit.distances
+
+
+class _MaskAudit:
+    """One pass over a cut, which sorts its tensors into counts and flags."""
+
+    def __init__(self, evaluator: Evaluator, cut: Cut) -> None:
+        self._evaluator = evaluator
+        self._cut = cut
+        self._counts: dict[Tensor, Count] = {}
+        self._irregular: set[Tensor] = set()  # fine as a shape or a list of axes, but not as data
+        self.distances: set[int] = set()
+
+    def read_leaf(self, tensor: Tensor) -> None:
+        info = self._cut.info(tensor)
+        if info.is_known:
+            self._read_table(tensor, info.array())
+        elif tensor.constant is not None:
+            self._read_table(tensor, self._evaluator.constant(tensor))
+        elif tensor.is_input and tensor is not self._cut.facts.signature.mask:
+            raise Refuse(Code.LAYOUT, f"it depends on the input '{tensor.name}'")
+
+    def _read_table(self, tensor: Tensor, array: Array) -> None:
+        """One whole number throughout, or a run of them, is a count. Any other single value, or a band, is a flag."""
+        flat = array.reshape(-1)
+        if not flat.size:
+            return
+        first = _first_as_size(flat)
+        if (flat == flat[0]).all():
+            if first is not None:
+                self._counts[tensor] = Count((), first)
+        elif first is not None and _counts_up(array):
+            self._counts[tensor] = Count((1,), first)
+        elif _is_band(array.squeeze()):
+            self.distances |= _band_edges(array.squeeze())
+        else:
+            self._irregular.add(tensor)
+
+    def read_node(self, node: Node) -> None:
+        inputs = [tensor for tensor in self._cut.inputs_of(node) if tensor]
+        operands, parameters = _operands_and_parameters(node, inputs)
+        if not self._irregular.isdisjoint(operands):
+            raise Refuse(Code.LAYOUT, "it holds a table that is not a band")
+        for tensor in parameters:
+            self._read_parameter(node, tensor)
+        counts = [self._counts.get(tensor) for tensor in operands]
+        result = self._result(node, counts)
+        if result is not None:
+            for output in filter(None, node.outputs):
+                self._counts[output] = result
+
+    def _read_parameter(self, node: Node, tensor: Tensor) -> None:
+        """A shape, a list of axes, slice bounds or a diagonal. Of these, only a diagonal may be far."""
+        if node.op == "Guard":
+            return
+        info = self._cut.info(tensor)
+        if not info.is_known:
+            raise Refuse(Code.LAYOUT, f"the parameters of {node.op} depend on data")
+        if node.op == "Slice" and tensor is node.input(_SLICE_AXES):
+            return
+        if self._has_bounds(node):
+            far = far_numbers(info.items)
+        else:
+            far = far_numbers(value for value in info.items if isinstance(value, Expr))
+        if node.op == "Trilu":
+            self.distances |= far
+        elif far:
+            raise Refuse(Code.LAYOUT, f"{node.op} has a bound at {max(far)}")
+
+    def _has_bounds(self, node: Node) -> bool:
+        """Whether the node's constant parameters are places on an axis whose length varies."""
+        if node.op != "Slice":
+            return node.op in ("Trilu", "Pad")
+        shape = self._cut.info(node.output).shape
+        if not shape:
+            return True
+        return not all(isinstance(dim, int) for dim in shape)
+
+    def _result(self, node: Node, counts: list[Count | None]) -> Count | None:
+        if node.op in _INDEXED:
+            _require_near(counts[1], node)
+            return counts[0]
+        if node.op in MOVES:
+            return self._of_move(node, counts)
+        if node.op == "Range" and (count := _of_range(node, counts)):
+            return count
+        if not _varying(counts):
+            return _of_flags(node)
+        return self._of_counts(node, counts)
+
+    def _of_move(self, node: Node, counts: list[Count | None]) -> Count | None:
+        """A copy of a count is a count, and a copy of a flag is a flag."""
+        varying = _varying(counts)
+        if node.op == "Concat":
+            for count in varying:
+                _require_near(count, node)
+            return max(varying, key=lambda count: len(count.steps), default=None)
+        if node.op in CASTS and varying:
+            dtype = self._cut.facts[node.output].dtype
+            if dtype == TensorProto.BOOL:  # a comparison with zero
+                _require_near(varying[0], node)
+                return None
+            if dtype not in _HOLD_POSITIONS:
+                raise Refuse(Code.LAYOUT, "it compares positions in a type that cannot hold them")
+        return counts[0]
+
+    def _of_counts(self, node: Node, counts: list[Count | None]) -> Count | None:
+        """A count that varies may only be compared with another, or go into an affine function."""
+        first = counts[0]
+        last = counts[-1]
+        if first and last:
+            if node.op in COMPARISONS:
+                self._read_comparison(first.minus(last))
+                return None
+            if node.op in ARITHMETIC and (result := _affine(node.op, first, last)):
+                return result
+        raise Refuse(Code.LAYOUT, f"it applies {node.op} to positions")
+
+    def _read_comparison(self, gap: Count) -> None:
+        """A comparison switches where the gap between its sides crosses zero.
+
+        With slopes of 1 and -1 only, that is within the gap's reach of the origin or of the diagonal. Probes cover a
+        small reach. A far one is a distance only if one position is subtracted from another.
+        """
+        is_far = gap.reach > SMALL
+        has_unit_slopes = gap.is_linear and gap.slopes <= _UP_AND_DOWN
+        is_fixed_bound = is_far and gap.slopes != _UP_AND_DOWN
+        if is_fixed_bound or not has_unit_slopes:
+            raise Refuse(Code.LAYOUT, "it compares a position with a fixed bound, or with a multiple of another")
+        if is_far:
+            self.distances.add(gap.reach)
+
+
+def _operands_and_parameters(node: Node, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    if node.op in _WITHOUT_PARAMETERS:
+        return inputs, []
+    if node.op == "ConstantOfShape":
+        return [], inputs
+    return inputs[:1], inputs[1:]
+
+
+def _varying(counts: list[Count | None]) -> list[Count]:
+    return [count for count in counts if count and count.varies]
+
+
+def _of_range(node: Node, counts: list[Count | None]) -> Count | None:
+    """start + step * i, if the operands are counts and the step is constant."""
+    start, limit, step = counts
+    if start is None or limit is None or step is None or step.varies:
+        return None
+    _require_near(limit.minus(start), node)
+    return Count((step.offset,), start.offset)
+
+
+def _of_flags(node: Node) -> Count | None:
+    if node.op in _SUMS:
+        return Count((1,), 0)
+    if node.op in _KEEP_FLAGS:
+        return None
+    raise Refuse(Code.LAYOUT, f"it uses {node.op}")
+
+
+def _affine(op: str, a: Count, b: Count) -> Count | None:
+    """None for a product of two counters, which is not affine."""
+    if op == "Neg":
+        return a.times(-1)
+    if op == "Add":
+        return a.plus(b)
+    if op == "Sub":
+        return a.minus(b)
+    if not a.steps:
+        return b.times(a.offset)
+    if not b.steps:
+        return a.times(b.offset)
+    return None
+
+
+def _require_near(count: Count | None, node: Node) -> None:
+    """The node uses a count in a way that is not followed further, so the ordinary probes must cover its offset."""
+    if count is None or count.reach > SMALL or not is_polynomial(count.offset):
+        raise Refuse(Code.LAYOUT, f"{node.op} has an offset or a bound that probes do not reach")
+
+
+def _first_as_size(flat: Array) -> Size | None:
+    """The first element, if a position could equal it."""
+    if isinstance(flat[0], Expr):
+        return flat[0]
+    first = flat[:1].astype(float).item()
+    if first.is_integer() and abs(first) < ENDLESS:
+        return int(first)
+    return None
+
+
+def _counts_up(array: Array) -> bool:
+    """Whether the elements lie along one axis, each 1 more than the last."""
+    if array.size not in array.shape:
+        return False
+    flat = array.reshape(-1)
+    return bool((flat[1:] - flat[:1] == np.arange(1, flat.size)).all())
+
+
+def _is_band(table: Array) -> bool:
+    """Whether it is a matrix that is constant along each diagonal, and so a function of the distance alone."""
+    return table.ndim == 2 and bool((table[1:, 1:] == table[:-1, :-1]).all())
+
+
+def _band_edges(table: Array) -> set[int]:
+    """The distances above SMALL at which a band changes. Its first row and column meet every diagonal."""
+    distances = set()
+    for line in (table[0], table[:, 0]):
+        edges = np.flatnonzero(line[1:] != line[:-1]) + 1
+        distances |= {int(edge) for edge in edges if edge > SMALL}
+    return distances
