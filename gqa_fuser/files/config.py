@@ -14,6 +14,8 @@ from gqa_fuser.graph.limits import MAX_CONFIG_BYTES
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "max_target_positions")
 _STRETCHING = ("dynamic", "yarn")
+_COUNT_LIMIT = 2**63  # a count must fit in an int64
+_FACTOR_LIMIT = 2**20  # no real model stretches its context so far
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -37,8 +39,10 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 def number(value: object) -> float | None:
     """A finite number, however it was typed: 2, 2.0 or "2"."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
     try:
-        found = float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else math.nan
+        found = float(value)
     except (ValueError, OverflowError):
         return None
     return found if math.isfinite(found) else None
@@ -62,21 +66,35 @@ class Config:
         except InputError as error:
             return Config(folder, problem=f"{error} It was ignored.")
         nested = entries.get("text_config")
-        return Config(folder, entries | nested if isinstance(nested, dict) else entries)
+        if isinstance(nested, dict):
+            entries |= nested
+        return Config(folder, entries)
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        """A JSON file of the export as it is on disk, or None if there is no such file."""
+        if self.folder is None:
+            return None
+        return read_json(self.folder / name)
 
     def count(self, *keys: str) -> int | None:
         """The first of these entries that is a positive whole number."""
-        values = (number(self.entries.get(key)) for key in keys)
-        return next((int(value) for value in values if value and 0 < value < 2**63 and value % 1 == 0), None)
+        for key in keys:
+            value = number(self.entries.get(key))
+            if value is not None and value.is_integer() and 0 < value < _COUNT_LIMIT:
+                return int(value)
+        return None
 
     @property
     def max_positions(self) -> int | None:
         """The context that the model was made for. Some kinds of rotary scaling stretch the stated one."""
-        stated, scaling = self.count(*_LENGTH_KEYS), self._scaling
-        factor, base = number(scaling.get("factor")), Config(entries=scaling).count("original_max_position_embeddings")
-        if stated and factor and 1 < factor < 2**20 and self.scaling_kind in _STRETCHING:
-            return max(stated, int((base or stated) * factor))
-        return stated
+        stated = self.count(*_LENGTH_KEYS)
+        if stated is None or self.scaling_kind not in _STRETCHING:
+            return stated
+        factor = number(self._scaling.get("factor"))
+        if factor is None or not 1 < factor < _FACTOR_LIMIT:
+            return stated
+        unstretched = Config(entries=self._scaling).count("original_max_position_embeddings") or stated
+        return max(stated, int(unstretched * factor))
 
     @property
     def _scaling(self) -> dict[str, Any]:

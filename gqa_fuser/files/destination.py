@@ -27,7 +27,12 @@ class Destination:
 
     @property
     def names(self) -> list[str]:
-        return [*self.extras, *([self.data] if self.data else []), self.model]
+        """In the order of writing: the model comes after all that it needs."""
+        names = list(self.extras)
+        if self.data:
+            names.append(self.data)
+        names.append(self.model)
+        return names
 
     @property
     def real_root(self) -> Path:
@@ -37,25 +42,48 @@ class Destination:
 
 def check(destination: Destination, model: Model, force: bool) -> None:
     """Raise unless the output may be written."""
-    shown, root = destination.root, destination.real_root
-    if any("\ud800" <= character <= "\udfff" for character in destination.data or ""):
+    if destination.data and not _is_utf8(destination.data):
         raise UsageError(f"A model can only name its data file in UTF-8, which {destination.data} is not. Rename it.")
     with explained(destination):
-        if root.exists() and not root.is_dir():
-            raise UsageError(f"{shown} is a file. Give a folder, or a name that ends in .onnx.")
-        inputs = [path.stat() for path in _inputs(destination, model) if path.exists()]
-        for name in reversed(destination.names):
-            if (root / name).is_dir():
-                raise UsageError(f"{shown / name} is a folder. Choose another output.")
-            if (root / name).exists() and any(os.path.samestat((root / name).stat(), each) for each in inputs):
-                raise UsageError(
-                    f"{shown / name} is part of the input, which is never overwritten. Choose another output."
-                )
-        taken = [shown / name for name in reversed(destination.names) if os.path.lexists(root / name)]
-        if destination.is_folder and root.is_dir() and not all(p.name.startswith(STAGE) for p in root.iterdir()):
-            taken.insert(0, shown)
+        _check_replaceable(destination, model)
+        taken = _first_taken(destination)
     if taken and not force:
-        raise UsageError(f"{taken[0]} already exists. Pass --force to replace it, or choose another output.")
+        raise UsageError(f"{taken} already exists. Pass --force to replace it, or choose another output.")
+
+
+def _is_utf8(name: str) -> bool:
+    """Python reads the bytes of a file name that are not UTF-8 as surrogates."""
+    return not any("\ud800" <= character <= "\udfff" for character in name)
+
+
+def _check_replaceable(destination: Destination, model: Model) -> None:
+    """Raise if something is in the way that not even --force replaces."""
+    root = destination.real_root
+    if root.exists() and not root.is_dir():
+        raise UsageError(f"{destination.root} is a file. Give a folder, or a name that ends in .onnx.")
+    inputs = [path.stat() for path in _inputs(destination, model) if path.exists()]
+    for name in reversed(destination.names):
+        path = root / name
+        shown = destination.root / name
+        if path.is_dir():
+            raise UsageError(f"{shown} is a folder. Choose another output.")
+        if path.exists() and any(os.path.samestat(path.stat(), each) for each in inputs):
+            raise UsageError(f"{shown} is part of the input, which is never overwritten. Choose another output.")
+
+
+def _first_taken(destination: Destination) -> Path | None:
+    """A part of the output that exists already, as the user would spell it."""
+    root = destination.real_root
+    if destination.is_folder and root.is_dir() and _holds_more_than_stages(root):
+        return destination.root
+    for name in reversed(destination.names):
+        if os.path.lexists(root / name):
+            return destination.root / name
+    return None
+
+
+def _holds_more_than_stages(folder: Path) -> bool:
+    return any(not path.name.startswith(STAGE) for path in folder.iterdir())
 
 
 def _inputs(destination: Destination, model: Model) -> Iterator[Path]:

@@ -9,50 +9,67 @@ from gqa_fuser.errors import InputError, UsageError
 _EXPORT = "Export the model to ONNX first, for example with `optimum-cli export onnx`."
 _CHECKPOINTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")
 _EXPORT_MARKS = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_HEAD_BYTES = 64  # enough for the signature of each other format, and for the blank lines before a web page
+_LFS_SIGNATURE = b"version https://git-lfs"
 
 
 def find_model(path: Path) -> Path:
     """`path` itself, or the only model in that folder or in its `onnx` subfolder."""
     if path.is_file():
         return path
-    if not path.is_dir():
-        if path.exists():
-            raise InputError(f"{path} is not a regular file. Give an .onnx file or an export folder.")
-        cause = "is a link to a file that does not exist" if path.is_symlink() else "does not exist"
-        raise InputError(f"{path} {cause}. Give an .onnx file or an export folder.")
-    found = sorted(
-        file
-        for folder in filter(Path.is_dir, (path, path / "onnx"))
-        for file in folder.iterdir()  # unlike glob, this raises for a folder that cannot be read
-        if file.suffix.lower() == ".onnx" and not file.name.startswith(".") and not file.is_dir()
-    )
+    if path.is_dir():
+        return find_model(_only_model_in(path))
+    if path.exists():
+        problem = "is not a regular file"
+    elif path.is_symlink():
+        problem = "is a link to a file that does not exist"
+    else:
+        problem = "does not exist"
+    raise InputError(f"{path} {problem}. Give an .onnx file or an export folder.")
+
+
+def _only_model_in(folder: Path) -> Path:
+    found = sorted([*_models_in(folder), *_models_in(folder / "onnx")])
     if len(found) > 1:
-        listing = ", ".join(str(file.relative_to(path)) for file in found)
-        raise UsageError(f"{path} holds several models: {listing}. Give the path of one.")
+        listing = ", ".join(str(file.relative_to(folder)) for file in found)
+        raise UsageError(f"{folder} holds several models: {listing}. Give the path of one.")
     if not found:
-        checkpoint = any(any(path.glob(pattern)) for pattern in _CHECKPOINTS)
+        checkpoint = any(any(folder.glob(pattern)) for pattern in _CHECKPOINTS)
         advice = f"It looks like a checkpoint. {_EXPORT}" if checkpoint else "Give an export folder or a file."
-        raise InputError(f"{path} holds no .onnx file. {advice}")
-    return find_model(found[0])
+        raise InputError(f"{folder} holds no .onnx file. {advice}")
+    return found[0]
+
+
+def _models_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    paths = folder.iterdir()  # unlike glob, this raises for a folder that cannot be read
+    visible = [path for path in paths if not path.name.startswith(".")]
+    return [path for path in visible if path.suffix.lower() == ".onnx" and not path.is_dir()]
 
 
 def export_folder(model_file: Path) -> Path:
     """The folder with the model's config and tokenizer files: its own, or the one above an `onnx` folder."""
     folder = model_file.absolute().parent
-    candidates = (folder, folder.parent) if folder.name == "onnx" else ()
-    return next((each for mark in _EXPORT_MARKS for each in candidates if (each / mark).exists()), folder)
+    if folder.name != "onnx":
+        return folder
+    for mark in _EXPORT_MARKS:
+        for candidate in (folder, folder.parent):
+            if (candidate / mark).exists():
+                return candidate
+    return folder
 
 
 def reject_other_formats(path: Path) -> None:
     """Raise if the file's first bytes show that it is not an ONNX model."""
     with path.open("rb") as file:
-        head = file.read(64)
+        head = file.read(_HEAD_BYTES)
     if not head:
         raise InputError(f"{path} is empty. Export or download it again.")
     reject_lfs_pointer(path)
     if head.startswith(b"GGUF"):
         raise InputError(f"{path} is a GGUF file, not an ONNX model. {_EXPORT}")
-    if head[8:9] == b"{" and head[5:8] == bytes(3):
+    if head[8:9] == b"{" and head[5:8] == bytes(3):  # a small length in eight bytes, then JSON
         raise InputError(f"{path} is a safetensors checkpoint, not an ONNX model. {_EXPORT}")
     if head.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a zip archive or a PyTorch checkpoint, not an ONNX model. {_EXPORT}")
@@ -64,5 +81,5 @@ def reject_other_formats(path: Path) -> None:
 
 def reject_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
-        if file.read(24).startswith(b"version https://git-lfs"):
+        if file.read(len(_LFS_SIGNATURE)) == _LFS_SIGNATURE:
             raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")

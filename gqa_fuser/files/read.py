@@ -7,9 +7,10 @@ import mmap
 import os
 import zlib
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto
 
 from gqa_fuser.errors import InputError
@@ -55,37 +56,39 @@ def load(source: Source) -> Model:
 
 def _from_proto(original: onnx.ModelProto) -> Model:
     check_limits(original)
-    weights, stubbed = Weights(), onnx.ModelProto()
-    for descriptor, value in original.ListFields():
-        if descriptor.name != "graph":
-            stubbed.MergeFrom(onnx.ModelProto(**{descriptor.name: value}))
-    for descriptor, value in original.graph.ListFields():
-        if descriptor.name != "initializer":
-            stubbed.graph.MergeFrom(onnx.GraphProto(**{descriptor.name: value}))
-    if external := next((tensor for tensor in tensors_in(original) if is_stub(tensor)), None):
-        raise InputError(
-            f"The tensor '{external.name}' has external data that is not loaded. Give the model's path instead."
-        )
+    for tensor in tensors_in(original):
+        if is_stub(tensor):
+            raise InputError(
+                f"The tensor '{tensor.name}' has external data that is not loaded. Give the model's path instead."
+            )
+    weights = Weights()
+    stubbed = onnx.ModelProto(**_fields_except(original, "graph"))
+    stubbed.graph.MergeFrom(onnx.GraphProto(**_fields_except(original.graph, "initializer")))
     for tensor in original.graph.initializer:
         blob = _borrowed(tensor)
         if blob.size < LARGE:
             stubbed.graph.initializer.append(tensor)
-            continue
-        parts = {descriptor.name: value for descriptor, value in tensor.ListFields() if descriptor.name != "raw_data"}
-        stubbed.graph.initializer.append(weights.attach(TensorProto(**parts), blob))
+        else:
+            stub = TensorProto(**_fields_except(tensor, "raw_data"))
+            stubbed.graph.initializer.append(weights.attach(stub, blob))
     for tensor in tensors_in(stubbed):
         _check_size(tensor, weights)
     return Model(stubbed, weights)
 
 
+def _fields_except(message: Message, name: str) -> dict[str, Any]:
+    return {descriptor.name: value for descriptor, value in message.ListFields() if descriptor.name != name}
+
+
 def _borrowed(tensor: TensorProto) -> Blob:
     """The data of a tensor that stays the caller's, who may edit it before the result is read."""
     data = tensor.raw_data
-    size, checksum = len(data), zlib.crc32(data)
+    size = len(data)
+    checksum = zlib.crc32(data)
 
     def read() -> bytes:
         data: bytes = tensor.raw_data
-        if (len(data), zlib.crc32(data)) != (size, checksum):
+        if len(data) != size or zlib.crc32(data) != checksum:
             raise InputError(f"The tensor '{tensor.name}' changed while it was in use. Read the result before editing.")
         return data
 
@@ -120,14 +123,19 @@ def _parse(path: Path, weights: Weights) -> onnx.ModelProto:
 
         def stub(tensor: wire.Field) -> list[wire.Chunk]:
             for raw in wire.fields(buffer, tensor.payload, tensor.end):
-                if raw.number == wire.RAW_DATA and raw.end - raw.payload >= LARGE:
-                    proto = TensorProto.FromString(buffer[tensor.payload : raw.start] + buffer[raw.end : tensor.end])
+                if raw.number == wire.RAW_DATA and _is_large(raw):
+                    without_data = buffer[tensor.payload : raw.start] + buffer[raw.end : tensor.end]
+                    proto = TensorProto.FromString(without_data)
                     weights.attach(proto, FileRange.of(absolute, status, raw.payload, raw.end - raw.payload))
                     return [proto.SerializeToString()]
             return [buffer[tensor.payload : tensor.end]]
 
-        chunks = wire.replace_tensors(buffer, lambda field: field.end - field.payload >= LARGE, stub)
+        chunks = wire.replace_tensors(buffer, _is_large, stub)
     return onnx.load_model_from_string(b"".join(chunk for chunk in chunks if isinstance(chunk, bytes)))
+
+
+def _is_large(field: wire.Field) -> bool:
+    return field.end - field.payload >= LARGE
 
 
 def _external_range(tensor: TensorProto, model_file: Path, files: dict[str, Path]) -> FileRange:
@@ -137,15 +145,16 @@ def _external_range(tensor: TensorProto, model_file: Path, files: dict[str, Path
         files[location] = _data_file(location, model_file)
     status = files[location].stat()
     available = status.st_size
+    malformed = f"The external data entry of '{tensor.name}' is malformed. Export the model again."
     try:
         offset = int(entries.get("offset", 0))
         size = int(entries.get("length", 0)) or raw_size(tensor)
     except ValueError:
-        offset = size = -1
+        raise InputError(malformed) from None
     if size is None:
         size = available - offset
     if offset < 0 or size < 0:
-        raise InputError(f"The external data entry of '{tensor.name}' is malformed. Export the model again.")
+        raise InputError(malformed)
     if offset + size > available:
         raise InputError(
             f"The external data file {location} is too short: '{tensor.name}' ends at byte {offset + size:,} and the "
@@ -155,11 +164,8 @@ def _external_range(tensor: TensorProto, model_file: Path, files: dict[str, Path
 
 
 def _data_file(location: str, model_file: Path) -> Path:
-    """onnxruntime's rule: the file must really lie in the model's folder, or in that of the model's link target."""
-    valid = isinstance(location, str) and location and "\0" not in location and not PureWindowsPath(location).anchor
-    real = Path(os.path.realpath(model_file.parent / location)) if valid else None
-    homes = (model_file.parent.resolve(), model_file.resolve().parent)
-    if real is None or not any(real.is_relative_to(home) for home in homes):
+    real = _resolve_in_folder(location, model_file)
+    if real is None:
         raise InputError(
             f"The external data path '{location}' leaves the model's folder, which onnxruntime refuses too. "
             "Put the data file beside the model and refer to it by a relative name."
@@ -170,17 +176,36 @@ def _data_file(location: str, model_file: Path) -> Path:
     return real
 
 
+def _resolve_in_folder(location: object, model_file: Path) -> Path | None:
+    """onnxruntime's rule: the file must really lie in the model's folder, or in that of the model's link target."""
+    if not isinstance(location, str):  # protobuf gives bytes for text that is not UTF-8
+        return None
+    if not location or "\0" in location or PureWindowsPath(location).anchor:
+        return None
+    real = Path(os.path.realpath(model_file.parent / location))
+    homes = (model_file.parent.resolve(), model_file.resolve().parent)
+    return real if any(real.is_relative_to(home) for home in homes) else None
+
+
 def _check_size(tensor: TensorProto, weights: Weights) -> None:
-    expected = raw_size(tensor)
-    if expected is None:
+    expected_bytes = raw_size(tensor)
+    if expected_bytes is None:
         return
-    if is_stub(tensor) or tensor.HasField("raw_data"):
-        whole = expected == (weights.blob(tensor).size if is_stub(tensor) else len(tensor.raw_data))
-    else:
-        stored = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
-        numbers = math.prod(tensor.dims) * (2 if numpy_type(tensor.data_type).kind == "c" else 1)
-        whole = stored == (numbers if is_plain(tensor.data_type) else expected)  # narrow types: a byte in each entry
-    if not whole or any(dim < 0 for dim in tensor.dims):
+    if not _is_whole(tensor, weights, expected_bytes) or any(dim < 0 for dim in tensor.dims):
         raise InputError(
             f"The data of tensor '{tensor.name}' does not match its shape {list(tensor.dims)}. Export the model again."
         )
+
+
+def _is_whole(tensor: TensorProto, weights: Weights, expected_bytes: int) -> bool:
+    """Whether a tensor holds as much data as its shape calls for, in whichever field it keeps it."""
+    if is_stub(tensor):
+        return weights.blob(tensor).size == expected_bytes
+    if tensor.HasField("raw_data"):
+        return len(tensor.raw_data) == expected_bytes
+    entries = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
+    if not is_plain(tensor.data_type):  # narrow types have a byte in each entry
+        return entries == expected_bytes
+    is_complex = numpy_type(tensor.data_type).kind == "c"
+    entries_per_element = 2 if is_complex else 1
+    return entries == math.prod(tensor.dims) * entries_per_element

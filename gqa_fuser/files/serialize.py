@@ -13,9 +13,10 @@ from gqa_fuser.files import wire
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import LARGE, STUB_KEY, Blob, is_stub, tensors_in
 
-PROTOBUF_LIMIT = 2**31 - 2**20
-# Windows maps files in units of 64 KiB; that covers every page size too. Small tensors are not worth mapping.
-_MAPPED, _MAPPED_ALIGNMENT, _ALIGNMENT = 2**20, 2**16, 64
+PROTOBUF_LIMIT = 2**31 - 2**20  # protobuf's 2 GiB, less room for the headers of the weights
+_MAPPED = 2**20  # bytes from which a tensor is worth mapping into memory
+_MAPPED_ALIGNMENT = 2**16  # Windows maps files in units of 64 KiB, which covers every page size too
+_ALIGNMENT = 64  # a cache line, and the widest vector load
 
 
 def needs_data_file(model: Model) -> bool:
@@ -25,7 +26,11 @@ def needs_data_file(model: Model) -> bool:
 
 
 def write_inline(model: Model, path: Path) -> None:
-    buffer, marker = model.proto.SerializeToString(), STUB_KEY.encode()
+    buffer: bytes = model.proto.SerializeToString()
+    marker = STUB_KEY.encode()
+
+    def holds_stub(field: wire.Field) -> bool:
+        return buffer.find(marker, field.payload, field.end) >= 0
 
     def restore(field: wire.Field) -> list[wire.Chunk]:
         tensor = TensorProto.FromString(buffer[field.payload : field.end])
@@ -35,7 +40,7 @@ def write_inline(model: Model, path: Path) -> None:
         return [tensor.SerializeToString(), wire.header(wire.RAW_DATA, blob.size), blob]
 
     with path.open("wb") as file:
-        for chunk in wire.replace_tensors(buffer, lambda f: buffer.find(marker, f.payload, f.end) >= 0, restore):
+        for chunk in wire.replace_tensors(buffer, holds_stub, restore):
             _write(file, chunk)
 
 
@@ -48,16 +53,23 @@ def write_data(model: Model, path: Path) -> onnx.ModelProto:
                 continue
             if model.weights.blob(tensor).size < LARGE:
                 model.weights.fill(tensor)
-                continue
-            blob = model.weights.detach(tensor)
-            file.write(bytes(-file.tell() % (_MAPPED_ALIGNMENT if blob.size >= _MAPPED else _ALIGNMENT)))
-            tensor.data_location = TensorProto.EXTERNAL
-            for key, value in (("location", path.name), ("offset", file.tell()), ("length", blob.size)):
-                tensor.external_data.add(key=key, value=str(value))
-            _write(file, blob)
+            else:
+                _append(file, path.name, tensor, model.weights.detach(tensor))
     if proto.ByteSize() > PROTOBUF_LIMIT:
         raise OutputError("The model is over 2 GB without its raw weights. Save it with external data, then fuse that.")
     return proto
+
+
+def _append(file: BinaryIO, location: str, tensor: TensorProto, blob: Blob) -> None:
+    """Add a tensor's data to the data file, and make the tensor refer to it."""
+    alignment = _MAPPED_ALIGNMENT if blob.size >= _MAPPED else _ALIGNMENT
+    padding = -file.tell() % alignment
+    file.write(bytes(padding))
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    tensor.external_data.add(key="offset", value=str(file.tell()))
+    tensor.external_data.add(key="length", value=str(blob.size))
+    _write(file, blob)
 
 
 def relocated(proto: onnx.ModelProto, location: str) -> onnx.ModelProto:
@@ -70,5 +82,8 @@ def relocated(proto: onnx.ModelProto, location: str) -> onnx.ModelProto:
 
 
 def _write(file: BinaryIO, chunk: bytes | Blob) -> None:
-    for piece in [chunk] if isinstance(chunk, bytes) else chunk.pieces():
+    if isinstance(chunk, bytes):
+        file.write(chunk)
+        return
+    for piece in chunk.pieces():
         file.write(piece)

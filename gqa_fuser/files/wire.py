@@ -29,6 +29,19 @@ _CHILDREN = {
     "attribute": {5: "tensor", 6: "graph", 11: "graph"},
 }
 
+# A tag is a field's number, then three bits for its wire type.
+_TYPE_BITS = 3
+_TYPE_MASK = 0b111
+_VARINT = 0
+_LENGTH_DELIMITED = 2
+_FIXED_BYTES = {1: 8, 5: 4}  # by wire type
+
+# Each byte of a varint holds a digit of seven bits, lowest first, and a flag that says whether more follow.
+_DIGIT_BITS = 7
+_DIGIT_MASK = 0x7F
+_MORE = 0x80
+_MAX_VARINT_BITS = 10 * _DIGIT_BITS  # ten digits hold any 64-bit number
+
 
 class Field(NamedTuple):
     """A length-delimited field: offsets of its tag, its payload and its end."""
@@ -44,16 +57,19 @@ def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
     while position < end:
         start = position
         tag, position = _read_varint(buffer, position, end)
-        kind = tag & 7 if tag >> 3 else None  # there is no field 0, so this stops at the zeros of a partial download
-        if kind == 0:
-            _, position = _read_varint(buffer, position, end)
-        elif kind in (1, 5):
-            position += 8 if kind == 1 else 4
-        elif kind == 2:
+        number = tag >> _TYPE_BITS
+        wire_type = tag & _TYPE_MASK
+        if number == 0:  # there is no such field, so this stops at the zeros of a partial download
+            raise DecodeError("not a protobuf message")
+        if wire_type == _LENGTH_DELIMITED:
             size, payload = _read_varint(buffer, position, end)
             position = payload + size
             if position <= end:
-                yield Field(tag >> 3, start, payload, position)
+                yield Field(number, start, payload, position)
+        elif wire_type == _VARINT:
+            _, position = _read_varint(buffer, position, end)
+        elif wire_type in _FIXED_BYTES:
+            position += _FIXED_BYTES[wire_type]
         else:
             raise DecodeError("not a protobuf message")
     if position > end:
@@ -62,7 +78,7 @@ def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
 
 def header(number: int, size: int) -> bytes:
     """Tag and length of a length-delimited field."""
-    return _varint(number << 3 | 2) + _varint(size)
+    return _varint(number << _TYPE_BITS | _LENGTH_DELIMITED) + _varint(size)
 
 
 def size_of(chunks: list[Chunk]) -> int:
@@ -87,8 +103,12 @@ def replace_tensors(
                 check_nodes(next(nodes))
             if child is None or not wanted(field):
                 continue
-            deeper = depth + (kind == "attribute")
-            inner = replace(field) if child == "tensor" else rewrite(child, field.payload, field.end, deeper)
+            if child == "tensor":
+                inner = replace(field)
+            elif kind == "attribute":  # so the child is a subgraph
+                inner = rewrite(child, field.payload, field.end, depth + 1)
+            else:
+                inner = rewrite(child, field.payload, field.end, depth)
             chunks += [buffer[position : field.start], header(field.number, size_of(inner)), *inner]
             position = field.end
         return [*chunks, buffer[position:end]]
@@ -97,20 +117,22 @@ def replace_tensors(
 
 
 def _read_varint(buffer: Buffer, position: int, end: int) -> tuple[int, int]:
-    value = shift = 0
-    while position < end and shift < 70:
+    value = 0
+    shift = 0
+    while position < end and shift < _MAX_VARINT_BITS:
         byte = buffer[position]
         position += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
+        value |= (byte & _DIGIT_MASK) << shift
+        if byte < _MORE:
             return value, position
-        shift += 7
+        shift += _DIGIT_BITS
     raise DecodeError("it ends in the middle of a field")
 
 
 def _varint(value: int) -> bytes:
     encoded = bytearray()
-    while value >= 0x80:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])
+    while value > _DIGIT_MASK:
+        encoded.append(value & _DIGIT_MASK | _MORE)
+        value >>= _DIGIT_BITS
+    encoded.append(value)
+    return bytes(encoded)

@@ -25,6 +25,8 @@ from gqa_fuser.graph.model import Model
 
 __all__ = ["Destination", "check", "save"]
 
+_STAGE_TOKEN_BYTES = 4  # enough to tell apart the stages of runs that write to one folder
+
 
 def save(model: Model, destination: Destination, force: bool = False) -> Path:
     """Write the output and return the path of its model file."""
@@ -40,7 +42,8 @@ def save(model: Model, destination: Destination, force: bool = False) -> Path:
 @contextmanager
 def _stage(destination: Destination) -> Iterator[Path]:
     root = destination.real_root
-    stage = next(folder for folder in (root, *root.parents) if folder.exists()) / (STAGE + secrets.token_hex(4))
+    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+    stage = nearest / (STAGE + secrets.token_hex(_STAGE_TOKEN_BYTES))
     try:
         with _uninterrupted():
             stage.mkdir()
@@ -59,10 +62,18 @@ def _is_replaced_whole(destination: Destination) -> bool:
     if not destination.is_folder or not root.is_dir():
         return False
     files = {root / name for name in destination.names}
-    folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root) and folder.exists()}
+    folders = _folders_above(files, root)
     if any(folder.is_symlink() or folder.samefile(os.curdir) for folder in folders):
         return False
-    return all(path in files or path in folders or path.name.startswith(STAGE) for f in folders for path in f.iterdir())
+    replaced = files | folders
+    present = (path for folder in folders for path in folder.iterdir())
+    return all(path in replaced or path.name.startswith(STAGE) for path in present)
+
+
+def _folders_above(files: set[Path], root: Path) -> set[Path]:
+    """The existing folders on the way from `root`, which is one of them, to each file."""
+    parents = {folder for file in files for folder in file.parents}
+    return {folder for folder in parents if folder.is_relative_to(root) and folder.exists()}
 
 
 def _fill(stage: Path, model: Model, destination: Destination) -> onnx.ModelProto | None:
@@ -82,13 +93,21 @@ def _fill(stage: Path, model: Model, destination: Destination) -> onnx.ModelProt
         (stage / destination.model).write_bytes(external.SerializeToString())
     else:
         serialize.write_inline(model, stage / destination.model)
-    if replaced := [name for name in destination.names if (destination.real_root / name).exists()]:
-        for name in destination.names:
-            _flush(stage / name)
-        for name in replaced:
-            with suppress(OSError):  # not every file system has modes
-                shutil.copymode(destination.real_root / name, stage / name)
+    _prepare_to_replace(stage, destination)
     return external
+
+
+def _prepare_to_replace(stage: Path, destination: Destination) -> None:
+    """If there are old files, put the new ones on the disk and give them the same permissions."""
+    root = destination.real_root
+    replaced = [name for name in destination.names if (root / name).exists()]
+    if not replaced:
+        return
+    for name in destination.names:
+        _flush(stage / name)
+    for name in replaced:
+        with suppress(OSError):  # not every file system has modes
+            shutil.copymode(root / name, stage / name)
 
 
 def _flush(path: Path) -> None:
@@ -102,13 +121,18 @@ def _commit(stage: Path, destination: Destination, external: onnx.ModelProto | N
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
         stage.rename(root)
-    elif not (stage.parent == root.parent and _is_replaced_whole(destination) and _swap(stage, root)):
-        _rename_each(stage, destination, external)
+        return
+    if stage.parent == root.parent and _is_replaced_whole(destination):
+        swapped = _swap(stage, root)
+        if swapped:
+            return
+    _rename_each(stage, destination, external)
 
 
 def _swap(stage: Path, root: Path) -> bool:
     """Whether the stage has taken the folder's place, with its owner and permissions."""
-    old, new = root.stat(), stage.stat()
+    old = root.stat()
+    new = stage.stat()
     try:
         if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
             shutil.chown(stage, old.st_uid, old.st_gid)
@@ -139,14 +163,16 @@ def _bridge(external: onnx.ModelProto, stage: Path, data: Path, target: Path) ->
     every instant.
     """
     bridge = target.with_name(f"{stage.name}.data")
+    interim_model = stage / "bridge"
     try:
-        (stage / "bridge").write_bytes(serialize.relocated(external, bridge.name).SerializeToString())
-        _flush(stage / "bridge")
+        interim_model.write_bytes(serialize.relocated(external, bridge.name).SerializeToString())
+        _flush(interim_model)
         try:
             os.link(data, bridge)
         except OSError:
-            _flush(shutil.copyfile(data, bridge))
-        (stage / "bridge").replace(target)
+            shutil.copyfile(data, bridge)
+            _flush(bridge)
+        interim_model.replace(target)
     except OSError:
         bridge.unlink(missing_ok=True)
         raise
@@ -160,9 +186,9 @@ def _uninterrupted() -> Iterator[None]:
         yield
         return
     caught: list[int] = []
-    known = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-    numbers = [number for number in known if signal.getsignal(number) is not None]
-    previous = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    previous = {}
+    for number in _interrupting_signals():
+        previous[number] = signal.signal(number, lambda received, _: caught.append(received))
     try:
         yield
     finally:
@@ -170,3 +196,9 @@ def _uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
         for pending in caught:
             signal.raise_signal(pending)
+
+
+def _interrupting_signals() -> list[signal.Signals]:
+    """Those that this system has, without any whose handler was set outside Python and could not be put back."""
+    known = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    return [number for number in known if signal.getsignal(number) is not None]
