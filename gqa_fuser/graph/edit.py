@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from gqa_fuser.errors import GqaFuserError
 from gqa_fuser.graph.functions import unique
@@ -21,13 +21,10 @@ def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights
     takes over a tensor of it.
     """
     model = index.model.copy()
-    wanted = {name for nodes in additions.values() for node in nodes for name in node.input}
+    added = [node for nodes in additions.values() for node in nodes]
+    wanted = {name for node in added for name in node.input}
     _Splice(additions, wanted).rebuild(index.main, model.proto.graph, weights)
-    domains = {node.domain for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)) for node in graph.node}
-    imported = {opset.domain: opset.version for opset in model.proto.opset_import}
-    available = {opset.domain: opset.version for function in model.proto.functions for opset in function.opset_import}
-    for domain in sorted(domains - {"", "ai.onnx", *imported}):
-        model.proto.opset_import.append(helper.make_opsetid(domain, available.get(domain, 1)))
+    _import_new_domains(model.proto)
     return model
 
 
@@ -36,52 +33,21 @@ def displaced(name: str) -> str:
     return f"{name}/replaced"
 
 
-def _reads(node: NodeProto) -> set[str]:
-    names = set(node.input)
-    for graph in graphs_in([node]):
-        inner = {name for each in graph.node for name in _reads(each)} | {value.name for value in graph.output}
-        names |= inner - {name for each in graph.node for name in each.output}
-    return names - {""}
-
-
 class _Splice:
     def __init__(self, additions: Mapping[Scope, Sequence[NodeProto]], wanted: set[str]) -> None:
         self._additions = additions
-        self._wanted = wanted
+        self._wanted = wanted  # the tensors that new nodes read
 
     def rebuild(self, scope: Scope, graph: GraphProto, weights: Sequence[TensorProto] = ()) -> None:
+        """Edit `graph`, which is a copy of the scope's."""
         added = self._additions.get(scope, ())
-        taken = {name for node in added for name in node.output if name}
-        protos = [*(self._edited(node, taken) for node in self._surviving(scope.nodes, taken)), *added]
-        producer = {name: position for position, node in enumerate(protos) for name in node.output if name}
-
-        reads: dict[int, set[str]] = {}
-        needed = {value.name for value in graph.output}
-        pending = list(needed)
-        while pending:
-            position = producer.get(pending.pop())
-            if position is not None and position not in reads:
-                reads[position] = _reads(protos[position])
-                pending += reads[position] - needed
-                needed |= reads[position]
-        kept = sorted(reads)
-        place = {position: rank for rank, position in enumerate(kept)}
-        order = stable_order([{place[producer[name]] for name in reads[each] if name in producer} for each in kept])
-        if len(order) < len(kept):
-            raise GqaFuserError("The rewritten graph would have a cycle. This is a fault in gqa-fuser.")
-
-        del graph.node[:]
-        graph.node.extend(protos[kept[rank]] for rank in order)
-        names = set[str]()  # onnxruntime refuses two nodes of one name. The old ones come first, and keep theirs
-        for _, node in sorted(zip(order, graph.node, strict=True), key=lambda pair: pair[0]):
-            if node.name:
-                node.name = unique(node.name, names)
-        unused = {name for name, t in scope.tensors.items() if t.consumers and not t.is_input and name not in needed}
-        _keep(graph.initializer, [t for t in graph.initializer if t.name not in unused])
-        graph.initializer.extend(weight for weight in weights if weight.name in needed)
-        present = {name for position in kept for name in protos[position].output}
-        present |= {value.name for value in (*graph.initializer, *graph.input)}
-        _keep(graph.value_info, [value for value in graph.value_info if value.name in present])
+        taken = _outputs_of(added) - {""}
+        old = [self._edited(node, taken) for node in self._surviving(scope.nodes, taken)]
+        live = _LiveNodes([*old, *added], {value.name for value in graph.output})
+        live.write_to(graph)
+        _drop_unused_initializers(graph, scope, live.needed)
+        graph.initializer.extend(weight for weight in weights if weight.name in live.needed)
+        _drop_stale_value_info(graph, live.produced())
 
     def _surviving(self, nodes: Sequence[Node], taken: set[str]) -> Iterator[Node]:
         for node in nodes:
@@ -91,15 +57,21 @@ class _Splice:
                 yield node
 
     def _is_opened(self, node: Node, taken: set[str]) -> bool:
+        """Whether the edit reaches inside a node's expansion, which must then replace it."""
         leaves = list(node.leaves())
+        bodies = [body for leaf in leaves for body in leaf.bodies.values()]
+        if any(map(self._has_additions, bodies)):
+            return True
         produced = {tensor.name for leaf in leaves for tensor in leaf.outputs if tensor}
         inner = produced - set(node.proto.output)
-        edited = any(
-            scope in self._additions for leaf in leaves for body in leaf.bodies.values() for scope in body.walk()
-        )
         # An expansion's placeholders are always given new producers, so only its real outputs count.
-        replaced = produced if node.is_call else produced - inner
-        return edited or not replaced.isdisjoint(taken) or not (inner - taken).isdisjoint(self._wanted)
+        replaceable = produced if node.is_call else produced - inner
+        is_taken_over = not replaceable.isdisjoint(taken)
+        is_read_inside = not (inner - taken).isdisjoint(self._wanted)
+        return is_taken_over or is_read_inside
+
+    def _has_additions(self, body: Scope) -> bool:
+        return any(scope in self._additions for scope in body.walk())
 
     def _edited(self, node: Node, taken: set[str]) -> NodeProto:
         if not node.bodies and taken.isdisjoint(node.proto.output):
@@ -109,9 +81,94 @@ class _Splice:
         proto.output[:] = [displaced(name) if name in taken else name for name in proto.output]
         for attribute in proto.attribute:
             body = node.bodies.get(attribute.name)
-            if body and any(scope in self._additions for scope in body.walk()):
+            if body and self._has_additions(body):
                 self.rebuild(body, attribute.g)
         return proto
+
+
+class _LiveNodes:
+    """Those of some nodes that a graph's outputs depend on. A node is known by its position among them all."""
+
+    def __init__(self, nodes: Sequence[NodeProto], outputs: set[str]) -> None:
+        self._nodes = nodes
+        self._producer = {name: position for position, node in enumerate(nodes) for name in node.output if name}
+        self._reads: dict[int, set[str]] = {}  # has the live nodes only
+        self.needed = set(outputs)
+        pending = list(outputs)
+        while pending:
+            position = self._producer.get(pending.pop())
+            if position is None or position in self._reads:
+                continue
+            reads = _names_read_by(nodes[position])
+            self._reads[position] = reads
+            pending += reads - self.needed
+            self.needed |= reads
+
+    def produced(self) -> set[str]:
+        return _outputs_of(self._nodes[position] for position in self._reads)
+
+    def write_to(self, graph: GraphProto) -> None:
+        """Make them the graph's nodes."""
+        order = self._topological_order()
+        del graph.node[:]
+        graph.node.extend(self._nodes[position] for position in order)
+
+        # onnxruntime refuses two nodes of one name. The old ones come first, and keep theirs.
+        written = dict(zip(order, graph.node, strict=True))
+        names: set[str] = set()
+        for position in sorted(written):
+            node = written[position]
+            if node.name:
+                node.name = unique(node.name, names)
+
+    def _topological_order(self) -> list[int]:
+        live = sorted(self._reads)
+        rank_of = {position: rank for rank, position in enumerate(live)}
+        producer = self._producer
+        needs = []
+        for position in live:
+            needs.append({rank_of[producer[name]] for name in self._reads[position] if name in producer})
+        ranks = stable_order(needs)
+        if len(ranks) < len(live):
+            raise GqaFuserError("The rewritten graph would have a cycle. This is a fault in gqa-fuser.")
+        return [live[rank] for rank in ranks]
+
+
+def _names_read_by(node: NodeProto) -> set[str]:
+    """Its inputs, and what its subgraphs read without producing it."""
+    names = set(node.input)
+    for graph in graphs_in([node]):
+        inner = {value.name for value in graph.output}
+        for each in graph.node:
+            inner |= _names_read_by(each)
+        names |= inner - _outputs_of(graph.node)
+    return names - {""}
+
+
+def _outputs_of(nodes: Iterable[NodeProto]) -> set[str]:
+    return {name for node in nodes for name in node.output}
+
+
+def _drop_unused_initializers(graph: GraphProto, scope: Scope, needed: set[str]) -> None:
+    """Only those that the edit has left unused go. One that nothing read before stays, and so does an input's."""
+    were_read = {name for name, tensor in scope.tensors.items() if tensor.consumers and not tensor.is_input}
+    unused = were_read - needed
+    _keep(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in unused])
+
+
+def _drop_stale_value_info(graph: GraphProto, produced: set[str]) -> None:
+    present = produced | {value.name for value in (*graph.initializer, *graph.input)}
+    _keep(graph.value_info, [value for value in graph.value_info if value.name in present])
+
+
+def _import_new_domains(model: ModelProto) -> None:
+    """Import each domain that a node uses, at the version that the model's functions have for it, if any."""
+    graphs = [model.graph, *graphs_in(model.graph.node)]
+    used = {node.domain for graph in graphs for node in graph.node}
+    imported = {opset.domain for opset in model.opset_import}
+    versions = {opset.domain: opset.version for function in model.functions for opset in function.opset_import}
+    for domain in sorted(used - imported - {"", "ai.onnx"}):
+        model.opset_import.append(helper.make_opsetid(domain, versions.get(domain, 1)))
 
 
 def _keep(field: Any, items: Sequence[Any]) -> None:

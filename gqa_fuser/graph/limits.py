@@ -2,12 +2,12 @@
 
 from gqa_fuser.errors import InputError
 
-MAX_NODES = 1_000_000
+MAX_NODES = 1_000_000  # with subgraphs, and with every function call inlined
 MAX_DEPTH = 16  # subgraphs and function calls inside one another
-MAX_RANK = 32
+MAX_RANK = 32  # the most axes that an array can have in numpy 1
 MAX_ELEMENTS = 2**27  # in any tensor that is computed to analyse or verify a layer
 MAX_POSITIONS = 2**22  # rows of a rotary table, and the farthest position that is probed
-MAX_CONFIG_BYTES = 2**26
+MAX_CONFIG_BYTES = 2**26  # a JSON file is parsed whole, in memory
 
 
 def check_nodes(count: int) -> None:

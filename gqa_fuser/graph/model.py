@@ -21,7 +21,8 @@ class Model:
 
     @property
     def opset(self) -> int:
-        return max((o.version for o in self.proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
+        versions = [opset.version for opset in self.proto.opset_import if opset.domain in ("", "ai.onnx")]
+        return max(versions, default=0)
 
     def copy(self) -> Model:
         proto = onnx.ModelProto()

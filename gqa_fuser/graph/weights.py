@@ -25,7 +25,15 @@ Array = NDArray[Any]
 
 STUB_KEY = "gqa-fuser/weight"
 LARGE = 1024  # bytes from which a tensor becomes a stub
-_PIECE = 1 << 22
+_PIECE = 1 << 22  # bytes that are copied at a time, so that no weight need be in memory whole
+
+_PLAIN = frozenset(range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1)) - {TensorProto.STRING}
+# The bits in an element of each later type. They are read off the names, since each onnx release adds types.
+_NARROW_BITS = {
+    dtype: int(match[1])
+    for name, dtype in TensorProto.DataType.items()
+    if (match := re.fullmatch(r"(?:U?INT|FLOAT)([248])(E.*)?", name))
+}
 
 
 @dataclass(frozen=True)
@@ -89,18 +97,14 @@ def is_plain(dtype: int) -> bool:
 
 def raw_size(tensor: TensorProto) -> int | None:
     """The bytes that its type and shape call for. None for strings and unknown types."""
-    count, dtype = math.prod(tensor.dims), tensor.data_type
+    count = math.prod(tensor.dims)
+    dtype = tensor.data_type
     if is_plain(dtype):
         return count * numpy_type(dtype).itemsize
-    return -(-count * _NARROW_BITS[dtype] // 8) if dtype in _NARROW_BITS else None
-
-
-_PLAIN = frozenset({*range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1)} - {TensorProto.STRING})
-_NARROW_BITS = {
-    dtype: int(match[1])
-    for name, dtype in TensorProto.DataType.items()
-    if (match := re.fullmatch(r"(?:U?INT|FLOAT)([248])(E.*)?", name))
-}
+    if dtype in _NARROW_BITS:
+        bits = count * _NARROW_BITS[dtype]
+        return (bits + 7) // 8
+    return None
 
 
 class Weights:
@@ -139,20 +143,23 @@ class Weights:
             tensor.raw_data = bytes(self.detach(tensor).read())
 
     def array(self, tensor: TensorProto) -> Array:
-        if is_stub(tensor) and is_plain(tensor.data_type):
-            return np.frombuffer(self.blob(tensor).read(), numpy_type(tensor.data_type)).reshape(tensor.dims)
-        if is_stub(tensor):
-            whole = TensorProto()
-            whole.CopyFrom(tensor)
-            self.fill(tensor := whole)
-        return numpy_helper.to_array(tensor)
+        if not is_stub(tensor):
+            return numpy_helper.to_array(tensor)
+        if is_plain(tensor.data_type):
+            data = self.blob(tensor).read()
+            return np.frombuffer(data, numpy_type(tensor.data_type)).reshape(tensor.dims)
+        whole = TensorProto()
+        whole.CopyFrom(tensor)
+        self.fill(whole)
+        return numpy_helper.to_array(whole)
 
     def deferred(self, dtype: int, shape: Sequence[int], compute: Callable[[], Array]) -> TensorProto:
         """A stub whose values are computed each time that they are read."""
         size = math.prod(shape) * numpy_type(dtype).itemsize
 
         def read() -> memoryview:
-            return np.ascontiguousarray(compute(), numpy_type(dtype)).reshape(-1).view(np.uint8).data
+            values = np.ascontiguousarray(compute(), numpy_type(dtype))
+            return values.reshape(-1).view(np.uint8).data
 
         return self.attach(TensorProto(data_type=dtype, dims=shape), Computed(read, size))
 
