@@ -7,22 +7,28 @@ from collections.abc import Iterator
 
 import sympy
 
-from gqa_fuser.facts.size import Size, terms
+from gqa_fuser.facts.size import Atom, Size, terms
 from gqa_fuser.passes.dimensions.parse import FUNCTIONS, Expression, name
 
-_SAMPLES = (2, 3, 5, 7, 11, 13)
+_SAMPLES = (2, 3, 5, 7, 11, 13)  # primes, at which different products have different values
+_ROUND_OFFSET = 17  # above every sample, so that names get distinct values when the samples are used again
+_FAR_POINTS = 4  # only the largest constants are stepped over, which bounds the work
+_RESTING = 2  # the other names' value while one is varied: the smallest that hides no factor
 
 
 def to_sympy(size: Size) -> Expression:
-    return sympy.Add(
-        *(
-            sympy.Mul(
-                coefficient,
-                *(FUNCTIONS[a.function](*map(to_sympy, a.arguments)) if a.function else name(a.name) for a in monomial),
-            )
-            for monomial, coefficient in terms(size).items()
-        )
-    )
+    products = []
+    for monomial, coefficient in terms(size).items():
+        factors = [_atom_to_sympy(atom) for atom in monomial]
+        products.append(sympy.Mul(coefficient, *factors))
+    return sympy.Add(*products)
+
+
+def _atom_to_sympy(atom: Atom) -> Expression:
+    if not atom.function:
+        return name(atom.name)
+    arguments = [to_sympy(argument) for argument in atom.arguments]
+    return FUNCTIONS[atom.function](*arguments)
 
 
 def compare(declared: Expression, actual: Expression) -> bool | dict[str, int] | None:
@@ -30,7 +36,8 @@ def compare(declared: Expression, actual: Expression) -> bool | dict[str, int] |
     if declared == actual:
         return True
     names = sorted(declared.free_symbols | actual.free_symbols, key=str)
-    for values in _points(len(names), declared.atoms(sympy.Integer) | actual.atoms(sympy.Integer)):
+    constants = declared.atoms(sympy.Integer) | actual.atoms(sympy.Integer)
+    for values in _points(len(names), constants):
         point = dict(zip(names, map(sympy.Integer, values), strict=True))
         try:
             differs = declared.xreplace(point) != actual.xreplace(point)
@@ -38,12 +45,22 @@ def compare(declared: Expression, actual: Expression) -> bool | dict[str, int] |
             differs = True
         if differs:
             return {str(each): value for each, value in zip(names, values, strict=True)}
-    return True if sympy.expand(declared - actual) == 0 else None
+    if sympy.expand(declared - actual) == 0:
+        return True
+    return None
 
 
 def _points(count: int, constants: set[Expression]) -> Iterator[list[int]]:
+    """Values for `count` names: small distinct ones, then each name in turn at 1 and well past the constants."""
     for shift in range(len(_SAMPLES)):
-        yield [_SAMPLES[(i + shift) % len(_SAMPLES)] + i // len(_SAMPLES) * 17 for i in range(count)]
-    far = sorted({2 * abs(int(constant)) + 1 for constant in constants})[-4:]
-    for value, position in itertools.product([1, *far], range(count)):
-        yield [value if i == position else 2 for i in range(count)]
+        yield [_sample(position, shift) for position in range(count)]
+    far = sorted({2 * abs(int(constant)) + 1 for constant in constants})
+    for value, position in itertools.product([1, *far[-_FAR_POINTS:]], range(count)):
+        point = [_RESTING] * count
+        point[position] = value
+        yield point
+
+
+def _sample(position: int, shift: int) -> int:
+    rounds = position // len(_SAMPLES)
+    return _SAMPLES[(position + shift) % len(_SAMPLES)] + rounds * _ROUND_OFFSET

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import onnx
 
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import PAST
 from gqa_fuser.facts.size import Size
 from gqa_fuser.facts.tensor_info import TensorInfo
 from gqa_fuser.graph.index import Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in
-from gqa_fuser.passes.dimensions.algebra import compare, to_sympy
+from gqa_fuser.passes.dimensions.judge import Declaration, Verdict, judge, new_finding
 from gqa_fuser.passes.dimensions.names import Names
-from gqa_fuser.passes.dimensions.parse import Expression, name, parse, show
+from gqa_fuser.passes.dimensions.parse import Expression, parse
 from gqa_fuser.report import DimFinding
 
-Declaration = int | str | None
-Severity = Literal["false", "unknown", "note"]
+_Kind = Literal["input", "output", "inner"]  # the first two are the main graph's
+
+_WORST_FIRST = ("false", "unknown", "note")
 
 
 @dataclass(frozen=True)
@@ -31,137 +32,152 @@ class Repaired:
     renamed: dict[str, str]
 
 
-@dataclass(frozen=True)
-class _Verdict:
-    repaired: Declaration
-    finding: DimFinding | None = None
-
-
 def repair(facts: Facts, renames: Mapping[str, str] | None = None) -> Repaired:
     model = facts.index.model.copy()
-    checker = _Checker(facts)
+    names = Names(facts)
     if renames:
         # Names that only outputs and value_info use get their meaning in a first pass.
-        checker.visit(facts.index.main, facts.index.model.copy().proto.graph)
-        names, checker = checker.names, _Checker(facts)
+        scratch = facts.index.model.copy()
+        _Checker(facts, names).visit(facts.index.main, scratch.proto.graph)
         names.rename(renames, _names_in(model.proto.graph))
-        checker.names = names
+    checker = _Checker(facts, names)
     checker.visit(facts.index.main, model.proto.graph)
-    names = checker.names
-    renamed = {str(text): names.spell(size) for text, size in names.meaning.items() if text in names.defined}
-    return Repaired(
-        model, checker.grouped(), {old: new for old, new in renamed.items() if old != new} | dict(renames or {})
-    )
+    renamed = _changed_names(names)
+    if renames:
+        renamed.update(renames)
+    return Repaired(model, checker.grouped(), renamed)
 
 
 def _names_in(main: onnx.GraphProto) -> set[Expression]:
-    values = [v for graph in (main, *graphs_in(main.node)) for v in (*graph.input, *graph.output, *graph.value_info)]
-    texts = {str(dim.dim_param) for value in values for dim in value.type.tensor_type.shape.dim if dim.dim_param}
-    return {each for text in texts for each in parse(text).free_symbols}
+    texts: set[str] = set()
+    for graph in (main, *graphs_in(main.node)):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            dims = value.type.tensor_type.shape.dim
+            texts.update(str(dim.dim_param) for dim in dims if dim.dim_param)
+    return {symbol for text in texts for symbol in parse(text).free_symbols}
+
+
+def _changed_names(names: Names) -> dict[str, str]:
+    """What has become of each name of an input axis that does not stay."""
+    final = {str(text): names.spell(size) for text, size in names.meaning.items() if text in names.defined}
+    return {old: new for old, new in final.items() if old != new}
+
+
+@dataclass(frozen=True)
+class _Group:
+    """A finding, and the tensors that it holds for."""
+
+    finding: DimFinding
+    tensors: dict[str, None]  # a set that keeps its order
 
 
 class _Checker:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, names: Names) -> None:
         self._facts = facts
-        self.names = Names(facts)
-        self._found: dict[tuple[object, ...], tuple[DimFinding, dict[str, None]]] = {}
-        self._verdicts: dict[tuple[object, ...], _Verdict] = {}
+        self._names = names
+        self._groups: dict[tuple[object, ...], _Group] = {}
+        self._verdicts: dict[tuple[object, ...], Verdict] = {}
 
     def grouped(self) -> tuple[DimFinding, ...]:
-        findings = [replace(finding, tensors=tuple(tensors)) for finding, tensors in self._found.values()]
-        return tuple(sorted(findings, key=lambda finding: ("false", "unknown", "note").index(finding.severity)))
+        findings = [replace(group.finding, tensors=tuple(group.tensors)) for group in self._groups.values()]
+        return tuple(sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.severity)))
 
     def visit(self, scope: Scope, graph: onnx.GraphProto) -> None:
-        for kind, values in (("input", graph.input), ("output", graph.output)):
-            for value in values:
-                self._value(scope, value, kind if scope.owner is None else "inner")
-        stale = [position for position, value in enumerate(graph.value_info) if not self._value(scope, value, "inner")]
+        """Repair `graph`, which is a copy of the scope's, and its subgraphs."""
+        is_main = scope.owner is None
+        for value in graph.input:
+            self._repair_value(scope, value, "input" if is_main else "inner")
+        for value in graph.output:
+            self._repair_value(scope, value, "output" if is_main else "inner")
+        self._repair_value_info(scope, graph)
+        for body, subgraph in _subgraphs(scope, graph):
+            self.visit(body, subgraph)
+
+    def _repair_value_info(self, scope: Scope, graph: onnx.GraphProto) -> None:
+        stale = []
+        for position, value in enumerate(graph.value_info):
+            exists = self._repair_value(scope, value, "inner")
+            if not exists:
+                stale.append(position)
         for position in reversed(stale):
             del graph.value_info[position]
-        for proto in graph.node:
-            bodies = [attribute for attribute in proto.attribute if attribute.type == onnx.AttributeProto.GRAPH]
-            owner = bodies and scope.tensors[next(filter(None, proto.output))].producer
-            for attribute in bodies if owner else ():
-                if owner and attribute.name in owner.bodies:
-                    self.visit(owner.bodies[attribute.name], attribute.g)
 
-    def _value(self, scope: Scope, value: onnx.ValueInfoProto, kind: str) -> bool:
-        """Repair one declaration. False if it should go."""
-        tensor, declared = scope.lookup(value.name), value.type.tensor_type
+    def _repair_value(self, scope: Scope, value: onnx.ValueInfoProto, kind: _Kind) -> bool:
+        """Repair one declaration. False if its tensor does not exist."""
+        tensor = scope.lookup(value.name)
         if tensor is None:
-            self._add(value.name, _finding("note", "value_info", None, "value_info for a tensor that does not exist"))
+            finding = new_finding("note", "value_info", None, "value_info for a tensor that does not exist")
+            self._add(value.name, finding)
             return False
         info = self._facts.seen_from(scope, tensor)
-        if not value.type.HasField("tensor_type") or not declared.HasField("shape"):
-            return True
-        if kind == "inner" and info.dtype and declared.elem_type not in (0, info.dtype):
-            was, now = (_type_name(dtype) for dtype in (declared.elem_type, info.dtype))
-            self._add(value.name, _finding("false", was, now, f"declared as {was}, but the graph computes {now}"))
-            declared.elem_type = info.dtype
-        dims = declared.shape.dim
-        if info.shape is not None and len(info.shape) != len(dims):
-            was, now = f"rank {len(dims)}", f"rank {len(info.shape)}"
-            self._add(value.name, _finding("false", was, now, f"declared with {was}, but the graph computes {now}"))
-            del dims[:]
-            dims.extend(onnx.TensorShapeProto.Dimension() for _ in info.shape)
-        no_past = self._facts.past(scope) != self._facts.signature.past
-        for axis, (dim, actual) in enumerate(zip(dims, _sizes(info), strict=False)):
-            key = (_read(dim), actual, kind, no_past)
-            if key not in self._verdicts:
-                self._verdicts[key] = self._judge(*key)
-            verdict = self._verdicts[key]
-            if verdict.finding:
-                self._add(value.name, replace(verdict.finding, axis=axis))
-            if verdict.repaired != key[0]:
-                _write(dim, verdict.repaired)
+        if value.type.HasField("tensor_type") and value.type.tensor_type.HasField("shape"):
+            if kind == "inner":
+                self._repair_type(value, info)
+            self._repair_rank(value, info)
+            self._repair_dims(scope, value, info, kind)
         return True
 
-    def _judge(self, text: Declaration, size: Size | None, kind: str, no_past: bool) -> _Verdict:
-        names, public = self.names, kind != "inner"
-        declared = None if text is None else parse(str(text))
-        if size is None:
-            unknown = _finding("unknown", str(text), None, "the size cannot be derived from the graph")
-            respelled = (
-                text if declared is None or names.respell(declared) == declared else show(names.respell(declared))
-            )
-            return _Verdict(respelled, unknown if public and text is not None else None)
-        actual = to_sympy(size)
-        proper: Declaration = size if isinstance(size, int) else names.spell(actual)
-        if declared is None:
-            return _Verdict(proper, _finding("note", "?", str(proper), "left open") if public else None)
-        if declared.is_Symbol:
-            names.meaning.setdefault(declared, actual)
-        if not declared.free_symbols <= set(names.meaning):
-            undefined = _finding("note", str(text), str(proper), "uses a name that no input defines")
-            return _Verdict(proper, undefined if public else None)
+    def _repair_type(self, value: onnx.ValueInfoProto, info: TensorInfo) -> None:
+        declared = value.type.tensor_type
+        if not info.dtype or declared.elem_type in (onnx.TensorProto.UNDEFINED, info.dtype):
+            return
+        was = _type_name(declared.elem_type)
+        now = _type_name(info.dtype)
+        self._add(value.name, new_finding("false", was, now, f"declared as {was}, but the graph computes {now}"))
+        declared.elem_type = info.dtype
 
-        meant = declared.xreplace(names.meaning)
-        given = names.fixed | ({name(PAST): 0} if no_past else {})
-        outcome = compare(*(parse("0") + each.xreplace(given) for each in (meant, actual)))
-        if isinstance(outcome, dict):
-            example = {names.spell(name(each)): value for each, value in outcome.items()}
-            message = f"declared as {text}, but it is {proper}"
-            if declared.is_Symbol:
-                message = f"'{text}' already stands for {names.spell(meant)}, but here it is {proper}"
-            return _Verdict(
-                proper, replace(_finding("false", str(text), str(proper), message), example=example or None)
-            )
-        if outcome is None:
-            return _Verdict(
-                proper, _finding("unknown", str(text), str(proper), "they agree at every size tried, unproven")
-            )
-        if isinstance(text, int) or (not isinstance(size, int) and names.is_proper(str(text), actual)):
-            return _Verdict(text)
-        message = "a fixed size written as text" if isinstance(size, int) else "true, but not the usual name"
-        return _Verdict(proper, _finding("note", str(text), str(proper), message) if public else None)
+    def _repair_rank(self, value: onnx.ValueInfoProto, info: TensorInfo) -> None:
+        """A shape of the wrong rank becomes one of the right rank, with every dimension left open."""
+        dims = value.type.tensor_type.shape.dim
+        if info.shape is None or len(info.shape) == len(dims):
+            return
+        was = f"rank {len(dims)}"
+        now = f"rank {len(info.shape)}"
+        self._add(value.name, new_finding("false", was, now, f"declared with {was}, but the graph computes {now}"))
+        del dims[:]
+        dims.extend(onnx.TensorShapeProto.Dimension() for _ in info.shape)
+
+    def _repair_dims(self, scope: Scope, value: onnx.ValueInfoProto, info: TensorInfo, kind: _Kind) -> None:
+        dims = value.type.tensor_type.shape.dim
+        no_past = self._facts.past(scope) != self._facts.signature.past
+        for axis, (dim, size) in enumerate(zip(dims, _sizes(info), strict=False)):
+            text = _read(dim)
+            key = (text, size, kind, no_past)
+            verdict = self._verdicts.get(key)
+            if verdict is None:
+                verdict = self._judge(text, size, kind, no_past)
+                self._verdicts[key] = verdict
+            if verdict.finding:
+                self._add(value.name, replace(verdict.finding, axis=axis))
+            if verdict.repaired != text:
+                _write(dim, verdict.repaired)
+
+    def _judge(self, text: Declaration, size: Size | None, kind: _Kind, no_past: bool) -> Verdict:
+        verdict = judge(self._names, text, size, no_past)
+        if verdict.is_minor and kind == "inner":
+            return Verdict(verdict.repaired)
+        return verdict
 
     def _add(self, tensor: str, finding: DimFinding) -> None:
         key = (finding.severity, finding.axis, finding.declared, finding.actual, finding.message)
-        self._found.setdefault(key, (finding, {}))[1][tensor] = None
+        if key not in self._groups:
+            self._groups[key] = _Group(finding, {})
+        self._groups[key].tensors[tensor] = None
 
 
-def _finding(severity: Severity, declared: str, actual: str | None, message: str) -> DimFinding:
-    return DimFinding(severity, (), None, declared, actual, message)
+def _subgraphs(scope: Scope, graph: onnx.GraphProto) -> Iterator[tuple[Scope, onnx.GraphProto]]:
+    """The subgraphs of the nodes of `graph`, which is a copy of the scope's, each with its own scope."""
+    for proto in graph.node:
+        attributes = [attribute for attribute in proto.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+        if not attributes:
+            continue
+        first_output = next(filter(None, proto.output))
+        owner = scope.tensors[first_output].producer
+        if owner is None:
+            continue
+        for attribute in attributes:
+            if attribute.name in owner.bodies:
+                yield owner.bodies[attribute.name], attribute.g
 
 
 def _type_name(dtype: int) -> str:
@@ -169,10 +185,10 @@ def _type_name(dtype: int) -> str:
     return str(onnx.TensorProto.DataType.Name(dtype)).lower() if known else f"type {dtype}"
 
 
-def _sizes(info: TensorInfo) -> Iterator[Size | None]:
-    yield from info.shape or ()
-    while info.shape is None:
-        yield None
+def _sizes(info: TensorInfo) -> Iterable[Size | None]:
+    if info.shape is None:
+        return itertools.repeat(None)
+    return info.shape
 
 
 def _read(dim: onnx.TensorShapeProto.Dimension) -> Declaration:

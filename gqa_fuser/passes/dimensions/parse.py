@@ -12,17 +12,24 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
 
 Expression = Any  # sympy has no usable types
 
+# Far above any real dimension. They bound the time that sympy takes, and the recursion.
 MAX_LENGTH = 256
 MAX_DEPTH = 12
 
+_POWERS = tuple("123456789")  # `show` writes a power as a product, so it must be small
+_CACHED_TEXTS = 4096  # a model repeats a few strings on thousands of tensors
+
 _NAME = r"[^\W\d]\w*"
-_TOKEN = re.compile(rf"\s*([0-9]{{1,18}}(?!\w)|{_NAME}|\*\*|//|[-+*/%(),])")
+_NUMBER = r"[0-9]{1,18}(?!\w)"  # 18 digits fit in an int64
+_OPERATOR = r"\*\*|//|[-+*/%(),]"
+_TOKEN = re.compile(rf"\s*({_NUMBER}|{_NAME}|{_OPERATOR})")
 
 
 class _Min(sympy.Function):  # type: ignore[misc]
@@ -35,7 +42,11 @@ class _Min(sympy.Function):  # type: ignore[misc]
         if all(argument.is_Rational for argument in arguments):
             return cls.pick(arguments)
         ordered = tuple(sorted(set(arguments), key=sympy.default_sort_key))
-        return ordered[0] if len(ordered) == 1 else None if ordered == arguments else cls(*ordered)
+        if len(ordered) == 1:
+            return ordered[0]
+        if ordered == arguments:
+            return None  # which tells sympy to leave the call as it is
+        return cls(*ordered)
 
 
 class _Max(_Min):
@@ -60,7 +71,7 @@ def is_identifier(text: str) -> bool:
     return re.fullmatch(_NAME, text) is not None
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=_CACHED_TEXTS)
 def parse(text: str) -> Expression:
     try:
         return _Parser(text).whole()
@@ -88,23 +99,33 @@ class _Parser:
         return result
 
     def _take(self, *options: str) -> str | None:
-        return str(self._tokens.pop()) if self._tokens and self._tokens[-1] in options else None
+        """Consume the next token if it is one of these."""
+        if self._tokens and self._tokens[-1] in options:
+            return str(self._tokens.pop())
+        return None
+
+    def _close_bracket(self) -> None:
+        if not self._take(")"):
+            raise SyntaxError("unclosed bracket")
 
     def _sum(self, depth: int) -> Expression:
         result = self._product(depth)
-        while sign := self._take("+", "-"):
-            result += self._product(depth) * (1 if sign == "+" else -1)
+        while operator := self._take("+", "-"):
+            sign = 1 if operator == "+" else -1
+            result += self._product(depth) * sign
         return result
 
     def _product(self, depth: int) -> Expression:
         result = self._signed(depth)
         while operator := self._take("*", "/", "//", "%"):
-            depth += operator in ("//", "%")  # each wraps all that came before it
-            other = self._signed(depth)
-            if operator in ("//", "%"):
-                result = FUNCTIONS["floordiv" if operator == "//" else "mod"](result, other)
+            if operator == "*":
+                result *= self._signed(depth)
+            elif operator == "/":
+                result = _divided(result, self._signed(depth))
             else:
-                result = result * other if operator == "*" else _divided(result, other)
+                depth += 1  # the function wraps all that came before it
+                function = FUNCTIONS["floordiv" if operator == "//" else "mod"]
+                result = function(result, self._signed(depth))
         return result
 
     def _signed(self, depth: int) -> Expression:
@@ -115,54 +136,96 @@ class _Parser:
             return -self._signed(depth + 1)
         if token.isascii() and token.isdigit():
             return sympy.Integer(int(token))
-        if token == "(" or (token.lower() in FUNCTIONS and self._take("(")):
-            arguments = [self._sum(depth + 1)]
-            while token != "(" and self._take(","):
-                arguments.append(self._sum(depth + 1))
-            if not self._take(")"):
-                raise SyntaxError("unclosed bracket")
-            return arguments[0] if token == "(" else FUNCTIONS[token.lower()](*arguments)
+        if token == "(":
+            inner = self._sum(depth + 1)
+            self._close_bracket()
+            return inner
+        if token.lower() in FUNCTIONS and self._take("("):
+            return FUNCTIONS[token.lower()](*self._arguments(depth + 1))
         if not is_identifier(token):
             raise SyntaxError("an operator in place of a value")
-        if self._take("**"):
-            return name(token) ** int(self._take(*"123456789") or self._fail())
-        return name(token)
+        return self._raised(name(token))
 
-    def _fail(self) -> str:
-        raise SyntaxError("only small powers")
+    def _arguments(self, depth: int) -> list[Expression]:
+        arguments = [self._sum(depth)]
+        while self._take(","):
+            arguments.append(self._sum(depth))
+        self._close_bracket()
+        return arguments
+
+    def _raised(self, base: Expression) -> Expression:
+        """`base`, to the power that follows it if one does."""
+        if not self._take("**"):
+            return base
+        power = self._take(*_POWERS)
+        if power is None:
+            raise SyntaxError("only small powers")
+        return base ** int(power)
+
+
+@dataclass(frozen=True, order=True)
+class _Term:
+    """One term of a sum. The fields are in the order by which terms are sorted."""
+
+    is_negative: bool
+    is_constant: bool
+    names: str
+    text: str  # without its sign
 
 
 def show(expression: Expression) -> str:
     """With spaces around operators and the terms in a fixed order: names alphabetically, then the constant."""
-    parts = []
-    for term in sympy.Add.make_args(expression):
-        coefficient, rest = term.as_coeff_Mul()
-        top, bottom = (sorted(_factors(side)) for side in sympy.fraction(rest))
-        top = [str(abs(coefficient.p))] * (abs(coefficient.p) != 1 or not top) + top
-        bottom += [str(coefficient.q)] * (coefficient.q != 1)
-        text = " / ".join([" * ".join(top), *bottom])
-        parts.append((bool(coefficient < 0), rest == 1, "".join(_factors(rest)), text))
-    joined = " ".join(f"{'-' if negative else '+'} {text}" for negative, _, _, text in sorted(parts))
-    return joined.removeprefix("+ ") if joined.startswith("+") else f"0 {joined}"
+    first, *others = sorted(_term(term) for term in sympy.Add.make_args(expression))
+    text = f"0 - {first.text}" if first.is_negative else first.text
+    for term in others:
+        operator = "-" if term.is_negative else "+"
+        text += f" {operator} {term.text}"
+    return text
+
+
+def _term(term: Expression) -> _Term:
+    coefficient, rest = term.as_coeff_Mul()
+    numerator, denominator = sympy.fraction(rest)
+    top = sorted(_factors(numerator))
+    bottom = sorted(_factors(denominator))
+    if abs(coefficient.p) != 1 or not top:
+        top.insert(0, str(abs(coefficient.p)))
+    if coefficient.q != 1:
+        bottom.append(str(coefficient.q))
+    return _Term(
+        is_negative=bool(coefficient < 0),
+        is_constant=rest == 1,
+        names="".join(_factors(rest)),
+        text=" / ".join([" * ".join(top), *bottom]),
+    )
 
 
 def _factors(product: Expression) -> list[str]:
+    """The text of each factor, as often as its power says."""
     found = []
     for factor in sympy.Mul.make_args(product):
-        base, power = factor.as_base_exp()
-        if base.is_Symbol:
-            text = base.name
-        elif isinstance(base, sympy.floor):
-            top, bottom = sympy.fraction(sympy.together(base.args[0]))
-            text = f"({_operand(top)} // {_operand(bottom)})"
-        elif isinstance(base, _Min):
-            text = f"{base.pick.__name__}({', '.join(map(show, base.args))})"
-        else:
-            text = _operand(base)
-        found += [text] * int(abs(power)) if factor != 1 else []
+        if factor != 1:
+            base, power = factor.as_base_exp()
+            found += [_factor(base)] * int(abs(power))
     return found
 
 
+def _factor(base: Expression) -> str:
+    if base.is_Symbol:
+        return str(base.name)
+    if isinstance(base, sympy.floor):
+        top, bottom = sympy.fraction(sympy.together(base.args[0]))
+        return f"({_operand(top)} // {_operand(bottom)})"
+    if isinstance(base, _Min):
+        arguments = ", ".join(map(show, base.args))
+        return f"{base.pick.__name__}({arguments})"
+    return _operand(base)
+
+
 def _operand(expression: Expression) -> str:
-    plain = expression.is_Symbol or (expression.is_Integer and expression >= 0)
-    return show(expression) if plain and expression.is_Symbol else str(expression) if plain else f"({show(expression)})"
+    """In brackets, unless it is a name or a number without a sign."""
+    if expression.is_Symbol:
+        return show(expression)
+    if expression.is_Integer and expression >= 0:
+        return str(expression)
+    return f"({show(expression)})"
