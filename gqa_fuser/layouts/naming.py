@@ -29,8 +29,32 @@ class Interface:
         return self.inputs | {"logits": self.logits} | self.cache
 
 
+@dataclass(frozen=True)
+class _LayerPasts:
+    key: Tensor
+    value: Tensor
+
+
 def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str) -> Interface:
-    signature, pairs = facts.signature, cache_pairs(facts)
+    presents = cache_pairs(facts)
+    is_standard = all(cache.standard for block in blocks for cache in block.caches)
+    if not is_standard or len(presents) % 2 != 0:
+        raise UsageError(
+            f"{consumer} needs a key and a value cache of shape [batch, heads, tokens, size] for each layer. "
+            "Export with a current exporter, or leave --layout out."
+        )
+    layers = _layers(list(presents), blocks)
+    cache: dict[str, str] = {}
+    for number, layer in enumerate(layers):
+        for kind, past in (("key", layer.key), ("value", layer.value)):
+            cache[f"past_key_values.{number}.{kind}"] = past.name
+            cache[f"present.{number}.{kind}"] = presents[past].name
+    logits = facts.index.main.outputs[0]
+    return Interface(_input_names(facts), logits.name, cache, len(layers))
+
+
+def _input_names(facts: Facts) -> dict[str, str]:
+    signature = facts.signature
     embeds = signature.tokens is not None and facts[signature.tokens].dtype in FLOATS
     usual = {
         "inputs_embeds" if embeds else "input_ids": signature.tokens,
@@ -38,35 +62,33 @@ def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str
         "position_ids": signature.positions,
         "use_cache_branch": signature.branch,
     }
-    if not all(cache.standard for block in blocks for cache in block.caches) or len(pairs) % 2:
-        raise UsageError(
-            f"{consumer} needs a key and a value cache of shape [batch, heads, tokens, size] for each layer. "
-            "Export with a current exporter, or leave --layout out."
-        )
-    cache: dict[str, str] = {}
-    for number, layer in enumerate(layers := _layers(list(pairs), blocks)):
-        for kind, past in zip(("key", "value"), layer, strict=True):
-            cache |= {f"past_key_values.{number}.{kind}": past.name, f"present.{number}.{kind}": pairs[past].name}
-    inputs = {name: tensor.name for name, tensor in usual.items() if tensor}
-    return Interface(inputs, facts.index.main.outputs[0].name, cache, len(layers))
+    return {name: tensor.name for name, tensor in usual.items() if tensor}
 
 
-def _layers(pasts: list[Tensor], blocks: Sequence[AttentionBlock]) -> list[tuple[Tensor, Tensor]]:
+def _layers(pasts: list[Tensor], blocks: Sequence[AttentionBlock]) -> list[_LayerPasts]:
     """The key and value input of each layer. Those of layers that were not lifted are paired as they come."""
-    known = [
-        (key.past.tensor, value.past.tensor) for key, value in (b.caches for b in blocks) if key.past and value.past
-    ]
-    known = [layer for layer in known if set(layer) <= set(pasts)]
-    rest = [past for past in pasts if not any(past in layer for layer in known)]
-    return sorted([*known, *zip(rest[::2], rest[1::2], strict=False)], key=lambda layer: pasts.index(layer[0]))
+    layers = []
+    paired: set[Tensor] = set()
+    for block in blocks:
+        keys, values = block.caches
+        if keys.past is None or values.past is None:
+            continue
+        layer = _LayerPasts(keys.past.tensor, values.past.tensor)
+        if layer.key in pasts and layer.value in pasts:
+            layers.append(layer)
+            paired |= {layer.key, layer.value}
+    rest = [past for past in pasts if past not in paired]
+    layers += [_LayerPasts(key, value) for key, value in zip(rest[::2], rest[1::2], strict=False)]
+    return sorted(layers, key=lambda layer: pasts.index(layer.key))
 
 
 def with_names(model: Model, usual: dict[str, str], taken: set[str]) -> Model:
     """The model with each tensor of `usual` (usual name to own name) under its usual name."""
     names = {own: name for name, own in usual.items() if own != name}
-    names |= {name: f"{name}/inner" for name in names.values() if name in taken and name not in names}
     if not names:
         return model
+    in_the_way = [name for name in names.values() if name in taken and name not in names]
+    names |= {name: f"{name}/inner" for name in in_the_way}
     model = model.copy()
     graph = model.proto.graph
     for node in graph.node:

@@ -34,7 +34,9 @@ def is_file_name(output: Path) -> bool:
 
 
 def side_files(folder: Path | None) -> dict[str, Path | bytes]:
-    found = [path for pattern in _SIDE_FILES for path in folder.glob(pattern)] if folder else []
+    if folder is None:
+        return {}
+    found = [path for pattern in _SIDE_FILES for path in folder.glob(pattern)]
     return {path.name: path for path in sorted(found) if path.is_file() and ".onnx" not in path.name}
 
 
@@ -47,16 +49,16 @@ def plain(model: Model, output: Path, config: Config) -> Destination:
 
 
 def optimum_warnings(config: Config, blocks: Sequence[AttentionBlock]) -> Iterator[str]:
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    if config.entries.get("model_type") in _OPTIMUM_READS_HEAD_DIM:
+        return
+    hidden = config.count("hidden_size")
+    heads = config.count("num_attention_heads")
     size = next((block.head_size for block in blocks if block.has_past), None)
-    if (
-        hidden
-        and heads
-        and size
-        and hidden // heads != size
-        and config.entries.get("model_type") not in _OPTIMUM_READS_HEAD_DIM
-    ):
+    if not hidden or not heads or not size:
+        return
+    assumed = hidden // heads
+    if assumed != size:
         yield (
-            f"optimum's ORTModelForCausalLM takes the head size to be {hidden // heads} (hidden size / heads), so it "
+            f"optimum's ORTModelForCausalLM takes the head size to be {assumed} (hidden size / heads), so it "
             f"cannot run this model, fused or not. After loading it, set `model.embed_size_per_head = {size}`."
         )
