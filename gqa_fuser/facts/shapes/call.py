@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gqa_fuser.facts.size import Size, at_least, clamps, is_polynomial, maximum, within
+from gqa_fuser.facts.size import Size, at_least, clamps, is_polynomial, maximum, minimum, within
 from gqa_fuser.facts.tensor_info import Shape, TensorInfo
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.limits import MAX_RANK
@@ -24,7 +24,9 @@ class Call:
 
     node: Node
     inputs: Sequence[TensorInfo | None]
-    optimistic: bool  # whether an unknown size that is broadcast against a known one is taken to equal it
+    # Whether an unknown size that is broadcast against a known one is taken to equal it, and a symbolic size that
+    # cannot be proven positive is taken to be so.
+    optimistic: bool
     bounds: set[tuple[Size, int]]  # gets each (x, n) for which the node fails unless x <= n
 
     def __getitem__(self, position: int) -> TensorInfo:
@@ -83,19 +85,33 @@ class Call:
             return None
         return b if a is None else a
 
-    def _meet_symbolic(self, a: Size, b: Size) -> Size:
-        if is_polynomial(a) == is_polynomial(b):
+    def _meet_symbolic(self, a: Size, b: Size) -> Size | None:
+        """The larger one, except that 0 against 1 gives 0."""
+        for whole, sliced in ((a, b), (b, a)):
+            if _is_table_slice(sliced, whole):
+                self._note_table_end(sliced, whole)
+                return whole
+        if at_least(a, 2):
+            return a
+        if at_least(b, 2):
+            return b
+        never_empty = at_least(a, 1) and at_least(b, 1)
+        if never_empty or self.optimistic:
             return maximum(a, b)
-        if is_polynomial(a):
-            return self._meet_slice(whole=a, sliced=b)
-        return self._meet_slice(whole=b, sliced=a)
+        return None
 
-    def _meet_slice(self, whole: Size, sliced: Size) -> Size:
-        """A slice of a table has a size such as min(whole, rows). It only fits if the table is long enough."""
-        limits = clamps(sliced)
-        if at_least(whole, sliced) or within(sliced, limits) == whole:
-            self.bounds.update((size, rows) for size, rows in limits if size == whole)
-        return whole
+    def _note_table_end(self, sliced: Size, whole: Size) -> None:
+        """min(whole, rows) only fits `whole` if the table is long enough, or has a single row to broadcast."""
+        for _, rows in clamps(sliced):
+            if rows > 1 and sliced == minimum(whole, rows):
+                self.bounds.add((whole, rows))
+
+
+def _is_table_slice(sliced: Size, whole: Size) -> bool:
+    """Whether `sliced` equals `whole` until a table ends. A run that reads past that end is taken to fail."""
+    if not is_polynomial(whole) or is_polynomial(sliced):
+        return False
+    return within(sliced, clamps(sliced)) == whole
 
 
 Rule = Callable[[Call], TensorInfo | list[TensorInfo]]

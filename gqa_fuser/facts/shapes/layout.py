@@ -6,7 +6,7 @@ from typing import Any
 
 from gqa_fuser.facts.shapes.axes import element_count, from_front, replace_axis, without_axes
 from gqa_fuser.facts.shapes.call import Call, rule
-from gqa_fuser.facts.size import Size, floordiv
+from gqa_fuser.facts.size import Expr, Size, at_least, floordiv
 from gqa_fuser.facts.tensor_info import Shape, TensorInfo
 
 _COPY = 0  # in the target of a Reshape: the input's size on this axis
@@ -17,6 +17,9 @@ _REST = -1  # in the target of a Reshape: whatever keeps the number of elements
 def _reshape(call: Call) -> TensorInfo:
     source = call[0].shape
     target = list(call.vector(1))
+    if not call.optimistic:
+        for axis in _ambiguous_axes(call, target):
+            target[axis] = None
     if not call.node.get("allowzero", 0):
         for axis, dim in enumerate(target):
             if dim == _COPY:
@@ -25,6 +28,27 @@ def _reshape(call: Call) -> TensorInfo:
         axis = target.index(_REST)
         target[axis] = _rest(source, others=target[:axis] + target[axis + 1 :])
     return TensorInfo(call[0].dtype, tuple(target))
+
+
+def _ambiguous_axes(call: Call, target: list[Any]) -> list[int]:
+    """The axes whose target is an expression that may come to _COPY or _REST, and then not be the size."""
+    source = call[0].shape
+    doubtful = [axis for axis, dim in enumerate(target) if isinstance(dim, Expr) and not at_least(dim, 1)]
+    if not doubtful:
+        return []
+    total = element_count(source)
+    if len(doubtful) == 1 and total is not None and element_count(target) == total:
+        return []  # the other sizes leave it no choice
+    return [axis for axis in doubtful if not _means_itself(call, axis, target[axis])]
+
+
+def _means_itself(call: Call, axis: int, dim: Expr) -> bool:
+    source = call[0].shape
+    if source is not None and source[axis : axis + 1] == (dim,):
+        return True  # a size is not negative, and a copy would be the same
+    can_copy = source is None or axis < len(source)
+    zero_copies = can_copy and not call.node.get("allowzero", 0)
+    return at_least(dim, 0) and not zero_copies
 
 
 def _rest(source: Shape | None, others: list[Any]) -> Size | None:
