@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from gqa_fuser.facts.shapes import Call, slice_ranges
+from gqa_fuser.facts.shapes import Call, python_slice, slice_ranges
 from gqa_fuser.facts.size import Expr, Size, at_least, floordiv, maximum, minimum, product
 from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS, TensorInfo
 from gqa_fuser.graph.ops import RESHAPES
@@ -65,7 +65,8 @@ def _convert_size(size: Expr, dtype: int) -> Expr | bool | None:
 
 def _elementwise(call: Call) -> Any:
     arrays = [info.array() for info in call.operands]
-    function = functools.partial(_apply, call.node.op)
+    divides_floats = call.node.op == "Div" and call[0].dtype in FLOATS
+    function = _divide_floats if divides_floats else functools.partial(_apply, call.node.op)
     return np.frompyfunc(function, len(arrays), 1)(*arrays)
 
 
@@ -73,13 +74,18 @@ def _apply(op: str, *operands: Any) -> Any:
     """One element of the result."""
     if op == "Where":  # the branch that is not taken may be unknown
         return _where(*operands)
-    if None in operands:
+    if any(map(_is_unknown, operands)):
         return None
     has_sizes = any(isinstance(operand, Expr) for operand in operands)
     has_floats = any(isinstance(operand, float) for operand in operands)
     if has_sizes and has_floats:
         return _apply_to_float_sizes(op, operands)
     return _ELEMENTWISE[op](*operands)
+
+
+def _is_unknown(value: Any) -> bool:
+    """NaN counts as unknown, since the rules below take numbers to be ordered."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _apply_to_float_sizes(op: str, operands: tuple[Any, ...]) -> Any:
@@ -127,10 +133,15 @@ def _equal(a: Any, b: Any) -> bool | None:
     return None
 
 
-def _divide(a: Any, b: Any) -> Any:
-    """Integers are rounded towards zero, which is floor division only if neither is negative."""
-    if isinstance(a, float):
+def _divide_floats(a: Any, b: Any) -> float | None:
+    """A ratio of sizes need not be whole, so no expression can stand for it."""
+    if isinstance(a, float) and isinstance(b, float):
         return a / b
+    return None
+
+
+def _divide_integers(a: Any, b: Any) -> Any:
+    """The result is rounded towards zero, which is floor division only if neither is negative."""
     if isinstance(a, int) and isinstance(b, int):
         magnitude = abs(a) // abs(b)
         return magnitude if (a < 0) == (b < 0) else -magnitude
@@ -169,7 +180,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": _divide,
+    "Div": _divide_integers,
     "Mod": _modulo,
     "Neg": operator.neg,
     "Abs": _absolute,
@@ -202,10 +213,12 @@ def _split(call: Call) -> list[Array]:
 
 
 def _slice(call: Call, _: TensorInfo) -> Array:
-    index = [slice(None)] * len(call[0].dims)
-    for axis, start, end, step in slice_ranges(call):
+    dims = call[0].dims
+    index = [slice(None)] * len(dims)
+    for axis, *bounds in slice_ranges(call):
         # An unknown bound must raise. `slice` would take None for an open end.
-        index[axis] = slice(operator.index(start), operator.index(end), operator.index(step))
+        start, end, step = map(operator.index, bounds)
+        index[axis] = python_slice(dims[axis], start, end, step)
     return call[0].array()[tuple(index)]
 
 

@@ -7,7 +7,7 @@ LookupError, TypeError or ValueError when it lacks what it needs; the outputs ar
 # Importing a module enters its rules in RULES.
 from gqa_fuser.facts.shapes import attention, creation, elementwise, layout, quantized, reductions  # noqa: F401
 from gqa_fuser.facts.shapes.call import RULES, Call
-from gqa_fuser.facts.shapes.indexing import ENDLESS, slice_ranges
+from gqa_fuser.facts.shapes.indexing import ENDLESS, python_slice, slice_ranges
 from gqa_fuser.facts.shapes.products import einsum_labels
 
-__all__ = ["ENDLESS", "RULES", "Call", "einsum_labels", "slice_ranges"]
+__all__ = ["ENDLESS", "RULES", "Call", "einsum_labels", "python_slice", "slice_ranges"]

@@ -21,6 +21,15 @@ def slice_ranges(call: Call) -> list[tuple[int, Any, Any, Any]]:
     return list(zip(axes, starts, ends, steps, strict=True))
 
 
+def python_slice(dim: int, start: int, end: int, step: int) -> slice:
+    """The slice that selects what ONNX does. Going backwards, ONNX moves a start before the axis to its front."""
+    if step > 0:
+        return slice(start, end, step)
+    if end >= ENDLESS:
+        raise LookupError("onnxruntime runs to the front of the axis, where the standard selects nothing")
+    return slice(max(start, -dim), end, step)
+
+
 @rule("Slice")
 def _slice(call: Call) -> TensorInfo:
     dims = call[0].dims
@@ -34,7 +43,7 @@ def _slice_length(dim: Any, start: Any, end: Any, step: Any) -> Size | None:
     if None in (dim, start, end) or not isinstance(step, int):
         return None
     if all(isinstance(each, int) for each in (dim, start, end)):
-        return len(range(dim)[start:end:step])
+        return len(range(dim)[python_slice(dim, start, end, step)])
     if step < 0:
         return _backward_length(dim, start, end, step)
     return _forward_length(dim, start, end, step)

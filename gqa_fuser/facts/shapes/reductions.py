@@ -33,5 +33,7 @@ def _top_k(call: Call) -> list[TensorInfo]:
 def _non_zero(call: Call) -> TensorInfo:
     """A row for each axis, and a column for each element that is not zero."""
     rows = len(call[0].dims)
+    if rows == 0:
+        raise LookupError("onnxruntime gives a scalar one row, where the standard gives it none")
     columns = sum(map(bool, call[0].items)) if call[0].is_static else None
     return TensorInfo(TensorProto.INT64, (rows, columns))
