@@ -42,6 +42,11 @@ class Count:
         return all(len(monomial) <= 1 for monomial in terms(self.offset))
 
     @property
+    def repeats_a_step(self) -> bool:
+        """Whether two counters run the same way. They may be one counter, which then has twice the slope."""
+        return len(set(self.steps)) < len(self.steps)
+
+    @property
     def slopes(self) -> set[Size]:
         """The coefficients of the counters and of the sizes."""
         of_sizes = {coefficient for monomial, coefficient in terms(self.offset).items() if monomial}

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.size import Expr, Size, is_polynomial
-from gqa_fuser.facts.tensor_info import INTEGERS
+from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import COMPARISONS, LOOKUPS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
@@ -86,9 +86,12 @@ class _MaskAudit:
             self._read_parameter(node, tensor)
         counts = [self._counts.get(tensor) for tensor in operands]
         result = self._result(node, counts)
-        if result is not None:
-            for output in filter(None, node.outputs):
-                self._counts[output] = result
+        if result is None:
+            return
+        if result.varies and self._cut.facts[node.output].dtype not in _HOLD_POSITIONS:
+            raise Refuse(Code.LAYOUT, "it compares positions in a type that cannot hold them")
+        for output in filter(None, node.outputs):
+            self._counts[output] = result
 
     def _read_parameter(self, node: Node, tensor: Tensor) -> None:
         """A shape, a list of axes, slice bounds or a diagonal. Of these, only a diagonal may be far."""
@@ -126,7 +129,7 @@ class _MaskAudit:
         if node.op == "Range" and (count := _of_range(node, counts)):
             return count
         if not _varying(counts):
-            return _of_flags(node)
+            return self._of_flags(node)
         return self._of_counts(node, counts)
 
     def _of_move(self, node: Node, counts: list[Count | None]) -> Count | None:
@@ -136,14 +139,30 @@ class _MaskAudit:
             for count in varying:
                 _require_near(count, node)
             return max(varying, key=lambda count: len(count.steps), default=None)
-        if node.op in CASTS and varying:
-            dtype = self._cut.facts[node.output].dtype
-            if dtype == TensorProto.BOOL:  # a comparison with zero
-                _require_near(varying[0], node)
-                return None
-            if dtype not in _HOLD_POSITIONS:
-                raise Refuse(Code.LAYOUT, "it compares positions in a type that cannot hold them")
+        compares_with_zero = node.op in CASTS and self._cut.facts[node.output].dtype == TensorProto.BOOL
+        if compares_with_zero and varying:
+            _require_near(varying[0], node)
+            return None
         return counts[0]
+
+    def _of_flags(self, node: Node) -> Count | None:
+        if node.op in _KEEP_FLAGS:
+            return None
+        if node.op not in _SUMS:
+            raise Refuse(Code.LAYOUT, f"it uses {node.op}")
+        if not self._is_whole(node.required(0)):
+            raise Refuse(Code.LAYOUT, "it sums what may be fractions, which reach a small bound far away")
+        return Count((1,), 0)
+
+    def _is_whole(self, tensor: Tensor) -> bool:
+        """Whether it is a copy of the mask, or of integers or booleans."""
+        facts = self._cut.facts
+        while facts[tensor].dtype in FLOATS and tensor is not facts.signature.mask:
+            node = tensor.producer
+            if node is None or node.op not in MOVES or node.op == "Concat":
+                return False
+            tensor = node.required(0)
+        return True
 
     def _of_counts(self, node: Node, counts: list[Count | None]) -> Count | None:
         """A count that varies may only be compared with another, or go into an affine function."""
@@ -164,7 +183,7 @@ class _MaskAudit:
         small reach. A far one is a distance only if one position is subtracted from another.
         """
         is_far = gap.reach > SMALL
-        has_unit_slopes = gap.is_linear and gap.slopes <= _UP_AND_DOWN
+        has_unit_slopes = gap.is_linear and gap.slopes <= _UP_AND_DOWN and not gap.repeats_a_step
         is_fixed_bound = is_far and gap.slopes != _UP_AND_DOWN
         if is_fixed_bound or not has_unit_slopes:
             raise Refuse(Code.LAYOUT, "it compares a position with a fixed bound, or with a multiple of another")
@@ -191,14 +210,6 @@ def _of_range(node: Node, counts: list[Count | None]) -> Count | None:
         return None
     _require_near(limit.minus(start), node)
     return Count((step.offset,), start.offset)
-
-
-def _of_flags(node: Node) -> Count | None:
-    if node.op in _SUMS:
-        return Count((1,), 0)
-    if node.op in _KEEP_FLAGS:
-        return None
-    raise Refuse(Code.LAYOUT, f"it uses {node.op}")
 
 
 def _affine(op: str, a: Count, b: Count) -> Count | None:
@@ -234,7 +245,7 @@ def _first_as_size(flat: Array) -> Size | None:
 
 def _counts_up(array: Array) -> bool:
     """Whether the elements lie along one axis, each 1 more than the last."""
-    if array.size not in array.shape:
+    if array.dtype == bool or array.size not in array.shape:
         return False
     flat = array.reshape(-1)
     return bool((flat[1:] - flat[:1] == np.arange(1, flat.size)).all())
