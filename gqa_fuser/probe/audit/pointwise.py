@@ -8,7 +8,7 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.probe.audit.operators import CASTS, ON_FLAGS, SMOOTH
-from gqa_fuser.probe.audit.thresholds import SMALL
+from gqa_fuser.probe.audit.thresholds import SMALL, far_numbers
 from gqa_fuser.probe.cut import Cut
 
 
@@ -35,12 +35,13 @@ def require_pointwise(cut: Cut) -> None:
         if not all(map(is_polynomial, values)):
             raise Refuse(Code.LAYOUT, "it depends on the length, past a threshold")
     require_no_length(cut)
+    far = _far_tensors(cut)
     for node in cut.nodes:
         if node.op in SMOOTH:
             if _rounds(cut, node):
                 raise Refuse(Code.LAYOUT, "positions are divided into blocks")
         elif _counts_tokens(cut, node):
-            if _reads_far_scalar(cut, node):
+            if not far.isdisjoint(node.reads):
                 raise Refuse(Code.LAYOUT, f"{node.op} switches at some position")
         elif node.op != "ConstantOfShape":
             raise Refuse(Code.LAYOUT, f"{node.op} can make one position depend on the others")
@@ -60,9 +61,33 @@ def _counts_tokens(cut: Cut, node: Node) -> bool:
     return node.op in ON_FLAGS and cut.facts.reads(node.output) == {cut.facts.signature.mask}
 
 
-def _reads_far_scalar(cut: Cut, node: Node) -> bool:
-    scalars = map(cut.facts.scalar, node.reads)
-    return any(scalar is not None and abs(scalar) > SMALL for scalar in scalars)
+def _far_tensors(cut: Cut) -> set[Tensor]:
+    """Those that a large number or a small factor goes into. Even a switch at 0 on one may be at a far position."""
+    far = {tensor for tensor in (*cut.fixed, *cut.fed) if _holds_far_number(cut, tensor)}
+    for node in cut.nodes:
+        operands = node.reads if node.op == "Range" else _value_operands(node)
+        if not far.isdisjoint(operands) or _brings_far_number(cut, node):
+            far.update(filter(None, node.outputs))
+    return far
+
+
+def _holds_far_number(cut: Cut, tensor: Tensor) -> bool:
+    """A table that is too large to have its values tracked may hold anything."""
+    info = cut.info(tensor)
+    if info.values is None:
+        return tensor.constant is not None
+    if info.is_static:
+        return any(abs(value) > SMALL for value in info.values)
+    return bool(far_numbers(info.values))
+
+
+def _brings_far_number(cut: Cut, node: Node) -> bool:
+    if node.op == "ConstantOfShape":
+        return abs(cut.facts.filling(node)) > SMALL
+    if node.op != "Mul":
+        return False
+    factors = map(cut.facts.scalar, node.reads)
+    return any(factor is not None and not factor.is_integer() for factor in factors)
 
 
 def require_no_length(cut: Cut) -> None:
