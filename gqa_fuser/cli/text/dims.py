@@ -1,0 +1,46 @@
+"""The report of `dims`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from gqa_fuser.cli.text.shared import field, printable
+from gqa_fuser.report import DimFinding, DimsReport
+
+
+def dims_lines(report: DimsReport) -> Iterator[str]:
+    counts = Counter(finding.severity for finding in report.findings)
+    yield f"{counts['false']} false, {counts['unknown']} unknown, {counts['note']} unconventional"
+    for severity in ("false", "unknown", "note"):
+        texts = [_finding(finding) for finding in report.findings if finding.severity == severity]
+        yield from field(severity.capitalize(), texts)
+    if report.output:
+        yield from field("Renamed", (f"{old} -> {new}" for old, new in report.renamed.items()))
+        yield f"Wrote {printable(report.output)}"
+    elif report.findings:
+        yield "Pass -o OUT to write a repaired model."
+
+
+def _finding(finding: DimFinding) -> str:
+    text = f"{_place(finding)}: {finding.message}"
+    if finding.severity != "false":  # whose message has both sizes already
+        text += f" ({_change(finding)})"
+    if finding.example:
+        sizes = ", ".join(f"{name}={value}" for name, value in finding.example.items())
+        text += f"; they differ at {sizes}"
+    return text
+
+
+def _place(finding: DimFinding) -> str:
+    first, *others = finding.tensors
+    place = f"{first} and {len(others)} more" if others else first
+    if finding.axis is not None:
+        place += f", axis {finding.axis}"
+    return place
+
+
+def _change(finding: DimFinding) -> str:
+    if finding.actual:
+        return f"'{finding.declared}' -> {finding.actual}"
+    return f"'{finding.declared}'"
