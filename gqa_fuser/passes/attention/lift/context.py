@@ -45,8 +45,14 @@ class Context:
         return self.evaluator.padded_steps(self.scope, sizes)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """The result of `compute`, or its refusal, from the first call with this key."""
         if key not in self._memo:
-            self._memo[key] = compute()
+            try:
+                self._memo[key] = compute()
+            except Refuse as refuse:
+                self._memo[key] = refuse
+        if isinstance(self._memo[key], Refuse):
+            raise self._memo[key]
         result: T = self._memo[key]
         return result
 
