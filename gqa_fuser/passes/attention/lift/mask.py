@@ -1,144 +1,161 @@
-"""What a layer adds to its scores.
+"""What a layer adds to its scores, found by sending scores of zero through it.
 
-A key is visible if it is not later than the query, not padding, and within the window. A bias that is proven to be
-just that is rebuilt. Any other that is causal is kept, for the operator's attention_bias input.
+A bias that is proven to be just causality, padding and a window is rebuilt. Any other that is causal is kept, for the
+operator's attention_bias input.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from gqa_fuser.graph.limits import MAX_POSITIONS
-from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.graph.weights import Array
-from gqa_fuser.passes.attention.block import HIDDEN, Bias, Mask
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.passes.attention.block import Bias, Mask
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Rows
+from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.scores import Scores
+from gqa_fuser.passes.attention.lift.visibility import SeenBias, is_edge_of_window
 from gqa_fuser.probe.audit import SMALL, landmarks, mask_distances
-from gqa_fuser.probe.evaluate import CannotLoad, CannotRun
-from gqa_fuser.probe.step import Step, TooLarge
+from gqa_fuser.probe.step import Step
+
+_logger = logging.getLogger(__name__)
+
+_BEYOND_WINDOW = 9  # past tokens outside a window, so that its edge lies well inside the step
+_CHUNK = 3  # new tokens in a step near a window's edge: a few, since the bias has new * total elements
+_MAX_PROMPT = 1024  # the bias of a prompt grows with the square of its length
+_AROUND_LANDMARK = 3  # tokens on each side of a position at which a kept bias might change
+_MAX_LANDMARKS = 8  # bounds the work. The farthest are probed, since the ordinary steps cover the nearest
+_MAX_REVALUED_STEPS = 8  # bounds the work. The first steps have a prompt and one token, with every kind of padding
+_MASK_VALUES = 3  # unpadded tokens get 1, 2 and 3 in turn, to show whether more than "not 0" matters
 
 
 def read_mask(context: Context, scores: Scores, rows: Rows) -> Mask:
+    """biased = unbiased + (0 where a key is visible, else hidden); or + any other bias that hides later keys."""
     probe = _MaskProbe(context, scores, rows)
-    found = context.once(("mask", context.evaluator.fingerprint(probe.cut), rows), probe.classify)
-    if isinstance(found, Refuse):
-        raise found
-    return found
-
-
-def visible(mask: Mask, step: Step) -> Array:
-    """[batch, new, total]"""
-    slots = np.broadcast_to(np.arange(step.total), step.mask.shape)
-    counts = (step.mask != 0).cumsum(axis=1) if mask.window_skips_padding else slots
-    result = slots[:, None, :] <= slots[:, step.past :, None]
-    if mask.padded:
-        result = result & (step.mask != 0)[:, None, :]
-    if mask.window:
-        result = result & (counts[:, step.past :, None] - counts[:, None, :] < mask.window)
-    return np.asarray(result)
+    mask = context.once(("mask", context.evaluator.fingerprint(probe.cut), rows), probe.classify)
+    _logger.debug(
+        "mask: '%s' is causal, hides padding: %s, window: %s, kept as a bias: %s",
+        scores.biased.name,
+        mask.padded,
+        mask.window,
+        mask.bias is not None,
+    )
+    return mask
 
 
 class _MaskProbe:
     def __init__(self, context: Context, scores: Scores, rows: Rows) -> None:
-        self._context, self._scores, self._rows = context, scores, rows
+        self._context = context
+        self._scores = scores
+        self._rows = rows
+        self._dims = context.dims(scores.unbiased)
         self.cut = context.evaluator.cut(context.scope, [scores.biased], [scores.unbiased])
 
-    def classify(self) -> Mask | Refuse:
-        context = self._context
-        seen = self._observe(context.padded_steps())
+    def classify(self) -> Mask:
+        seen = self._observe(self._context.padded_steps())
         if not seen:
-            return Refuse(Code.LAYOUT, "the mask cannot be computed at any of the sizes that were tried")
-        padded = context.signature.mask in set().union(*(context.facts.reads(t) for t in self.cut.fed if t.is_input))
-        single = False
-        if not all(_is_causal(step, bias, padded) for step, bias in seen):
-            # The cached branch of a merged decoder may have been traced for one token, with no causal mask at all.
-            single = context.scope.owner is not None and context.past != 0
-            seen = [(step, bias) for step, bias in seen if step.new == 1]
-            if not (single and seen):
-                return Refuse(Code.NOT_CAUSAL, "a token can attend to later tokens, or to none")
-        try:
-            return self._plain(Mask(padded, single_token=single), seen)
-        except Refuse as error:
-            return self._kept(Mask(padded, single_token=single), seen, str(error))
+            raise Refuse(Code.LAYOUT, "the mask cannot be computed at any of the sizes that were tried")
+        mask = Mask(padded=self._reads_mask_input())
+        if not all(bias.is_causal(mask.padded) for bias in seen):
+            seen = _of_single_tokens(seen)
+            if not seen or not self._may_be_for_one_token():
+                raise Refuse(Code.NOT_CAUSAL, "a token can attend to later tokens, or to none")
+            _logger.debug("mask: not causal, so the branch is taken to be for one new token")
+            mask = replace(mask, single_token=True)
+        with attempt(f"'{self._scores.biased.name}' as no more than causality, padding and a window") as plain:
+            return self._as_plain(mask, seen)
+        return self._as_bias(mask, seen, plain.reason)
 
-    def _observe(self, steps: Iterator[Step] | list[Step]) -> list[tuple[Step, Array]]:
-        """Each step that the model can run, with its bias as [batch, heads, new, total]."""
-        context, seen = self._context, []
-        for step in steps:
-            try:
-                zeros = np.zeros(step.shape(context.dims(self._scores.unbiased)), np.float32)
-                (bias,) = context.evaluator.run(self.cut, step, {self._scores.unbiased: zeros})
-            except CannotLoad:
-                raise
-            except (CannotRun, TooLarge):
-                continue
-            if bias.size == zeros.size:
-                seen.append((step, self._rows.split(bias.reshape(-1, step.total), step)))
-        return seen
-
-    def _plain(self, mask: Mask, seen: list[tuple[Step, Array]]) -> Mask:
+    def _reads_mask_input(self) -> bool:
         context = self._context
-        distances = mask_distances(context.evaluator, self.cut)
-        far = max(distances, default=SMALL) + 9
-        if far > MAX_POSITIONS:
+        inputs = [tensor for tensor in self.cut.fed if tensor.is_input]
+        return any(context.signature.mask in context.facts.reads(tensor) for tensor in inputs)
+
+    def _may_be_for_one_token(self) -> bool:
+        """The cached branch of a merged decoder may have been traced for one token, with no causal mask at all."""
+        return self._context.scope.owner is not None and self._context.past != 0
+
+    def _observe(self, steps: Iterable[Step]) -> list[SeenBias]:
+        """At each step that the model can run."""
+        return at_runnable_steps("the mask", steps, self._run)
+
+    def _run(self, step: Step) -> SeenBias:
+        zeros = np.zeros(step.shape(self._dims), np.float32)
+        (bias,) = self._context.evaluator.run(self.cut, step, {self._scores.unbiased: zeros})
+        if bias.size != zeros.size:
+            raise Refuse(Code.LAYOUT, "it changes the number of scores")
+        return SeenBias(step, self._rows.split(bias.reshape(-1, step.total), step))
+
+    def _as_plain(self, mask: Mask, seen: list[SeenBias]) -> Mask:
+        """The mask with its window, if that describes the bias at every size."""
+        distances = mask_distances(self._context.evaluator, self.cut)
+        farthest = max(distances, default=SMALL)
+        if farthest + _BEYOND_WINDOW > MAX_POSITIONS:
             raise Refuse(Code.LAYOUT, "its window is too long to probe")
         if distances:
-            sizes = ((2, 1, far), (2, 3, far), (1, min(far, 1024), 0), (1, 3, far - 12))
-            further = self._observe(context.padded_steps(sizes))
-            seen = seen + [(step, bias) for step, bias in further if step.new == 1 or not mask.single_token]
-        step, bias = max(seen, key=lambda each: (each[0].mask.all(), each[0].total))
-        count = int((bias[0, 0, -1] > HIDDEN).sum())
-        window = count if 0 < count < step.total else None
-        if any(window is None or abs(distance - window) > 2 for distance in distances):
-            raise Refuse(Code.LAYOUT, f"it changes at a distance of {max(distances)}, but not as a window does")
-        for skips in (False, True) if window and mask.padded else (False,):
-            candidate = replace(mask, window=window, window_skips_padding=skips)
-            if all(_matches(candidate, step, bias) for step, bias in seen):
-                return replace(candidate, binary=mask.padded and not self._takes_any_value(candidate, seen))
-        raise Refuse(Code.LAYOUT, "it is more than a causal mask with padding and a window")
+            seen = seen + self._observe_around(farthest, mask)
+        longest_unpadded = max(seen, key=lambda bias: (bias.step.mask.all(), bias.step.total))
+        window = longest_unpadded.last_token_window()
+        if not all(is_edge_of_window(distance, window) for distance in distances):
+            raise Refuse(Code.LAYOUT, f"it changes at a distance of {farthest}, but not as a window does")
+        mask = _matching(replace(mask, window=window), seen)
+        binary = mask.padded and not self._takes_any_value(mask, seen)
+        return replace(mask, binary=binary)
 
-    def _takes_any_value(self, mask: Mask, seen: list[tuple[Step, Array]]) -> bool:
-        steps = [Step(step.mask * (np.arange(step.total) % 3 + 1), step.positions) for step, _ in seen[:8]]
-        return all(_matches(mask, step, bias) for step, bias in self._observe(steps))
+    def _observe_around(self, distance: int, mask: Mask) -> list[SeenBias]:
+        """One token, a chunk and a prompt beyond the distance, and a chunk that ends at it."""
+        beyond = distance + _BEYOND_WINDOW
+        sizes = (
+            (2, 1, beyond),
+            (2, _CHUNK, beyond),
+            (1, min(beyond, _MAX_PROMPT), 0),
+            (1, _CHUNK, distance - _CHUNK),
+        )
+        seen = self._observe(self._context.padded_steps(sizes))
+        return _of_single_tokens(seen) if mask.single_token else seen
 
-    def _kept(self, mask: Mask, seen: list[tuple[Step, Array]], reason: str) -> Mask | Refuse:
-        context = self._context
+    def _takes_any_value(self, mask: Mask, seen: list[SeenBias]) -> bool:
+        """Whether every value of the mask input other than 0 means the same as 1."""
+        steps = []
+        for bias in seen[:_MAX_REVALUED_STEPS]:
+            values_t = np.arange(bias.step.total) % _MASK_VALUES + 1
+            steps.append(Step(bias.step.mask * values_t, bias.step.positions))
+        return all(bias.matches(mask) for bias in self._observe(steps))
+
+    def _as_bias(self, mask: Mask, seen: list[SeenBias], reason: str) -> Mask:
+        """The mask with the graph's own bias, which must be causal far out too, and hide padding if it reads it."""
         if not self._rows.heads_first:
-            return Refuse(Code.SCORE_FUNCTION, f"the mask is unusual ({reason}), and so is the order of the scores")
-        far = sorted(landmark for landmark in landmarks(self.cut) if landmark < MAX_POSITIONS)[-8:]
-        steps = [context.step(1, 1 if mask.single_token else 6, landmark - 3) for landmark in far]
-        for step, bias in self._observe(steps):
-            if not _is_causal(step, bias, mask.padded):
-                return Refuse(Code.NOT_CAUSAL, f"near position {step.past + 3} a token can attend to later tokens")
-        if mask.padded and not all(_hides_padding(step, bias) for step, bias in seen):
+            raise Refuse(Code.SCORE_FUNCTION, f"the mask is unusual ({reason}), and so is the order of the scores")
+        for bias in self._observe(self._steps_at_landmarks(mask)):
+            if not bias.is_causal(mask.padded):
+                position = bias.step.past + _AROUND_LANDMARK
+                raise Refuse(Code.NOT_CAUSAL, f"near position {position} a token can attend to later tokens")
+        if mask.padded and not all(bias.hides_padding() for bias in seen):
             found = "the layer reads the mask, but tokens can still attend to padding"
-            return Refuse(Code.PADDING_LEAK, found, sees_padding=True)
+            raise Refuse(Code.PADDING_LEAK, found, sees_padding=True)
         return replace(mask, bias=Bias(self._scores.unbiased, self._scores.biasing, reason))
 
-
-def _query_rows(step: Step, padded: bool) -> Array:
-    return step.valid if padded else np.ones_like(step.valid)
-
-
-def _is_causal(step: Step, bias_bhst: Array, padded: bool) -> bool:
-    earlier = visible(Mask(padded=False), step)[:, None]
-    best = np.where(earlier, bias_bhst, -np.inf).max(axis=-1)
-    later = np.where(earlier, -np.inf, bias_bhst).max(axis=-1)
-    with np.errstate(invalid="ignore", over="ignore"):
-        fine = (best > 3 * HIDDEN) & (later <= best + 0.9 * HIDDEN)
-    return bool(fine.transpose(0, 2, 1)[_query_rows(step, padded)].all())
+    def _steps_at_landmarks(self, mask: Mask) -> list[Step]:
+        reachable = sorted(landmark for landmark in landmarks(self.cut) if landmark < MAX_POSITIONS)
+        new = 1 if mask.single_token else 2 * _AROUND_LANDMARK
+        return [self._context.step(1, new, landmark - _AROUND_LANDMARK) for landmark in reachable[-_MAX_LANDMARKS:]]
 
 
-def _hides_padding(step: Step, bias_bhst: Array) -> bool:
-    padding = step.valid[:, None, :, None] & (step.mask == 0)[:, None, None]
-    return bool((bias_bhst[np.broadcast_to(padding, bias_bhst.shape)] <= HIDDEN).all())
+def _of_single_tokens(seen: list[SeenBias]) -> list[SeenBias]:
+    return [bias for bias in seen if bias.step.new == 1]
 
 
-def _matches(mask: Mask, step: Step, bias_bhst: Array) -> bool:
-    right = np.where(visible(mask, step)[:, None], bias_bhst == 0, bias_bhst <= HIDDEN)
-    return bool(right.transpose(0, 2, 1, 3)[_query_rows(step, mask.padded)].all())
+def _matching(mask: Mask, seen: list[SeenBias]) -> Mask:
+    """The mask, with a window that counts padding or else one that skips it, that gives all that was seen."""
+    candidates = [mask]
+    if mask.window and mask.padded:
+        candidates.append(replace(mask, window_skips_padding=True))
+    for candidate in candidates:
+        if all(bias.matches(candidate) for bias in seen):
+            return candidate
+    raise Refuse(Code.LAYOUT, "it is more than a causal mask with padding and a window")

@@ -2,69 +2,108 @@
 
 from __future__ import annotations
 
+import logging
+from dataclasses import dataclass
+
 import numpy as np
 
+from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import RESHAPES
-from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.passes.attention.block import Mask
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Product, Rows
+from gqa_fuser.passes.attention.lift.visibility import is_edge_of_window
 from gqa_fuser.probe.audit import mask_distances, require_uniform
+from gqa_fuser.probe.cut import Cut
+
+_logger = logging.getLogger(__name__)
+
+_REARRANGEMENTS = RESHAPES | {"Transpose"}
 
 
-def read_output(context: Context, mixing: Product, rows: Rows, mask: Mask, dtype: int) -> tuple[Tensor, bool]:
-    """The last tensor that is only a rearrangement of the context, and whether its order is bhsd rather than bshd."""
-    start = mixing.node.output
+@dataclass(frozen=True)
+class Output:
+    tensor: Tensor
+    heads_first: bool  # its memory order is bhsd rather than bshd
+
+
+def read_output(context: Context, mixing: Product, rows: Rows, mask: Mask, dtype: int) -> Output:
+    """output = rearrange(weights @ values), in the order bshd or bhsd."""
+    chain = _follow_context(context, mixing.result.tensor, mask, dtype)
+    candidates = _in_known_order(context, chain, mixing, rows)
+    if not candidates:
+        raise Refuse(Code.LAYOUT, "the context is not laid out by batch, token and head")
+
+    def merit(output: Output) -> tuple[bool, bool, bool, int]:
+        """Best is a tensor of the model itself that is [batch, tokens, channels], as late as possible."""
+        is_flat = len(context.dims(output.tensor)) == 3
+        return not output.tensor.is_virtual, not output.heads_first, is_flat, chain.index(output.tensor)
+
+    best = max(candidates, key=merit)
+    _logger.debug("output: '%s', in the order %s", best.tensor.name, "bhsd" if best.heads_first else "bshd")
+    return best
+
+
+def _follow_context(context: Context, start: Tensor, mask: Mask, dtype: int) -> list[Tensor]:
+    """`start`, then each later tensor that has its values, for as long as nothing else reads them."""
     chain = [start]
-    while not chain[-1].is_output and len(users := context.users(chain[-1])) == 1:
+    while not chain[-1].is_output:
+        users = context.users(chain[-1])
+        if len(users) != 1 or users[0].scope is not context.scope:
+            break
         node = users[0]
-        rearranges = (
-            node.op in RESHAPES | {"Transpose"} and context.moves(node) and context.keeps_precision(node, dtype)
-        )
-        if node.scope is not context.scope or not (rearranges or _clears_padding(context, node, mask)):
+        if not _rearranges(context, node, dtype) and not _clears_padding(context, node, mask):
             break
         chain.append(node.output)
+    return chain
 
+
+def _rearranges(context: Context, node: Node, dtype: int) -> bool:
+    return node.op in _REARRANGEMENTS and context.moves(node) and context.keeps_precision(node, dtype)
+
+
+def _in_known_order(context: Context, chain: list[Tensor], mixing: Product, rows: Rows) -> list[Output]:
+    """The tensors of the chain in which element numbers arrive as bshd or as bhsd, at every step."""
+    start = chain[0]
     cut = context.evaluator.cut(context.scope, chain, [start])
     require_uniform(cut)
-    orders = {(tensor, heads_first) for tensor in chain for heads_first in (False, True)}
+    candidates = [Output(tensor, heads_first) for tensor in chain for heads_first in (False, True)]
     for step in context.steps:
         index_bhsd = mixing.result_rows(context, step, rows)
         wanted = {True: index_bhsd.ravel(), False: index_bhsd.swapaxes(1, 2).ravel()}
-        found = dict(zip(chain, context.evaluator.run(cut, step, {start: context.numbered(start, step)}), strict=True))
-        orders = {(t, first) for t, first in orders if np.array_equal(found[t].ravel(), wanted[first])}
-    if not orders:
-        raise Refuse(Code.LAYOUT, "the context is not laid out by batch, token and head")
-
-    def merit(option: tuple[Tensor, bool]) -> tuple[bool, bool, bool, int]:
-        tensor, heads_first = option
-        return not tensor.is_virtual, not heads_first, len(context.dims(tensor)) == 3, chain.index(tensor)
-
-    return max(orders, key=merit)
+        results = context.evaluator.run(cut, step, {start: context.numbered(start, step)})
+        found = {tensor: result.ravel() for tensor, result in zip(chain, results, strict=True)}
+        candidates = [each for each in candidates if np.array_equal(found[each.tensor], wanted[each.heads_first])]
+    return candidates
 
 
 def _clears_padding(context: Context, node: Node, mask: Mask) -> bool:
     """Whether the node is Where(row sees nothing, constant, context), which changes only padded tokens."""
-    facts = context.facts
-    if node.op != "Where" or mask.bias or facts.data_inputs(node) != [node.input(2)]:
+    if node.op != "Where" or mask.bias or context.facts.data_inputs(node) != [node.input(2)]:
         return False
     condition = node.required(0)
+    dims = context.dims(condition)
     cut = context.evaluator.cut(context.scope, [condition])
+    key = ("clears", context.evaluator.fingerprint(cut), mask)
+    with attempt(f"'{node.label}' as clearing only padded tokens") as outcome:
+        context.once(key, lambda: _require_only_padding(context, cut, dims, mask))
+    return outcome.refused is None
 
-    def check() -> bool:
-        dims, signature = context.dims(condition), context.signature
-        if len(dims) != 4 or dims[1:] not in ((signature.new, 1, 1), (1, signature.new, 1)):
-            return False
-        try:
-            if any(mask.window is None or abs(d - mask.window) > 2 for d in mask_distances(context.evaluator, cut)):
-                return False
-            for step in context.padded_steps():
-                cleared = context.evaluator.run(cut, step)[0].reshape(-1, step.new)
-                if (cleared & (step.valid if mask.padded else True)).any():
-                    return False
-        except Refuse:
-            return False
-        return True
 
-    return context.once(("clears", context.evaluator.fingerprint(cut), mask), check)
+def _require_only_padding(context: Context, condition: Cut, dims: Shape, mask: Mask) -> None:
+    """The condition has one flag per token, which is set for no unpadded one."""
+    new = context.signature.new
+    if dims[1:] not in ((new, 1, 1), (1, new, 1)):
+        raise Refuse(Code.LAYOUT, "its condition is not one flag per token")
+    for distance in mask_distances(context.evaluator, condition):
+        if not is_edge_of_window(distance, mask.window):
+            raise Refuse(Code.LAYOUT, f"its condition changes at a distance of {distance}, where the mask does not")
+    for step in context.padded_steps():
+        (flags,) = context.evaluator.run(condition, step)
+        cleared_bs = flags.reshape(-1, step.new)
+        if mask.padded:
+            cleared_bs = cleared_bs & step.valid
+        if cleared_bs.any():
+            raise Refuse(Code.LAYOUT, "it clears tokens that are not padding")

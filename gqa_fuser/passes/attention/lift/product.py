@@ -9,11 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from gqa_fuser.facts.shapes import einsum_labels
+from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import PRODUCTS
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.probe.step import Step
+
+_MATMUL_EQUATION = b"...ij,...jk->...ik"
+
+
+def is_product_of_activations(context: Context, node: Node) -> bool:
+    return node.op in PRODUCTS and len(context.facts.data_inputs(node)) == 2
 
 
 @dataclass(frozen=True)
@@ -32,87 +40,117 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Labelled:
+    """A tensor, with the Einsum label of each of its axes."""
+
+    tensor: Tensor
+    labels: str
+
+    def arrange(self, array: Array, wanted: str) -> Array:
+        """An array of the tensor's shape with its axes in the wanted order, and size 1 for those that it lacks."""
+        missing = "".join(label for label in wanted if label not in self.labels)
+        labels = self.labels + missing
+        complete = array.reshape(array.shape + (1,) * len(missing))
+        return complete.transpose([labels.index(label) for label in wanted])
+
+
+@dataclass(frozen=True)
 class Product:
     """result[rows, kept] = sum(left[rows, summed] * right[rows, summed, kept]). `right` may be broadcast over rows."""
 
     node: Node
-    left: Tensor
-    right: Tensor
-    labels: tuple[str, str, str]  # of left, right and the result
+    left: Labelled
+    right: Labelled
+    result: Labelled
     rows: str
     summed: str
     kept: str
 
     @staticmethod
     def of_scores(context: Context, node: Node) -> Product:
-        """The rows are all but the last axis of the result."""
-        tensors, (first, second, result) = _labels(context, node)
-        if result[-1:] in first:
-            tensors, first, second = tensors[::-1], second, first
-        summed = "".join(set(first) - set(result))
-        return Product(node, *tensors, (first, second, result), result[:-1], summed, result[-1:]).checked()
+        """Queries on the left and keys on the right. The rows are all but the last axis of the result."""
+        operands, result = _labelled(context, node)
+        kept = result.labels[-1:]
+        if kept in operands[0].labels:
+            operands.reverse()
+        queries, keys = operands
+        summed = "".join(set(queries.labels) - set(result.labels))
+        product = Product(node, queries, keys, result, rows=result.labels[:-1], summed=summed, kept=kept)
+        product._require_rows_times_matrix()
+        return product
 
     @staticmethod
     def of_context(context: Context, node: Node, weights: Tensor) -> Product:
-        """The rows are all but the last axis of the attention weights."""
-        tensors, (first, second, result) = _labels(context, node)
-        if tensors[0] is not weights:
-            tensors, first, second = tensors[::-1], second, first
-        kept = "".join(set(result) - set(first))
-        return Product(node, *tensors, (first, second, result), first[:-1], first[-1:], kept).checked()
+        """Attention weights on the left and values on the right. The rows are all but the last axis of the weights."""
+        operands, result = _labelled(context, node)
+        if operands[0].tensor is not weights:
+            operands.reverse()
+        left, values = operands
+        kept = "".join(set(result.labels) - set(left.labels))
+        product = Product(node, left, values, result, rows=left.labels[:-1], summed=left.labels[-1:], kept=kept)
+        product._require_rows_times_matrix()
+        return product
 
-    def checked(self) -> Product:
-        left, right, result = map(set, self.labels)
-        ends = {self.summed, self.kept}
-        if (
-            len(self.summed) != 1
-            or len(self.kept) != 1
-            or any(len(set(labels)) < len(labels) for labels in self.labels)
-            or left != {*self.rows, self.summed}
-            or result != {*self.rows, self.kept}
-            or not ends <= right <= ends | set(self.rows)
-        ):
+    def _require_rows_times_matrix(self) -> None:
+        rows = set(self.rows)
+        matrix = {self.summed, self.kept}
+        conditions = (
+            len(self.summed) == 1,
+            len(self.kept) == 1,
+            all(len(set(each.labels)) == len(each.labels) for each in (self.left, self.right, self.result)),
+            set(self.left.labels) == rows | {self.summed},
+            set(self.result.labels) == rows | {self.kept},
+            matrix <= set(self.right.labels) <= matrix | rows,
+        )
+        if not all(conditions):
             raise Refuse(Code.LAYOUT, f"{self.node.op} is not a product of rows with a matrix")
-        return self
 
     def left_rows(self, context: Context, step: Step, rows: Rows) -> Array:
         """Flat indices of the left operand, as [batch, heads, new, summed]."""
-        array = _arrange(context.numbered(self.left, step), self.labels[0], self.rows + self.summed)
-        return rows.split(_spread(array, (*self._row_shape(context, step), array.shape[-1])), step)
+        numbers = context.numbered(self.left.tensor, step)
+        arranged = self.left.arrange(numbers, self.rows + self.summed)
+        shape = (*self._row_shape(context, step), arranged.shape[-1])
+        return rows.split(_spread(arranged, shape), step)
 
     def result_rows(self, context: Context, step: Step, rows: Rows) -> Array:
         """Flat indices of the result, as [batch, heads, new, kept]."""
-        return rows.split(
-            _arrange(context.numbered(self.node.output, step), self.labels[2], self.rows + self.kept), step
-        )
+        numbers = context.numbered(self.result.tensor, step)
+        return rows.split(self.result.arrange(numbers, self.rows + self.kept), step)
 
     def right_heads(self, context: Context, step: Step, rows: Rows, values: Array) -> Array:
         """The values of the right operand, as [batch, heads, summed, kept]."""
-        array = _arrange(values, self.labels[1], self.rows + self.summed + self.kept)
-        matrices = np.arange(np.prod(array.shape[:-2], dtype=int)).reshape(array.shape[:-2])
-        which_bhs = rows.split(_spread(matrices, self._row_shape(context, step)), step, trailing=0)
-        if (which_bhs != which_bhs[:, :, :1]).any():
+        arranged = self.right.arrange(values, self.rows + self.summed + self.kept)
+        stack_shape = arranged.shape[:-2]
+        matrix_numbers = np.arange(np.prod(stack_shape, dtype=int)).reshape(stack_shape)
+        matrix_of_row = _spread(matrix_numbers, self._row_shape(context, step))
+        matrix_bhs = rows.split(matrix_of_row, step, trailing=0)
+        if (matrix_bhs != matrix_bhs[:, :, :1]).any():
             raise Refuse(Code.LAYOUT, "the queries of one head read different keys or values")
-        return np.asarray(array.reshape(-1, *array.shape[-2:])[which_bhs[:, :, 0]])
+        matrices = arranged.reshape(-1, *arranged.shape[-2:])
+        return np.asarray(matrices[matrix_bhs[:, :, 0]])
 
-    def size(self, context: Context, label: str) -> object:
+    def size(self, context: Context, label: str) -> Size:
         """The size of the summed or the kept axis."""
-        return context.dims(self.right)[self.labels[1].index(label)]
+        size: Size = context.dims(self.right.tensor)[self.right.labels.index(label)]
+        return size
 
     def _row_shape(self, context: Context, step: Step) -> list[int]:
-        shape = step.shape(context.dims(self.node.output))
-        return [shape[self.labels[2].index(label)] for label in self.rows]
+        shape = step.shape(context.dims(self.result.tensor))
+        return [shape[self.result.labels.index(label)] for label in self.rows]
 
 
-def _labels(context: Context, node: Node) -> tuple[tuple[Tensor, Tensor], tuple[str, str, str]]:
+def _labelled(context: Context, node: Node) -> tuple[list[Labelled], Labelled]:
+    """The two operands, and the result."""
     tensors = (node.required(0), node.required(1))
     ranks = [len(context.dims(tensor)) for tensor in tensors]
     if len(context.dims(node.output)) < 2 or min(ranks) < 2 or len(node.inputs) != 2:
         raise Refuse(Code.LAYOUT, f"{node.op} is not a product of matrices")
-    (first, second), result = einsum_labels(node.get("equation", b"...ij,...jk->...ik"), ranks)
-    if not set(first + second) <= set(string.ascii_letters) or [len(first), len(second)] != ranks:
+    (first, second), result = einsum_labels(node.get("equation", _MATMUL_EQUATION), ranks)
+    only_letters = set(first + second) <= set(string.ascii_letters)
+    if not only_letters or [len(first), len(second)] != ranks:
         raise Refuse(Code.LAYOUT, "the equation of Einsum does not fit its operands")
-    return tensors, (first, second, result)
+    operands = [Labelled(tensors[0], first), Labelled(tensors[1], second)]
+    return operands, Labelled(node.output, result)
 
 
 def _spread(array: Array, shape: Sequence[int]) -> Array:
@@ -120,9 +158,3 @@ def _spread(array: Array, shape: Sequence[int]) -> Array:
         return np.broadcast_to(array, shape)
     except ValueError:
         raise Refuse(Code.LAYOUT, "the operands of a product fit each other only at some sizes") from None
-
-
-def _arrange(array: Array, labels: str, wanted: str) -> Array:
-    """The array with its axes in the wanted order, and size 1 for those that it lacks."""
-    missing = "".join(label for label in wanted if label not in labels)
-    return array.reshape(array.shape + (1,) * len(missing)).transpose([(labels + missing).index(x) for x in wanted])

@@ -1,0 +1,73 @@
+"""Which tensors make up a layer's cache: the past inputs, what is appended to them, and the outputs that they reach."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.passes.attention.lift.context import Context
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Keys or values are concat(past, new), or `new` alone."""
+
+    past: Tensor | None
+    new: Tensor
+
+
+def find_sources(context: Context, operand: Tensor, scaled: bool) -> Sources:
+    """What an operand of a product is copied from; if `scaled`, perhaps times a constant."""
+
+    def passable(node: Node) -> bool:
+        if scaled and context.factor(node):
+            return True
+        return context.moves(node)
+
+    joined = context.cut_points(operand, passable)[-1]
+    node = joined.producer
+    if node and node.op == "Concat" and len(node.reads) == 2:
+        past = _copied_from(context, node.required(0))
+        if past in context.signature.pasts:
+            return Sources(past, node.required(1))
+    return Sources(None, joined)
+
+
+def outputs_from_pasts(context: Context, pasts: Sequence[Tensor], products: Sequence[Node]) -> list[Tensor]:
+    """The outputs that the pasts are copied to. Only the layer's two products may read them for anything else."""
+    reached = dict.fromkeys(pasts)
+    pending = list(pasts)
+    while pending:
+        for node in context.users(pending.pop()):
+            if node in products or not _runs_with_layer(context, node):
+                continue
+            if not context.moves(node) and not context.factor(node):
+                raise Refuse(Code.SHARED_KV, f"the cache '{pasts[0].name}' is also read by '{node.label}'")
+            fresh = [tensor for tensor in filter(None, node.outputs) if tensor not in reached]
+            reached |= dict.fromkeys(fresh)
+            pending += fresh
+    return [tensor for tensor in reached if tensor.is_output]
+
+
+def outputs_from_news(context: Context, news: Sequence[Tensor]) -> list[Tensor]:
+    """Without a past: the outputs that may hold the keys or values."""
+    origins = context.once("origins", lambda: _origins_of_outputs(context))
+    copies = [output for output, origin in origins.items() if origin in news]
+    return [output for output in copies if output.scope is context.scope]
+
+
+def _origins_of_outputs(context: Context) -> dict[Tensor, Tensor]:
+    outputs = [tensor for tensor in context.scope.outputs if context.facts.is_data(tensor)]
+    return {output: _copied_from(context, output) for output in outputs}
+
+
+def _copied_from(context: Context, tensor: Tensor) -> Tensor:
+    return context.cut_points(tensor, context.moves)[-1]
+
+
+def _runs_with_layer(context: Context, node: Node) -> bool:
+    """Whether the node is in the layer's scope or in one around it."""
+    path = node.scope.path
+    return context.scope.path[: len(path)] == path

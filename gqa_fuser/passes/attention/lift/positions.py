@@ -1,0 +1,104 @@
+"""Whether a table could hold the angles of a rotary: what would index it, and how long the graph's own table is."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.passes.attention.block import Positions
+from gqa_fuser.passes.attention.lift.angles import AngleProbe, Angles, agree
+from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.probe.audit import require_pointwise
+from gqa_fuser.probe.step import Step
+
+_NEAR = 14  # positions that any table has
+# (batch, new, past): a chunk after a past, a prompt and a single token, each up to the last near position.
+_SCRAMBLED_SIZES = ((3, 5, _NEAR - 5), (2, _NEAR, 0), (2, 1, _NEAR - 1))
+_SHARE_UNPADDED = 0.7  # leaves enough tokens to compare, and enough padding to tell the numberings apart
+
+
+def table_rows(probe: AngleProbe) -> int | None:
+    """The length of the longest constant table at which positions really end. None if the graph has no such table."""
+    for rows in sorted(_table_lengths(probe), reverse=True):
+        if _positions_end_at(probe, rows):
+            return rows
+    return None
+
+
+def _table_lengths(probe: AngleProbe) -> set[int]:
+    tensors: list[Tensor] = list(probe.cut.fed)
+    for node in probe.cut.nodes:
+        for body in node.bodies.values():
+            tensors += body.outputs
+    shapes = [probe.context.facts[tensor].dims for tensor in tensors if tensor.constant is not None]
+    lengths = {int(max(shape[:-1], default=0)) for shape in shapes}
+    return {length for length in lengths if length > _NEAR}
+
+
+def _positions_end_at(probe: AngleProbe, rows: int) -> bool:
+    context = probe.context
+    if not probe.can_run(context.step(1, 1, rows)) and probe.can_run(context.step(1, 1, rows - 1)):
+        return True
+    return context.past == 0 and not probe.can_run(context.step(1, rows + 1, 0))
+
+
+def read_positions(probe: AngleProbe) -> Positions:
+    """angles[row, token] = angles of a plain prompt[position], for which numbering of the tokens?"""
+    require_pointwise(probe.cut)
+    prompt = _prompt_angles(probe)
+    numberings = _possible_numberings(probe)
+    seen = probe.observe(_scrambled_steps(probe.context))
+    for numbering in numberings:
+        if all(_follows(angles, numbering, prompt) for angles in seen):
+            return numbering
+    raise Refuse(Code.LAYOUT, "the angles depend on more than a token's position")
+
+
+def _prompt_angles(probe: AngleProbe) -> Angles:
+    seen = probe.observe([probe.context.step(1, _NEAR, 0)])
+    if not seen or seen[0].step.new != _NEAR:
+        raise Refuse(Code.LAYOUT, "the model's sequence length is fixed")
+    return seen[0]
+
+
+def _possible_numberings(probe: AngleProbe) -> list[Positions]:
+    signature = probe.context.signature
+    if signature.positions and len(probe.context.facts[signature.positions].dims) > 2:
+        raise Refuse(Code.LAYOUT, "it has several planes of positions")
+    if not probe.inputs <= {signature.positions, signature.mask}:
+        raise Refuse(Code.LAYOUT, "it depends on other inputs than positions and the mask")
+    if signature.positions in probe.inputs:
+        return ["input"]
+    return ["slots", "tokens"]
+
+
+def _scrambled_steps(context: Context) -> list[Step]:
+    """Steps with random padding and random positions, at which the numberings all differ."""
+    random = np.random.default_rng(0)
+    steps = []
+    for sizes in _SCRAMBLED_SIZES:
+        plain = context.step(*sizes)
+        mask_bt = (random.random(plain.mask.shape) < _SHARE_UNPADDED).astype(np.int64)
+        positions_bs = random.integers(0, plain.total, plain.positions.shape)
+        steps.append(Step(mask_bt, positions_bs))
+    return steps
+
+
+def _follows(angles: Angles, numbering: Positions, prompt: Angles) -> bool:
+    """Whether each unpadded token has the angles that the prompt has at its position."""
+    valid_bs = angles.step.valid
+    positions = _numbered(angles.step, numbering)[valid_bs].clip(max=_NEAR - 1)
+    same_cos = agree(angles.cos_bsd[valid_bs], prompt.cos_bsd[0, positions])
+    same_sin = agree(angles.sin_bsd[valid_bs], prompt.sin_bsd[0, positions])
+    return same_cos and same_sin
+
+
+def _numbered(step: Step, numbering: Positions) -> Array:
+    """The position of each new token, as [batch, new]."""
+    if numbering == "input":
+        return step.positions
+    if numbering == "slots":
+        return Step.plain(step.batch, step.new, step.past).positions
+    return Step.of(step.mask, step.new).positions

@@ -1,0 +1,56 @@
+"""Attention sinks: weights = softmax(concat(scores, sinks))[..., :-1], with one constant logit per head."""
+
+from __future__ import annotations
+
+import logging
+
+from gqa_fuser.facts.size import at_least
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import RESHAPES
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.passes.attention.lift.product import Rows
+
+_logger = logging.getLogger(__name__)
+
+_COPIES = RESHAPES | {"Expand", "Tile"}
+
+
+def appends_sinks(context: Context, node: Node) -> bool:
+    """Whether the node appends to the scores one column that depends on no input's values."""
+    if node.op != "Concat" or len(node.reads) != 2:
+        return False
+    if context.facts.data_inputs(node) != node.reads[:1]:
+        return False
+    last_axis = len(context.dims(node.output)) - 1
+    if node.get("axis") not in (-1, last_axis):
+        return False
+    column = node.required(1)
+    return context.dims(column)[-1] == 1 and not context.facts.reads(column)
+
+
+def drops_sinks(context: Context, node: Node) -> bool:
+    """Whether the node is weights[..., :-1]."""
+    if node.op != "Slice":
+        return False
+    *rows, columns = context.dims(node.required(0))
+    if not context.moves(node) or context.dims(node.output) != (*rows, columns - 1):
+        return False
+    slices = context.facts.slices(node)
+    return bool(slices) and all(start == 0 and at_least(step, 1) for _, start, _, step in slices)
+
+
+def read_sinks(context: Context, sinks: Tensor, rows: Rows) -> tuple[float, ...]:
+    """One logit per head."""
+    cut = context.evaluator.cut(context.scope, [sinks])
+    columns_bhs1 = []
+    for step in context.steps:
+        (column,) = context.evaluator.run(cut, step)
+        columns_bhs1.append(rows.split(column, step))
+    per_head = columns_bhs1[0][:1, :, :1]
+    only_copied = all(node.op in _COPIES for node in cut.nodes)
+    same_everywhere = all((column == per_head).all() for column in columns_bhs1)
+    if not only_copied or not same_everywhere:
+        raise Refuse(Code.SCORE_FUNCTION, "the extra column of logits is not one constant per head")
+    _logger.debug("sinks: '%s' is one logit per head", sinks.name)
+    return tuple(per_head.ravel().tolist())

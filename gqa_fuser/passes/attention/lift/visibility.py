@@ -1,0 +1,84 @@
+"""Which keys a `Mask` lets a token see, and whether a bias that was observed agrees.
+
+A key is visible if it is not later than the query, not padding, and within the window.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.passes.attention.block import HIDDEN, Mask
+from gqa_fuser.probe.step import Step
+
+# A window may be written with < or <=, and with or without the token itself. Each moves its constant by one.
+_WINDOW_SLACK = 2
+# A token sees nothing if its best key is this low. One or two additions of HIDDEN to a whole row cancel in the Softmax.
+_SEES_NOTHING = 3 * HIDDEN
+# How far a later key must lie below the best earlier one. A little short of HIDDEN, to leave room for a relative bias.
+_LATER_KEY_GAP = 0.9 * HIDDEN
+
+
+def visible(mask: Mask, step: Step) -> Array:
+    """[batch, new, total]"""
+    unpadded_bt = step.mask != 0
+    slots_bt = np.broadcast_to(np.arange(step.total), step.mask.shape)
+    visible_bst = slots_bt[:, None, :] <= slots_bt[:, step.past :, None]
+    if mask.padded:
+        visible_bst = visible_bst & unpadded_bt[:, None, :]
+    if mask.window:
+        places_bt = unpadded_bt.cumsum(axis=1) if mask.window_skips_padding else slots_bt
+        distances_bst = places_bt[:, step.past :, None] - places_bt[:, None, :]
+        visible_bst = visible_bst & (distances_bst < mask.window)
+    return np.asarray(visible_bst)
+
+
+def is_edge_of_window(distance: int, window: int | None) -> bool:
+    """Whether the window accounts for a change of the mask at this distance between query and key."""
+    return window is not None and abs(distance - window) <= _WINDOW_SLACK
+
+
+@dataclass(frozen=True)
+class SeenBias:
+    """What a layer adds to its scores at one step."""
+
+    step: Step
+    bias_bhst: Array
+
+    def is_causal(self, padded: bool) -> bool:
+        """Whether each token attends to some key, and to no later one."""
+        earlier_b1st = visible(Mask(padded=False), self.step)[:, None]
+        best_earlier_bhs = np.where(earlier_b1st, self.bias_bhst, -np.inf).max(axis=-1)
+        best_later_bhs = np.where(earlier_b1st, -np.inf, self.bias_bhst).max(axis=-1)
+        with np.errstate(invalid="ignore", over="ignore"):
+            sees_some_bhs = best_earlier_bhs > _SEES_NOTHING
+            hides_later_bhs = best_later_bhs <= best_earlier_bhs + _LATER_KEY_GAP
+        return self._holds_for_queries(sees_some_bhs & hides_later_bhs, padded)
+
+    def hides_padding(self) -> bool:
+        """Whether no unpadded token attends to a padded one."""
+        unpadded_query = self.step.valid[:, None, :, None]
+        padded_key = (self.step.mask == 0)[:, None, None, :]
+        must_hide_bhst = np.broadcast_to(unpadded_query & padded_key, self.bias_bhst.shape)
+        return bool((self.bias_bhst[must_hide_bhst] <= HIDDEN).all())
+
+    def matches(self, mask: Mask) -> bool:
+        """Whether the bias is 0 for the keys that the mask shows, and hides all others."""
+        visible_b1st = visible(mask, self.step)[:, None]
+        agrees_bhst = np.where(visible_b1st, self.bias_bhst == 0, self.bias_bhst <= HIDDEN)
+        agrees_bhs = np.asarray(agrees_bhst.all(axis=-1))
+        return self._holds_for_queries(agrees_bhs, mask.padded)
+
+    def last_token_window(self) -> int | None:
+        """How many keys the last token of the first row sees, if that is some but not all."""
+        count = int((self.bias_bhst[0, 0, -1] > HIDDEN).sum())
+        return count if 0 < count < self.step.total else None
+
+    def _holds_for_queries(self, holds_bhs: Array, padded: bool) -> bool:
+        """In a layer that reads the mask, what a padded token sees does not matter."""
+        holds_bs = np.asarray(holds_bhs.all(axis=1))
+        if padded:
+            return bool(holds_bs[self.step.valid].all())
+        return bool(holds_bs.all())
