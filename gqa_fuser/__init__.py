@@ -48,13 +48,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from gqa_fuser.pipeline import Result, dims, fuse, inspect
+    from gqa_fuser.pipeline import Result, dims, fuse, inspect, verify
     from gqa_fuser.verification.timing import bench
-    from gqa_fuser.verification.whole import verify
 else:
     # These load onnx, onnxruntime and sympy, which `--help` should not wait for.
-    _LAZY = dict.fromkeys(("Result", "dims", "fuse", "inspect"), "pipeline")
-    _LAZY |= {"bench": "verification.timing", "verify": "verification.whole"}
+    _LAZY = dict.fromkeys(("Result", "dims", "fuse", "inspect", "verify"), "pipeline")
+    _LAZY["bench"] = "verification.timing"
 
     def __getattr__(name):
         if name not in _LAZY:

@@ -1,10 +1,12 @@
-"""What a caller can ask for."""
+"""What a caller can ask for. The command's flags and the Olive pass's parameters are made from `Options`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+import dataclasses
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 Padding = Literal["any", "right"]
 FolderLayout = Literal["genai", "transformers.js"]
@@ -12,31 +14,62 @@ Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
 
 
+@dataclass(frozen=True)
+class About:
+    """How an option is offered."""
+
+    help: str
+    metavar: str | None = None
+    flag: str | None = None  # if it is not the option's name
+    inspects: bool = False  # whether `inspect` takes it too
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The options of `fuse` and `inspect`. None leaves the choice to the target."""
 
-    target: str = "cpu"
-    """A name from `targets()`, or onnxruntime's name for the provider."""
-    ort_version: str | None = None
-    """The onnxruntime release that will run the model, such as "1.32"."""
-    padding: Padding | None = None
-    """"any" is exact for every mask. "right" is the model builder's form, and raises on other masks."""
-    packed_qkv: bool | None = None
-    """Compute Q, K and V with one projection."""
-    do_rotary: bool | None = None
-    """Rotate inside the operator. Needs right padding."""
-    max_positions: int | None = None
-    """The rows of the rotary table."""
-    layout: FolderLayout | None = None
-    """Write the folder that this consumer loads."""
-    last_token_logits: bool = False
-    """Compute logits for each row's last unpadded token only."""
-    guard: bool = True
-    """Add the nodes that raise on inputs which the fused model would get wrong."""
-    verify: bool = True
-    """Run each rewritten layer against the original one."""
-    bos_token_id: int | None = None
-    eos_token_id: tuple[int, ...] = ()
-    pad_token_id: int | None = None
-    """Token ids for the genai layout, in place of those in the export's configs."""
+    target: Annotated[str, About("The provider to write for: see `targets`.", "NAME", inspects=True)] = "cpu"
+    ort_version: Annotated[
+        str | None, About("The onnxruntime release that will run the model.", "X.Y", inspects=True)
+    ] = None
+    padding: Annotated[
+        Padding | None, About("any: exact for every mask. right: raises on other masks.", inspects=True)
+    ] = None
+    packed_qkv: Annotated[bool | None, About("One projection for Q, K and V.", inspects=True)] = None
+    do_rotary: Annotated[bool | None, About("Rotary inside the node. Needs right padding.", inspects=True)] = None
+    max_positions: Annotated[int | None, About("Rows of the rotary table.", "N", inspects=True)] = None
+    roles: Annotated[
+        Mapping[str, str],
+        About("The role of an input that the graph does not show.", "INPUT=ROLE", flag="role", inspects=True),
+    ] = field(default_factory=dict, hash=False)
+    layout: Annotated[FolderLayout | None, About("Write the folder that this consumer loads.")] = None
+    last_token_logits: Annotated[bool, About("Logits for each row's last unpadded token only.")] = False
+    guard: Annotated[bool, About("Raise on inputs that the form would get wrong.")] = True
+    verify: Annotated[bool, About("Run what was rewritten against the original.")] = True
+    bos_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None
+    eos_token_id: Annotated[tuple[int, ...], About("For --layout genai, in place of the configs'.", "ID")] = ()
+    pad_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One field of `Options`."""
+
+    name: str
+    type: Any
+    default: Any
+    about: About
+
+    @property
+    def flag(self) -> str:
+        return "--" + (self.about.flag or self.name).replace("_", "-")
+
+
+def declared_options(options: type[Options] = Options) -> list[Declared]:
+    hints = typing.get_type_hints(options, include_extras=True)
+    defaults = options()
+    found = []
+    for each in dataclasses.fields(options):
+        kind, about = typing.get_args(hints[each.name])
+        found.append(Declared(each.name, kind, getattr(defaults, each.name), about))
+    return found

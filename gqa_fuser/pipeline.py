@@ -1,11 +1,10 @@
-"""The commands, as functions: load -> lift -> plan -> emit -> dims -> verify -> save."""
+"""The commands, as functions. `fuse` reads a model, runs the passes on it, lays the result out and saves it."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,30 +12,33 @@ from typing import Generic, TypeVar
 import onnx
 
 from gqa_fuser.errors import InputError, UsageError, VerificationError
-from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.derive import derive
+from gqa_fuser.facts.describe import describe_inputs
 from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.read import Model, Source, load
+from gqa_fuser.files.read import Source, load
 from gqa_fuser.files.validate import validate
-from gqa_fuser.graph.index import Index
-from gqa_fuser.layouts import genai, transformers_js
-from gqa_fuser.layouts import plain as folder
-from gqa_fuser.layouts.package import Job, Package
+from gqa_fuser.graph.model import Model
+from gqa_fuser.layouts import plain
+from gqa_fuser.layouts.choose import lay_out
+from gqa_fuser.layouts.package import Job
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.ort import record as metadata
-from gqa_fuser.ort import session
-from gqa_fuser.ort.releases import parse_version, show
-from gqa_fuser.passes.attention.analysis import Analysis, analyse, count_nodes, quantizes_activations
-from gqa_fuser.passes.attention.check import LayerVerifier
-from gqa_fuser.passes.attention.lower.emit import emit
-from gqa_fuser.passes.attention.restrictions import restrictions
-from gqa_fuser.passes.attention.settings import Settings, resolve
-from gqa_fuser.passes.dimensions.check import repair
-from gqa_fuser.passes.last_token.check import verify_heads
-from gqa_fuser.passes.last_token.find import find_heads
-from gqa_fuser.passes.last_token.rewrite import keep_last_token
-from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.report import DimsReport, FuseReport, InspectReport
+from gqa_fuser.ort.session import provider_name
+from gqa_fuser.passes.attention.fusion import AttentionPass
+from gqa_fuser.passes.attention.restrictions import model_risks
+from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.passes.dimensions.declarations import DimensionsPass
+from gqa_fuser.passes.dimensions.repair import repair
+from gqa_fuser.passes.last_token.selection import LastTokenPass
+from gqa_fuser.report import DimsReport, FuseReport, InspectReport, VerifyReport
+from gqa_fuser.verification.whole import compare_models
+
+# Each takes the model that the one before it wrote.
+PASSES: Sequence[type[Pass]] = (
+    AttentionPass,
+    LastTokenPass,
+    DimensionsPass,
+)
 
 PathLike = str | os.PathLike[str]
 R = TypeVar("R", FuseReport, DimsReport)
@@ -57,8 +59,12 @@ class Result(Generic[R]):
 
 def inspect(model: Source, options: Options | None = None, *, progress: Progress | None = None) -> InspectReport:
     """What `fuse` would do, and what the target would get wrong in the model as it is. Writes nothing."""
-    settings = resolve(options or Options())
-    return analyse(load(model), settings, progress or _quiet, strict=False).report
+    options = options or Options()
+    first, *_ = _wanted_passes(options)
+    subject = Subject(load(model), options.roles)
+    request = Request(options, Config.beside(subject.model.path), progress or _quiet, writes=False)
+    report = first(subject, request).report(_blank_report(subject))
+    return InspectReport(**vars(report))
 
 
 def fuse(
@@ -74,117 +80,103 @@ def fuse(
     `output` is written unless no layer was fused, or a node that the target gets wrong would remain. The result then
     holds the model as it was.
     """
-    options, tick = options or Options(), progress or _quiet
-    settings, path = resolve(options), None if output is None else Path(output)
-    if options.layout and (path is None or folder.is_file_name(path)):
+    options = options or Options()
+    passes = _wanted_passes(options)
+    path = None if output is None else Path(output)
+    if options.layout and (path is None or plain.is_file_name(path)):
         raise UsageError(f"--layout {options.layout} writes a folder. Give an output that does not end in .onnx.")
-    original = load(model)
+    original = Subject(load(model), options.roles)
     if path:
-        write.check(folder.plain(original, path, Config()), original, force)
-    analysis = analyse(original, settings, tick, strict=True)
-    replaced = {plan.block.existing for plan in analysis.plans.values() if not plan.is_kept}
-    hazards = tuple(hazard for node, found in analysis.hazards.items() if node not in replaced for hazard in found)
-    fields = {field.name: getattr(analysis.report, field.name) for field in dataclasses.fields(FuseReport)}
-    report = replace(FuseReport(**fields), hazards=hazards)
-    if not analysis.plans or hazards:
-        return Result(original, report)
+        write.check(plain.plain(original.model, path, Config()), original.model, force)
+    request = Request(options, Config.beside(original.model.path), progress or _quiet)
 
-    fused, report = _rewrite(analysis, report, options, settings, tick)
+    subject = original
+    report = _blank_report(original)
+    done: list[Pass] = []
+    for kind in passes:
+        step = kind(subject, request)
+        if step.stops:
+            return Result(original.model, step.report(report))
+        subject = Subject(step.rewrite())
+        if options.verify:
+            step.check(subject)
+        report = step.report(report)
+        done.append(step)
+    _require_loadable(subject.model)
+    report = replace(report, nodes_after=subject.model.node_count)
     if path is None:
-        return Result(fused, report)
-    blocks = [plan.block for plan in analysis.plans.values()]
-    package = _package(Job(fused, analysis.evaluator.facts, blocks, analysis.config, options, report, path))
-    tick("Writing", 0, 1)
-    written = write.save(package.model, package.destination, force)
-    warnings = report.warnings + package.warnings
-    return Result(
-        package.model, replace(report, warnings=warnings, cache_bytes=package.cache_bytes, output=str(written))
-    )
+        return Result(subject.model, report)
+    blocks = [block for step in done if isinstance(step, AttentionPass) for block in step.blocks]
+    return _saved(Job(subject.model, original.facts, blocks, request.config, options, report, path), request, force)
 
 
 def dims(
-    model: Source, output: PathLike | None = None, *, rename: Mapping[str, str] | None = None, force: bool = False
+    model: Source,
+    output: PathLike | None = None,
+    *,
+    rename: Mapping[str, str] | None = None,
+    force: bool = False,
+    roles: Mapping[str, str] | None = None,
 ) -> Result[DimsReport]:
     """Check the declared dimensions. The result holds the repaired model, which is also written to any `output`."""
     original = load(model)
-    repaired = repair(Facts(Index(original), optimistic=False), rename)
+    repaired = repair(derive(original, roles, optimistic=False), rename)
     written = None
     if output is not None:
-        destination = folder.plain(repaired.model, Path(output), Config.beside(original.path))
+        destination = plain.plain(repaired.model, Path(output), Config.beside(original.path))
         written = str(write.save(repaired.model, destination, force))
     return Result(repaired.model, DimsReport(repaired.findings, repaired.renamed, written))
 
 
-def _rewrite(
-    analysis: Analysis, report: FuseReport, options: Options, settings: Settings, tick: Progress
-) -> tuple[Model, FuseReport]:
-    facts, plans = analysis.evaluator.facts, analysis.plans
-    tick("Rewriting", 0, 1)
-    mixed = len(plans) < len(report.layers) or quantizes_activations(facts)
-    fused = Facts(Index(emit(analysis.evaluator, list(plans.values()), clear_padding=mixed)), optimistic=True)
-    if options.verify:
-        report = _verified(analysis, Evaluator(fused), report, settings, tick)
-    index = _with_last_token(fused, options.verify) if options.last_token_logits else fused.index
-    repaired = repair(Facts(index, optimistic=False))
-    logits = index.main.outputs[0].name
-    findings = [each for each in repaired.findings if not (options.last_token_logits and logits in each.tensors)]
-    report = replace(report, nodes_after=count_nodes(index.model), dims=tuple(findings))
-    metadata.write(repaired.model.proto, report)
+def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: Progress | None = None) -> VerifyReport:
+    """Compare the outputs of unpadded tokens. The original runs on the CPU provider, and `fused` on `provider`."""
+    provider = provider_name(provider)
+    before = load(original)
+    after = derive(load(fused))
+    record = after.recorded.record
+    risks = model_risks(record) if record else None
+    original_facts = derive(before, remembered=record.roles if record else None)
+    return compare_models(original_facts, after, risks, provider, progress or _quiet)
+
+
+def _wanted_passes(options: Options) -> list[type[Pass]]:
+    return [kind for kind in PASSES if kind.is_wanted(options)]
+
+
+def _blank_report(original: Subject) -> FuseReport:
+    """What is known before any pass has added its part."""
+    return FuseReport(
+        target="",
+        layers=(),
+        nodes_before=original.model.node_count,
+        oldest_onnxruntime=None,
+        newest_onnxruntime=None,
+        max_positions=None,
+        max_positions_source=None,
+        shared_buffer=False,
+        restrictions=(),
+        hazards=(),
+        warnings=(),
+        signature=describe_inputs(original.facts),
+    )
+
+
+def _require_loadable(rewritten: Model) -> None:
     try:
-        validate(repaired.model)
+        validate(rewritten)
     except InputError as error:
         raise VerificationError(
             f"The rewritten model does not load ({error.__cause__ or error}). This is a fault in gqa-fuser."
         ) from error
-    return repaired.model, report
 
 
-def _with_last_token(fused: Facts, verify: bool) -> Index:
-    if (fused[fused.index.main.outputs[0]].shape or ())[1:2] == (1,):
-        return fused.index
-    heads = find_heads(fused, fused.signature.new)
-    if not heads:
-        raise UsageError(
-            "--last-token-logits found no linear layer that computes the first output from each token alone. "
-            "Leave the option out."
-        )
-    index = Index(keep_last_token(fused, heads))
-    if verify:
-        verify_heads(heads, Evaluator(Facts(index, optimistic=True)))
-    return index
-
-
-def _verified(
-    analysis: Analysis, fused: Evaluator, report: FuseReport, settings: Settings, tick: Progress
-) -> FuseReport:
-    rewritten = {index: plan for index, plan in analysis.plans.items() if not plan.is_kept}
-    needed = settings.kernel.target.features["query_seqlens"].since
-    if needed and parse_version(needed) > session.INSTALLED and any(p.form.query_seqlens for p in rewritten.values()):
-        raise UsageError(
-            f"The installed onnxruntime {show(session.INSTALLED)} cannot run a form for {needed}, so it cannot be "
-            "verified. Upgrade onnxruntime, or leave --ort-version out."
-        )
-    verifier, layers = LayerVerifier(analysis.evaluator, fused), list(report.layers)
-    for done, (index, plan) in enumerate(rewritten.items()):
-        tick("Verifying", done, len(rewritten))
-        limits = restrictions(plan, analysis.evaluator.facts.signature, settings.kernel)
-        layers[index] = replace(layers[index], error=verifier.verify(plan, limits, report.shared_buffer))
-    errors = [layer.error for layer in layers if layer.error is not None]
-    how = ", ".join([f"on the CPU provider of onnxruntime {show(session.INSTALLED)}", *verifier.remarks])
-    return replace(
-        report, layers=tuple(layers), max_error=max(errors, default=None), verification=how if errors else None
-    )
-
-
-def _package(job: Job) -> Package:
-    source = job.config.folder
-    from_builder = source is not None and (source / genai.CONFIG).is_file() and genai.runs_on(job.report.target)
-    if job.options.layout == "transformers.js":
-        return transformers_js.package(job)
-    if job.options.layout == "genai" or (from_builder and not folder.is_file_name(job.output)):
-        return genai.package(job)
-    warnings = () if folder.is_file_name(job.output) else tuple(folder.optimum_warnings(job.config, job.blocks))
-    return Package(job.model, folder.plain(job.model, job.output, job.config), warnings)
+def _saved(job: Job, request: Request, force: bool) -> Result[FuseReport]:
+    package = lay_out(job)
+    request.progress("Writing", 0, 1)
+    written = write.save(package.model, package.destination, force)
+    warnings = job.report.warnings + package.warnings
+    report = replace(job.report, warnings=warnings, cache_bytes=package.cache_bytes, output=str(written))
+    return Result(package.model, report)
 
 
 def _quiet(stage: str, done: int, total: int) -> None:

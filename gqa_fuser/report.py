@@ -113,6 +113,28 @@ class DimFinding:
 
 
 @dataclass(frozen=True)
+class Input:
+    """One input of the model, and what the graph does with it."""
+
+    name: str
+    role: str
+    dtype: str
+    shape: tuple[int | str, ...] | None  # as derived, which may not be as declared
+    kind: str | None = None  # of a state or a mask
+    length: int | str | None = None  # of a state, or of the axis that a mask belongs to
+    output: str | None = None  # in which a state comes back
+    stated: bool = False  # the role came from the user
+
+
+@dataclass(frozen=True)
+class PassReport:
+    """A pass that ran, and what it has to say beyond the report's own fields."""
+
+    name: str
+    summary: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class FuseReport(_Report):
     command: ClassVar[str] = "fuse"
 
@@ -133,6 +155,8 @@ class FuseReport(_Report):
     dims: tuple[DimFinding, ...] = ()  # what the dims pass found and repaired
     cache_bytes: int | None = None  # for the genai layout: one row's cache at max_length
     output: str | None = None
+    signature: tuple[Input, ...] = ()  # of the model that was given
+    passes: tuple[PassReport, ...] = ()
 
     @property
     def fused(self) -> int:

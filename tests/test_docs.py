@@ -10,7 +10,7 @@ from support import FIXTURES, ROOT, command
 
 import gqa_fuser
 from gqa_fuser import cli
-from gqa_fuser.cli import text as render
+from gqa_fuser.cli import text as lines
 from gqa_fuser.graph.refusal import ADVICE
 from gqa_fuser.passes.attention import restrictions
 
@@ -23,7 +23,7 @@ def markdown(header, *rows):
 
 def test_the_target_tables_are_the_codes():
     report, path = gqa_fuser.targets(), ROOT / "docs/targets.md"
-    header, *rows = render.target_rows(report)
+    header, *rows = lines.target_rows(report)
     tables = {
         "targets": markdown(
             ["Target", "Provider", "For", "Notes"],
@@ -42,7 +42,7 @@ def test_the_target_tables_are_the_codes():
 
 def test_every_code_and_option_is_documented():
     codes = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/forms.md").read_text(), re.MULTILINE))
-    assert codes >= {*ADVICE, *restrictions._MESSAGES}
+    assert codes >= {*ADVICE, *(each.code for each in restrictions.RESTRICTIONS)}
     page = (ROOT / "docs/commands.md").read_text()
     for each in typer.main.get_command(cli.app).commands.values():
         for option in (parameter for parameter in each.params if parameter.opts[0].startswith("-")):

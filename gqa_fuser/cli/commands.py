@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,10 +11,10 @@ import typer
 from typer import Argument, Option
 
 import gqa_fuser
-from gqa_fuser import GqaFuserError, Options, Progress, UsageError
+from gqa_fuser import UsageError
 from gqa_fuser.cli import plot, text
-from gqa_fuser.options import FolderLayout, Padding
-from gqa_fuser.report import SCHEMA_VERSION
+from gqa_fuser.cli.flags import options_from, pairs, with_option_flags
+from gqa_fuser.cli.running import Exit, finish, running
 
 app = typer.Typer(
     help="Replace the attention of an exported ONNX decoder with GroupQueryAttention, exactly.\n\n"
@@ -33,15 +30,10 @@ app = typer.Typer(
 
 Model = Annotated[Path, Argument(help="An .onnx file, or an export folder.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
-Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error, and save a cut that fails.")]
 Force = Annotated[bool, Option("--force", help="Replace an existing output.")]
 Provider = Annotated[str, Option(metavar="NAME", help="An installed execution provider, such as cpu, cuda or webgpu.")]
-TargetName = Annotated[str, Option("--target", metavar="NAME", help="The provider to write for: see `targets`.")]
-OrtVersion = Annotated[str | None, Option(metavar="X.Y", help="The onnxruntime release that will run the model.")]
-PaddingOption = Annotated[Padding | None, Option(help="any: exact for every mask. right: raises on other masks.")]
-Packed = Annotated[bool | None, Option("--packed-qkv/--no-packed-qkv", help="One projection for Q, K and V.")]
-DoRotary = Annotated[bool | None, Option("--do-rotary/--no-do-rotary", help="Rotary inside the node.")]
-MaxPositions = Annotated[int | None, Option(metavar="N", help="Rows of the rotary table.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Trace what is tried on each layer, and why it fails.")]
 _OUTPUT_HELP = "A file if it ends in .onnx. Otherwise a folder, which also gets the config and tokenizer files."
 
 
@@ -63,79 +55,45 @@ def _common(
 
 
 @app.command()
+@with_option_flags()
 def fuse(
     context: typer.Context,
     model: Model,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)],
-    target: TargetName = "cpu",
-    ort_version: OrtVersion = None,
-    padding: PaddingOption = None,
-    packed_qkv: Packed = None,
-    do_rotary: DoRotary = None,
-    max_positions: MaxPositions = None,
-    layout: Annotated[FolderLayout | None, Option(help="Write the folder that this consumer loads.")] = None,
-    last_token_logits: Annotated[bool, Option("--last-token-logits", help="Logits for the last token only.")] = False,
-    guard: Annotated[bool, Option(help="Raise on inputs that the form would get wrong.")] = True,
-    verify: Annotated[bool, Option(help="Run each rewritten layer against the original.")] = True,
-    bos_token_id: Annotated[int | None, Option(metavar="ID", help="For --layout genai.")] = None,
-    eos_token_id: Annotated[list[int] | None, Option(metavar="ID", help="For --layout genai. Repeatable.")] = None,
-    pad_token_id: Annotated[int | None, Option(metavar="ID", help="For --layout genai.")] = None,
+    *,
     force: Force = False,
     as_json: Json = False,
+    verbose: Verbose = False,
     debug: Debug = False,
+    **given: Any,
 ) -> None:
     """Fuse a model's attention, verify it, and write it.
 
     Example: gqa-fuser fuse export/ -o fused/ --target webgpu
     """
-    options = Options(
-        target=target,
-        ort_version=ort_version,
-        padding=padding,
-        packed_qkv=packed_qkv,
-        do_rotary=do_rotary,
-        max_positions=max_positions,
-        layout=layout,
-        last_token_logits=last_token_logits,
-        guard=guard,
-        verify=verify,
-        bos_token_id=bos_token_id,
-        eos_token_id=tuple(eos_token_id or ()),
-        pad_token_id=pad_token_id,
-    )
-    with _running(context, as_json, debug) as progress:
-        report = gqa_fuser.fuse(model, output, options, force=force, progress=progress).report
-    _finish(report, text.fuse_lines, as_json, 0 if report.ok else 3)
+    with running(context, as_json, debug, verbose) as progress:
+        report = gqa_fuser.fuse(model, output, options_from(given), force=force, progress=progress).report
+    finish(report, text.fuse_lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
 
 
 @app.command()
+@with_option_flags(inspects=True)
 def inspect(
     context: typer.Context,
     model: Model,
-    target: TargetName = "cpu",
-    ort_version: OrtVersion = None,
-    padding: PaddingOption = None,
-    packed_qkv: Packed = None,
-    do_rotary: DoRotary = None,
-    max_positions: MaxPositions = None,
+    *,
     as_json: Json = False,
+    verbose: Verbose = False,
     debug: Debug = False,
+    **given: Any,
 ) -> None:
-    """Show what each layer computes and what fuse would do with it.
+    """Show what each input and each layer is, and what fuse would do with it.
 
     Example: gqa-fuser inspect model.onnx --target webgpu
     """
-    options = Options(
-        target=target,
-        ort_version=ort_version,
-        padding=padding,
-        packed_qkv=packed_qkv,
-        do_rotary=do_rotary,
-        max_positions=max_positions,
-    )
-    with _running(context, as_json, debug) as progress:
-        report = gqa_fuser.inspect(model, options, progress=progress)
-    _finish(report, text.inspect_lines, as_json, 0 if report.ok else 3)
+    with running(context, as_json, debug, verbose) as progress:
+        report = gqa_fuser.inspect(model, options_from(given), progress=progress)
+    finish(report, text.inspect_lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
 
 
 @app.command()
@@ -147,13 +105,13 @@ def verify(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Compare two models' logits, end to end.
+    """Compare two models' outputs, end to end.
 
     Example: gqa-fuser verify export/ fused/ --provider webgpu
     """
-    with _running(context, as_json, debug) as progress:
+    with running(context, as_json, debug) as progress:
         report = gqa_fuser.verify(original, fused, provider=provider, progress=progress)
-    _finish(report, text.verify_lines, as_json, 0 if report.ok else 1)
+    finish(report, text.verify_lines, as_json, Exit.DONE if report.ok else Exit.FAILED)
 
 
 @app.command()
@@ -162,6 +120,7 @@ def dims(
     model: Model,
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)] = None,
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a dimension. Repeatable.")] = None,
+    role: Annotated[list[str] | None, Option(metavar="INPUT=ROLE", help="As for fuse. Repeatable.")] = None,
     force: Force = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -170,14 +129,13 @@ def dims(
 
     Example: gqa-fuser dims model.onnx -o repaired.onnx --rename batch_size=batch
     """
-    with _running(context, as_json, debug):
-        pairs = [text.rpartition("=")[::2] for text in rename or ()]
-        if not all(old and new for old, new in pairs) or len(dict(pairs)) < len(set(pairs)):
-            raise UsageError("Write each rename as --rename OLD=NEW, with one NEW for each OLD.")
-        if pairs and output is None:
+    with running(context, as_json, debug):
+        renames = pairs(rename, "--rename OLD=NEW")
+        if renames and output is None:
             raise UsageError("--rename changes the model, so it needs -o OUT.")
-        report = gqa_fuser.dims(model, output, rename=dict(pairs), force=force).report
-    _finish(report, text.dims_lines, as_json, 0 if report.ok or output else 3)
+        roles = pairs(role, "--role INPUT=ROLE")
+        report = gqa_fuser.dims(model, output, rename=renames, force=force, roles=roles).report
+    finish(report, text.dims_lines, as_json, Exit.DONE if report.ok or output else Exit.FINDINGS)
 
 
 @app.command()
@@ -208,7 +166,7 @@ def bench(
     Example: gqa-fuser bench export/ fused/ --context 128 --context 4096
     """
     lengths: dict[str, Any] = {name: given for name, given in (("contexts", contexts), ("prompts", prompts)) if given}
-    with _running(context, as_json, debug) as progress:
+    with running(context, as_json, debug) as progress:
         if plot_file:
             plot.check(plot_file, force)
         report = gqa_fuser.bench(
@@ -216,7 +174,7 @@ def bench(
         )
         if plot_file:
             plot.draw(report, plot_file)
-    _finish(report, text.bench_lines, as_json, 0)
+    finish(report, text.bench_lines, as_json, Exit.DONE)
 
 
 @app.command()
@@ -225,56 +183,7 @@ def targets(as_json: Json = False) -> None:
 
     Example: gqa-fuser targets --json
     """
-    _finish(gqa_fuser.targets(), text.targets_lines, as_json, 0)
-
-
-def _finish(report: Any, lines: Callable[[Any], Iterable[str]], as_json: bool, code: int) -> None:
-    print(json.dumps(report.to_dict(), indent=2) if as_json else "\n".join(lines(report)))
-    raise typer.Exit(code)
-
-
-@contextmanager
-def _running(context: typer.Context, as_json: bool, debug: bool) -> Iterator[Progress | None]:
-    """Draw progress on a terminal, and turn any failure into one message and an exit code."""
-    try:
-        with _progress_bar() as progress:
-            yield progress
-    except (Exception, KeyboardInterrupt) as error:
-        if debug or context.obj:
-            raise
-        code = 2 if isinstance(error, UsageError) else 130 if isinstance(error, KeyboardInterrupt) else 1
-        message = text.printable(_explain(error))
-        if as_json:
-            failure = {"type": type(error).__name__, "message": message}
-            print(
-                json.dumps(
-                    {"schema_version": SCHEMA_VERSION, "command": context.info_name, "ok": False, "error": failure}
-                )
-            )
-        print(f"Error: {message}", file=sys.stderr)
-        raise typer.Exit(code) from None
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, GqaFuserError):
-        return str(error)
-    if isinstance(error, KeyboardInterrupt):
-        return "Interrupted."
-    if isinstance(error, MemoryError):
-        return "Out of memory. Close other programs, or use a machine with more."
-    return f"Unexpected {type(error).__name__}: {error}. This is a fault in gqa-fuser; --debug shows where."
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Progress | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import console, progress
-
-    with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("Loading", total=None)
-        yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)
+    finish(gqa_fuser.targets(), text.targets_lines, as_json, Exit.DONE)
 
 
 def main() -> None:

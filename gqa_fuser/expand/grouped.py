@@ -1,104 +1,193 @@
 """An existing GroupQueryAttention node, spelled out as what it means.
 
 A node whose lengths are sum(mask) - 1 is wrong for left padding. It is read as what it computes for each row alone:
-padding is hidden, and positions and the window count only unpadded tokens. If gqa-fuser wrote it, its marks and guards
-say what the graph before it did with the inputs that it refuses, and it is read as that graph.
+padding is hidden, and positions and the window count only unpadded tokens. If gqa-fuser wrote it, the model's record
+says what the graph before it did with the inputs that it refuses, and it is read as that graph.
 """
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.expand.operators import Expansion
+from gqa_fuser.expand.expansion import Expansion, Heads
+from gqa_fuser.expand.lengths import LengthsReader
 from gqa_fuser.facts.shapes import ENDLESS
+from gqa_fuser.facts.size import Size
+from gqa_fuser.graph.assertion import assertions_before
+from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.ort.marks import COUNTS_SLOTS, COUNTS_TOKENS, WINDOW_COUNTS_PADDING, guard_code, is_marked, window_of
-from gqa_fuser.passes.attention.lift.context import Context
-from gqa_fuser.probe.audit import landmarks
-
-_INPUTS = {*range(12), 14, 15, 16}
-_ATTRIBUTES = "do_rotary kv_num_heads local_window_size num_heads qk_norm_epsilon rotary_interleaved scale softcap"
-_DEFAULTS = {"causal": 1, "smooth_softmax": 0, "qk_output": 0, "sliding_window_cache": 0}
+from gqa_fuser.ort.gqa import Gqa, Lengths, beyond_the_schema
+from gqa_fuser.ort.record import LayerRecord, Trait
 
 
 @dataclass(frozen=True)
-class Lengths:
-    compacts: bool  # they count the unpadded tokens, so the kernel closes the gaps in each row's cache
-    guards: frozenset[str]  # the codes of the guards that they pass through
+class Grouped:
+    """A GroupQueryAttention node that was expanded."""
+
+    node: Node
+    lengths: Lengths
+    record: LayerRecord | None  # if gqa-fuser wrote it
+    assertions: int  # how many its seqlens_k really passes
+
+    def was_guarded(self, code: str) -> bool:
+        return self.record is not None and code in self.record.guards
 
 
-def read_lengths(context: Context, node: Node) -> Lengths:
-    return context.once(("lengths", node.input(5), node.input(10) is None), lambda: _lengths(context, node))
+def expand_grouped(e: Expansion, reader: LengthsReader) -> Grouped:
+    gqa = Gqa.read(e.node)
+    _require_readable(e, gqa)
+    e.gives_only(3)
+    assert gqa.seqlens_k  # the schema requires it
+    past = _past_length(e, gqa)
+    lengths = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
+    found = Grouped(e.node, lengths, e.facts.recorded.layers.get(e.node), len(assertions_before(gqa.seqlens_k)))
+    _Speller(e, gqa, found, has_past=past != 0).spell()
+    return found
 
 
-def _lengths(context: Context, node: Node) -> Lengths:
-    cut = context.evaluator.cut(context.scope, [node.required(5)])
-    forms = {"width", "count", *(["last"] if node.input(10) else [])}
-    for step in context.padded_steps():
-        found = context.evaluator.run(cut, step)[0].reshape(-1) + 1
-        expected = {
-            "width": step.total,
-            "count": step.mask.sum(axis=1),
-            "last": step.total - step.mask[:, ::-1].argmax(axis=1),
-        }
-        forms = {form for form in forms if len(found) == step.batch and (found == expected[form]).all()}
-    if not forms or landmarks(cut) or (forms == {"count"} and node.input(10)):
-        raise Refuse(
-            Code.OPERATOR_FORM, "GroupQueryAttention whose seqlens_k does not follow from the mask or the cache"
+def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
+    for what in beyond_the_schema(e.node):
+        raise e.refuse(what)
+    unreadable = {
+        "a quantized cache": gqa.has_quantized_cache,
+        "the attribute sliding_window_cache": gqa.sliding_window_cache,
+        "causal=0": not gqa.causal,
+        "the attribute smooth_softmax": gqa.smooth_softmax == 1,
+        "local_window_size=0": gqa.local_window_size == 0,
+    }
+    for what, present in unreadable.items():
+        if present:
+            raise e.refuse(what)
+
+
+def _past_length(e: Expansion, gqa: Gqa[Tensor]) -> Size:
+    """0 in a branch without a cache, where a past input is only room to write in."""
+    scope = e.node.scope
+    if e.facts.past(scope) == 0 or gqa.past_key is None:
+        return 0
+    length: Size = e.dims(gqa.past_key)[2]
+    return length
+
+
+class _Speller:
+    def __init__(self, e: Expansion, gqa: Gqa[Tensor], found: Grouped, has_past: bool) -> None:
+        self._e = e
+        self._b = e.b
+        self._gqa = gqa
+        self._found = found
+        self._has_past = has_past
+        self._size = e.fixed(e.node.output, -1) // max(gqa.num_heads, 1)
+        self._new = e.length(gqa.query, 1)
+        self._past = e.length(gqa.past_key, 2) if has_past else e.b.argument(0)
+        self._total = e.b.op("Add", self._past, self._new)
+
+    def spell(self) -> None:
+        e = self._e
+        gqa = self._gqa
+        query_bshd, key_bsgd, value_bsgd = self._operands()
+        query_bshd = self._rotated(self._normed(query_bshd, gqa.q_norm_weight))
+        key_bsgd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
+        given = Heads(
+            query=self._heads_first(query_bshd),
+            key=self._appended(gqa.past_key, key_bsgd),
+            value=self._appended(gqa.past_value, value_bsgd),
+            heads=gqa.num_heads,
+            kv_heads=gqa.kv_num_heads,
+            size=self._size,
         )
-    return Lengths(forms == {"count"}, frozenset(filter(None, map(guard_code, cut.nodes))))
+        context = e.attend(given, self._biases(), self._sinks())
+        e.finish(e.merge_heads(context), given.key, given.value)
 
+    def _has(self, trait: Trait) -> bool:
+        return self._e.facts.recorded.has(self._e.node, trait)
 
-def expand_grouped(e: Expansion) -> None:
-    b, node, context = e.b, e.node, e.context
-    e.understands(_INPUTS, 3, " ".join([_ATTRIBUTES, *(name for name, v in _DEFAULTS.items() if node.get(name) == v)]))
-    heads, kv_heads = node.get("num_heads", 1), node.get("kv_num_heads", 1)
-    size = e.fixed(node.output, -1) // max(heads, 1)
-    counts = (heads, kv_heads, kv_heads)
-    parts = [t.name for t in node.reads[:3]] if node.input(1) else b.split(node.input(0), [n * size for n in counts])
-    query, key, value = (b.op("Reshape", part, [0, 0, count, size]) for part, count in zip(parts, counts, strict=True))
-    if node.input(14):
-        epsilon = node.get("qk_norm_epsilon", 1e-6)
-        query, key = (
-            b.op("SimplifiedLayerNormalization", x, node.input(i), axis=-1, epsilon=epsilon, stash_type=1)
-            for x, i in ((query, 14), (key, 15))
-        )
+    def _operands(self) -> list[str]:
+        gqa = self._gqa
+        counts = (gqa.num_heads, gqa.kv_num_heads, gqa.kv_num_heads)
+        parts: list[Argument] = [gqa.query, gqa.key, gqa.value]
+        if gqa.is_packed:
+            parts = [*self._b.split(gqa.query, [count * self._size for count in counts])]
+        return [self._b.op("Reshape", x, [0, 0, count, self._size]) for x, count in zip(parts, counts, strict=True)]
 
-    lengths, new, past = read_lengths(context, node), context.signature.new, context.past
-    distance = e.distance(new, past + new, past)
-    biases = [e.causal(new, past + new, past), *([node.required(10).name] if node.input(10) else [])]
-    positions = b.along("Unsqueeze", b.op("Range", e.size(past), e.size(past + new), 1), [0])
-    if lengths.compacts:
-        biases += e.key_padding(context.signature.mask, -np.inf)
-    if lengths.compacts or is_marked(node.proto, COUNTS_TOKENS):
-        ones = b.op("Cast", b.op("Cast", context.signature.mask, to=TensorProto.BOOL), to=TensorProto.INT64)
-        seen = b.op("CumSum", ones, 1)
-        own = b.op("Slice", seen, b.along("Unsqueeze", e.size(past), [0]), [ENDLESS], [1])
-        if lengths.compacts and not is_marked(node.proto, WINDOW_COUNTS_PADDING):
-            distance = b.op("Sub", b.along("Unsqueeze", own, [1, 3]), b.along("Unsqueeze", seen, [1, 2]))
-        if not is_marked(node.proto, COUNTS_SLOTS):
-            positions = b.op("Mul", b.op("Sub", own, 1), b.op("Cast", b.op("Greater", own, 0), to=TensorProto.INT64))
-    if window := window_of(node.proto):
-        biases.append(e.hide(b.op("Less", distance, window)))
+    def _normed(self, x_bshd: str, weight: Tensor | None) -> str:
+        return self._b.rms_norm(x_bshd, weight, self._gqa.qk_norm_epsilon, self._e.dtype) if weight else x_bshd
 
-    if node.get("do_rotary"):
-        given: Tensor | None = node.input(9) or (context.signature.positions if "positions" in lengths.guards else None)
-        cos, sin = (b.along("Unsqueeze", b.op("Gather", node.input(i), given or positions), [2]) for i in (7, 8))
-        dims, interleaved = 2 * e.fixed(node.required(7), -1), bool(node.get("rotary_interleaved"))
-        query, key = (b.rotate(x, cos, sin, dims, size, interleaved) for x in (query, key))
-    query, key, value = (b.op("Transpose", x, perm=[0, 2, 1, 3]) for x in (query, key, value))
-    key, value = (e.append(_past(context, node.input(i)), x) for i, x in ((3, key), (4, value)))
-    sinks = ""
-    if node.input(11):
-        rows = [b.along("Unsqueeze", e.size(each), [0]) for each in (context.signature.batch, heads, new, 1)]
-        sinks = b.op("Expand", b.op("Reshape", node.input(11), [1, heads, 1, 1]), b.op("Concat", *rows, axis=0))
-    e.finish(e.merged(e.attend((query, key, value), heads, kv_heads, size, biases, sinks)), key, value)
+    def _rotated(self, x_bshd: str) -> str:
+        gqa = self._gqa
+        if not gqa.do_rotary:
+            return x_bshd
+        if gqa.cos_cache is None or gqa.sin_cache is None:
+            raise self._e.refuse("do_rotary and no tables")
+        cos = self._b.along("Unsqueeze", self._b.op("Gather", gqa.cos_cache, self._positions_bs), [2])
+        sin = self._b.along("Unsqueeze", self._b.op("Gather", gqa.sin_cache, self._positions_bs), [2])
+        dims = 2 * self._e.fixed(gqa.cos_cache, -1)
+        return self._b.rotate(x_bshd, cos, sin, dims, self._size, bool(gqa.rotary_interleaved))
 
+    def _heads_first(self, x_bshd: str) -> str:
+        return self._b.op("Transpose", x_bshd, perm=[0, 2, 1, 3])
 
-def _past(context: Context, tensor: Tensor | None) -> Tensor | None:
-    """Without a cache, a past input is only room to write in."""
-    return None if context.past == 0 else tensor
+    def _appended(self, past: Tensor | None, new_bsgd: str) -> str:
+        return self._e.append(past if self._has_past else None, self._heads_first(new_bsgd))
+
+    @functools.cached_property
+    def _positions_bs(self) -> Argument:
+        b = self._b
+        if self._gqa.position_ids:
+            return self._gqa.position_ids
+        own_positions = self._e.facts.signature.positions
+        if own_positions and self._found.was_guarded("positions"):
+            return own_positions
+        skips_padding = self._found.lengths is Lengths.TOKENS or self._has(Trait.POSITIONS_SKIP_PADDING)
+        if not skips_padding or self._has(Trait.POSITIONS_COUNT_PADDING):
+            return b.along("Unsqueeze", b.op("Range", self._past, self._total, 1), [0])
+        has_started = b.cast(b.op("Greater", self._seen_bs, 0), TensorProto.INT64)
+        return b.op("Mul", b.op("Sub", self._seen_bs, 1), has_started)
+
+    @functools.cached_property
+    def _mask(self) -> Tensor:
+        mask = self._e.facts.signature.mask
+        if mask is None:
+            raise self._e.refuse("a record that counts on a mask, which the model no longer has")
+        return mask
+
+    @functools.cached_property
+    def _seen_bt(self) -> str:
+        """The number of unpadded tokens up to and including each."""
+        b = self._b
+        return b.op("CumSum", b.cast(b.cast(self._mask, TensorProto.BOOL), TensorProto.INT64), 1)
+
+    @functools.cached_property
+    def _seen_bs(self) -> str:
+        return self._b.op("Slice", self._seen_bt, self._b.along("Unsqueeze", self._past, [0]), [ENDLESS], [1])
+
+    def _biases(self) -> list[Argument]:
+        e = self._e
+        distance = e.distance(self._past, self._new, self._total)
+        biases: list[Argument] = [e.causal(distance)]
+        if self._gqa.attention_bias:
+            biases.append(self._gqa.attention_bias)
+        counts_tokens = self._found.lengths is Lengths.TOKENS
+        if counts_tokens:
+            biases.append(e.key_padding(self._mask, -np.inf))
+        keys = e.facts.recorded.keys_seen(e.node)
+        if keys:
+            skips_padding = counts_tokens and not self._has(Trait.WINDOW_COUNTS_PADDING)
+            biases.append(e.window(self._distance_in_tokens() if skips_padding else distance, keys))
+        return biases
+
+    def _distance_in_tokens(self) -> str:
+        b = self._b
+        return b.op("Sub", b.along("Unsqueeze", self._seen_bs, [1, 3]), b.along("Unsqueeze", self._seen_bt, [1, 2]))
+
+    def _sinks(self) -> str:
+        b = self._b
+        gqa = self._gqa
+        if gqa.head_sink is None:
+            return ""
+        batch = b.along("Unsqueeze", self._e.length(gqa.query, 0), [0])
+        shape = b.op("Concat", batch, [gqa.num_heads], b.along("Unsqueeze", self._new, [0]), [1], axis=0)
+        return b.op("Expand", b.op("Reshape", gqa.head_sink, [1, gqa.num_heads, 1, 1]), shape)

@@ -1,53 +1,77 @@
-"""Expand the fused operators of a model, so that analysis sees only standard ones."""
+"""The expansion stage: give each fused operator of a model its spelling in standard ones.
+
+It adds to the index and to the facts, and nothing after it does. The model itself keeps its nodes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from gqa_fuser.expand.grouped import expand_grouped
-from gqa_fuser.expand.operators import EXPANDERS, Expansion
+from gqa_fuser.expand import attention, operators
+from gqa_fuser.expand.expansion import Expansion
+from gqa_fuser.expand.grouped import Grouped, expand_grouped
+from gqa_fuser.expand.lengths import LengthsReader
+from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.build import OLDEST_OPSET
-from gqa_fuser.graph.index import Node, Scope
-from gqa_fuser.graph.ops import GQA
-from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.graph.index import Node, Scope, Tensor
+from gqa_fuser.graph.ops import GQA, MS
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.ort.attention_ops import is_attention_op
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.report import Refusal
 
-_EXPANDERS = EXPANDERS | {GQA: expand_grouped}
+_EXPANDERS: dict[str, Callable[[Expansion], None]] = {
+    "Attention": attention.expand_standard_attention,
+    "RotaryEmbedding": operators.expand_standard_rotary,
+    MS + "Attention": attention.expand_projecting_attention,
+    MS + "FusedMatMul": operators.expand_fused_matmul,
+    MS + "MultiHeadAttention": attention.expand_multi_head_attention,
+    MS + "RotaryEmbedding": operators.expand_contrib_rotary,
+}
 
 
-def expand_all(evaluator: Evaluator) -> tuple[Mapping[Scope, Context], dict[Node, Refusal]]:
-    """A context for each scope, and a refusal for each attention operator that could not be expanded."""
-    index = evaluator.facts.index
-    used = index.used()
-    contexts = {scope: Context(evaluator, scope, used) for scope in index.main.walk()}
-    nodes = [n for n in index.nodes() if (n.op in _EXPANDERS or _is_attention(n)) and not used.isdisjoint(n.outputs)]
-    refusals = {node: _expand(contexts[node.scope], node) for node in nodes}
+@dataclass(frozen=True)
+class Expanded:
+    used: set[Tensor]  # the tensors whose values reach an output
+    grouped: dict[Node, Grouped] = field(default_factory=dict)
+    unreadable: dict[Node, Refuse] = field(default_factory=dict)  # attention operators that stay closed
+
+
+def expand(evaluator: Evaluator) -> Expanded:
+    facts = evaluator.facts
+    expanded = Expanded(facts.index.used())
+    reader = LengthsReader(evaluator)
+    nodes = [node for node in facts.index.nodes() if _is_wanted(node, expanded.used)]
+    for node in nodes:
+        with attempt(f"to expand {node.proto.op_type} '{node.label}'") as outcome:
+            _expand(facts, node, reader, expanded)
+        if outcome.refused and is_attention_op(node):
+            expanded.unreadable[node] = outcome.refused
     if nodes:
-        used |= index.used()
-    return contexts, {node: refusal for node, refusal in refusals.items() if refusal and _is_attention(node)}
+        expanded.used.update(facts.index.used())
+    return expanded
+
+
+def _is_wanted(node: Node, used: Collection[Tensor]) -> bool:
+    return (node.op in _EXPANDERS or is_attention_op(node)) and any(tensor in used for tensor in node.outputs)
+
+
+def _expand(facts: Facts, node: Node, reader: LengthsReader, expanded: Expanded) -> None:
+    require_editable(node.scope)
+    expansion = Expansion(facts, node, expanded.used)
+    if node.op == GQA:
+        expanded.grouped[node] = expand_grouped(expansion, reader)
+    elif node.op in _EXPANDERS:
+        _EXPANDERS[node.op](expansion)
+    else:
+        raise Refuse(Code.OPERATOR_FORM, f"the operator {node.op} is not one that can be read")
 
 
 def require_editable(scope: Scope) -> None:
-    if (opset := scope.index.model.opset) < OLDEST_OPSET:
+    opset = scope.index.model.opset
+    if opset < OLDEST_OPSET:
         raise Refuse(Code.OLD_OPSET, f"the model has opset {opset}, and the new nodes need {OLDEST_OPSET}")
     while scope.owner:
         if scope.owner.op != "If":
             raise Refuse(Code.IN_LOOP, f"it is inside the {scope.owner.proto.op_type} node '{scope.owner.label}'")
         scope = scope.owner.scope
-
-
-def _is_attention(node: Node) -> bool:
-    return node.proto.op_type.endswith("Attention") and node.proto.op_type != "LinearAttention"
-
-
-def _expand(context: Context, node: Node) -> Refusal | None:
-    try:
-        require_editable(node.scope)
-        if node.op not in _EXPANDERS:
-            raise Refuse(Code.OPERATOR_FORM, f"the operator {node.op} is not one that can be read")
-        _EXPANDERS[node.op](Expansion(context, node))
-    except Refuse as refuse:
-        return refuse.at(node.label)
-    return None

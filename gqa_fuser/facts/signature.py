@@ -1,202 +1,150 @@
-"""What each input of a decoder is for, from where its values go.
-
-Names only break ties and label inputs that nothing reads. A wrong role cannot give a wrong fusion: it makes the
-layers fail their probes.
-"""
+"""What each input and output of a model is for. What is not proven is unknown."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from functools import cached_property
 
-import onnx
-from onnx import TensorProto
+from gqa_fuser.facts.size import Size, symbol, terms
+from gqa_fuser.facts.tensor_info import TensorInfo
+from gqa_fuser.graph.index import Node, Tensor
 
-from gqa_fuser.facts.size import Size, symbol
-from gqa_fuser.facts.tensor_info import FLOATS, Shape, TensorInfo
-from gqa_fuser.graph.index import Index, Node, Tensor
-from gqa_fuser.graph.ops import ATTENTION, LOOKUPS, MOVES, MS, ROTARY
-from gqa_fuser.ort.marks import guard_code
+BATCH = "batch_size"
+NEW = "sequence_length"
+PAST = "past_sequence_length"  # the length of the first cache. Any other length has a symbol of its own
 
-BATCH, NEW, PAST = "batch_size", "sequence_length", "past_sequence_length"
 
-Declared = tuple[int | str | None, ...]
+class Role(StrEnum):
+    """The values are part of the public interface."""
+
+    TOKENS = auto()  # [batch, new]: select the rows that the model starts from
+    EMBEDDINGS = auto()  # [batch, new, channels]: are those rows
+    MASK = auto()  # [batch, past + new]: 0 hides a token
+    POSITIONS = auto()  # [batch, new], or several such planes
+    SLOTS = auto()  # [new]: where in the cache the new tokens go
+    STATE = auto()  # carried from step to step
+    BRANCH = auto()  # chooses the branch of a merged decoder
+    SCORE_MASK = auto()  # [batch, heads, new, keys]: goes into the scores as it is
+    ENCODER_STATES = auto()  # projected to the keys and values of cross attention
+    ENCODER_MASK = auto()  # hides some of those
+    UNUSED = auto()
+    UNKNOWN = auto()
+
+
+class StateKind(StrEnum):
+    GROWING = auto()  # the new tokens are appended
+    TRIMMED = auto()  # and old ones dropped
+    WINDOWED = auto()  # GroupQueryAttention's own buffer of one window
+    STATIC = auto()  # the new tokens are written in place
+    CROSS = auto()  # read by attention, and never added to
+    RECURRENT = auto()  # anything else that comes back as an output
+
+
+class MaskKind(StrEnum):
+    PADDING = auto()  # one entry for each key
+    BOOLEAN = auto()  # one for each query and key
+    ADDITIVE = auto()
+
+
+APPENDED = (StateKind.GROWING, StateKind.TRIMMED, StateKind.WINDOWED)
+
+
+@dataclass(frozen=True)
+class State:
+    input: Tensor
+    output: Tensor | None  # the next step's input, if the model gives it
+    kind: StateKind
+    dtype: int  # its encoding: an integer type is a quantized cache
+    time_axis: int | None
+    readers: tuple[Node, ...]  # the Softmax or fused operator of each layer that attends to it
+    length: Size | None = None  # along the time axis. States share a symbol only if they must be equally long
+    declared_length: int | str | None = None
+
+
+@dataclass(frozen=True)
+class MaskInput:
+    input: Tensor
+    kind: MaskKind
+    keys: Size | None  # the length of the axis that it belongs to
 
 
 @dataclass(frozen=True)
 class Signature:
-    tokens: Tensor | None  # ids or embeddings, [batch, new, ...]
-    mask: Tensor | None  # [batch, past + new]
-    positions: Tensor | None  # [batch, new], or several such planes
-    branch: Tensor | None  # the flag of a merged decoder
-    pasts: dict[Tensor, int]  # each with its time axis
+    roles: Mapping[Tensor, Role]  # of every input, in their order
+    infos: Mapping[Tensor, TensorInfo]  # their types and symbolic shapes
+    stated: Mapping[Tensor, Role]  # the roles that came from the user
+    states: tuple[State, ...]
+    masks: tuple[MaskInput, ...]
+    # The input that has the batch and the new tokens on its first axes. If nothing tells two such inputs apart, this is
+    # the first of them, and both have the role UNKNOWN.
+    tokens: Tensor | None
+    logits: Tensor  # the output of the model's head or, without one, the first that is no state
     batch: Size
     new: Size
-    past: Size
-    facts: dict[Tensor, TensorInfo] = field(repr=False)  # of every input
+    past: Size  # the length of the first growing cache, which is the one that the mask belongs to
 
     @property
     def total(self) -> Size:
         return self.past + self.new
 
+    def having(self, role: Role) -> Tensor | None:
+        return next((tensor for tensor, own in self.roles.items() if own is role), None)
 
-def declared_shape(value: onnx.ValueInfoProto) -> Declared | None:
-    """Integers, names, and None for dimensions that are left open."""
-    if not value.type.tensor_type.HasField("shape"):
-        return None
+    @cached_property
+    def mask(self) -> Tensor | None:
+        return self.having(Role.MASK)
 
-    def read(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-        if dim.HasField("dim_value"):
-            return dim.dim_value if dim.dim_value >= 0 else None
-        text = dim.dim_param if isinstance(dim.dim_param, str) else repr(dim.dim_param)
-        return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else text or None
+    @cached_property
+    def positions(self) -> Tensor | None:
+        return self.having(Role.POSITIONS)
 
-    return tuple(map(read, value.type.tensor_type.shape.dim))
+    @cached_property
+    def branch(self) -> Tensor | None:
+        return self.having(Role.BRANCH)
 
+    @cached_property
+    def caches(self) -> dict[Tensor, State]:
+        """The states to which keys or values are appended."""
+        return {state.input: state for state in self.states if state.kind in APPENDED}
 
-def find_roles(index: Index) -> Signature:
-    values = {value.name: value for value in index.main.proto.input}
-    types = {t: values[t.name].type.tensor_type.elem_type for t in index.main.inputs}
-    shapes = {t: shape for t in types if (shape := declared_shape(values[t.name])) is not None}
-    flow = _Flow(index)
+    @cached_property
+    def presents(self) -> dict[Tensor, Tensor]:
+        """Each cache input that the model continues, with the output in which it does."""
+        return {past: state.output for past, state in self.caches.items() if state.output}
 
-    pasts = {t: axis for t, shape in shapes.items() if len(shape) >= 3 and (axis := _time_axis(t, shape)) is not None}
-    pasts = {t: axis for t, axis in pasts.items() if types[t] in FLOATS}
-    free = [t for t in shapes if t not in pasts]
-    embeddings = [t for t in free if len(shapes[t]) == 3 and types[t] in FLOATS]
-    planes = [t for t in free if len(shapes[t]) == 2 and t not in flow.ignored]
-    ids = [t for t in planes if types[t] not in FLOATS and t in flow.embedded]
-    ids.sort(key=lambda t: (t in flow.masking, t in flow.rotating, "pos" in t.name or "type" in t.name))
-    doubtful = bool(ids) and (ids[0] in flow.masking | flow.rotating or "pos" in ids[0].name)
-    tokens = next(iter(embeddings if embeddings and (doubtful or not ids) else ids), None)
+    def time_axis(self, past: Tensor) -> int:
+        axis = self.caches[past].time_axis
+        assert axis is not None
+        return axis
 
-    foreign = {shapes[t][1] for t in embeddings if t is not tokens} - set(shapes[tokens] if tokens else ()) - {None}
-    masks = [t for t in planes if t is not tokens and t in flow.masking and shapes[t][1] not in foreign]
-    masks = [t for t in masks if "mask" in t.name or "pos" not in t.name]
-    mask = min(masks, key=lambda t: ("mask" not in t.name, t in flow.rotating | flow.embedded), default=None)
-    mask = mask or next((t for t in free if t in flow.ignored and len(shapes[t]) == 2 and "mask" in t.name), None)
+    def read_by(self, anchor: Node) -> list[State]:
+        """The states that a layer attends to."""
+        return [state for state in self.states if anchor.original in state.readers]
 
-    rest = [t for t in free if t not in (tokens, mask) and types[t] not in FLOATS and len(shapes[t]) in (2, 3)]
-    counting = [t for t in rest if t in flow.rotating] or [t for t in rest if "pos" in t.name]
-    counting = counting or [t for t in rest if t in flow.embedded and "type" not in t.name]
-    flags = [t for t in free if types[t] == TensorProto.BOOL and any(n.op == "If" for n in t.consumers)]
-    return _with_sizes(tokens, mask, next(iter(counting), None), next(iter(flags), None), pasts, shapes, types)
-
-
-def _with_sizes(
-    tokens: Tensor | None,
-    mask: Tensor | None,
-    positions: Tensor | None,
-    branch: Tensor | None,
-    pasts: dict[Tensor, int],
-    shapes: dict[Tensor, Declared],
-    types: dict[Tensor, int],
-) -> Signature:
-    first = shapes[tokens] if tokens else (None, None)
-    batch: Size = first[0] if isinstance(first[0], int) else symbol(BATCH)
-    new: Size = first[1] if isinstance(first[1], int) else symbol(NEW)
-    lengths = [shapes[t][axis] for t, axis in pasts.items()]
-    fixed = [length for length in lengths if isinstance(length, int)]
-    past: Size = symbol(PAST, 0) if len(fixed) < len(lengths) else max(fixed, default=0)
-
-    known: dict[Tensor, dict[int, Size]] = {}
-    if tokens:
-        known[tokens] = {0: batch, 1: new}
-    for tensor, axis in pasts.items():
-        known[tensor] = {1 if shapes[tensor][0] == 2 and axis == 3 else 0: batch}
-        known[tensor] |= {} if isinstance(shapes[tensor][axis], int) else {axis: past}
-    if mask:
-        known[mask] = {0: batch, 1: past + new}
-    if positions:
-        rank = len(shapes[positions])
-        known[positions] = {rank - 1: new} | ({} if shapes[positions][-2] == 1 else {rank - 2: batch})
-    named: dict[int | str | None, Size] = {}
-    for tensor, axes in known.items():
-        for axis, size in axes.items():
-            named.setdefault(shapes[tensor][axis], size)
-
-    def sizes(tensor: Tensor) -> Iterator[Size]:
-        for axis, dim in enumerate(shapes[tensor]):
-            if axis in known.get(tensor, ()):
-                yield known[tensor][axis]
-            elif isinstance(dim, int):
-                yield dim
-            else:
-                yield named[dim] if dim and dim in named else symbol(dim or f"{tensor.name}_dim_{axis}")
-
-    actual: dict[Tensor, Shape] = {tensor: tuple(sizes(tensor)) for tensor in shapes}
-    facts = {tensor: TensorInfo(dtype, actual.get(tensor)) for tensor, dtype in types.items()}
-    return Signature(tokens, mask, positions, branch, pasts, batch, new, past, facts)
+    def assumed_equal(self, length: Size) -> list[State]:
+        """One state for each way in which this length is declared. With several, a caller may well make them differ."""
+        distinct: dict[object, State] = {}
+        for state in self.caches.values():
+            if state.length == length:
+                declared = state.input if state.declared_length is None else state.declared_length
+                distinct.setdefault(declared, state)
+        return list(distinct.values())
 
 
-def _time_axis(tensor: Tensor, shape: Declared) -> int | None:
-    """The axis along which new tokens are appended to this input, if any are."""
-    pending, seen = [tensor], {tensor}
-    while pending:
-        current = pending.pop(0)
-        for node in current.consumers:
-            slots, axis = ATTENTION.get(node.op, ((), 0))
-            appended = node.op == "Concat" and node.inputs[0] is current and len(set(node.inputs)) > 1
-            if appended or any(node.input(slot) is current for slot in slots):
-                axis = node.get("axis", 0) if appended else axis
-                return _own_axis(shape, axis if current is tensor and isinstance(axis, int) else None)
-            if node.op in MOVES and node.inputs[0] is current:
-                fresh = [output for output in node.outputs if output and output not in seen]
-                seen.update(fresh)
-                pending += fresh
-    return None
+def length_symbol(name: str) -> Size:
+    """The length of a cache: the only kind of symbol that can be 0."""
+    return symbol(name, 0)
 
 
-def _own_axis(shape: Declared, axis: int | None) -> int | None:
-    if axis is None:  # the input is rearranged first, so take its open axis
-        axis = next((a for a in (-2, -3, -1) if not isinstance(shape[a], int) and a % len(shape)), -2)
-    axis %= len(shape)
-    return axis if axis > 0 and (len(shape) > 3 or axis == 1) else None
-
-
-class _Flow:
-    """Which inputs reach what, before any attention has mixed the tokens."""
-
-    def __init__(self, index: Index) -> None:
-        inputs = index.main.inputs
-        self.ignored = {tensor for tensor in inputs if not tensor.consumers}
-        self.masking: set[Tensor] = set()  # reach attention as they are
-        self.rotating: set[Tensor] = set()  # become angles
-        self.embedded: set[Tensor] = set()  # select rows that reach an output without passing attention
-        empty: frozenset[Tensor] = frozenset()
-        raw = {tensor: frozenset([tensor]) for tensor in inputs if tensor not in self.ignored}
-        looked_up: dict[Tensor, frozenset[Tensor]] = {}
-        looked_at: set[Tensor] = set()
-        for node in index.nodes():
-            reads = [] if node.bodies else node.reads[:1] if node.op == "Guard" else node.value_reads
-            if guard_code(node) == "positions":  # with do_rotary, only the guard still reads them
-                self.rotating.update(raw.get(node.required(1), ()))
-            direct = empty.union(*(raw[t] for t in reads if t in raw))
-            rows = empty.union(*(looked_up[t] for t in reads if t in looked_up))
-            if node.op == "Softmax" or node.op in ATTENTION:
-                self.masking |= direct
-                continue
-            if node.op in ("Cos", "Sin") or node.op in ROTARY:
-                self.rotating |= direct
-                direct = empty
-            elif _is_lookup(node, raw):
-                looked_at |= direct
-                direct, rows = empty, rows | direct
-            for tensor in filter(None, node.outputs):
-                if direct:
-                    raw[tensor] = direct
-                if rows:
-                    looked_up[tensor] = rows
-        self.embedded = {tensor for tensor in looked_at if _reaches_values(tensor, index, looked_up)}
-        self.rotating |= looked_at - self.embedded
-
-
-def _is_lookup(node: Node, raw: dict[Tensor, frozenset[Tensor]]) -> bool:
-    return node.op == MS + "EmbedLayerNormalization" or (node.op in LOOKUPS and node.input(0) not in raw)
-
-
-def _reaches_values(tensor: Tensor, index: Index, looked_up: dict[Tensor, frozenset[Tensor]]) -> bool:
-    """Whether rows that `tensor` selects reach a first output. Rotary tables reach only the cache."""
-    firsts = [scope.outputs[0] for scope in index.main.walk() if scope.outputs]
-    reached = [looked_up[output] for output in firsts if output in looked_up]
-    return not reached or any(tensor in each for each in reached)
+def lengths_in(size: Size) -> set[str]:
+    """The names of the caches' lengths that a size depends on."""
+    found: set[str] = set()
+    for monomial in terms(size):
+        for atom in monomial:
+            if atom.function:
+                found.update(*map(lengths_in, atom.arguments))
+            elif atom.low == 0:
+                found.add(atom.name)
+    return found

@@ -1,7 +1,7 @@
-"""Make new nodes.
+"""Make new nodes, as an onnx-graphsurgeon graph.
 
-Only new nodes pass through onnx-graphsurgeon. A round trip of the user's graph would drop its metadata and doc
-strings, merge function overloads and copy outer weights into every branch.
+Only graphs that are wholly ours pass through onnx-graphsurgeon. A round trip of the user's graph would drop its
+metadata and doc strings, merge function overloads and copy outer weights into every branch.
 """
 
 from __future__ import annotations
@@ -11,67 +11,112 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import NodeProto, numpy_helper
-from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from gqa_fuser.graph.functions import unique
-from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
 
 # A tensor's name, a tensor of the model, an omitted input, or a constant (int64, unless it is an array).
 Argument = str | Tensor | None | int | Sequence[int] | Array
 
 OLDEST_OPSET = 11
-_AXES_INPUT_SINCE = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMax": 18, "ReduceMin": 18}
+_AXES_INPUT_SINCE = {
+    "Squeeze": 13,
+    "Unsqueeze": 13,
+    "ReduceSum": 13,
+    "ReduceMax": 18,
+    "ReduceMin": 18,
+    "ReduceMean": 18,
+}
+_SPLIT_INPUT_SINCE = 13
+# `Graph.layer` walks its whole graph on every call, so nodes are added to pieces of this size, and joined at the end.
+_NODES_IN_A_PIECE = 8
 
 
 class Builder:
-    """Collects nodes for one scope. Asking twice for the same operation gives the same tensor."""
+    """A fragment for one scope of a model. Asking twice for the same operation gives the same tensor.
+
+    The fragment reads the model's tensors by name, as a subgraph does. It takes over any that one of its nodes outputs,
+    and these are its results.
+    """
 
     def __init__(self, opset: int, taken: set[str], prefix: str) -> None:
         self.opset = opset
-        self.nodes: list[NodeProto] = []
         self._taken = taken
         self._prefix = prefix
+        self._pieces: list[gs.Graph] = []
+        self._variables: dict[str, gs.Variable] = {}
+        self._own: set[str] = set()
         self._made: dict[object, str] = {}
 
     def name(self, stem: str) -> str:
-        return unique(f"{self._prefix}/{stem}", self._taken)
+        """A name for a new tensor."""
+        name = unique(f"{self._prefix}/{stem}", self._taken)
+        self._own.add(name)
+        return name
+
+    @property
+    def taken_over(self) -> list[str]:
+        """The model's tensors that the fragment computes anew."""
+        return [name for name, variable in self._variables.items() if variable.inputs and name not in self._own]
+
+    @property
+    def borrowed(self) -> list[str]:
+        """The model's tensors that the fragment reads."""
+        return [name for name, variable in self._variables.items() if variable.outputs and name not in self._own]
+
+    def finish(self) -> list[NodeProto]:
+        """The nodes that the results need, in an order in which they can run."""
+        nodes = [node for piece in self._pieces for node in piece.nodes]
+        results = [self._variables[name] for name in self.taken_over]
+        graph = gs.Graph(nodes, outputs=results, opset=self.opset)
+        graph.cleanup()
+        graph.toposort()
+        return list(gs.export_onnx(graph, do_type_check=False).graph.node)
 
     def op(self, op: str, *inputs: Argument, **attributes: Any) -> str:
         """Add a node with one output, and return that output's name."""
-        names = [self.operand(each) for each in inputs]
+        names = [self.argument(each) for each in inputs]
         key = (op, *names, repr(attributes))
         if key not in self._made:
-            self._made[key] = self.name(op.rpartition(".")[2])
-            self.node(op, names, [self._made[key]], **attributes)
+            output = self.name(op.rpartition(".")[2])
+            self.node(op, names, [output], **attributes)
+            self._made[key] = output
         return self._made[key]
 
     def node(
         self, op: str, inputs: Sequence[Argument], outputs: Sequence[str], name: str = "", **attributes: Any
-    ) -> NodeProto:
+    ) -> None:
         """Add a node with the given outputs."""
         domain, _, op_type = op.rpartition(".")
-        names = [self.operand(each) for each in inputs]
+        names = [self.argument(each) for each in inputs]
         while names and not names[-1]:
             names.pop()
-        node = gs.Node(
-            op_type,
-            unique(name, self._taken) if name else self.name(f"node_{len(self.nodes)}_{op_type}"),
-            attributes,
-            [gs.Variable(each) for each in names],
-            [gs.Variable(each) for each in outputs],
-            domain or None,
+        if not self._pieces or len(self._pieces[-1].nodes) == _NODES_IN_A_PIECE:
+            self._pieces.append(gs.Graph(opset=self.opset))
+        self._pieces[-1].layer(
+            op=op_type,
+            domain=domain or None,
+            name=unique(name or f"{self._prefix}/node_{op_type}", self._taken),
+            attrs=attributes,
+            inputs=[self._variable(each) for each in names],
+            outputs=[self._variable(each) for each in outputs],
         )
-        self.nodes.append(OnnxExporter.export_node(node))
-        return self.nodes[-1]
 
-    def operand(self, operand: Argument) -> str:
-        if isinstance(operand, Tensor):
-            return operand.name
-        if operand is None or isinstance(operand, str):
-            return operand or ""
-        array = operand if isinstance(operand, np.ndarray) else np.array(operand, np.int64)
+    def _variable(self, name: str) -> gs.Variable:
+        if not name:
+            return gs.Variable.empty()
+        if name not in self._variables:
+            self._variables[name] = gs.Variable(name)
+        return self._variables[name]
+
+    def argument(self, argument: Argument) -> str:
+        if isinstance(argument, Tensor):
+            return argument.name
+        if argument is None or isinstance(argument, str):
+            return argument or ""
+        array = argument if isinstance(argument, np.ndarray) else np.array(argument, np.int64)
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._made:
             self._made[key] = self.name("constant")
@@ -79,7 +124,10 @@ class Builder:
         return self._made[key]
 
     def number(self, value: float, dtype: int) -> str:
-        return self.operand(np.array(value, numpy_type(dtype)))
+        return self.argument(np.array(value, numpy_type(dtype)))
+
+    def cast(self, data: Argument, dtype: int) -> str:
+        return self.op("Cast", data, to=dtype)
 
     def along(self, op: str, data: Argument, axes: Sequence[int], **attributes: Any) -> str:
         """An operator whose axes are an attribute or an input, depending on the operator set."""
@@ -90,34 +138,49 @@ class Builder:
     def slice(self, data: Argument, start: int, end: int, axis: int = -1, step: int = 1) -> str:
         return self.op("Slice", data, [start], [end], [axis], None if step == 1 else [step])
 
+    def concat(self, parts: Sequence[str], axis: int) -> str:
+        return self.op("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
+
     def split(self, data: Argument, sizes: Sequence[int], outputs: Sequence[str] = ()) -> list[str]:
         """Split along the last axis."""
         names = list(outputs) or [self.name("Split") for _ in sizes]
-        if self.opset >= 13:
+        if self.opset >= _SPLIT_INPUT_SINCE:
             self.node("Split", [data, sizes], names, axis=-1)
         else:
             self.node("Split", [data], names, axis=-1, split=list(sizes))
         return names
 
-    def copy(self, node: NodeProto, inputs: Sequence[str], output: str = "") -> NodeProto:
-        """Add a node like the given one, which has one output."""
-        made = self.node(node.op_type, inputs, [output or self.name(node.op_type)])
-        made.domain = node.domain
-        made.attribute.extend(node.attribute)
-        return made
+    def copy(self, node: Node, inputs: Sequence[Argument], output: str = "", **changes: Any) -> str:
+        """Add a node like the given one, which has one output. `changes` replace attributes that it has."""
+        attributes = {
+            each.name: changes.get(each.name, helper.get_attribute_value(each)) for each in node.proto.attribute
+        }
+        output = output or self.name(node.proto.op_type)
+        self.node(node.op, inputs, [output], **attributes)
+        return output
 
     def rotate(self, x: str, cos: str, sin: str, dims: int, head_size: int, interleaved: bool) -> str:
         """Rotary in standard operators, on the first `dims` of the last of four axes."""
-        half = dims // 2
-        bounds = [(0, dims, 2), (1, dims, 2)] if interleaved else [(0, half, 1), (half, dims, 1)]
-        first, second = (self.slice(x, start, end, step=step) for start, end, step in bounds)
+        if interleaved:
+            first = self.slice(x, 0, dims, step=2)
+            second = self.slice(x, 1, dims, step=2)
+        else:
+            first = self.slice(x, 0, dims // 2)
+            second = self.slice(x, dims // 2, dims)
         parts = [
             self.op("Sub", self.op("Mul", first, cos), self.op("Mul", second, sin)),
             self.op("Add", self.op("Mul", second, cos), self.op("Mul", first, sin)),
         ]
         if interleaved:
-            pairs = self.op("Concat", *(self.along("Unsqueeze", part, [4]) for part in parts), axis=4)
+            pairs = self.concat([self.along("Unsqueeze", part, [4]) for part in parts], axis=4)
             parts = [self.op("Reshape", pairs, [0, 0, 0, dims])]
         if dims < head_size:
             parts.append(self.slice(x, dims, head_size))
-        return self.op("Concat", *parts, axis=3) if len(parts) > 1 else parts[0]
+        return self.concat(parts, axis=3)
+
+    def rms_norm(self, x: str, weight: Argument, epsilon: float, dtype: int) -> str:
+        """x / sqrt(mean(x * x) + epsilon) * weight over the last axis, with the sum in float32."""
+        wide = self.cast(x, TensorProto.FLOAT)
+        mean = self.along("ReduceMean", self.op("Mul", wide, wide), [-1])
+        root = self.op("Sqrt", self.op("Add", mean, self.number(epsilon, TensorProto.FLOAT)))
+        return self.op("Mul", self.cast(self.op("Div", wide, root), dtype), weight)

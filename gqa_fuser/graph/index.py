@@ -1,7 +1,8 @@
 """A read-only index of a model: tensors and nodes as linked objects, in topological order.
 
 A node may have an *expansion*: simpler nodes that compute the same. Analysis sees only the expansion, so a function
-call or a fused operator needs no recogniser of its own. The model keeps the node unless an edit reaches inside it.
+call, an assertion or a fused operator needs no recogniser of its own. The model keeps the node unless an edit reaches
+inside it.
 """
 
 from __future__ import annotations
@@ -15,10 +16,8 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph.functions import Functions
-from gqa_fuser.graph.limits import MAX_DEPTH, MAX_NODES
+from gqa_fuser.graph.limits import check_depth, check_nodes
 from gqa_fuser.graph.model import Model
-
-GUARD = "gqa-fuser guard"  # starts the name of a Reshape that passes its input through, or raises
 
 
 class Tensor:
@@ -47,8 +46,7 @@ class Tensor:
     @property
     def is_virtual(self) -> bool:
         """Whether it exists only inside the expansion of a fused operator."""
-        origin = self.producer and self.producer.origin
-        return origin is not None and not origin.is_call and self not in origin.outputs
+        return self.producer is not None and self not in self.producer.original.outputs
 
 
 class Node:
@@ -81,6 +79,11 @@ class Node:
     @property
     def is_call(self) -> bool:
         return self.scope.index.functions.defines(self.proto)
+
+    @property
+    def original(self) -> Node:
+        """The node as the model has it: itself, unless it is part of an operator's expansion."""
+        return self.origin if self.origin and not self.origin.is_call else self
 
     @property
     def output(self) -> Tensor:
@@ -131,8 +134,7 @@ class Scope:
         self.index = index
         self.owner = owner
         self.depth: int = owner.scope.depth + 1 if owner else 0
-        if self.depth > MAX_DEPTH:
-            raise InputError(f"Subgraphs are nested more than {MAX_DEPTH} deep, which is the limit. Flatten the model.")
+        check_depth(self.depth)
         self.tensors: dict[str, Tensor] = {}
         self.captures: dict[Tensor, None] = {}
         for initializer in proto.initializer:
@@ -155,8 +157,7 @@ class Scope:
 
     def originals(self) -> list[Node]:
         """As `leaves`, but with fused operators as they are in the model."""
-        fused = (leaf.origin if leaf.origin and not leaf.origin.is_call else leaf for leaf in self.leaves())
-        return list(dict.fromkeys(fused))
+        return list(dict.fromkeys(leaf.original for leaf in self.leaves()))
 
     def walk(self) -> Iterator[Scope]:
         """This scope and all those inside it."""
@@ -170,11 +171,23 @@ class Scope:
         """Identifies the scope in an edited copy of the model too."""
         if self.owner is None:
             return ()
-        branch = next(name for name, body in self.owner.bodies.items() if body is self)
-        return (*self.owner.scope.path, self.owner.output.name, branch)
+        return (*self.owner.scope.path, self.owner.output.name, self.branch[-1])
+
+    @property
+    def branch(self) -> tuple[str, ...]:
+        """The attributes that lead to it, such as then_branch."""
+        if self.owner is None:
+            return ()
+        attribute = next(name for name, body in self.owner.bodies.items() if body is self)
+        return (*self.owner.scope.branch, attribute)
+
+    def is_within(self, other: Scope) -> bool:
+        return self is other or (self.owner is not None and self.owner.scope.is_within(other))
 
     def lookup(self, name: str) -> Tensor | None:
-        return self.tensors.get(name) or (self.owner.scope.lookup(name) if self.owner else None)
+        if name in self.tensors or self.owner is None:
+            return self.tensors.get(name)
+        return self.owner.scope.lookup(name)
 
     def expand(self, node: Node, protos: Sequence[NodeProto]) -> list[Node]:
         """Make `protos`, which produce the node's outputs, stand for it."""
@@ -215,7 +228,8 @@ class Scope:
             self._connect(node)
         nodes = _sorted(nodes)
         for node in nodes:
-            if (body := self.index.functions.inline(node.proto, self.index.names)) is not None:
+            body = self.index.functions.inline(node.proto, self.index.names)
+            if body is not None:
                 self.expand(node, body)
         return nodes
 
@@ -230,8 +244,6 @@ class Scope:
             node.captures = tuple({tensor: None for body in node.bodies.values() for tensor in body.captures})
         for tensor in node.reads:
             tensor.consumers.append(node)
-        if node.op == "Reshape" and node.proto.name.startswith(GUARD):
-            node.op = "Guard"
 
 
 class Index:
@@ -245,8 +257,7 @@ class Index:
 
     def count(self, nodes: int) -> None:
         self._nodes += nodes
-        if self._nodes > MAX_NODES:
-            raise InputError(f"The model has more than {MAX_NODES:,} nodes, which is the limit. Split it.")
+        check_nodes(self._nodes)
 
     def used(self, also: Iterable[Tensor] = (), replaced: Container[Tensor] = ()) -> set[Tensor]:
         """The tensors whose values reach an output or one of `also`, other than through a `replaced` one."""
@@ -283,9 +294,11 @@ def stable_order(needs: Sequence[set[int]]) -> list[int]:
     for position, each in enumerate(needs):
         for need in each:
             users[need].append(position)
-    ready, order = [position for position, count in enumerate(waiting) if not count], []
+    ready = [position for position, count in enumerate(waiting) if not count]
+    order = []
     while ready:
-        order.append(position := heapq.heappop(ready))
+        position = heapq.heappop(ready)
+        order.append(position)
         for user in users[position]:
             waiting[user] -= 1
             if not waiting[user]:
@@ -309,5 +322,6 @@ def _constant_value(attribute: AttributeProto) -> TensorProto | None:
     if dtype is None:
         return None
     value = helper.get_attribute_value(attribute)
-    many = isinstance(value, list)
-    return helper.make_tensor("", dtype, [len(value)] if many else [], value if many else [value])
+    if isinstance(value, list):
+        return helper.make_tensor("", dtype, [len(value)], value)
+    return helper.make_tensor("", dtype, [], [value])

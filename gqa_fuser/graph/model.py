@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from gqa_fuser.graph.weights import Weights, tensors_in
+from gqa_fuser.graph.weights import Weights, graphs_in, tensors_in
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Model:
     def opset(self) -> int:
         versions = [opset.version for opset in self.proto.opset_import if opset.domain in ("", "ai.onnx")]
         return max(versions, default=0)
+
+    @property
+    def node_count(self) -> int:
+        return sum(len(graph.node) for graph in (self.proto.graph, *graphs_in(self.proto.graph.node)))
 
     def copy(self) -> Model:
         proto = onnx.ModelProto()

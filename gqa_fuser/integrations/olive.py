@@ -9,6 +9,9 @@ from __future__ import annotations
 
 import json
 import logging
+import types
+import typing
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +24,11 @@ from olive.passes.pass_config import PassConfigParam
 import gqa_fuser
 from gqa_fuser import GqaFuserError, Options, UsageError
 from gqa_fuser.cli import text
+from gqa_fuser.options import Declared, declared_options
 
 __all__ = ["GqaFuser", "package_config"]
 
 _logger = logging.getLogger("olive.passes.gqa_fuser")
-_OPTIONS = {
-    "target": str,
-    "ort_version": str,
-    "padding": str,
-    "packed_qkv": bool,
-    "do_rotary": bool,
-    "max_positions": int,
-    "layout": str,
-    "last_token_logits": bool,
-    "guard": bool,
-    "verify": bool,
-    "bos_token_id": int,
-    "eos_token_id": list[int],
-    "pad_token_id": int,
-}
 
 
 class GqaFuser(Pass):  # type: ignore[misc]
@@ -47,10 +36,7 @@ class GqaFuser(Pass):  # type: ignore[misc]
 
     @classmethod
     def _default_config(cls, accelerator_spec: AcceleratorSpec) -> dict[str, PassConfigParam]:
-        options = {
-            name: PassConfigParam(type_=kind, description=f"As `gqa-fuser fuse --{name.replace('_', '-')}`.")
-            for name, kind in _OPTIONS.items()
-        }
+        options = {option.name: _parameter(option) for option in declared_options()}
         return options | {
             "allow_unfused": PassConfigParam(
                 type_=bool, default_value=False, description="Go on when layers are left unfused, or there are none."
@@ -67,16 +53,13 @@ class GqaFuser(Pass):  # type: ignore[misc]
     def _run_for_config(self, model: ONNXModelHandler, config: Any, output_model_path: str) -> ONNXModelHandler:
         if not isinstance(model, ONNXModelHandler):
             raise UsageError("GqaFuser needs an ONNX model. Put a conversion pass before it.")
-        given = {name: value for name in _OPTIONS if (value := getattr(config, name)) is not None}
-        if given.get("layout", "genai") != "genai":
-            raise UsageError("Olive can carry only the genai layout. Run `gqa-fuser fuse --layout` on its output.")
-        given["eos_token_id"] = tuple(given.get("eos_token_id", ()))
-        given["target"] = config.target or _target(self.accelerator_spec)
         folder = Path(output_model_path.removesuffix(".onnx"))
-        report = gqa_fuser.fuse(model.model_path, folder, Options(**given), force=True).report
+        report = gqa_fuser.fuse(model.model_path, folder, _options(config, self.accelerator_spec), force=True).report
         summary = "\n".join(text.fuse_lines(report))
-        if report.hazards or not (report.ok or config.allow_unfused):
-            raise GqaFuserError(summary + "\nSet allow_unfused to go on without those layers." * (not report.hazards))
+        if report.hazards:
+            raise GqaFuserError(summary)
+        if not report.ok and not config.allow_unfused:
+            raise GqaFuserError(f"{summary}\nSet allow_unfused to go on without those layers.")
         _logger.log(logging.INFO if report.ok and not report.warnings else logging.WARNING, "%s", summary)
         if report.output is None:
             return model
@@ -86,6 +69,33 @@ class GqaFuser(Pass):  # type: ignore[misc]
         return ONNXModelHandler(
             folder, onnx_file_name=name, inference_settings=model.inference_settings, model_attributes=attributes
         )
+
+
+def _parameter(option: Declared) -> PassConfigParam:
+    """Olive makes each optional itself, and keeps its config as JSON."""
+    kind = option.type
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    container = typing.get_origin(kind)
+    if container is typing.Literal:  # `fuse` has the better message for a wrong value
+        kind = str
+    elif container is tuple:
+        kind = types.GenericAlias(list, typing.get_args(kind)[0])
+    elif container is Mapping:
+        kind = types.GenericAlias(dict, typing.get_args(kind))
+    return PassConfigParam(type_=kind, description=f"{option.about.help} As `gqa-fuser fuse {option.flag}`.")
+
+
+def _options(config: Any, accelerator: AcceleratorSpec) -> Options:
+    given: dict[str, Any] = {}
+    for option in declared_options():
+        value = getattr(config, option.name)
+        if value is not None:
+            given[option.name] = tuple(value) if isinstance(value, list) else value
+    if given.get("layout", "genai") != "genai":
+        raise UsageError("Olive can carry only the genai layout. Run `gqa-fuser fuse --layout` on its output.")
+    given["target"] = config.target or _target(accelerator)
+    return Options(**given)
 
 
 def _target(accelerator: AcceleratorSpec) -> str:

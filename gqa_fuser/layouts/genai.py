@@ -63,7 +63,7 @@ def package(job: Job) -> Package:
 def _cache_bytes_per_token(facts: Facts) -> int:
     step = Step.plain(1, 1, 1)
     total = 0
-    for past in facts.signature.pasts:
+    for past in facts.signature.caches:
         info = facts[past]
         total += math.prod(step.shape(info.dims)) * numpy_type(info.dtype).itemsize
     return total

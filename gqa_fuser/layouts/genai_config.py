@@ -65,7 +65,7 @@ def new_config(job: Job, interface: Interface, cache_patterns: dict[str, str]) -
 
 
 def _vocabulary_size(facts: Facts) -> int | None:
-    logits = facts[facts.index.main.outputs[0]]
+    logits = facts[facts.signature.logits]
     if logits.shape and isinstance(logits.shape[-1], int):
         return logits.shape[-1]
     return None
@@ -78,7 +78,7 @@ def _check_runnable(facts: Facts, interface: Interface, vocabulary: int | None) 
         raise UsageError(f"onnxruntime-genai cannot feed the input '{unfed[0]}'. {advice}")
     if not interface.layers or vocabulary is None:
         raise UsageError(f"onnxruntime-genai needs logits and a cache. {advice}")
-    cache_shapes = {facts[past].shape for past in facts.signature.pasts}
+    cache_shapes = {facts[past].shape for past in facts.signature.caches}
     if len(cache_shapes) > 1:
         raise UsageError("onnxruntime-genai needs one cache shape for all layers. Leave --layout out.")
 

@@ -7,12 +7,20 @@ from dataclasses import dataclass
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.interface import cache_pairs
-from gqa_fuser.facts.tensor_info import FLOATS
+from gqa_fuser.facts.signature import Role
 from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
+from gqa_fuser.ort import record
 from gqa_fuser.passes.attention.block import AttentionBlock
+
+_INPUT_NAMES = {
+    Role.TOKENS: "input_ids",
+    Role.EMBEDDINGS: "inputs_embeds",
+    Role.MASK: "attention_mask",
+    Role.POSITIONS: "position_ids",
+    Role.BRANCH: "use_cache_branch",
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class _LayerPasts:
 
 
 def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str) -> Interface:
-    presents = cache_pairs(facts)
+    presents = facts.signature.presents
     is_standard = all(cache.standard for block in blocks for cache in block.caches)
     if not is_standard or len(presents) % 2 != 0:
         raise UsageError(
@@ -49,20 +57,21 @@ def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str
         for kind, past in (("key", layer.key), ("value", layer.value)):
             cache[f"past_key_values.{number}.{kind}"] = past.name
             cache[f"present.{number}.{kind}"] = presents[past].name
-    logits = facts.index.main.outputs[0]
-    return Interface(_input_names(facts), logits.name, cache, len(layers))
+    return Interface(_input_names(facts), facts.signature.logits.name, cache, len(layers))
 
 
 def _input_names(facts: Facts) -> dict[str, str]:
-    signature = facts.signature
-    embeds = signature.tokens is not None and facts[signature.tokens].dtype in FLOATS
-    usual = {
-        "inputs_embeds" if embeds else "input_ids": signature.tokens,
-        "attention_mask": signature.mask,
-        "position_ids": signature.positions,
-        "use_cache_branch": signature.branch,
-    }
-    return {name: tensor.name for name, tensor in usual.items() if tensor}
+    """An input whose role the graph does not show is fed as before if it has a usual name already."""
+    roles = facts.signature.roles
+    open_names = {tensor.name for tensor, role in roles.items() if role in (Role.UNKNOWN, Role.UNUSED)}
+    names = {}
+    for role, usual in _INPUT_NAMES.items():
+        tensor = facts.signature.having(role)
+        if tensor:
+            names[usual] = tensor.name
+        elif usual in open_names:
+            names[usual] = usual
+    return names
 
 
 def _layers(pasts: list[Tensor], blocks: Sequence[AttentionBlock]) -> list[_LayerPasts]:
@@ -95,4 +104,5 @@ def with_names(model: Model, usual: dict[str, str], taken: set[str]) -> Model:
         rename(node, lambda name: names.get(name, name))
     for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
         value.name = names.get(value.name, value.name)
+    record.rename(model.proto, names)
     return model

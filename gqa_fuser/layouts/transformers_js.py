@@ -51,7 +51,7 @@ def _updated_section(old: object, job: Job, name: str, external: bool) -> dict[s
     data_counts = _data_counts(job.output / "onnx")
     data_counts[name] = int(external)
     section["use_external_data_format"] = data_counts
-    if any(job.facts[past].dtype == TensorProto.FLOAT16 for past in job.facts.signature.pasts):
+    if any(job.facts[past].dtype == TensorProto.FLOAT16 for past in job.facts.signature.caches):
         section["kv_cache_dtype"] = {"fp16": "float16", "q4f16": "float16"}
     return section
 

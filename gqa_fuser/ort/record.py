@@ -1,46 +1,160 @@
-"""The record that a fused model carries in its metadata_props."""
+"""The record that a fused model carries: one versioned JSON value in its metadata.
+
+It holds everything that a later run needs and the graph does not say. Node names and doc strings are for people.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Any
 
 import onnx
 
 from gqa_fuser._version import __version__
-from gqa_fuser.report import FuseReport, Restriction
+from gqa_fuser.errors import InputError
+from gqa_fuser.graph.index import Index, Node
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.ort import migration
+from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.report import Form, Restriction
 
 KEY = "gqa_fuser"
-FORMAT = 1
+FORMAT = 2
+
+
+class Trait(StrEnum):
+    """What a GroupQueryAttention node stands for, where that is not quite what it says."""
+
+    OLD_WINDOW = auto()  # local_window_size is one less, for onnxruntime before 1.24
+    WINDOW_COUNTS_PADDING = auto()  # the original's does, and the kernel's does not with these lengths
+    POSITIONS_COUNT_PADDING = auto()  # the original's do, and those of do_rotary do not
+    POSITIONS_SKIP_PADDING = auto()  # the original's do, and those of do_rotary do not
+    NO_PAST = auto()  # the past inputs are only room to write in, in the no-cache branch of a merged decoder
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    branch: tuple[str, ...]  # the attributes of the If nodes that the node is in
+    output: str  # its first
+    form: Form | None  # None if a model of format 1 has lost it
+    traits: tuple[Trait, ...]
+    guards: tuple[str, ...]  # the codes of those that its seqlens_k passes, in order
 
 
 @dataclass(frozen=True)
 class Record:
-    restrictions: tuple[Restriction, ...]
+    target: str | None
+    oldest_onnxruntime: str | None
+    newest_onnxruntime: str | None
+    max_positions: int | None
     shared_buffer: bool
+    restrictions: tuple[Restriction, ...]
+    roles: dict[str, str]  # those that the user stated, by the input's name
+    layers: tuple[LayerRecord, ...]  # in the order of the graph
 
 
-def write(model: onnx.ModelProto, report: FuseReport) -> None:
-    record = {
-        "format": FORMAT,
-        "version": __version__,
-        "target": report.target,
-        "oldest_onnxruntime": report.oldest_onnxruntime,
-        "newest_onnxruntime": report.newest_onnxruntime,
-        "max_positions": report.max_positions,
-        "shared_buffer": report.shared_buffer,
-        "restrictions": [dataclasses.asdict(each) for each in report.restrictions],
-    }
-    entry = next((entry for entry in model.metadata_props if entry.key == KEY), None) or model.metadata_props.add()
-    entry.key, entry.value = KEY, json.dumps(record)
+class Recorded:
+    """A model's record, if it has one, with each layer's entry matched to its node."""
+
+    def __init__(self, index: Index) -> None:
+        nodes = [node for scope in index.main.walk() for node in scope.originals() if node.op == GQA]
+        self.record = _read(index.model.proto, nodes)
+        self.layers = _matched(self.record.layers, nodes) if self.record else {}
+
+    def has(self, node: Node, trait: Trait) -> bool:
+        return node in self.layers and trait in self.layers[node].traits
+
+    def keys_seen(self, node: Node) -> int | None:
+        """The window of a GroupQueryAttention node, in the release that it was written for."""
+        return Gqa.read(node).keys_seen(self.has(node, Trait.OLD_WINDOW))
 
 
-def read(model: onnx.ModelProto) -> Record | None:
-    """None for a model that gqa-fuser did not write, or whose record is unreadable."""
+def write(model: onnx.ModelProto, record: Record) -> None:
+    _store(model, {"format": FORMAT, "version": __version__, **dataclasses.asdict(record)})
+
+
+def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
+    """Follow a renaming of the model's tensors, in a record that `write` wrote."""
+    content = _content(model)
+    if content is None:
+        return
+    content["roles"] = {names.get(name, name): role for name, role in content["roles"].items()}
+    for layer in content["layers"]:
+        layer["output"] = names.get(layer["output"], layer["output"])
+    _store(model, content)
+
+
+def _store(model: onnx.ModelProto, content: dict[str, Any]) -> None:
+    entry = _entry(model) or model.metadata_props.add(key=KEY)
+    entry.value = json.dumps(content)
+
+
+def _entry(model: onnx.ModelProto) -> onnx.StringStringEntryProto | None:
+    return next((entry for entry in model.metadata_props if entry.key == KEY), None)
+
+
+def _content(model: onnx.ModelProto) -> Any:
+    entry = _entry(model)
+    return None if entry is None else json.loads(entry.value)
+
+
+def _read(model: onnx.ModelProto, nodes: Sequence[Node]) -> Record | None:
+    """Raises rather than guess, since the record says which release a window is for."""
     try:
-        record = json.loads(next(entry.value for entry in model.metadata_props if entry.key == KEY))
-        restrictions = [Restriction(r["code"], r["message"], r["enforced"]) for r in record["restrictions"]]
-        return Record(tuple(restrictions), bool(record["shared_buffer"]))
-    except (StopIteration, ValueError, TypeError, KeyError, RecursionError):
-        return None
+        content = _content(model)
+        if content is None or content["format"] == 1:
+            content = migration.from_format_1(content, nodes)
+        elif content["format"] > FORMAT:
+            raise InputError(
+                f"The model was fused by a later gqa-fuser: its record has format {content['format']}, and this "
+                f"release reads up to {FORMAT}. Upgrade gqa-fuser."
+            )
+        return None if content is None else _record(content)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"The model's metadata entry '{KEY}' is damaged ({type(error).__name__}: {error}). Fuse the original again."
+        ) from error
+
+
+def _record(content: Mapping[str, Any]) -> Record:
+    return Record(
+        target=content["target"],
+        oldest_onnxruntime=content["oldest_onnxruntime"],
+        newest_onnxruntime=content["newest_onnxruntime"],
+        max_positions=content["max_positions"] and int(content["max_positions"]),
+        shared_buffer=bool(content["shared_buffer"]),
+        restrictions=tuple(_restriction(entry) for entry in content["restrictions"]),
+        roles={name: str(role) for name, role in content["roles"].items()},
+        layers=tuple(_layer(entry) for entry in content["layers"]),
+    )
+
+
+def _restriction(entry: Mapping[str, Any]) -> Restriction:
+    return Restriction(str(entry["code"]), str(entry["message"]), bool(entry["enforced"]))
+
+
+def _layer(entry: Mapping[str, Any]) -> LayerRecord:
+    return LayerRecord(
+        branch=tuple(map(str, entry["branch"])),
+        output=str(entry["output"]),
+        form=Form(**entry["form"]) if entry["form"] else None,
+        traits=tuple(map(Trait, entry["traits"])),
+        guards=tuple(map(str, entry["guards"])),
+    )
+
+
+def _matched(layers: Sequence[LayerRecord], nodes: Sequence[Node]) -> dict[Node, LayerRecord]:
+    """By the output's name or, if another tool has renamed the tensors, by order."""
+    matched: dict[Node, LayerRecord] = {}
+    for branch in {layer.branch for layer in layers}:
+        entries = {layer.output: layer for layer in layers if layer.branch == branch}
+        own = [node for node in nodes if node.scope.branch == branch]
+        named = {node: entries[node.output.name] for node in own if node.output.name in entries}
+        if len(named) < len(own) == len(entries):
+            named = dict(zip(own, entries.values(), strict=True))
+        matched |= named
+    return matched

@@ -9,8 +9,6 @@ from gqa_fuser.errors import UsageError
 Version = tuple[int, int]
 
 OLDEST: Version = (1, 20)  # the oldest that was run
-# Before this, local_window_size=W let a token see W + 1 keys.
-WINDOW_INCLUDES_SELF: Version = (1, 24)
 # The newest IR version and opset that each release loads.
 _LOADS = {
     (1, 20): (10, 21),
@@ -35,4 +33,7 @@ def show(version: Version) -> str:
 
 def oldest_loader(ir_version: int, opset: int) -> Version | None:
     """The oldest release that is known to load such a model."""
-    return next((version for version, (ir, ops) in _LOADS.items() if ir_version <= ir and opset <= ops), None)
+    for version, (newest_ir, newest_opset) in _LOADS.items():
+        if ir_version <= newest_ir and opset <= newest_opset:
+            return version
+    return None

@@ -4,29 +4,134 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
-from onnxruntime.capi import onnxruntime_pybind11_state as _state
+from onnx import TensorProto, helper
 
 from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.weights import Array
 from gqa_fuser.ort.releases import Version, oldest_loader, parse_version, show
 
 CPU = "CPUExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
-# onnxruntime's exceptions share no base class but Exception.
-FAILURES: tuple[type[Exception], ...] = (
-    RuntimeError,
-    UnicodeDecodeError,
-    *(each for each in vars(_state).values() if isinstance(each, type) and issubclass(each, Exception)),
-)
 INSTALLED: Version = parse_version(".".join(ort.__version__.split(".")[:2]))
 
+_FATAL_ONLY = 4  # a log severity
+_LONGEST_REASON = 400
+_SHORT_NAMES = {"trt-rtx": "nvtensorrtrtx", "directml": "dml"}
+_DEVICES = {"CUDAExecutionProvider": "cuda", "NvTensorRTRTXExecutionProvider": "cuda", "DmlExecutionProvider": "dml"}
+# How making a session ends, if the graph has resolved and no provider may take its nodes.
+_RESOLVED = re.compile("disabled fallback to the CPU|fallback to CPU EP has been|Could not find an implementation")
 
-def reason(error: Exception) -> str:
-    """onnxruntime's message on one line, without its status code."""
-    return " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ").split(" : ", 2)[-1][:400]
+
+class CannotRun(Refuse):
+    """onnxruntime rejected a model, or its inputs."""
+
+    def __init__(self, found: str) -> None:
+        super().__init__(Code.LAYOUT, found)
+
+
+class CannotLoad(CannotRun):
+    pass
+
+
+@contextmanager
+def _failures_as(kind: type[CannotRun]) -> Iterator[None]:
+    """For calls into onnxruntime alone, whose exceptions share no base class but Exception."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        line = " ".join(str(error).split())
+        without_status = line.removeprefix("[ONNXRuntimeError] : ").split(" : ", 2)[-1]
+        raise kind(without_status[:_LONGEST_REASON]) from error
+
+
+class Session:
+    """A session that raises CannotLoad and CannotRun, and never falls back to another provider."""
+
+    def __init__(self, model: Path | bytes, options: ort.SessionOptions, providers: Sequence[str] | None) -> None:
+        options.log_severity_level = _FATAL_ONLY
+        source = model if isinstance(model, bytes) else os.fspath(model)
+        with _failures_as(CannotLoad):
+            self._session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
+
+    @property
+    def providers(self) -> list[str]:
+        return list(self._session.get_providers())
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Array]:
+        with _failures_as(CannotRun):
+            return list(self._session.run(outputs, feeds))
+
+    def run_in_place(self, feeds: Mapping[str, Any], outputs: Sequence[str], shared: Mapping[str, str]) -> list[Array]:
+        """Run with each present (a key of `shared`) bound to the memory of its past."""
+        with _failures_as(CannotRun):
+            binding = self._session.io_binding()
+            values = {name: _as_value(feed) for name, feed in feeds.items()}
+            for name, value in values.items():
+                binding.bind_ortvalue_input(name, value)
+            for name in outputs:
+                binding.bind_output(name)
+            for present, past in shared.items():
+                binding.bind_ortvalue_output(present, values[past])
+            self._session.run_with_iobinding(binding)
+            return [value.numpy() for value in binding.get_outputs()[: len(outputs)]]
+
+
+def _as_value(feed: Any) -> ort.OrtValue:
+    return feed if isinstance(feed, ort.OrtValue) else ort.OrtValue.ortvalue_from_numpy(feed)
+
+
+def _frugal_options() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    return options
+
+
+def small_session(model: bytes) -> Session:
+    """A session that is quick to make and holds no memory between runs."""
+    return Session(model, _frugal_options(), [CPU])
+
+
+def model_session(model: Path | bytes, provider: str = CPU, threads: int = 0) -> Session:
+    """A session as a user would make it."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if provider == WEBGPU and _register_webgpu():
+        devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
+        options.add_provider_for_devices(devices[:1], {})
+        session = Session(model, options, None)
+    else:
+        session = Session(model, options, [provider])
+    if provider not in session.providers:
+        raise UsageError(f"{provider} is installed but could not start. Check its driver and libraries.")
+    return session
+
+
+def resolve(model: bytes) -> None:
+    """Raise CannotLoad unless the graph resolves. It needs no kernels, so it also takes a model that is for a GPU.
+
+    Forbidding the only provider makes onnxruntime stop after resolving the graph, and before making any kernel.
+    """
+    options = _frugal_options()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    try:
+        Session(model, options, [CPU])
+    except CannotLoad as error:
+        if not _RESOLVED.search(error.found):
+            raise
 
 
 def require_loadable(ir_version: int, opset: int) -> None:
@@ -34,73 +139,31 @@ def require_loadable(ir_version: int, opset: int) -> None:
     needed = oldest_loader(ir_version, opset)
     if needed is not None and needed <= INSTALLED:
         return
-    from onnx import TensorProto, helper
-
     value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
     empty = helper.make_graph([], "empty", [value], [value])
     model = helper.make_model(empty, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)])
     try:
         small_session(model.SerializeToString())
-    except FAILURES as error:
+    except CannotLoad as error:
         raise InputError(
             f"The model has IR version {ir_version} and opset {opset}, which the installed onnxruntime "
             f"{show(INSTALLED)} cannot load. Upgrade onnxruntime, or export with an older opset."
         ) from error
 
 
-def small_session(model: bytes) -> Any:
-    """A session that is quick to make and holds no memory between runs."""
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    return ort.InferenceSession(model, options, providers=[CPU], enable_fallback=False)
-
-
 def provider_name(name: str) -> str:
     """onnxruntime's name for an installed provider, from that name or a short one such as `cuda`."""
     short = name.lower().removesuffix("executionprovider")
-    short = {"trt-rtx": "nvtensorrtrtx", "directml": "dml"}.get(short, short)
+    short = _SHORT_NAMES.get(short, short)
     if short == "webgpu":
         _register_webgpu()
-    installed = dict.fromkeys([*ort.get_available_providers(), *(device.ep_name for device in ort.get_ep_devices())])
+    plugins = [device.ep_name for device in ort.get_ep_devices()]
+    installed = dict.fromkeys([*ort.get_available_providers(), *plugins])
     for provider in installed:
         if provider.lower().removesuffix("executionprovider") == short:
             return str(provider)
     extra = " WebGPU needs the package onnxruntime-ep-webgpu and an adapter." if short == "webgpu" else ""
     raise UsageError(f"The provider '{name}' is not installed. Choose one of: {', '.join(installed)}.{extra}")
-
-
-def model_session(model: Path | bytes, provider: str = CPU, threads: int = 0) -> Any:
-    """A session as a user would make it, which never falls back to another provider."""
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    source = model if isinstance(model, bytes) else os.fspath(model)
-    if provider == WEBGPU and _register_webgpu():
-        options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == provider][:1], {})
-        session = ort.InferenceSession(source, options, enable_fallback=False)
-    else:
-        session = ort.InferenceSession(source, options, providers=[provider], enable_fallback=False)
-    if provider not in session.get_providers():
-        raise UsageError(f"{provider} is installed but could not start. Check its driver and libraries.")
-    return session
-
-
-def run_in_place(session: Any, feeds: dict[str, Any], shared: dict[str, str], outputs: list[str]) -> list[Any]:
-    """Run with each present (a key of `shared`) bound to the memory of its past, and return the other outputs."""
-    binding = session.io_binding()
-    values = {n: v if isinstance(v, ort.OrtValue) else ort.OrtValue.ortvalue_from_numpy(v) for n, v in feeds.items()}
-    for name, value in values.items():
-        binding.bind_ortvalue_input(name, value)
-    for name in outputs:
-        binding.bind_output(name)
-    for present, past in shared.items():
-        binding.bind_ortvalue_output(present, values[past])
-    session.run_with_iobinding(binding)
-    return [value.numpy() for value in binding.get_outputs()[: len(outputs)]]
 
 
 @functools.cache
@@ -115,7 +178,6 @@ def _register_webgpu() -> bool:
     return True
 
 
-def on_device(array: Any, provider: str) -> Any:
+def on_device(array: Array, provider: str) -> Any:
     """The array in the provider's own memory where Python can put it there, so that runs do not copy it."""
-    device = {"CUDAExecutionProvider": "cuda", "NvTensorRTRTXExecutionProvider": "cuda", "DmlExecutionProvider": "dml"}
-    return ort.OrtValue.ortvalue_from_numpy(array, device.get(provider, "cpu"))
+    return ort.OrtValue.ortvalue_from_numpy(array, _DEVICES.get(provider, "cpu"))

@@ -1,4 +1,4 @@
-"""What each execution provider's kernel does. This file is data; `settings` and `plan` read it.
+"""What each execution provider's kernel does. This file is data; `Kernel` reads it.
 
 `run` entries were executed against a reference, WebGPU's on software adapters. `read` entries come from
 onnxruntime's source, or from what onnxruntime-genai's model builder emits.
@@ -7,42 +7,73 @@ onnxruntime's source, or from what onnxruntime-genai's model builder emits.
 from __future__ import annotations
 
 import copy
+from enum import StrEnum, auto
 from functools import partial
 
 from gqa_fuser.report import Support, Target, TargetsReport
 
+
+class Feature(StrEnum):
+    """Something that a kernel may get wrong. The values are part of the public interface."""
+
+    OPERATOR = auto()
+    FLOAT32 = auto()
+    FLOAT16 = auto()
+    BFLOAT16 = auto()
+    PACKED_QKV = auto()
+    DO_ROTARY = auto()
+    DO_ROTARY_PADDED = auto()
+    DO_ROTARY_INTERLEAVED = auto()
+    DO_ROTARY_PARTIAL = auto()
+    ROTARY_NODE = auto()
+    ROTARY_NODE_PARTIAL = auto()
+    POSITION_IDS = auto()
+    ATTENTION_BIAS = auto()
+    WINDOW = auto()
+    SOFTCAP = auto()
+    HEAD_SINK = auto()
+    QK_NORM = auto()
+    QUERY_SEQLENS = auto()
+    NON_CAUSAL = auto()
+    NO_PAST = auto()
+    BATCH_CHUNK = auto()
+    GROWING_CACHE = auto()
+    SHARED_BUFFER = auto()
+
+
 FEATURES = {
-    "operator": "separate Q/K/V and seven inputs",
-    "float32": "a float32 kernel",
-    "float16": "a float16 kernel",
-    "bfloat16": "a bfloat16 kernel",
-    "packed_qkv": "Q, K and V as one input",
-    "do_rotary": "rotary inside the node",
-    "do_rotary_padded": "do_rotary on a right-padded batch",
-    "do_rotary_interleaved": "do_rotary with interleaved pairs",
-    "do_rotary_partial": "do_rotary on part of each head",
-    "rotary_node": "RotaryEmbedding in front of the node",
-    "rotary_node_partial": "RotaryEmbedding on part of each head",
-    "position_ids": "the position_ids input",
-    "attention_bias": "the attention_bias input",
-    "window": "local_window_size",
-    "softcap": "softcap",
-    "head_sink": "attention sinks",
-    "qk_norm": "Q/K norm inside the node",
-    "query_seqlens": "the query_seqlens input",
-    "non_causal": "causal=0",
-    "no_past": "no past inputs",
-    "batch_chunk": "several new tokens after a past, in a batch",
-    "growing_cache": "a present that is longer than its past",
-    "shared_buffer": "past and present in one buffer",
+    Feature.OPERATOR: "separate Q/K/V and seven inputs",
+    Feature.FLOAT32: "a float32 kernel",
+    Feature.FLOAT16: "a float16 kernel",
+    Feature.BFLOAT16: "a bfloat16 kernel",
+    Feature.PACKED_QKV: "Q, K and V as one input",
+    Feature.DO_ROTARY: "rotary inside the node",
+    Feature.DO_ROTARY_PADDED: "do_rotary on a right-padded batch",
+    Feature.DO_ROTARY_INTERLEAVED: "do_rotary with interleaved pairs",
+    Feature.DO_ROTARY_PARTIAL: "do_rotary on part of each head",
+    Feature.ROTARY_NODE: "RotaryEmbedding in front of the node",
+    Feature.ROTARY_NODE_PARTIAL: "RotaryEmbedding on part of each head",
+    Feature.POSITION_IDS: "the position_ids input",
+    Feature.ATTENTION_BIAS: "the attention_bias input",
+    Feature.WINDOW: "local_window_size",
+    Feature.SOFTCAP: "softcap",
+    Feature.HEAD_SINK: "attention sinks",
+    Feature.QK_NORM: "Q/K norm inside the node",
+    Feature.QUERY_SEQLENS: "the query_seqlens input",
+    Feature.NON_CAUSAL: "causal=0",
+    Feature.NO_PAST: "no past inputs",
+    Feature.BATCH_CHUNK: "several new tokens after a past, in a batch",
+    Feature.GROWING_CACHE: "a present that is longer than its past",
+    Feature.SHARED_BUFFER: "past and present in one buffer",
 }
 
-_run, _read = partial(Support, evidence="run"), partial(Support, evidence="read")
+_run = partial(Support, evidence="run")
+_read = partial(Support, evidence="read")
 
 
 def _table(otherwise: Support, **entries: Support) -> dict[str, Support]:
-    assert entries.keys() <= FEATURES.keys()
-    return {feature: entries.get(feature, otherwise) for feature in FEATURES}
+    given = {Feature(name): support for name, support in entries.items()}
+    return {feature.value: given.get(feature, otherwise) for feature in Feature}
 
 
 CPU = Target(
@@ -226,4 +257,5 @@ TARGETS = (CPU, CUDA, DML, TRT_RTX, WEBGPU, JSEP, PORTABLE)
 
 def targets() -> TargetsReport:
     """What each target's kernel does with each feature, and whether that was run or only read."""
-    return copy.deepcopy(TargetsReport(FEATURES, TARGETS))
+    descriptions = {feature.value: text for feature, text in FEATURES.items()}
+    return TargetsReport(descriptions, copy.deepcopy(TARGETS))

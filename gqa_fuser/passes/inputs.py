@@ -1,4 +1,4 @@
-"""What the layers of one scope share: sizes, the mask in its several shapes, and positions. Each is built once."""
+"""What the new nodes of one scope share: sizes, the mask in its several shapes, and positions. Each is built once."""
 
 from __future__ import annotations
 
@@ -9,31 +9,45 @@ from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.signature import BATCH, NEW, PAST
-from gqa_fuser.facts.size import Atom, Size, symbols, terms
+from gqa_fuser.facts.signature import BATCH, NEW, PAST, State, lengths_in
+from gqa_fuser.facts.size import Atom, Monomial, Size, symbols, terms
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Scope, Tensor
-from gqa_fuser.passes.attention.block import Positions
+from gqa_fuser.probe.step import Positions
 
 
 class Inputs:
-    """Sizes are int64 tensors of shape [1].
+    """Sizes are int64 tensors of shape [1]. `past` is the length of the cache that the new nodes are for.
 
-    With `cache` the past length is that input's. Without, it is the mask's width less the new tokens, which stays
-    true when past and present are one buffer.
+    With `from_mask`, the length of the mask's cache is the mask's width less the new tokens, which stays true when past
+    and present are one buffer.
     """
 
-    def __init__(self, builder: Builder, facts: Facts, scope: Scope, cache: Tensor | None) -> None:
-        self.b, self.facts, self.signature, self.scope = builder, facts, facts.signature, scope
-        self.past_size = facts.past(scope)
-        self._cache = cache
+    def __init__(self, builder: Builder, facts: Facts, scope: Scope, past: Size, from_mask: bool) -> None:
+        self.b = builder
+        self.facts = facts
+        self.signature = facts.signature
+        self.scope = scope
+        self.past = past
+        self.total = past + self.signature.new
+        self._from_mask = from_mask
         self._sizes: dict[Size, str] = {}
+        self._holders: dict[str, State] = {}  # by a length's symbol, the first cache that has it
+        for state in self.signature.caches.values():
+            for name in lengths_in(state.length or 0):
+                self._holders.setdefault(name, state)
+
+    # Sizes
 
     def axis(self, tensor: Tensor | None, axis: int) -> str:
         return self.b.op("Gather", self.b.op("Shape", tensor), [axis])
 
+    def length_of(self, past: Tensor) -> str:
+        """The slots that a cache input really has."""
+        return self.axis(past, self.signature.time_axis(past))
+
     def can_build(self, sizes: Sequence[Size | None]) -> bool:
-        return all(size is not None and symbols(size) <= {BATCH, NEW, PAST} for size in sizes)
+        return all(size is not None and symbols(size) <= {BATCH, NEW, *self._holders} for size in sizes)
 
     def size(self, size: Size) -> str:
         if size not in self._sizes:
@@ -45,49 +59,56 @@ class Inputs:
 
     def shape(self, sizes: Sequence[Size]) -> Argument:
         fixed = [size for size in sizes if isinstance(size, int)]
-        return fixed if len(fixed) == len(sizes) else self.b.op("Concat", *map(self.size, sizes), axis=0)
+        if len(fixed) == len(sizes):
+            return fixed
+        return self.b.op("Concat", *map(self.size, sizes), axis=0)
 
     def _build(self, size: Size) -> str:
         if isinstance(size, int):
-            return self.b.operand([size])
-        if size == self.total and self.past_size != 0 and self._cache is None:
+            return self.b.argument([size])
+        if self._from_mask and PAST in lengths_in(size) and size == self.signature.past + self.signature.new:
             return self.axis(self.signature.mask, 1)
-        parts = []
-        for monomial, coefficient in terms(size).items():
-            factors = [*map(self._atom, monomial), *([self.size(coefficient)] * (coefficient != 1 or not monomial))]
-            parts.append(functools.reduce(functools.partial(self.b.op, "Mul"), factors))
-        return functools.reduce(functools.partial(self.b.op, "Add"), parts)
+        return self._folded("Add", [self._term(monomial, factor) for monomial, factor in terms(size).items()])
+
+    def _term(self, monomial: Monomial, coefficient: int) -> str:
+        factors = [self._atom(atom) for atom in monomial]
+        if coefficient != 1 or not factors:
+            factors.append(self.size(coefficient))
+        return self._folded("Mul", factors)
+
+    def _folded(self, op: str, operands: Sequence[str]) -> str:
+        return functools.reduce(functools.partial(self.b.op, op), operands)
 
     def _atom(self, atom: Atom) -> str:
-        b = self.b
         if atom.function:
-            first, second = map(self.size, atom.arguments)
-            if atom.function == "floordiv":
-                return b.op("Div", b.op("Sub", first, b.op("Mod", first, second)), second)
-            return b.op("Where", b.op("Less" if atom.function == "min" else "Greater", first, second), first, second)
-        if atom.name != PAST:
+            return self._function(atom.function, *map(self.size, atom.arguments))
+        if atom.name in (BATCH, NEW):
             return self.axis(self.signature.tokens, 0 if atom.name == BATCH else 1)
-        if self._cache:
-            return self.axis(self._cache, self.signature.pasts[self._cache])
-        return b.op("Sub", self.axis(self.signature.mask, 1), self.size(self.signature.new))
+        if atom.name == PAST and self._from_mask:
+            return self.b.op("Sub", self.axis(self.signature.mask, 1), self.size(self.signature.new))
+        return self.length_of(self._holders[atom.name].input)
 
-    @property
-    def total(self) -> Size:
-        return self.past_size + self.signature.new
+    def _function(self, name: str, first: str, second: str) -> str:
+        b = self.b
+        if name == "floordiv":
+            return b.op("Div", b.op("Sub", first, b.op("Mod", first, second)), second)
+        return b.op("Where", b.op("Less" if name == "min" else "Greater", first, second), first, second)
+
+    # The mask
 
     def ones(self, condition: Argument) -> str:
-        return self.b.op("Cast", condition, to=TensorProto.INT64)
+        return self.b.cast(condition, TensorProto.INT64)
 
     def row_sums(self, x_bt: str) -> str:
         return self.b.along("ReduceSum", x_bt, [1], keepdims=0)
 
     def newest(self, x_bt: str) -> str:
         """The columns of the new tokens."""
-        return self.b.op("Slice", x_bt, self.size(self.past_size), [ENDLESS], [1])
+        return self.b.op("Slice", x_bt, self.size(self.past), [ENDLESS], [1])
 
     @functools.cached_property
     def unpadded_bt(self) -> str:
-        return self.b.op("Cast", self.signature.mask, to=TensorProto.BOOL)
+        return self.b.cast(self.signature.mask, TensorProto.BOOL)
 
     @functools.cached_property
     def ones_bt(self) -> str:
@@ -98,24 +119,26 @@ class Inputs:
         """The number of unpadded tokens up to and including each."""
         return self.b.op("CumSum", self.ones_bt, 1)
 
+    # Positions
+
     @functools.cached_property
     def slots_s(self) -> str:
-        return self.b.op("Range", self.scalar(self.past_size), self.scalar(self.total), 1)
+        return self.b.op("Range", self.scalar(self.past), self.scalar(self.total), 1)
 
     @functools.cached_property
     def distance_st(self) -> str:
         """How far each key is behind each query."""
-        return self.b.op(
-            "Sub", self.b.along("Unsqueeze", self.slots_s, [1]), self.b.op("Range", 0, self.scalar(self.total), 1)
-        )
+        slots_t = self.b.op("Range", 0, self.scalar(self.total), 1)
+        return self.b.op("Sub", self.b.along("Unsqueeze", self.slots_s, [1]), slots_t)
 
     def positions_bs(self, kind: Positions, padded: bool) -> str:
         """With 0 for padding, whose positions are anything and matter to nothing."""
-        b, signature = self.b, self.signature
         if kind == "tokens":
-            found = b.op("Sub", self.newest(self.seen_bt), 1)
+            found = self.b.op("Sub", self.newest(self.seen_bt), 1)
+        elif kind == "slots":
+            found = self.slots_s
         else:
-            found = self.slots_s if kind == "slots" else self.ones(signature.positions)
+            found = self.b.cast(self.signature.positions, TensorProto.INT64)
         if padded or kind == "tokens":
-            return b.op("Mul", found, self.newest(self.ones_bt))
-        return b.op("Expand", found, self.shape([signature.batch, signature.new]))
+            return self.b.op("Mul", found, self.newest(self.ones_bt))
+        return self.b.op("Expand", found, self.shape([self.signature.batch, self.signature.new]))

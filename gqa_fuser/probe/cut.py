@@ -1,23 +1,17 @@
-"""Cut the part of a graph that computes some tensors out as a model of its own."""
+"""The part of a graph that computes some tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-import onnx
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.tensor_info import HALVES, INTEGERS, TensorInfo
-from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.graph.weights import Array, numpy_type, tensors_in
-from gqa_fuser.ort.marks import window_of
-from gqa_fuser.ort.releases import WINDOW_INCLUDES_SELF
-from gqa_fuser.ort.session import INSTALLED
+from gqa_fuser.graph.weights import Array
 
 
 @dataclass(frozen=True)
@@ -52,132 +46,60 @@ class Cut:
         return TensorProto.FLOAT if self.mode.widened and dtype in HALVES else dtype
 
     def inputs_of(self, node: Node) -> Sequence[Tensor | None]:
-        return (
-            node.inputs[:1] if node.op == "CastLike" or (node.op == "Guard" and not self.mode.faithful) else node.inputs
-        )
+        """The second input of CastLike only gives a type."""
+        return node.inputs[:1] if node.op == "CastLike" else node.inputs
 
 
 def cut_out(facts: Facts, scope: Scope, outputs: Sequence[Tensor], free: Collection[Tensor], mode: Mode) -> Cut:
     """The nodes between the `free` tensors (or the model's inputs) and `outputs`."""
     cut = Cut(facts, scope, mode, outputs)
-    names, nodes = cut.names, dict[Node, None]()
+    nodes: dict[Node, None] = {}
     pending = list(reversed(outputs))
     while pending:
         tensor = pending.pop()
-        if tensor in names:
+        if tensor in cut.names:
             continue
-        names[tensor] = f"cut:{len(names)}"
-        node, info = tensor.producer, cut.info(tensor)
-        if tensor not in free and _is_folded(tensor, info, mode):
-            (cut.fixed if info.is_static else cut.fed).append(tensor)
-        elif tensor in free or node is None or tensor.constant is not None:
-            cut.fed.append(tensor)
-        else:
-            if mode.faithful and node.origin and not node.origin.is_call and not tensor.is_virtual:
-                node = node.origin
-            if node not in nodes:
-                nodes[node] = None
-                pending += filter(None, (*cut.inputs_of(node), *node.captures))
+        cut.names[tensor] = f"cut:{len(cut.names)}"
+        node = None if tensor in free else _computing_node(cut, tensor)
+        if node is None:
+            is_fixed = tensor not in free and cut.info(tensor).is_static
+            (cut.fixed if is_fixed else cut.fed).append(tensor)
+        elif node not in nodes:
+            nodes[node] = None
+            pending += filter(None, (*cut.inputs_of(node), *node.captures))
     cut.nodes = in_order(nodes)
     cut.key = (
         mode,
         tuple(_node_key(cut, node) for node in nodes),
-        tuple((names[tensor], cut.info(tensor)) for tensor in cut.fixed),
-        tuple((names[tensor], cut.facts[tensor].dtype) for tensor in cut.fed),
-        tuple(names[tensor] for tensor in outputs),
+        tuple((cut.names[tensor], cut.info(tensor)) for tensor in cut.fixed),
+        tuple((cut.names[tensor], facts[tensor].dtype) for tensor in cut.fed),
+        tuple(cut.names[tensor] for tensor in outputs),
     )
     return cut
 
 
-def _is_folded(tensor: Tensor, info: TensorInfo, mode: Mode) -> bool:
+def _computing_node(cut: Cut, tensor: Tensor) -> Node | None:
+    """None for a tensor at which the cut starts."""
+    node = tensor.producer
+    if node is None or tensor.constant is not None or _is_folded(cut, tensor, node):
+        return None
+    return node.original if cut.mode.faithful and not tensor.is_virtual else node
+
+
+def _is_folded(cut: Cut, tensor: Tensor, node: Node) -> bool:
+    """Whether its values are taken from the facts."""
+    info = cut.info(tensor)
     if not info.is_known:
         return False
-    node = tensor.producer
-    if node is None or tensor.constant is not None or tensor.is_virtual:
+    if tensor.is_virtual:
         return True
-    if mode.faithful:
+    if cut.mode.faithful:  # only the shape of an activation, which would otherwise pull in the layers before
         return node.op in ("Shape", "Size") and node.required(0).producer is not None
     return info.is_static or info.dtype in INTEGERS
 
 
 def _node_key(cut: Cut, node: Node) -> Hashable:
-    wiring = [tensor and cut.names.get(tensor) for tensor in (*cut.inputs_of(node), None, *node.outputs)]
-    detail = node.proto.doc_string if node.op == GQA else node.proto.name if node.op == "Guard" else node.proto.overload
-    return node.op, node.attribute_key(), tuple(wiring), detail, cut.facts[node.output].dtype
-
-
-def to_model(cut: Cut) -> bytes:
-    source = cut.facts.index.model
-    nodes = [each for node in cut.nodes for each in _copy(cut, node)]
-    nodes += [helper.make_node("Identity", [cut.names[t]], [f"out:{i}"]) for i, t in enumerate(cut.outputs)]
-    constants = [
-        numpy_helper.from_array(np.array(info.items, numpy_type(cut.dtype(t))).reshape(info.dims), cut.names[t])
-        for t in cut.fixed
-        for info in [cut.info(t)]
-    ]
-    graph = helper.make_graph(
-        nodes,
-        "cut",
-        [helper.make_tensor_value_info(cut.names[t], cut.dtype(t), None) for t in cut.fed],
-        [onnx.ValueInfoProto(name=f"out:{i}") for i in range(len(cut.outputs))],
-        constants,
-    )
-    opsets = {opset.domain: opset.version for opset in source.proto.opset_import} | {"": source.opset}
-    model = helper.make_model(
-        graph,
-        ir_version=max(source.proto.ir_version, 7),
-        opset_imports=[helper.make_opsetid(d, opsets.get(d, 1)) for d in sorted({"", *(n.domain for n in nodes)})],
-        functions=cut.facts.index.functions.used_by(nodes),
-    )
-    for tensor in tensors_in(model):
-        source.weights.fill(tensor)
-        if cut.mode.widened and tensor.data_type in HALVES:
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
-    return bytes(model.SerializeToString())
-
-
-def _copy(cut: Cut, node: Node) -> list[NodeProto]:
-    known = {t.name: cut.names.get(t, f"unused:{t.name}") for t in (*node.reads, *node.outputs) if t}
-    known |= {t.name: f"shadowed:{t.name}" for t in node.outputs if t and (t in cut.fed or t in cut.fixed)}
-    proto = NodeProto()
-    proto.CopyFrom(node.proto)
-    rename(proto, lambda name: known.get(name, name))
-    proto.domain = "" if proto.domain == "ai.onnx" else proto.domain
-    proto.name = f"{node.proto.name} ({proto.output[0]})"
-    if node.op == "Guard" and not cut.mode.faithful:
-        return [helper.make_node("Identity", proto.input[:1], proto.output)]
-    if node.op in ("Cast", "CastLike") and (declared := cut.facts[node.output].dtype):
-        source, steps = proto.input[0], []
-        if declared != cut.dtype(node.output) and cut.mode.faithful and not cut.facts.is_data(node.output):
-            # Rotary tables hold rounded values, so those computed at run time must be rounded too.
-            steps = [helper.make_node("Cast", [source], [source := f"{proto.output[0]}:rounded"], to=declared)]
-        return [*steps, helper.make_node("Cast", [source], proto.output, to=cut.dtype(node.output))]
-    for attribute in proto.attribute:
-        if node.op == GQA and attribute.name == "local_window_size" and (window := window_of(proto)):
-            attribute.i = window - (INSTALLED < WINDOW_INCLUDES_SELF)
-        elif attribute.type == onnx.AttributeProto.GRAPH and cut.mode.widened:
-            for value in (*attribute.g.output, *attribute.g.value_info):
-                value.ClearField("type")
-    return _with_norms_in_front(node, proto) if node.op == GQA and node.input(14) and node.input(1) else [proto]
-
-
-def _with_norms_in_front(node: Node, proto: NodeProto) -> list[NodeProto]:
-    """The CPU kernel has no Q/K norm, so the operator's definition of it stands in."""
-    steps, epsilon = [], node.get("qk_norm_epsilon", 1e-6)
-    for slot, heads in enumerate((node.get("num_heads"), node.get("kv_num_heads"))):
-        apart, flat, split, normed, joined = (f"{proto.output[0]}:{slot}:{i}" for i in range(5))
-        steps += [
-            helper.make_node("Constant", [], [apart], value_ints=[0, 0, heads, -1]),
-            helper.make_node("Constant", [], [flat], value_ints=[0, 0, -1]),
-            helper.make_node("Reshape", [proto.input[slot], apart], [split]),
-            helper.make_node(
-                "SimplifiedLayerNormalization", [split, proto.input[14 + slot]], [normed], epsilon=epsilon
-            ),
-            helper.make_node("Reshape", [normed, flat], [joined]),
-        ]
-        proto.input[slot], proto.input[14 + slot] = joined, ""
-    while not proto.input[-1]:
-        del proto.input[-1]
-    attributes = {each.name: helper.get_attribute_value(each) for each in proto.attribute}
-    attributes.pop("qk_norm_epsilon", None)
-    return [*steps, helper.make_node(proto.op_type, proto.input, proto.output, domain=proto.domain, **attributes)]
+    inputs = tuple(cut.names.get(tensor) if tensor else None for tensor in cut.inputs_of(node))
+    outputs = tuple(cut.names.get(tensor) if tensor else None for tensor in node.outputs)
+    window = cut.facts.recorded.keys_seen(node) if node.op == GQA else None
+    return node.op, node.proto.overload, node.attribute_key(), inputs, outputs, window, cut.facts[node.output].dtype

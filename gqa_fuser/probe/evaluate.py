@@ -2,40 +2,41 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.size import Size
+from gqa_fuser.facts.signature import lengths_in
+from gqa_fuser.facts.size import Expr, Size
 from gqa_fuser.graph.index import Scope, Tensor
-from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.ort import session
-from gqa_fuser.probe.cut import PROBE, Cut, Mode, cut_out, to_model
-from gqa_fuser.probe.step import MASK_SIZES, Sizes, Step
-
-
-class CannotRun(Refuse):
-    """onnxruntime rejected a cut, or its inputs."""
-
-    def __init__(self, found: str) -> None:
-        super().__init__(Code.LAYOUT, found)
-
-
-class CannotLoad(CannotRun):
-    pass
+from gqa_fuser.ort.session import CannotRun, Session, small_session
+from gqa_fuser.probe import evidence
+from gqa_fuser.probe.cut import PROBE, Cut, Mode, cut_out
+from gqa_fuser.probe.cut_model import output_name, to_model
+from gqa_fuser.probe.step import MASK_SIZES, Sizes, Step, checked_shape
 
 
 class Evaluator:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
-        self._sessions: dict[int, Any] = {}
+        self.past: Size | None = None  # see `for_past`
+        self.last_run: evidence.Run | None = None  # kept only if someone wants the evidence
+        self._sessions: dict[Hashable, Session] = {}
         self._numbers: dict[Hashable, int] = {}
         self._digests: dict[Tensor, bytes] = {}
         self._checked: set[Hashable] = set()
+
+    def for_past(self, past: Size) -> Evaluator:
+        """An evaluator for the layers whose cache has that length. A step says nothing of any other cache's length, so
+        it will not run a cut that depends on one.
+        """
+        view = copy.copy(self)
+        view.past = past
+        return view
 
     def cut(self, scope: Scope, outputs: Sequence[Tensor], free: Collection[Tensor] = (), mode: Mode = PROBE) -> Cut:
         cut = cut_out(self.facts, scope, outputs, free, mode)
@@ -48,74 +49,103 @@ class Evaluator:
         Each value is numbered by how it is computed, so copies and repeated subexpressions make no difference.
         """
         numbers: dict[Tensor | None, int] = {None: -1}
-        for tensor in (*cut.fixed, *cut.fed):
-            info = cut.info(tensor)
-            source = info if info.is_known else tensor if tensor.is_input else (info, len(numbers) - len(cut.fixed))
-            stored = tensor.constant is not None and not info.is_known
-            numbers[tensor] = self._number((info.dtype, self._digest(tensor)) if stored else source)
+        for tensor in cut.fixed:
+            numbers[tensor] = self._number(cut.info(tensor))
+        for position, tensor in enumerate(cut.fed):
+            numbers[tensor] = self._number(self._source(cut, tensor, position))
         for node in cut.nodes:
             inputs = tuple(numbers[tensor] for tensor in (*cut.inputs_of(node), *node.captures))
+            if node.op == "Identity":
+                numbers.setdefault(node.output, inputs[0])
+                continue
             recipe = (node.op, node.proto.overload, node.attribute_key(), self.facts[node.output].dtype, inputs)
             for slot, output in enumerate(node.outputs):
-                copies = node.op == "Identity"
-                numbers.setdefault(output, inputs[0] if copies else self._number((recipe, slot, len(node.outputs))))
+                numbers.setdefault(output, self._number((recipe, slot, len(node.outputs))))
         return self._number((cut.scope, cut.mode, *(numbers[tensor] for tensor in cut.outputs)))
 
-    def step(self, scope: Scope, batch: int, new: int, past: int) -> Step:
+    def _source(self, cut: Cut, tensor: Tensor, position: int) -> Hashable:
+        """What identifies the values of a fed tensor."""
+        info = cut.info(tensor)
+        if info.is_known:
+            return info
+        if tensor.constant is not None:
+            return info.dtype, self._digest(tensor)
+        return tensor if tensor.is_input else (info, position)
+
+    def step(self, batch: int, new: int, past: int) -> Step:
         """An unpadded step of these sizes, apart from any that the model fixes."""
         signature = self.facts.signature
-        sizes: list[tuple[Size, int]] = [(signature.batch, batch), (signature.new, new), (self.facts.past(scope), past)]
-        batch, new, past = (max(fixed, 0) if isinstance(fixed, int) else free for fixed, free in sizes)
-        Step.plain(1, 1, 0).shape((batch, past + new))
-        return Step.plain(max(batch, 1), max(new, 1), past)
+        batch = max(_fixed_or(signature.batch, batch), 1)
+        new = max(_fixed_or(signature.new, new), 1)
+        past = _fixed_or(signature.past if self.past is None else self.past, past)
+        checked_shape((batch, past + new))
+        return Step.plain(batch, new, past)
 
-    def padded_steps(self, scope: Scope, sizes: Sizes = MASK_SIZES) -> Iterator[Step]:
+    def padded_steps(self, sizes: Sizes = MASK_SIZES) -> Iterator[Step]:
         """Steps with no padding and, if the model has a mask, with every kind of it."""
         for batch, new, past in sizes:
-            plain = self.step(scope, batch, new, past)
+            plain = self.step(batch, new, past)
             yield plain
             if self.facts.signature.mask:
                 yield from plain.paddings()
 
     def run(self, cut: Cut, step: Step, given: Mapping[Tensor, Array] | None = None) -> list[Array]:
-        try:
-            return list(self.session(cut).run(None, self.feeds(cut, step, given or {})))
-        except session.FAILURES as error:
-            raise CannotRun(session.reason(error)) from error
+        feeds = self._feeds(cut, step, given or {})
+        return self._session(cut).run(feeds)
 
-    def session(self, cut: Cut) -> Any:
-        assert isinstance(cut.key, int)
+    def run_in_place(self, cut: Cut, step: Step, given: Mapping[Tensor, Array], pasts: Sequence[Tensor]) -> Array:
+        """The cut's first output. Each later one is written into the memory of one of `pasts`."""
+        feeds = self._feeds(cut, step, given)
+        shared = {output_name(position): cut.names[past] for position, past in enumerate(pasts, start=1)}
+        return self._session(cut).run_in_place(feeds, [output_name(0)], shared)[0]
+
+    def _session(self, cut: Cut) -> Session:
         if cut.key not in self._sessions:
-            try:
-                self._sessions[cut.key] = session.small_session(to_model(cut))
-            except session.FAILURES as error:
-                raise CannotLoad(session.reason(error)) from error
+            self._sessions[cut.key] = small_session(to_model(cut))
         return self._sessions[cut.key]
 
-    def feeds(self, cut: Cut, step: Step, given: Mapping[Tensor, Array]) -> dict[str, Array]:
-        if (key := (cut.key, step.batch, step.new, step.past, *(a.shape for a in given.values()))) not in self._checked:
-            for shape in {self.facts[tensor].shape for tensor in cut.names if tensor.constant is None}:
-                step.shape(shape or ())
-            self._checked.add(key)
+    def _feeds(self, cut: Cut, step: Step, given: Mapping[Tensor, Array]) -> dict[str, Array]:
+        self._check_sizes(cut, step, given)
         feeds = {}
         for tensor in cut.fed:
             if not cut.dtype(tensor):
                 raise CannotRun(f"the type of '{tensor.name}' is unknown")
-            dtype = numpy_type(cut.dtype(tensor))
-            if tensor in given:
-                value = given[tensor]
-            elif tensor.constant is not None:
-                if tensor not in cut.loaded:
-                    cut.loaded[tensor] = self.constant(tensor).astype(dtype, copy=False)
-                value = cut.loaded[tensor]
-            elif tensor in self.facts.signature.facts:
-                value = step.feed(self.facts.signature, tensor)
-            elif (info := cut.info(tensor)).is_known:
-                value = np.array([step.size(size) for size in info.items]).reshape(info.dims)
-            else:
-                raise CannotRun(f"the value of '{tensor.name}' is unknown")
-            feeds[cut.names[tensor]] = np.asarray(value, dtype, order="C")
+            value = given[tensor] if tensor in given else self._value(cut, step, tensor)
+            feeds[cut.names[tensor]] = np.asarray(value, numpy_type(cut.dtype(tensor)), order="C")
+        if evidence.is_wanted():
+            self.last_run = evidence.Run(cut, feeds)
         return feeds
+
+    def _check_sizes(self, cut: Cut, step: Step, given: Mapping[Tensor, Array]) -> None:
+        """Raise before onnxruntime would make a tensor over the limit."""
+        key = (cut.key, step.batch, step.new, step.past, *(array.shape for array in given.values()))
+        if key in self._checked:
+            return
+        for shape in {self.facts[tensor].shape for tensor in cut.names if tensor.constant is None}:
+            step.shape(shape or ())
+        self._checked.add(key)
+
+    def _value(self, cut: Cut, step: Step, tensor: Tensor) -> Array:
+        if tensor.constant is not None:
+            if tensor not in cut.loaded:
+                cut.loaded[tensor] = self.constant(tensor).astype(numpy_type(cut.dtype(tensor)), copy=False)
+            return cut.loaded[tensor]
+        info = cut.info(tensor)
+        self._require_own_length(cut, tensor)
+        if tensor in self.facts.signature.roles:
+            return step.feed(self.facts, tensor)
+        if not info.is_known:
+            raise CannotRun(f"the value of '{tensor.name}' is unknown")
+        return np.array([step.size(size) for size in info.items]).reshape(info.dims)
+
+    def _require_own_length(self, cut: Cut, tensor: Tensor) -> None:
+        if self.past is None:
+            return
+        if tensor is self.facts.signature.mask and self.facts.past(cut.scope) != self.past:
+            raise CannotRun(f"the mask '{tensor.name}' belongs to another cache")
+        for size in cut.info(tensor).values or ():
+            if isinstance(size, Expr) and lengths_in(size) - lengths_in(self.past):
+                raise CannotRun(f"'{tensor.name}' depends on the length of another cache")
 
     def constant(self, tensor: Tensor) -> Array:
         assert tensor.constant is not None
@@ -129,3 +159,7 @@ class Evaluator:
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
+
+
+def _fixed_or(size: Size, number: int) -> int:
+    return max(size, 0) if isinstance(size, int) else number

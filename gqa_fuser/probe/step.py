@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
+from onnx import TensorProto
 
 from gqa_fuser.errors import InputError
-from gqa_fuser.facts.signature import BATCH, NEW, PAST, Signature
-from gqa_fuser.facts.size import Size, product, substitute, symbols
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import BATCH, NEW, PAST, Role, lengths_in
+from gqa_fuser.facts.size import Size, substitute, symbols
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_ELEMENTS
 from gqa_fuser.graph.weights import Array, numpy_type
+
+# Where a token's position comes from: the model's input, its slot in the cache, or the unpadded tokens before it.
+Positions = Literal["input", "slots", "tokens"]
 
 Sizes = Sequence[tuple[int, int, int]]  # each is batch, new and past
 MASK_SIZES: Sizes = ((4, 13, 0), (4, 1, 12), (4, 5, 9), (1, 1, 0), (2, 2, 1))
@@ -58,6 +65,12 @@ class Step:
         """[batch, new]: which new tokens are not padding."""
         return np.asarray(self.mask[:, self.past :] != 0)
 
+    @property
+    def gaps(self) -> Array:
+        """[batch]: how many times padding is followed by a token."""
+        unpadded = self.mask != 0
+        return np.asarray((unpadded[:, 1:] & ~unpadded[:, :-1]).sum(axis=1))
+
     def paddings(self) -> Iterator[Step]:
         """Steps of the same sizes whose rows are padded on the left, on the right, in the middle and at random."""
         total = self.total
@@ -74,39 +87,51 @@ class Step:
             yield Step.of(kinds[rows], self.new)
 
     def size(self, size: Size) -> int:
-        if not isinstance(size, int):
-            size = substitute(size, {BATCH: self.batch, NEW: self.new, PAST: self.past})
-        if not isinstance(size, int):
-            size = substitute(size, dict.fromkeys(symbols(size), _OTHER))
-        assert isinstance(size, int)
-        return size
+        """Every cache is as long as the past."""
+        if isinstance(size, int):
+            return size
+        values: dict[str, Size] = dict.fromkeys(symbols(size), _OTHER)
+        values |= dict.fromkeys(lengths_in(size), self.past)
+        values |= {BATCH: self.batch, NEW: self.new, PAST: self.past}
+        number = substitute(size, values)
+        assert isinstance(number, int)
+        return number
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         """Raises if such a tensor would be over the limit."""
-        dims = tuple(self.size(_OTHER if dim is None else dim) for dim in shape)
-        if self.size(product(dims)) > MAX_ELEMENTS:
-            raise TooLarge(
-                f"Checking this model needs a tensor of shape {list(dims)}, over the limit of {MAX_ELEMENTS:,} "
-                "elements. Export it with dynamic batch and sequence axes."
-            )
-        return dims
+        return checked_shape(tuple(_OTHER if dim is None else self.size(dim) for dim in shape))
 
-    def feed(self, signature: Signature, tensor: Tensor) -> Array:
-        """The value of a model input. Tokens, caches and unknown inputs are zeros."""
-        info = signature.facts[tensor]
-        dtype = numpy_type(info.dtype or 1)
-        if tensor is signature.mask:
+    def feed(self, facts: Facts, tensor: Tensor) -> Array:
+        """The value of a model input. Tokens, states and unknown inputs are zeros."""
+        role = facts.signature.roles[tensor]
+        dtype = numpy_type(facts[tensor].dtype or TensorProto.FLOAT)
+        if role is Role.MASK:
             return self.mask.astype(dtype)
-        shape = self.shape(info.shape or ())
-        if tensor is signature.positions:
-            # Planes of positions, as for the rows and columns of an image, must not pass for each other.
-            rows = self.positions[: shape[-2]] + np.arange(np.prod(shape[:-2], dtype=int)).reshape(*shape[:-2], 1, 1)
-            return np.ascontiguousarray(np.broadcast_to(rows, shape), dtype)
-        if tensor is signature.branch:
-            return np.full(shape, self.past > 0)
-        if info.shape == (signature.new,) and dtype.kind == "i":  # the cache slots of the new tokens
+        if role is Role.SLOTS:
             return np.arange(self.past, self.total, dtype=dtype)
+        shape = self.shape(facts[tensor].shape or ())
+        if role is Role.POSITIONS:
+            return self._planes(shape).astype(dtype, order="C")
+        if role is Role.BRANCH:
+            return np.full(shape, self.past > 0)
+        if role is Role.ENCODER_MASK:
+            return np.ones(shape, dtype)
         return np.zeros(shape, dtype)
+
+    def _planes(self, shape: tuple[int, ...]) -> Array:
+        """Planes of positions, as for the rows and columns of an image, must not pass for each other."""
+        *planes, rows, _ = shape
+        offsets = np.arange(math.prod(planes)).reshape(*planes, 1, 1)
+        return np.broadcast_to(self.positions[:rows] + offsets, shape)
+
+
+def checked_shape(dims: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(dims) > MAX_ELEMENTS:
+        raise TooLarge(
+            f"Checking this model needs a tensor of shape {list(dims)}, over the limit of {MAX_ELEMENTS:,} "
+            "elements. Export it with dynamic batch and sequence axes."
+        )
+    return dims
 
 
 class TooLarge(InputError):

@@ -1,87 +1,113 @@
-"""A whole model in a session, driven by the roles of its inputs."""
+"""A whole model in a session, driven by its signature."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.interface import cache_pairs
+from gqa_fuser.facts.signature import Role, StateKind
 from gqa_fuser.facts.tensor_info import FLOATS
-from gqa_fuser.graph.index import Index
-from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import LOOKUPS
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import GQA, LOOKUPS
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.ort import session
-from gqa_fuser.probe.evaluate import CannotRun
+from gqa_fuser.ort.session import Session, model_session
 from gqa_fuser.probe.step import Step
-from gqa_fuser.verification.generate import VOCABULARY, Player, States
+from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States
+from gqa_fuser.verification.scripts import Script
 
-_FAILURES: tuple[type[Exception], ...] = (*session.FAILURES, ValueError)
+LOGITS = ""  # the key of the main output, whatever each model calls it
+_SPREAD = 0.3  # of random embeddings and encoder states
+_SHORT_PAST = 5  # for a model whose cache the caller has to extend
 
 
 class Decoder:
-    def __init__(self, model: Model) -> None:
-        self.name = str(model.path or "the model")
-        self.facts = facts = Facts(Index(model), optimistic=True)
-        if facts.signature.tokens is None:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.signature = facts.signature
+        self.name = str(facts.index.model.path or "the model")
+        if self.signature.tokens is None:
             raise InputError(f"No input of {self.name} holds a batch of tokens or embeddings. Give a decoder.")
-        self.pairs = cache_pairs(facts)
-        self._model = model
-        self._session: Any = None
-        tables = [node.required(0) for node in facts.index.nodes() if node.op in LOOKUPS and facts.is_data(node.output)]
-        sizes = [(facts[table].shape or [None])[0] for table in tables if not facts.is_data(table)]
-        self._vocabulary = next((size for size in sizes if isinstance(size, int) and size), VOCABULARY)
-        types = {past: numpy_type(facts[past].dtype) for past in self.pairs}
-        self.player = Player(facts, types, self.forward, facts.signature.new == 1)
+        carried = [state for state in self.signature.states if state.kind is not StateKind.CROSS]
+        self._pasts = {state.output.name: state.input.name for state in carried if state.output}
+        self._continues = all(state.output for state in carried)
+        state_outputs = {state.output for state in self.signature.states}
+        self._outputs = [tensor.name for tensor in facts.index.main.outputs if tensor not in state_outputs]
+        self._vocabulary = _vocabulary(facts)
+        self._session: Session | None = None
+        types = {state.input: numpy_type(state.dtype) for state in carried}
+        self.player = Player(facts, types, self._forward, one_by_one=self.signature.new == 1)
+
+    @property
+    def grouped_nodes(self) -> list[Node]:
+        return [node for node in self.facts.index.nodes() if node.op == GQA]
+
+    def fitted(self, script: Script) -> Script:
+        """The nearest script that the model can play."""
+        signature = self.signature
+        script = script.fitted(signature.batch, signature.new, signature.past)
+        return script if self._continues else script.one_step(script.cached or _SHORT_PAST)
 
     def open(self, provider: str, threads: int = 0) -> float:
         """Make the session, and return the seconds that it took."""
         start = time.perf_counter()
-        try:
-            source = self._model.path or self._model.whole().SerializeToString()
-            self._session = session.model_session(source, provider, threads)
-        except _FAILURES as error:
-            raise CannotRun(session.reason(error)) from error
+        model = self.facts.index.model
+        self._session = model_session(model.path or model.whole().SerializeToString(), provider, threads)
         return time.perf_counter() - start
 
     def close(self) -> None:
         self._session = None
 
-    def feeds(self, step: Step, tokens: Array, cache: States) -> dict[str, Array]:
-        signature, feeds = self.facts.signature, dict(cache)
-        for tensor, info in signature.facts.items():
-            if tensor.name in feeds:
-                continue
-            if info.dtype in FLOATS and tensor is not signature.mask:
-                shape = step.shape(info.dims if info.shape is not None else ())
-                rows = (VOCABULARY, *shape[2:]) if tensor is signature.tokens else shape[1:]
-                values = np.random.default_rng(0).normal(0, 0.3, rows)
-                value = values[tokens] if tensor is signature.tokens else np.broadcast_to(values, shape)
-            elif tensor is signature.tokens:
-                value = tokens % self._vocabulary
-            else:
-                value = step.feed(signature, tensor)
-                value = np.ones_like(value) if "mask" in tensor.name and tensor is not signature.mask else value
-            feeds[tensor.name] = np.asarray(value, numpy_type(info.dtype), order="C")
+    def feeds(self, step: Step, tokens_bs: Array, states: States) -> dict[str, Array]:
+        feeds = dict(states)
+        for tensor in self.signature.roles:
+            if tensor.name not in feeds:
+                dtype = numpy_type(self.facts[tensor].dtype)
+                feeds[tensor.name] = np.asarray(self._value(tensor, step, tokens_bs), dtype, order="C")
         return feeds
 
-    def run(self, feeds: dict[str, Any], shared: bool) -> list[Array]:
-        """The logits, and unless the cache is shared the presents."""
-        logits, presents = self.facts.index.main.outputs[0].name, {b.name: a.name for a, b in self.pairs.items()}
-        try:
-            if shared:
-                return session.run_in_place(self._session, feeds, presents, [logits])
-            return list(self._session.run([logits, *presents], feeds))
-        except _FAILURES as error:
-            raise CannotRun(session.reason(error)) from error
+    def _value(self, tensor: Tensor, step: Step, tokens_bs: Array) -> Array:
+        info = self.facts[tensor]
+        role = self.signature.roles[tensor]
+        if tensor is self.signature.tokens:
+            return self._tokens(step.shape(info.dims), tokens_bs, is_embedded=info.dtype in FLOATS)
+        if info.dtype in FLOATS and role not in (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK, Role.POSITIONS):
+            shape = step.shape(info.shape or ())
+            return np.broadcast_to(np.random.default_rng(0).normal(0, _SPREAD, shape[1:]), shape)
+        return step.feed(self.facts, tensor)
 
-    def forward(self, step: Step, tokens: Array, cache: States, shared: bool) -> tuple[Array, States]:
-        logits, *presents = self.run(self.feeds(step, tokens, cache), shared)
-        if logits.ndim < 2 or len(logits) != step.batch:
-            raise CannotRun(f"the first output has the shape {list(logits.shape)}, which is not that of logits")
-        cache = cache | {past.name: present for past, present in zip(self.pairs, presents, strict=False)}
-        return logits.reshape(step.batch, -1, logits.shape[-1]), cache
+    def _tokens(self, shape: tuple[int, ...], tokens_bs: Array, is_embedded: bool) -> Array:
+        channels = shape[2:]
+        if is_embedded:
+            table: Array = np.random.default_rng(0).normal(0, _SPREAD, (VOCABULARY, *channels))
+            return table[tokens_bs]
+        codebooks = np.arange(np.prod(channels, dtype=int)).reshape(channels)
+        return np.asarray(np.add.outer(tokens_bs, codebooks) % self._vocabulary)
+
+    def run(self, feeds: Mapping[str, Any], shared: bool) -> dict[str, Array]:
+        """Every output, apart from the presents if they are in the buffers of their pasts."""
+        assert self._session
+        if shared:
+            return dict(zip(self._outputs, self._session.run_in_place(feeds, self._outputs, self._pasts), strict=True))
+        names = [*self._outputs, *self._pasts]
+        return dict(zip(names, self._session.run(feeds, names), strict=True))
+
+    def _forward(self, step: Step, tokens_bs: Array, states: States, shared: bool) -> tuple[Outputs, States]:
+        results = self.run(self.feeds(step, tokens_bs, states), shared)
+        following = {past: results[present] for present, past in self._pasts.items() if present in results}
+        outputs = {LOGITS if name == self.signature.logits.name else name: results[name] for name in self._outputs}
+        return outputs, states | following
+
+
+def _vocabulary(facts: Facts) -> int:
+    """The rows of the table that the tokens select from."""
+    for node in facts.index.nodes():
+        if node.op in LOOKUPS and facts.is_data(node.output) and not facts.is_data(node.required(0)):
+            shape = facts[node.required(0)].shape
+            if shape and isinstance(shape[0], int) and shape[0]:
+                return shape[0]
+    return VOCABULARY

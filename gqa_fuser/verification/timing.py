@@ -5,23 +5,31 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.facts.derive import derive
 from gqa_fuser.files.read import Source, load
-from gqa_fuser.graph.ops import GQA
 from gqa_fuser.options import Progress
-from gqa_fuser.ort import record as metadata
 from gqa_fuser.ort import session
 from gqa_fuser.ort.releases import show
-from gqa_fuser.probe.evaluate import CannotRun
+from gqa_fuser.ort.session import CannotRun
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import BenchReport, Timing
 from gqa_fuser.verification.decoder import Decoder
+from gqa_fuser.verification.player import VOCABULARY
 
-_Entry = tuple[str, Literal["growing", "shared"]]
+_MEDIAN_AND_QUARTILES = (0.5, 0.25, 0.75)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    cache: Literal["growing", "shared"]
+    decoder: Decoder
 
 
 def bench(
@@ -35,58 +43,85 @@ def bench(
     progress: Progress | None = None,
 ) -> BenchReport:
     """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1."""
-    if not models or rounds < 1 or threads < 0 or min(*contexts, *prompts, 1, 1) < 1:
+    if not models or threads < 0 or min([*contexts, *prompts, rounds]) < 1:
         raise UsageError("bench needs a model, and contexts, prompts and rounds of at least 1.")
     provider = session.provider_name(provider)
-    decoders, seconds, entries = dict[str, Decoder](), dict[str, float](), list[_Entry]()
+    entries, load_seconds = _opened(models, provider, threads)
+    workloads = [(past, 1) for past in contexts] + [(0, new) for new in prompts]
+    all_rounds = iter(range(len(workloads) * rounds))
+
+    def next_round() -> None:
+        if progress:
+            progress("Timing", next(all_rounds), len(workloads) * rounds)
+
+    timings: list[Timing] = []
+    for past, new in workloads:
+        timings += _timed(entries, past, new, provider, rounds, next_round)
+    return BenchReport(provider, show(session.INSTALLED), load_seconds, tuple(timings))
+
+
+def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list[_Entry], dict[str, float]]:
+    entries = []
+    seconds: dict[str, float] = {}
     for number, model in enumerate(map(load, models), 1):
-        decoder = Decoder(model)
-        name = decoder.name if model.path and decoder.name not in decoders else f"{decoder.name} ({number})"
+        decoder = Decoder(derive(model))
+        name = decoder.name if model.path and decoder.name not in seconds else f"{decoder.name} ({number})"
         try:
             seconds[name] = decoder.open(provider, threads)
         except CannotRun as error:
             raise InputError(f"{provider} cannot load {name}: {error}") from error
-        decoders[name] = decoder
-        entries += [(name, "growing"), *([(name, "shared")] if _can_share(decoder) else [])]  # type: ignore[list-item]
-
-    timings: list[Timing] = []
-    workloads = [*((past, 1) for past in contexts), *((0, new) for new in prompts)]
-    for number, (past, new) in enumerate(workloads):
-        samples: dict[_Entry, list[float]] = {entry: [] for entry in entries}
-        passes, problems = dict[_Entry, Callable[[], object]](), dict[_Entry, str]()
-        for entry in entries:
-            try:
-                passes[entry] = _one_pass(decoders[entry[0]], past, new, entry[1] == "shared", provider)
-                passes[entry]()
-            except (CannotRun, TooLarge) as error:
-                problems[entry] = str(error)
-        for done in range(rounds):
-            if progress:
-                progress("Timing", number * rounds + done, len(workloads) * rounds)
-            for entry in [entry for entry in entries if entry not in problems][:: -1 if done % 2 else 1]:
-                start = time.perf_counter()
-                passes[entry]()
-                samples[entry].append(1000 * (time.perf_counter() - start))
-        for entry in entries:
-            figures = [None] * 3 if entry in problems else np.quantile(samples[entry], [0.5, 0.25, 0.75]).tolist()
-            timings.append(Timing(*entry, past, new, figures[0], figures[1], figures[2], problems.get(entry, "")))
-    return BenchReport(provider, show(session.INSTALLED), seconds, tuple(timings))
+        entries.append(_Entry(name, "growing", decoder))
+        if _can_share(decoder):
+            entries.append(_Entry(name, "shared", decoder))
+    return entries, seconds
 
 
 def _can_share(decoder: Decoder) -> bool:
-    if record := metadata.read(decoder.facts.index.model.proto):
+    record = decoder.facts.recorded.record
+    if record:
         return record.shared_buffer
-    grouped = [node for node in decoder.facts.index.nodes() if node.op == GQA]
-    return bool(decoder.pairs and decoder.facts.signature.mask) and 2 * len(grouped) == len(decoder.pairs)
+    presents = decoder.signature.presents
+    return bool(presents and decoder.signature.mask) and 2 * len(decoder.grouped_nodes) == len(presents)
 
 
-def _one_pass(decoder: Decoder, past: int, new: int, shared: bool, provider: str) -> Callable[[], object]:
-    if past and not decoder.pairs:
+def _timed(
+    entries: Sequence[_Entry], past: int, new: int, provider: str, rounds: int, next_round: Callable[[], None]
+) -> list[Timing]:
+    timings: dict[_Entry, Timing] = {}
+    passes: dict[_Entry, Callable[[], object]] = {}
+    for entry in entries:
+        try:
+            passes[entry] = _warmed_up(entry, past, new, provider)
+        except (CannotRun, TooLarge) as error:
+            timings[entry] = Timing(entry.name, entry.cache, past, new, None, detail=str(error))
+    samples: dict[_Entry, list[float]] = {entry: [] for entry in passes}
+    turns = list(passes)
+    for _ in range(rounds):
+        next_round()
+        for entry in turns:
+            start = time.perf_counter()
+            passes[entry]()
+            samples[entry].append(1000 * (time.perf_counter() - start))
+        turns.reverse()
+    for entry, milliseconds in samples.items():
+        median, low, high = np.quantile(milliseconds, _MEDIAN_AND_QUARTILES).tolist()
+        timings[entry] = Timing(entry.name, entry.cache, past, new, median, low, high)
+    return [timings[entry] for entry in entries]
+
+
+def _warmed_up(entry: _Entry, past: int, new: int, provider: str) -> Callable[[], object]:
+    """One forward pass, which has been run once."""
+    decoder = entry.decoder
+    shared = entry.cache == "shared"
+    if past and not decoder.signature.caches:
         raise CannotRun("the model has no cache")
-    batch = decoder.facts.signature.batch
+    batch = decoder.signature.batch
     step = Step.plain(batch if isinstance(batch, int) else 1, new, past)
-    cache = decoder.player.cache(step.batch, past + new if shared else past, random=True)
-    feeds = decoder.feeds(step, np.random.default_rng(0).integers(3, 90, step.positions.shape), cache)
+    states = decoder.player.first_states(step.batch, past + new if shared else past, random=True)
+    tokens_bs = np.random.default_rng(0).integers(0, VOCABULARY, step.positions.shape)
+    feeds = decoder.feeds(step, tokens_bs, states)
     if shared:
-        feeds |= {name: session.on_device(value, provider) for name, value in cache.items()}
-    return functools.partial(decoder.run, feeds, shared)
+        feeds |= {name: session.on_device(value, provider) for name, value in states.items()}
+    one_pass = functools.partial(decoder.run, feeds, shared)
+    one_pass()
+    return one_pass

@@ -8,10 +8,9 @@ from onnx import TensorProto, helper, numpy_helper
 from support import MANIFEST, fixture, op_counts
 from support.expression import RESULT, decoder_around
 
-from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.derive import derive
 from gqa_fuser.facts.size import Expr, substitute, symbol, symbols
 from gqa_fuser.files.read import load
-from gqa_fuser.graph.index import Index
 
 # Each is batch, new and past. onnxruntime's GroupQueryAttention takes several tokens after a cache only in one row.
 PROMPT = (2, 5, 0)
@@ -116,7 +115,7 @@ def false_claims(facts, tensors, arrays):
 
 def infer(model):
     """The cautious facts, and the optimistic ones."""
-    return [Facts(Index(load(model)), optimistic=optimistic) for optimistic in (False, True)]
+    return [derive(load(model), optimistic=optimistic) for optimistic in (False, True)]
 
 
 def computed_tensors(scope, branch=None):

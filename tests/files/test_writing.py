@@ -96,16 +96,15 @@ INTERRUPTED = """
 import os, shutil, signal, sys
 from pathlib import Path
 from gqa_fuser.files.config import Config
-from gqa_fuser.files import read
-from gqa_fuser.files import write
-from gqa_fuser.layouts import plain as folder
+from gqa_fuser.files import read, write
+from gqa_fuser.layouts import plain
 
 new, old, trials, name, number = *map(Path, sys.argv[1:5]), int(sys.argv[5])
 model, events = read.load(new), ("open", "os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir", "ctypes.dlsym")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 for trial in range(1000):
     out = shutil.copytree(old, trials / str(trial) / "out")
-    destination = folder.plain(model, out / name, Config.beside(model.path))
+    destination = plain.plain(model, out / name, Config.beside(model.path))
     if os.fork() == 0:
         steps = iter(range(1000))
         def hook(event, arguments):

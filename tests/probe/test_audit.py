@@ -5,9 +5,8 @@ import re
 import pytest
 from support.expression import RESULT, decoder_around
 
-from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.derive import derive
 from gqa_fuser.files.read import load
-from gqa_fuser.graph.index import Index
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.probe.audit import landmarks, mask_distances, require_no_length, require_pointwise, require_uniform
 from gqa_fuser.probe.evaluate import Evaluator
@@ -22,8 +21,8 @@ COUNTED = "CumSum(mask, 1)"  # positions that skip padding, from 1
 
 
 def cut_of(expression, hides=False):
-    index = Index(load(decoder_around(expression, hides)))
-    evaluator = Evaluator(Facts(index, optimistic=False))
+    evaluator = Evaluator(derive(load(decoder_around(expression, hides)), optimistic=False))
+    index = evaluator.facts.index
     return evaluator, evaluator.cut(index.main, [index.main.tensors[RESULT]])
 
 

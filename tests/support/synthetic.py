@@ -314,10 +314,8 @@ class _Decoder(_Graph):
             scores = op("Add", scores, self.input("extra", TensorProto.FLOAT, [self.B, 1, self.S, self.T]))
         return op("Relu", scores) if twist == "relu_scores" else scores
 
-    def hide(self, scores):
-        v, op, twist = self.v, self.op, self.twist
-        queries, keys = op("Unsqueeze", self.query_slots, [1]), op("Unsqueeze", self.key_slots, [0])
-        distance = op("Sub", queries, keys)
+    def twisted_causality(self, queries, keys, distance):
+        op, twist = self.op, self.twist
         visible = op("GreaterOrEqual", distance, -1 if twist == "lookahead" else 0)
         if twist == "prefix":
             visible = op("Or", visible, op("Less", keys, 4))
@@ -330,6 +328,13 @@ class _Decoder(_Graph):
             visible = op("And", visible, op("Equal", op("Mod", distance, 2), 0))
         if twist == "anchored_window":
             visible = op("And", visible, op("Or", op("Less", distance, 6), op("Less", keys, 2)))
+        return visible
+
+    def hide(self, scores):
+        v, op, twist = self.v, self.op, self.twist
+        queries, keys = op("Unsqueeze", self.query_slots, [1]), op("Unsqueeze", self.key_slots, [0])
+        distance = op("Sub", queries, keys)
+        visible = self.twisted_causality(queries, keys, distance)
         if twist == "alibi":
             slopes = np.linspace(0.05, 0.4, v.heads).reshape(-1, 1, 1)
             scores = op("Sub", scores, op("Mul", self.float(distance), slopes))

@@ -1,6 +1,6 @@
 """Both verifications pass what is right, and fail when the scale, the rotary or the window is corrupted."""
 
-import importlib
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,8 +10,9 @@ from support import command, fixture, gqa_nodes
 
 import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
+from gqa_fuser.passes.attention.lower.emit import _Emitter as Emitter
+from gqa_fuser.passes.attention.lower.rotary import Rotaries
 
-emitting = importlib.import_module("gqa_fuser.passes.attention.lower.emit")
 RIGHT = Options(padding="right")
 CORRUPTIONS = [
     ("optimum-llama", {"scale": 0.26}),
@@ -32,9 +33,9 @@ def corrupt(node, changes):
 @pytest.mark.parametrize("layer", [0, 1])
 @pytest.mark.parametrize(("name", "changes"), [*CORRUPTIONS, ("torchscript-llama-bf16", {"scale": 0.3})])
 def test_a_wrong_layer_stops_fuse(name, changes, layer, tmp_path, monkeypatch):
-    correct, layers = emitting._attributes, iter(range(2))
+    correct, layers = Emitter._with_constants, iter(range(2))
     monkeypatch.setattr(
-        emitting, "_attributes", lambda plan: correct(plan) | (changes if next(layers) == layer else {})
+        Emitter, "_with_constants", lambda *given: replace(correct(*given), **changes if next(layers) == layer else {})
     )
     with pytest.raises(VerificationError, match="the error is"):
         gqa_fuser.fuse(fixture(name), tmp_path / "out", RIGHT)
@@ -42,10 +43,9 @@ def test_a_wrong_layer_stops_fuse(name, changes, layer, tmp_path, monkeypatch):
 
 
 def test_a_rotary_table_that_is_wrong_only_far_out_stops_fuse(monkeypatch):
-    rotaries = importlib.import_module("gqa_fuser.passes.attention.lower.rotary").Rotaries
-    correct = rotaries._stored
+    correct = Rotaries._stored
     monkeypatch.setattr(
-        rotaries, "_stored", lambda self, stem, table, plan: correct(self, stem, table[np.arange(3000) % 2900], plan)
+        Rotaries, "_stored", lambda self, stem, table, plan: correct(self, stem, table[np.arange(3000) % 2900], plan)
     )
     for options in (Options(max_positions=3000), Options(max_positions=3000, do_rotary=True)):
         with pytest.raises(VerificationError, match=r"far positions|decode after"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from gqa_fuser.cli.text.shared import field, printable, table
+from gqa_fuser.cli.text.signature import signature_lines
 from gqa_fuser.report import Attention, Form, FuseReport, InspectReport, Layer, Refusal
 
 _MIB = 2**20
@@ -23,6 +24,8 @@ def fuse_lines(report: FuseReport) -> Iterator[str]:
     changes = [f"{each.declared} -> {each.actual}" for each in report.dims if each.actual]
     if changes:
         yield from field("Dims", [", ".join(dict.fromkeys(changes))])
+    for step in report.passes:
+        yield from field(step.name.replace("_", " ").capitalize(), step.summary)
     yield from _details(report)
     yield f"Wrote {printable(report.output)}" if report.output else "Nothing was written."
 
@@ -30,10 +33,14 @@ def fuse_lines(report: FuseReport) -> Iterator[str]:
 def inspect_lines(report: InspectReport) -> Iterator[str]:
     if not report.layers:
         yield "Found no attention in the model."
+        yield ""
+        yield from signature_lines(report.signature)
         return
     header = ("Layer", "Heads", "KV", "Size", "Type", "Found", f"Plan for {report.target}")
     rows = [(layer.index, *_found(layer.attention), _plan(layer)) for layer in report.layers]
     yield from table([header, *rows])
+    yield ""
+    yield from signature_lines(report.signature)
     yield ""
     yield from _details(report)
 

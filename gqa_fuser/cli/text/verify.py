@@ -16,5 +16,5 @@ def verify_lines(report: VerifyReport) -> Iterator[str]:
     yield from table(rows)
     yield ""
     verdict = "The models agree" if report.ok else "The models were NOT shown to agree"
-    tolerance = f"tolerance {report.tolerance:.0e}: {report.metric}, relative to the largest logit"
+    tolerance = f"tolerance {report.tolerance:.0e}: {report.metric}, relative to the largest value"
     yield f"{verdict} on {report.provider} ({tolerance})."

@@ -10,12 +10,8 @@ from gqa_fuser.facts.shapes.axes import replace_axis
 from gqa_fuser.facts.shapes.call import Call, rule
 from gqa_fuser.facts.size import floordiv
 from gqa_fuser.facts.tensor_info import Shape, TensorInfo
-
-# The position of each operator's first cache input.
-_STANDARD_PAST = 4
-_MULTI_HEAD_PAST = 6
-_PROJECTING_PAST = 4
-_QUANTIZED_PAST = 8
+from gqa_fuser.ort.attention_ops import ATTENTION
+from gqa_fuser.ort.gqa import Gqa
 
 _SPLIT_RANK = 4  # [batch, heads, tokens, head size], as against [batch, tokens, heads * head size]
 
@@ -30,9 +26,14 @@ def _embed_norm(call: Call) -> list[TensorInfo]:
     return [result, lengths, result]
 
 
-def _attention_facts(call: Call, context: Shape, kv_heads: Any, new: Any, sizes: Shape, past: int) -> list[TensorInfo]:
+def _first_past(call: Call) -> int:
+    return ATTENTION[call.node.op].pasts[0]
+
+
+def _attention_facts(call: Call, context: Shape, kv_heads: Any, new: Any, sizes: Shape) -> list[TensorInfo]:
     """The context, and for each head size a present of [batch, kv_heads, past + new, size]."""
     batch = context[0]
+    past = _first_past(call)
     total = new
     dtype = call[0].dtype
     if call.has(past):
@@ -46,32 +47,31 @@ def _attention_facts(call: Call, context: Shape, kv_heads: Any, new: Any, sizes:
 def _grouped_attention(call: Call) -> list[TensorInfo]:
     """Without a key input, the first input holds the heads of queries, keys and values side by side."""
     batch, new, width = call[0].dims
-    heads = call.node.get("num_heads")
-    kv_heads = call.node.get("kv_num_heads")
-    heads_in_width = heads if call.has(1) else heads + 2 * kv_heads
+    gqa = Gqa.read(call.node)
+    heads_in_width = gqa.num_heads + 2 * gqa.kv_num_heads if gqa.is_packed else gqa.num_heads
     size = floordiv(width, heads_in_width)
-    return _attention_facts(call, (batch, new, heads * size), kv_heads, new, (size, size), 3)
+    return _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, new, (size, size))
 
 
 @rule("Attention")
 def _standard_attention(call: Call) -> list[TensorInfo]:
-    return _separate_attention(call, call.node.get("q_num_heads"), call.node.get("kv_num_heads"), _STANDARD_PAST)
+    return _separate_attention(call, call.node.get("q_num_heads"), call.node.get("kv_num_heads"))
 
 
 @rule(microsoft="MultiHeadAttention")
 def _multi_head_attention(call: Call) -> list[TensorInfo]:
     heads = call.node.get("num_heads")
-    return _separate_attention(call, heads, heads, _MULTI_HEAD_PAST)
+    return _separate_attention(call, heads, heads)
 
 
-def _separate_attention(call: Call, heads: Any, kv_heads: Any, past: int) -> list[TensorInfo]:
+def _separate_attention(call: Call, heads: Any, kv_heads: Any) -> list[TensorInfo]:
     """Queries, keys and values are three inputs. The context is laid out as the queries, with the values' head size."""
     query = call[0].dims
     _, key_heads, new, key_size = _split_heads(call[1].dims, kv_heads)
     *_, value_size = _split_heads(call[2].dims, kv_heads)
     width = value_size if len(query) == _SPLIT_RANK else value_size * heads
     context = replace_axis(query, -1, width)
-    return _attention_facts(call, context, key_heads, new, (key_size, value_size), past)
+    return _attention_facts(call, context, key_heads, new, (key_size, value_size))
 
 
 def _split_heads(dims: Shape, heads: Any) -> Shape:
@@ -82,21 +82,22 @@ def _split_heads(dims: Shape, heads: Any) -> Shape:
 
 @rule(microsoft="Attention")
 def _float_attention(call: Call) -> list[TensorInfo]:
-    return _projecting_attention(call, call[0].dtype, _PROJECTING_PAST)
+    return _projecting_attention(call, call[0].dtype)
 
 
 @rule(microsoft="QAttention")
 def _quantized_attention(call: Call) -> list[TensorInfo]:
     bias = call[2]
-    return _projecting_attention(call, bias.dtype, _QUANTIZED_PAST)
+    return _projecting_attention(call, bias.dtype)
 
 
-def _projecting_attention(call: Call, dtype: int, past: int) -> list[TensorInfo]:
+def _projecting_attention(call: Call, dtype: int) -> list[TensorInfo]:
     """One matrix gives queries, keys and values. The cache is [2, batch, heads, tokens, head size], keys first."""
     batch, new, _ = call[0].dims
     heads = call.node.get("num_heads")
     third = call[1].dims[1] // 3
     *_, value_width = call.node.get("qkv_hidden_sizes", [third])
+    past = _first_past(call)
     total = new + call[past].dims[3] if call.has(past) else new
     context = TensorInfo(dtype, (batch, new, value_width))
     present = TensorInfo(dtype, (2, batch, heads, total, value_width // heads))

@@ -10,7 +10,7 @@ from gqa_fuser.graph.ops import COMPARISONS
 
 
 @rule(
-    "Identity Guard Abs Neg Not Sqrt Reciprocal Exp Log Sin Cos Tanh Erf Sigmoid Relu LeakyRelu Gelu Elu Softplus "
+    "Identity Abs Neg Not Sqrt Reciprocal Exp Log Sin Cos Tanh Erf Sigmoid Relu LeakyRelu Gelu Elu Softplus "
     "Swish HardSigmoid HardSwish Floor Ceil Round Sign Clip Softmax LogSoftmax CumSum Trilu Dropout ScatterND "
     "ScatterElements TensorScatter LpNormalization LayerNormalization RMSNormalization SimplifiedLayerNormalization "
     "RotaryEmbedding",

@@ -7,13 +7,16 @@ t past and new tokens, d head size, c channels (all of one token's elements).
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
+from gqa_fuser.expand.grouped import Grouped
+from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.weights import Array
+from gqa_fuser.ort.gqa import Lengths
+from gqa_fuser.probe.step import Positions
 
-# Where a token's position comes from: the model's input, its slot in the cache, or the unpadded tokens before it.
-Positions = Literal["input", "slots", "tokens"]
+S = TypeVar("S", bound=Size)
 
 HIDDEN = -9900.0  # a bias that leaves a key no weight. Older exports add -10,000 rather than the lowest float
 
@@ -42,17 +45,26 @@ class Arrangement:
         """From the five axes to [batch, tokens, outer, middle, inner]."""
         return [1, 3, 0, 2, 4] if self.batch_first else [3, 1, 0, 2, 4]
 
+    @property
+    def inverse_permutation(self) -> list[int]:
+        return [self.permutation.index(axis) for axis in range(len(self.permutation))]
+
+    def five_axes(self, batch: S) -> tuple[S | int, ...]:
+        """With -1 for the tokens."""
+        if self.batch_first:
+            return self.outer, batch, self.middle, -1, self.inner
+        return self.outer, -1, self.middle, batch, self.inner
+
     def tokens(self, array: Array, batch: int) -> Array:
         """The array as [batch, tokens, channels]."""
         batch = batch if self.batched else 1
-        first, second = (batch, -1) if self.batch_first else (-1, batch)
-        five = array.reshape(self.outer, first, self.middle, second, self.inner)
+        five = array.reshape(self.five_axes(batch))
         return five.transpose(self.permutation).reshape(batch, -1, self.width)
 
     def restore(self, array_bsc: Array) -> Array:
         """The inverse of `tokens`, up to a reshape."""
         five = array_bsc.reshape(*array_bsc.shape[:2], self.outer, self.middle, self.inner)
-        return five.transpose([self.permutation.index(axis) for axis in range(5)])
+        return five.transpose(self.inverse_permutation)
 
 
 @dataclass(frozen=True)
@@ -169,8 +181,19 @@ class AttentionBlock:
     caches: tuple[CacheSide, CacheSide]
     context: Tensor
     heads_first: bool  # the context's memory order is bhsd rather than bshd
-    existing: Node | None  # the GroupQueryAttention node that it was lifted from
-    compacts: bool  # that node takes its lengths from the sum of the mask
+    past: Size  # the length of its cache
+    existing: Grouped | None  # the GroupQueryAttention node that it was lifted from
+
+    @property
+    def lengths(self) -> Lengths:
+        """What the original counts. Only an existing node can have closed the gaps in its cache."""
+        return self.existing.lengths if self.existing else Lengths.SLOTS
+
+    @property
+    def context_arrangement(self) -> Arrangement:
+        if self.heads_first:
+            return Arrangement(1, self.heads, self.head_size)
+        return Arrangement(1, 1, self.heads * self.head_size)
 
     @property
     def operands(self) -> tuple[Selection, Selection, Selection]:

@@ -1,63 +1,249 @@
-"""The inputs that a planned layer would get wrong. `guards` builds one check for each code."""
+"""The inputs that the original takes and a fused layer does not. Each is one object, with all that belongs to it."""
 
 from __future__ import annotations
 
-from gqa_fuser.facts.signature import Signature
-from gqa_fuser.passes.attention.lower.plan import Plan
-from gqa_fuser.passes.attention.settings import Kernel
-from gqa_fuser.report import Restriction
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gqa_fuser import report
+from gqa_fuser.ort.gqa import Lengths
+from gqa_fuser.ort.record import Record
+from gqa_fuser.ort.targets import Feature
+from gqa_fuser.passes.attention.faults import Faults
+from gqa_fuser.passes.attention.plan import Plan
+from gqa_fuser.probe.step import Step
+from gqa_fuser.verification.risks import Risk
 
 _ANY = "Fuse the original with --padding any"
-_MESSAGES = {
-    "one_token": "the cached branch takes one new token a step, as it has no causal mask. Export it again with a "
-    "current exporter",
-    "binary_mask": "attention_mask must hold only 0 and 1",
-    "mask_width": "attention_mask must have one column for each past and each new token",
-    "right_padding": f"attention_mask may have padding only on the right, and only in the first prompt. {_ANY}",
-    "window_gap": f"a right-padded batch cannot continue past the sliding window of {{window}}. {_ANY}",
-    "positions": "positions must count each row's unpadded tokens from 0. Fuse the original with --no-do-rotary",
-    "max_positions": "positions must be from 0 to {last}{remedy}",
-    "causal_bias": "the model's own mask must hide later tokens and padding, and leave each token something to see",
-}
-# These are the kernel's doing, or cannot be seen in one step's inputs.
-_BATCH_CHUNK = "several new tokens after a past need a batch of 1"
-_HISTORY = "the cache must come from this model, and the mask's past columns must not change between steps"
-_ONE_BUFFER = "each present must be bound to the buffer of its past"
 
 
-def guarded(plan: Plan) -> dict[str, str]:
-    """Code and message of each restriction that a guard can check."""
-    block, form, mask = plan.block, plan.form, plan.block.mask
-    counted = "tokens" if plan.compacts else "slots"
-    applies = {
-        "one_token": mask.single_token,
-        "binary_mask": mask.binary,
-        "mask_width": mask.padded,
-        "right_padding": plan.compacts,
-        "window_gap": plan.compacts and block.has_past and mask.window_counts_padding,
-        "positions": form.do_rotary and block.rotary and block.rotary.positions != counted,
-        "max_positions": form.max_positions,
-        "causal_bias": mask.bias,
-    }
-    own_table = block.rotary and block.rotary.rows == form.max_positions
-    remedy = ", as in the original" if own_table else ". Fuse the original with a larger --max-positions"
-    details = {"window": mask.window, "last": (form.max_positions or 0) - 1, "remedy": remedy}
-    return {code: _MESSAGES[code].format(**details) for code, needed in applies.items() if needed}
+@dataclass(frozen=True)
+class Bounds:
+    """The numbers in a layer's restrictions, or the tightest of a model's."""
+
+    window: int | None
+    max_positions: int | None
 
 
-def restrictions(plan: Plan, signature: Signature, kernel: Kernel) -> list[Restriction]:
-    found = [Restriction(code, message, plan.form.guard) for code, message in guarded(plan).items()]
-    if not plan.block.has_past:
-        return found
-    if not (plan.form.query_seqlens or kernel.can("batch_chunk") or 1 in (signature.batch, signature.new)):
-        remedy = (
-            ". From onnxruntime 1.32, --ort-version 1.32 lifts this"
-            if kernel.target.features["query_seqlens"].status == "right"
-            else ""
-        )
-        found.append(Restriction("batch_chunk", _BATCH_CHUNK + remedy, kernel.status("batch_chunk") == "error"))
-    if plan.compacts:
-        found.append(Restriction("cache_history", _HISTORY, enforced=False))
-    if kernel.status("growing_cache") == "wrong":
-        found.append(Restriction("growing_cache", _ONE_BUFFER, enforced=False))
-    return found
+@dataclass(frozen=True)
+class Restriction:
+    code: str
+    message: Callable[[Plan], str]
+    applies: Callable[[Plan], bool]
+    count_faults: Callable[[Faults], str] | None = None  # its guard, if one step's inputs can show it
+    kernel_raises: Callable[[Plan], bool] = lambda plan: False  # in place of a guard
+    # Whether a step of verification runs into it. No step has a mask of another width or with other values.
+    trips: Callable[[Step, Bounds], bool] = lambda step, bounds: False
+
+    def is_guarded(self, plan: Plan) -> bool:
+        return self.count_faults is not None and plan.form.guard
+
+    def describe(self, plan: Plan) -> report.Restriction:
+        return report.Restriction(self.code, self.message(plan), self.is_guarded(plan) or self.kernel_raises(plan))
+
+    def guard_name(self, plan: Plan) -> str:
+        return f"gqa-fuser guard [{self.code}]: {self.message(plan)}"
+
+    def risk(self, described: report.Restriction, bounds: Bounds) -> Risk:
+        return Risk(described.message, described.enforced, functools.partial(_trips, self, bounds))
+
+
+def _trips(restriction: Restriction, bounds: Bounds, step: Step) -> bool:
+    return bool(restriction.trips(step, bounds))
+
+
+def _counts_tokens(plan: Plan) -> bool:
+    return plan.lengths is Lengths.TOKENS
+
+
+ONE_TOKEN = Restriction(
+    code="one_token",
+    message=lambda plan: (
+        "the cached branch takes one new token a step, as it has no causal mask. "
+        "Export it again with a current exporter"
+    ),
+    applies=lambda plan: plan.block.mask.single_token,
+    count_faults=Faults.further_tokens,
+    trips=lambda step, bounds: step.past > 0 and step.new > 1,
+)
+
+BINARY_MASK = Restriction(
+    code="binary_mask",
+    message=lambda plan: "attention_mask must hold only 0 and 1",
+    applies=lambda plan: plan.block.mask.binary,
+    count_faults=Faults.non_binary_entries,
+)
+
+CACHE_LENGTHS = Restriction(
+    code="cache_lengths",
+    message=lambda plan: "the caches of layers that share a mask or positions must be equally long",
+    applies=lambda plan: plan.block.has_past and len(plan.signature.assumed_equal(plan.block.past)) > 1,
+    count_faults=Faults.unequal_caches,
+)
+
+MASK_WIDTH = Restriction(
+    code="mask_width",
+    message=lambda plan: "attention_mask must have one column for each past and each new token",
+    applies=lambda plan: plan.block.mask.padded,
+    count_faults=Faults.wrong_width,
+)
+
+
+def _has_other_padding(step: Step, bounds: Bounds) -> bool:
+    if not step.mask[:, 0].all():
+        return True
+    if step.past == 0:
+        return bool(step.gaps.any())
+    return not step.valid.all() or bool((step.gaps > 1).any())
+
+
+RIGHT_PADDING = Restriction(
+    code="right_padding",
+    message=lambda plan: f"attention_mask may have padding only on the right, and only in the first prompt. {_ANY}",
+    applies=_counts_tokens,
+    count_faults=Faults.other_padding,
+    trips=_has_other_padding,
+)
+
+WINDOW_GAP = Restriction(
+    code="window_gap",
+    message=lambda plan: (
+        f"a right-padded batch cannot continue past the sliding window of {plan.block.mask.window}. {_ANY}"
+    ),
+    applies=lambda plan: _counts_tokens(plan) and plan.block.has_past and plan.block.mask.window_counts_padding,
+    count_faults=Faults.gaps_past_the_window,
+    trips=lambda step, bounds: bool(step.gaps.any()) and step.total > (bounds.window or 0),
+)
+
+
+def _numbers_tokens_otherwise(plan: Plan) -> bool:
+    """Than the kernel does."""
+    rotary = plan.block.rotary
+    if rotary is None or not plan.form.do_rotary:
+        return False
+    return rotary.positions != ("tokens" if _counts_tokens(plan) else "slots")
+
+
+def _has_other_positions(step: Step, bounds: Bounds) -> bool:
+    """After a gap, so has a graph that numbers the slots."""
+    counted = Step.of(step.mask, step.new).positions
+    return bool(step.gaps.any() or (step.positions != counted)[step.valid].any())
+
+
+POSITIONS = Restriction(
+    code="positions",
+    message=lambda plan: (
+        "positions must count each row's unpadded tokens from 0. Fuse the original with --no-do-rotary"
+    ),
+    applies=_numbers_tokens_otherwise,
+    count_faults=Faults.other_positions,
+    trips=_has_other_positions,
+)
+
+
+def _table_message(plan: Plan) -> str:
+    rows = plan.form.max_positions
+    assert rows and plan.block.rotary
+    if plan.block.rotary.rows == rows:
+        return f"positions must be from 0 to {rows - 1}, as in the original"
+    return f"positions must be from 0 to {rows - 1}. Fuse the original with a larger --max-positions"
+
+
+MAX_POSITIONS = Restriction(
+    code="max_positions",
+    message=_table_message,
+    applies=lambda plan: plan.form.max_positions is not None,
+    count_faults=Faults.positions_past_the_table,
+    trips=lambda step, bounds: max(step.total, step.positions.max() + 1) > (bounds.max_positions or 0),
+)
+
+CAUSAL_BIAS = Restriction(
+    code="causal_bias",
+    message=lambda plan: (
+        "the model's own mask must hide later tokens and padding, and leave each token something to see"
+    ),
+    applies=lambda plan: plan.block.mask.bias is not None,
+    count_faults=Faults.tokens_that_see_too_much,
+)
+
+
+def _lacks_batch_chunks(plan: Plan) -> bool:
+    if not plan.block.has_past or 1 in (plan.signature.batch, plan.signature.new):
+        return False
+    return not plan.form.query_seqlens and not plan.kernel.can(Feature.BATCH_CHUNK)
+
+
+def _batch_chunk_message(plan: Plan) -> str:
+    message = "several new tokens after a past need a batch of 1"
+    if plan.kernel.target.features[Feature.QUERY_SEQLENS].status == "right":
+        return f"{message}. From onnxruntime 1.32, --ort-version 1.32 lifts this"
+    return message
+
+
+BATCH_CHUNK = Restriction(
+    code="batch_chunk",
+    message=_batch_chunk_message,
+    applies=_lacks_batch_chunks,
+    kernel_raises=lambda plan: plan.kernel.status(Feature.BATCH_CHUNK) == "error",
+    trips=lambda step, bounds: step.past > 0 and step.new > 1 and step.batch > 1,
+)
+
+CACHE_HISTORY = Restriction(
+    code="cache_history",
+    message=lambda plan: (
+        "the cache must come from this model, and the mask's past columns must not change between steps"
+    ),
+    applies=lambda plan: plan.block.has_past and _counts_tokens(plan),
+)
+
+GROWING_CACHE = Restriction(
+    code="growing_cache",
+    message=lambda plan: "each present must be bound to the buffer of its past",
+    applies=lambda plan: plan.block.has_past and plan.kernel.status(Feature.GROWING_CACHE) == "wrong",
+)
+
+# In the order in which guards run, so the first fault is the one that is reported.
+RESTRICTIONS = (
+    ONE_TOKEN,
+    BINARY_MASK,
+    CACHE_LENGTHS,
+    MASK_WIDTH,
+    RIGHT_PADDING,
+    WINDOW_GAP,
+    POSITIONS,
+    MAX_POSITIONS,
+    CAUSAL_BIAS,
+    BATCH_CHUNK,
+    CACHE_HISTORY,
+    GROWING_CACHE,
+)
+
+
+def restrictions_of(plan: Plan) -> list[Restriction]:
+    return [each for each in RESTRICTIONS if each.applies(plan)]
+
+
+def guards_of(plan: Plan) -> list[Restriction]:
+    return [each for each in restrictions_of(plan) if each.is_guarded(plan)]
+
+
+def layer_risks(plan: Plan) -> list[Risk]:
+    described = [each.describe(plan) for each in restrictions_of(plan)]
+    return _risks(described, Bounds(plan.block.mask.window, plan.form.max_positions), plan.form.query_seqlens)
+
+
+def model_risks(record: Record) -> list[Risk]:
+    forms = [layer.form for layer in record.layers if layer.form]
+    window = min((form.local_window_size for form in forms if form.local_window_size), default=None)
+    takes_batch_chunks = bool(forms) and all(form.query_seqlens for form in forms)
+    return _risks(list(record.restrictions), Bounds(window, record.max_positions), takes_batch_chunks)
+
+
+def _risks(described: list[report.Restriction], bounds: Bounds, takes_batch_chunks: bool) -> list[Risk]:
+    """Batch chunks are the limit of the provider that verification runs on, whatever the target does with them."""
+    known = {each.code: each for each in RESTRICTIONS if each is not BATCH_CHUNK}
+    risks = [known[each.code].risk(each, bounds) for each in described if each.code in known]
+    if not takes_batch_chunks:
+        risks.append(BATCH_CHUNK.risk(report.Restriction(BATCH_CHUNK.code, ""), bounds))
+    return risks

@@ -8,39 +8,12 @@ from typing import get_args
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.options import FolderLayout, Options, Padding
-from gqa_fuser.ort.releases import OLDEST, Version, parse_version, show
-from gqa_fuser.ort.targets import FEATURES, TARGETS
-from gqa_fuser.report import Target
+from gqa_fuser.ort.kernel import Kernel, find_target
+from gqa_fuser.ort.releases import OLDEST, parse_version, show
+from gqa_fuser.ort.targets import TRT_RTX, Feature
 
 DEFAULT_POSITIONS = 32768
-_EFFECTS = {
-    "error": "rejects",
-    "ignored": "silently ignores",
-    "wrong": "gives wrong results with",
-    "unknown": "is not known to be right with",
-}
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A target in one release, or without `version` in the newest."""
-
-    target: Target
-    version: Version | None
-
-    def status(self, feature: str) -> str:
-        support = self.target.features[feature]
-        return support.before if self.version and self.version < self.since(feature) else support.status
-
-    def can(self, *features: str) -> bool:
-        return all(self.status(feature) == "right" for feature in features)
-
-    def since(self, feature: str) -> Version:
-        return parse_version(self.target.features[feature].since or show(OLDEST))
-
-    def why_not(self, feature: str) -> str:
-        release = f" in onnxruntime {show(self.version)}" if self.version else ""
-        return f"{self.target.name}{release} {_EFFECTS[self.status(feature)]} {FEATURES[feature]}"
+_ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)
 
 
 @dataclass(frozen=True)
@@ -54,58 +27,75 @@ class Settings:
     spare_positions: int  # rows to add to a bound that was not asked for
 
 
-def find_target(name: str) -> Target:
-    wanted = name.lower().removesuffix("executionprovider")
-    for target in TARGETS:
-        if wanted in (target.name, (target.provider or target.name).lower().removesuffix("executionprovider")):
-            return target
-    raise UsageError(f"There is no target '{name}'. Choose one of: {', '.join(target.name for target in TARGETS)}.")
-
-
 def resolve(options: Options) -> Settings:
+    _require_values(options)
+    kernel = _kernel(options)
+    _require_padding(options, kernel)
+    _require_features(options, kernel)
+    padding = options.padding or _default_padding(options, kernel)
+    return Settings(
+        kernel=kernel,
+        padding=padding,
+        packed_qkv=kernel.target.packed_qkv if options.packed_qkv is None else options.packed_qkv,
+        do_rotary=_rotates_by_default(kernel, padding) if options.do_rotary is None else options.do_rotary,
+        # With TensorRT-RTX, genai passes a mask of fixed width, which the guards take for padding.
+        guard=options.guard and not (options.layout == "genai" and kernel.target is TRT_RTX),
+        max_positions=options.max_positions,
+        spare_positions=1 if options.layout == "transformers.js" else 0,  # it numbers some families' tokens from 1
+    )
+
+
+def _require_values(options: Options) -> None:
     for name, value, allowed in (("padding", options.padding, Padding), ("layout", options.layout, FolderLayout)):
         if value is not None and value not in get_args(allowed):
             raise UsageError(f"--{name} is {' or '.join(get_args(allowed))}, not '{value}'.")
     if options.max_positions is not None and not 0 < options.max_positions <= MAX_POSITIONS:
         raise UsageError(f"--max-positions must be from 1 to {MAX_POSITIONS:,}.")
+
+
+def _kernel(options: Options) -> Kernel:
     target = find_target(options.target)
     kernel = Kernel(target, parse_version(options.ort_version) if options.ort_version else None)
     if kernel.version and kernel.version < OLDEST:
         raise UsageError(f"No form was tested before onnxruntime {show(OLDEST)}. Use that release or a later one.")
-    if not kernel.can("operator"):
+    if not kernel.can(Feature.OPERATOR):
         raise UsageError(
             f"No form of GroupQueryAttention is right on {target.name} in onnxruntime {options.ort_version}. "
-            f"Use {show(kernel.since('operator'))} or later, or leave the model unfused."
+            f"Use {show(kernel.since(Feature.OPERATOR))} or later, or leave the model unfused."
         )
+    return kernel
 
-    if options.padding == "any" and not kernel.can("attention_bias"):
+
+def _require_padding(options: Options, kernel: Kernel) -> None:
+    if options.padding != "any":
+        return
+    if not kernel.can(Feature.ATTENTION_BIAS):
         raise UsageError(
-            f"--padding any needs a bias, and {kernel.why_not('attention_bias')}. Use --padding right, which raises "
-            "on other masks."
+            f"--padding any needs a bias, and {kernel.why_not(Feature.ATTENTION_BIAS)}. Use --padding right, which "
+            "raises on other masks."
         )
-    if options.padding == "any" and options.do_rotary:
+    if options.do_rotary:
         raise UsageError(
             "--do-rotary cannot be exact with --padding any: the kernel numbers the tokens itself. "
             "Use --padding any --no-do-rotary, or --padding right --do-rotary."
         )
-    for feature in ("do_rotary", "do_rotary_padded") if options.do_rotary else ():
-        if not kernel.can(feature):
-            raise UsageError(f"--do-rotary cannot be exact: {kernel.why_not(feature)}. Use --no-do-rotary.")
-    if options.packed_qkv and not kernel.can("packed_qkv"):
-        raise UsageError(f"--packed-qkv cannot be used: {kernel.why_not('packed_qkv')}. Use --no-packed-qkv.")
 
-    right = options.do_rotary or options.layout == "genai" or not kernel.can("attention_bias")
-    padding = options.padding or ("right" if right else target.padding)
+
+def _require_features(options: Options, kernel: Kernel) -> None:
+    for feature in _ROTARY_INSIDE:
+        if options.do_rotary and not kernel.can(feature):
+            raise UsageError(f"--do-rotary cannot be exact: {kernel.why_not(feature)}. Use --no-do-rotary.")
+    if options.packed_qkv and not kernel.can(Feature.PACKED_QKV):
+        raise UsageError(f"--packed-qkv cannot be used: {kernel.why_not(Feature.PACKED_QKV)}. Use --no-packed-qkv.")
+
+
+def _default_padding(options: Options, kernel: Kernel) -> Padding:
+    if options.do_rotary or options.layout == "genai" or not kernel.can(Feature.ATTENTION_BIAS):
+        return "right"
+    return kernel.target.padding
+
+
+def _rotates_by_default(kernel: Kernel, padding: Padding) -> bool:
     # Unless a release is named, leave out what would only narrow the range of releases that run the model.
-    everywhere = Kernel(target, kernel.version or kernel.since("operator"))
-    rotates = target.do_rotary and padding == "right" and everywhere.can("do_rotary", "do_rotary_padded")
-    return Settings(
-        kernel=kernel,
-        padding=padding,
-        packed_qkv=target.packed_qkv if options.packed_qkv is None else options.packed_qkv,
-        do_rotary=rotates if options.do_rotary is None else options.do_rotary,
-        # With TensorRT-RTX, genai passes a mask of fixed width, which the guards take for padding.
-        guard=options.guard and not (options.layout == "genai" and target.name == "trt-rtx"),
-        max_positions=options.max_positions,
-        spare_positions=int(options.layout == "transformers.js"),  # it numbers some families' tokens from 1
-    )
+    oldest = Kernel(kernel.target, kernel.version or kernel.since(Feature.OPERATOR))
+    return kernel.target.do_rotary and padding == "right" and oldest.can(*_ROTARY_INSIDE)

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import sympy
 
 from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.declared import declared_shape
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import PAST, Signature, declared_shape
+from gqa_fuser.facts.signature import PAST, Signature
 from gqa_fuser.facts.size import Size
-from gqa_fuser.graph.ops import ATTENTION
+from gqa_fuser.ort.attention_ops import ATTENTION
 from gqa_fuser.passes.dimensions.algebra import to_sympy
 from gqa_fuser.passes.dimensions.parse import Expression, is_identifier, name, parse, show
 
@@ -31,7 +32,7 @@ class Names:
             self._learn(text, to_sympy(size))
         self.defined = set(self.meaning)
         signature = facts.signature
-        if signature.tokens and not signature.pasts:
+        if signature.tokens and not signature.caches:
             self.meaning.setdefault(name(PAST), sympy.Integer(0))
         if not _has_attention(facts):
             self._keep_own_names()
@@ -121,7 +122,7 @@ def _input_axes(facts: Facts) -> Iterator[tuple[int | str | None, Size]]:
     signature = facts.signature
     main = facts.index.main
     declared = {value.name: declared_shape(value) for value in main.proto.input}
-    first = [tensor for tensor in (signature.tokens, *signature.pasts, signature.mask) if tensor]
+    first = [tensor for tensor in (signature.tokens, *signature.caches, signature.mask) if tensor]
     for tensor in dict.fromkeys([*first, *main.inputs]):
         yield from zip(declared[tensor.name] or (), facts[tensor].shape or (), strict=False)
 

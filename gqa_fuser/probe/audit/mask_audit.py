@@ -95,8 +95,6 @@ class _MaskAudit:
 
     def _read_parameter(self, node: Node, tensor: Tensor) -> None:
         """A shape, a list of axes, slice bounds or a diagonal. Of these, only a diagonal may be far."""
-        if node.op == "Guard":
-            return
         info = self._cut.info(tensor)
         if not info.is_known:
             raise Refuse(Code.LAYOUT, f"the parameters of {node.op} depend on data")

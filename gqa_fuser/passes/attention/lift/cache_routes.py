@@ -30,7 +30,7 @@ def find_sources(context: Context, operand: Tensor, scaled: bool) -> Sources:
     node = joined.producer
     if node and node.op == "Concat" and len(node.reads) == 2:
         past = _copied_from(context, node.required(0))
-        if past in context.signature.pasts:
+        if past in context.signature.caches:
             return Sources(past, node.required(1))
     return Sources(None, joined)
 
@@ -41,7 +41,7 @@ def outputs_from_pasts(context: Context, pasts: Sequence[Tensor], products: Sequ
     pending = list(pasts)
     while pending:
         for node in context.users(pending.pop()):
-            if node in products or not _runs_with_layer(context, node):
+            if node in products or not context.scope.is_within(node.scope):
                 continue
             if not context.moves(node) and not context.factor(node):
                 raise Refuse(Code.SHARED_KV, f"the cache '{pasts[0].name}' is also read by '{node.label}'")
@@ -65,9 +65,3 @@ def _origins_of_outputs(context: Context) -> dict[Tensor, Tensor]:
 
 def _copied_from(context: Context, tensor: Tensor) -> Tensor:
     return context.cut_points(tensor, context.moves)[-1]
-
-
-def _runs_with_layer(context: Context, node: Node) -> bool:
-    """Whether the node is in the layer's scope or in one around it."""
-    path = node.scope.path
-    return context.scope.path[: len(path)] == path

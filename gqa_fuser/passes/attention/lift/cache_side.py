@@ -99,7 +99,7 @@ def require_rebuildable(context: Context, present: Tensor, caches: Sequence[Cach
     if not _cover_one_tensor(parts):
         raise Refuse(Code.CACHE_UPDATE, f"the output '{present.name}' is not the cache as attention reads it")
     past = parts[0].tensor
-    time_axis = context.signature.pasts[past]
+    time_axis = context.signature.time_axis(past)
     grown = list(context.dims(past))
     grown[time_axis] += context.signature.new
     if tuple(grown) != context.dims(present):

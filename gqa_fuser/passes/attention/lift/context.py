@@ -1,4 +1,4 @@
-"""What the recognisers of one scope share, and the walks that they all make."""
+"""What the recognisers of one scope and one cache length share, and the walks that they all make."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.expand.stage import Expanded
+from gqa_fuser.facts.size import Size
 from gqa_fuser.facts.tensor_info import FLOATS, Shape
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import MOVES
@@ -24,13 +26,13 @@ _LAYOUT_SIZES = ((2, 3, 5), (3, 7, 4))
 
 
 class Context:
-    def __init__(self, evaluator: Evaluator, scope: Scope, used: set[Tensor]) -> None:
-        self.evaluator = evaluator
+    def __init__(self, evaluator: Evaluator, expanded: Expanded, scope: Scope, past: Size) -> None:
+        self.evaluator = evaluator.for_past(past)
         self.facts = evaluator.facts
         self.signature = self.facts.signature
+        self.expanded = expanded
         self.scope = scope
-        self.used = used
-        self.past = self.facts.past(scope)
+        self.past = past
         self._memo: dict[Hashable, Any] = {}
 
     @functools.cached_property
@@ -39,10 +41,10 @@ class Context:
         return [self.step(*sizes) for sizes in _LAYOUT_SIZES]
 
     def step(self, batch: int, new: int, past: int) -> Step:
-        return self.evaluator.step(self.scope, batch, new, past)
+        return self.evaluator.step(batch, new, past)
 
     def padded_steps(self, sizes: Sizes = MASK_SIZES) -> Iterator[Step]:
-        return self.evaluator.padded_steps(self.scope, sizes)
+        return self.evaluator.padded_steps(sizes)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """The result of `compute`, or its refusal, from the first call with this key."""
@@ -69,16 +71,17 @@ class Context:
 
     def users(self, tensor: Tensor) -> list[Node]:
         """The nodes that use its values for something, apart from those in another branch."""
-        return [
-            node
-            for node in dict.fromkeys(tensor.consumers)
-            if tensor in node.value_reads and not self.used.isdisjoint(node.outputs)
-            if not (node.bodies and tensor not in node.inputs)
-        ]
+        return [node for node in dict.fromkeys(tensor.consumers) if self._uses(node, tensor)]
+
+    def _uses(self, node: Node, tensor: Tensor) -> bool:
+        if node.bodies and tensor not in node.inputs:
+            return False
+        return tensor in node.value_reads and not self.expanded.used.isdisjoint(node.outputs)
 
     def cut_points(self, start: Tensor, passable: Callable[[Node], bool]) -> list[Tensor]:
         """`start`, then each earlier tensor from which alone it is computed through passable nodes."""
-        frontier, points = {start}, [start]
+        frontier = {start}
+        points = [start]
         while True:
             node = max((t.producer for t in frontier if t.producer), key=lambda node: node.order, default=None)
             if node is None or not passable(node):
@@ -97,7 +100,7 @@ class Context:
         parameters = node.value_reads[1:]
         if node.op == "Gather":
             return all(t.constant is not None or facts[t].is_static for t in parameters)
-        return node.op == "Guard" or all(facts[t].is_known for t in parameters)
+        return all(facts[t].is_known for t in parameters)
 
     def factor(self, node: Node) -> float | None:
         """The constant by which the node multiplies its data, if that is all that it does."""

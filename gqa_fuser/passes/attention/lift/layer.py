@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.expand.grouped import read_lengths
+from gqa_fuser.expand.grouped import Grouped
 from gqa_fuser.facts.size import product, quotient
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.index import Node
-from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
-from gqa_fuser.passes.attention.block import AttentionBlock, Norm, Projection, Selection
+from gqa_fuser.passes.attention.block import AttentionBlock, Mask, Norm, Projection, Selection
 from gqa_fuser.passes.attention.lift.cache import read_cache
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.linear import Target
@@ -53,15 +52,7 @@ class _Upstream:
 
 def lift_layer(context: Context, softmax: Node) -> AttentionBlock:
     """context = softmax(scale * rotary(query) . keys + mask) . values. Raises Refuse."""
-    _logger.debug("reading the layer of '%s'", softmax.label)
-    try:
-        return _read_layer(context, softmax)
-    except Refuse as refuse:
-        _logger.debug("refused '%s' [%s]: %s", softmax.label, refuse.code, refuse.found)
-        raise
-
-
-def _read_layer(context: Context, softmax: Node) -> AttentionBlock:
+    _logger.debug("reading the layer at '%s'", softmax.label)
     scores = read_scores(context, softmax)
     scoring = Product.of_scores(context, scores.product)
     mixing = Product.of_context(context, scores.context_product, scores.weights)
@@ -149,7 +140,8 @@ def _lift(context: Context, core: _Core, rows: Rows) -> AttentionBlock:
         raise Refuse(Code.SCORE_FUNCTION, f"the scores are scaled by {scale}")
     sinks = read_sinks(context, scores.sinks, rows) if scores.sinks else None
     upstream = _read_upstream(context, pair, value, head_size)
-    block = AttentionBlock(
+    existing = context.expanded.grouped.get(core.softmax.original)
+    return AttentionBlock(
         scope=context.scope,
         label=core.softmax.label,
         dtype=dtype,
@@ -166,14 +158,13 @@ def _lift(context: Context, core: _Core, rows: Rows) -> AttentionBlock:
         scale=scale,
         softcap=scores.softcap,
         sinks=sinks,
-        mask=mask,
+        mask=_as_before_fusion(mask, existing) if existing else mask,
         caches=(stored.key.cache, stored.value.cache),
         context=output.tensor,
         heads_first=output.heads_first,
-        existing=None,
-        compacts=False,
+        past=context.past,
+        existing=existing,
     )
-    return _with_existing_operator(context, core.softmax, block)
 
 
 def _require_precision(context: Context, scores: Scores, dtype: int) -> None:
@@ -203,15 +194,10 @@ def _read_upstream(context: Context, pair: QueryAndKey, value: Selection, head_s
     return _Upstream(tuple(projections.values()), norms)
 
 
-def _with_existing_operator(context: Context, softmax: Node, block: AttentionBlock) -> AttentionBlock:
-    """If the layer was a GroupQueryAttention already: that node, and what its lengths and their guards say."""
-    existing = softmax.origin
-    if existing is None or existing.op != GQA:
-        return block
-    lengths = read_lengths(context, existing)
-    mask = block.mask
-    if "one_token" in lengths.guards:
-        mask = replace(mask, single_token=True)
-    if "binary_mask" in lengths.guards:
-        mask = replace(mask, binary=True)
-    return replace(block, mask=mask, existing=existing, compacts=lengths.compacts)
+def _as_before_fusion(mask: Mask, existing: Grouped) -> Mask:
+    """A node's guards say what the graph before it could not take."""
+    return replace(
+        mask,
+        single_token=mask.single_token or existing.was_guarded("one_token"),
+        binary=mask.binary or existing.was_guarded("binary_mask"),
+    )

@@ -2,77 +2,144 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
 from dataclasses import replace
 
-from gqa_fuser.expand.stage import expand_all, require_editable
+from gqa_fuser.expand.stage import Expanded, require_editable
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.graph.index import Node, in_order
+from gqa_fuser.facts.signature import Role, State, StateKind
+from gqa_fuser.facts.size import Size
+from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.options import Progress
+from gqa_fuser.passes.attention.block import AttentionBlock, CacheSide
+from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.layer import lift_layer
 from gqa_fuser.passes.attention.lift.padding import applies_mask, readers_of_padding
 from gqa_fuser.passes.attention.lift.scores import is_attention
+from gqa_fuser.probe import evidence
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import Refusal
 
-Layer = AttentionBlock | Refusal
+_logger = logging.getLogger(__name__)
+
+_OTHER_CACHES = {
+    StateKind.TRIMMED: "drops its oldest tokens",
+    StateKind.STATIC: "is written in place",
+    StateKind.WINDOWED: "is a buffer of one window",
+}
 
 
-def lift_model(evaluator: Evaluator, progress: Callable[[int, int], None]) -> list[Layer]:
-    """One entry for each attention layer, in the order of the graph."""
+def lift_model(evaluator: Evaluator, expanded: Expanded, progress: Progress) -> list[AttentionBlock | Refusal]:
+    """One entry for each attention layer, in the order of the graph. Changes neither the index nor the facts."""
     facts = evaluator.facts
-    contexts, unreadable = expand_all(evaluator)
-    layers: dict[Node, Layer] = dict(unreadable)
-    hides = {node: applies_mask(facts, node) for node in unreadable}
-    softmaxes = [n for n in facts.index.nodes() if n.op == "Softmax" and n.output in contexts[n.scope].used]
+    lifter = _Lifter(evaluator, expanded)
+    for node, refuse in expanded.unreadable.items():
+        lifter.refuse(node, refuse, hides_padding=applies_mask(facts, node))
+    softmaxes = [node for node in facts.index.nodes() if node.op == "Softmax" and node.output in expanded.used]
     anchors = [node for node in softmaxes if is_attention(facts, node)]
     for done, softmax in enumerate(anchors):
-        progress(done, len(anchors))
+        progress("Reading layers", done, len(anchors))
+        lifter.lift(softmax)
+    lifter.refuse_leaks()
+    blocks = _with_buffers(lifter.blocks)
+    layers: dict[Node, AttentionBlock | Refusal] = {**blocks, **lifter.refusals}
+    return [layers[node] for node in in_order(layers)]
+
+
+class _Lifter:
+    def __init__(self, evaluator: Evaluator, expanded: Expanded) -> None:
+        self._evaluator = evaluator
+        self._facts = evaluator.facts
+        self._expanded = expanded
+        self._contexts: dict[tuple[Scope, Size], Context] = {}
+        self._hides: dict[Node, bool] = {}  # by anchor, whether its mask hides padding
+        self.blocks: dict[Node, AttentionBlock] = {}
+        self.refusals: dict[Node, Refusal] = {}
+
+    def lift(self, softmax: Node) -> None:
+        caches = [state for state in self._facts.signature.read_by(softmax) if state.kind is not StateKind.CROSS]
+        context = self._context(softmax.scope, caches)
+        context.evaluator.last_run = None
         try:
             require_editable(softmax.scope)
-            layers[softmax] = block = lift_layer(contexts[softmax.scope], softmax)
-            hides[softmax] = block.mask.padded
+            _require_growing(caches)
+            block = lift_layer(context, softmax)
         except Refuse as refuse:
-            layers[softmax] = refuse.at(softmax.label)
-            foreign = refuse.code == "cross_attention"
-            hides[softmax] = foreign or (not refuse.sees_padding and applies_mask(facts, softmax))
-    return _with_buffers(_without_leaks(facts, [layers[node] for node in in_order(layers)], hides))
+            if refuse.code is Code.CROSS_ATTENTION:
+                self.refuse(softmax, refuse, hides_padding=True)
+                return
+            evidence.offer(f"The layer at '{softmax.label}' was left: {refuse.found}.", cut=context.evaluator.last_run)
+            self.refuse(softmax, refuse, hides_padding=not refuse.sees_padding and applies_mask(self._facts, softmax))
+            return
+        self.blocks[softmax] = block
+        self._hides[softmax] = block.mask.padded
+
+    def _context(self, scope: Scope, caches: list[State]) -> Context:
+        """Layers share one if their caches have one length."""
+        appended = [state.input for state in caches if state.input in self._facts.signature.caches]
+        past = self._facts.past(scope, appended[0] if appended else None)
+        if (scope, past) not in self._contexts:
+            self._contexts[scope, past] = Context(self._evaluator, self._expanded, scope, past)
+        return self._contexts[scope, past]
+
+    def refuse(self, anchor: Node, refuse: Refuse, hides_padding: bool) -> None:
+        _logger.debug("the layer at '%s' is left [%s]: %s", anchor.label, refuse.code, refuse.found)
+        self.refusals[anchor] = _with_role_advice(self._facts, anchor, refuse)
+        self._hides[anchor] = hides_padding
+
+    def refuse_leaks(self) -> None:
+        """The layers whose padded tokens, which would get other values, a later node reads."""
+        padded = {anchor: block for anchor, block in self.blocks.items() if block.mask.padded}
+        contexts = [block.context for block in padded.values()]
+        readers = readers_of_padding(self._facts, contexts, self._hides) if contexts else {}
+        # One branch of a merged decoder reads the cache that the other wrote.
+        for node, hides in self._hides.items():
+            if node.scope.owner and not hides:
+                readers |= {context: node for context in contexts if context.scope is not node.scope}
+        for anchor, block in padded.items():
+            if block.context in readers:
+                del self.blocks[anchor]
+                found = f"the later node '{readers[block.context].label}' reads padded tokens"
+                self.refuse(anchor, Refuse(Code.PADDING_LEAK, found), hides_padding=True)
 
 
-def _without_leaks(facts: Facts, layers: list[Layer], hides: dict[Node, bool]) -> list[Layer]:
-    padded = [layer.context for layer in layers if isinstance(layer, AttentionBlock) and layer.mask.padded]
-    readers = readers_of_padding(facts, padded, hides) if padded else {}
-    # One branch of a merged decoder reads the cache that the other wrote.
-    for node in (node for node, hidden in hides.items() if not hidden and node.scope.owner):
-        readers |= {context: node for context in padded if context.scope is not node.scope}
-    return [
-        Refuse(Code.PADDING_LEAK, f"the later node '{readers[layer.context].label}' reads padded tokens").at(
-            layer.label
-        )
-        if isinstance(layer, AttentionBlock) and layer.context in readers
-        else layer
-        for layer in layers
-    ]
+def _require_growing(caches: list[State]) -> None:
+    for state in caches:
+        if state.kind in _OTHER_CACHES:
+            raise Refuse(Code.CACHE_UPDATE, f"the cache '{state.input.name}' {_OTHER_CACHES[state.kind]}")
 
 
-def _with_buffers(layers: list[Layer]) -> list[Layer]:
+def _with_role_advice(facts: Facts, anchor: Node, refuse: Refuse) -> Refusal:
+    """A layer may have been misread because an input that goes into it has no known role."""
+    refusal = refuse.at(anchor.label)
+    if refuse.code not in (Code.LAYOUT, Code.NOT_CAUSAL) or facts.signature.mask:
+        return refusal
+    inputs = set().union(*map(facts.reads, anchor.reads))
+    unknown = [tensor for tensor, role in facts.signature.roles.items() if role is Role.UNKNOWN and tensor in inputs]
+    names = [f"'{tensor.name}'" for tensor in unknown if len(facts[tensor].shape or ()) == 2]
+    if not names:
+        return refusal
+    advice = f"If {' or '.join(names)} is the padding mask, say so with --role INPUT=mask. Otherwise: {refusal.advice}"
+    return replace(refusal, advice=advice)
+
+
+def _with_buffers(blocks: dict[Node, AttentionBlock]) -> dict[Node, AttentionBlock]:
     """In a merged decoder, give the branch without a cache the inputs in which the other branch keeps it."""
-    blocks = [layer for layer in layers if isinstance(layer, AttentionBlock) and layer.mask.padded]
-    pasts = {
-        (block.scope.owner, block.scope.outputs.index(cache.present)): cache.past.tensor
-        for block in blocks
-        for cache in block.caches
-        if block.scope.owner and cache.past and cache.present and cache.standard
-    }
+    in_branches = {anchor: block for anchor, block in blocks.items() if block.scope.owner and block.mask.padded}
+    pasts: dict[object, Tensor] = {}
+    for block in in_branches.values():
+        for side in block.caches:
+            if side.past and side.present and side.standard:
+                pasts[_place(block, side)] = side.past.tensor
+    completed = dict(blocks)
+    for anchor, block in in_branches.items():
+        key, value = (replace(side, buffer=pasts.get(_place(block, side))) for side in block.caches)
+        if not block.has_past and key.buffer and value.buffer:
+            completed[anchor] = replace(block, caches=(key, value))
+    return completed
 
-    def completed(block: AttentionBlock) -> AttentionBlock:
-        if block.has_past or block.scope.owner is None or not block.mask.padded:
-            return block
-        slots = [block.scope.outputs.index(cache.present) if cache.present else -1 for cache in block.caches]
-        key, value = (pasts.get((block.scope.owner, slot)) for slot in slots)
-        if not key or not value:
-            return block
-        return replace(block, caches=(replace(block.caches[0], buffer=key), replace(block.caches[1], buffer=value)))
 
-    return [completed(layer) if isinstance(layer, AttentionBlock) else layer for layer in layers]
+def _place(block: AttentionBlock, side: CacheSide) -> object:
+    """Which output of which If the present is."""
+    return (block.scope.owner, block.scope.outputs.index(side.present)) if side.present else None

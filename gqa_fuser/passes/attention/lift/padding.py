@@ -73,7 +73,7 @@ def _mixes_tokens(facts: Facts, node: Node) -> bool:
         return any(facts[node.output].dims[axis] != facts[data[0]].dims[axis] for axis in set(before) & set(after))
     # Appending to a cache is not mixing. Shifting the sequence by joining something else to it is.
     shifts = node.op == "Concat" and node.get("axis", 0) % rank in after and rank == 3
-    return shifts and not any(tensor in facts.signature.pasts for tensor in node.reads)
+    return shifts and not any(tensor in facts.signature.caches for tensor in node.reads)
 
 
 def _memory_order(facts: Facts, tensor: Tensor) -> list[Size] | None:

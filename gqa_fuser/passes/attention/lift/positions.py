@@ -7,11 +7,10 @@ import numpy as np
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.passes.attention.block import Positions
 from gqa_fuser.passes.attention.lift.angles import AngleProbe, Angles, agree
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.probe.audit import require_pointwise
-from gqa_fuser.probe.step import Step
+from gqa_fuser.probe.step import Positions, Step
 
 _NEAR = 14  # positions that any table has
 # (batch, new, past): a chunk after a past, a prompt and a single token, each up to the last near position.

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gqa_fuser.facts.signature import Role
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.passes.attention.block import Rotary, Selection
@@ -61,10 +62,9 @@ def _narrowed(selection: Selection, channels: list[int]) -> Selection:
 
 
 def _require_known_inputs(probe: AngleProbe) -> None:
-    """Probes cannot vary an input whose meaning is unknown. One with an entry per new token holds its cache slot."""
-    signature = probe.context.signature
-    for tensor in probe.inputs - {signature.positions, signature.mask, signature.branch}:
-        if probe.context.facts[tensor].shape != (signature.new,):
+    """Probes cannot vary an input whose meaning is unknown."""
+    for tensor in probe.inputs:
+        if probe.context.signature.roles[tensor] not in (Role.POSITIONS, Role.MASK, Role.SLOTS, Role.BRANCH):
             raise Refuse(Code.LAYOUT, f"the angles depend on the input '{tensor.name}', whose meaning is unknown")
 
 

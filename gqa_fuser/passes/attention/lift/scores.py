@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MS, PRODUCTS
+from gqa_fuser.graph.ops import MATRIX_PRODUCTS
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.passes.attention.lift.after_softmax import follow_weights
 from gqa_fuser.passes.attention.lift.before_softmax import follow_logits, read_score_function
@@ -18,8 +18,7 @@ from gqa_fuser.passes.attention.lift.context import Context
 
 _logger = logging.getLogger(__name__)
 
-_MATRIX_OPS = PRODUCTS | {"Gemm", "MatMulInteger", "QLinearMatMul", "Conv"}
-_MATRIX_OPS |= {MS + op for op in ("FusedMatMul", "MatMulNBits", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")}
+_MATRIX_OPS = MATRIX_PRODUCTS | {"Conv"}
 
 # Nodes from a Softmax back to its product. A scale, a softcap, masks, sinks and their casts take far fewer.
 _MAX_DISTANCE_TO_PRODUCT = 40

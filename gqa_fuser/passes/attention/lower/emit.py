@@ -2,171 +2,162 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.facts.inference import SIZE_OP
+from gqa_fuser.facts.size import Size
+from gqa_fuser.graph.assertion import Assertions
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import splice
-from gqa_fuser.graph.index import Scope, Tensor
+from gqa_fuser.graph.index import Scope
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import numpy_type
-from gqa_fuser.passes.attention.block import Arrangement
+from gqa_fuser.ort.gqa import Gqa, Lengths
+from gqa_fuser.passes.attention.faults import Faults
 from gqa_fuser.passes.attention.lower.bias import build_bias
 from gqa_fuser.passes.attention.lower.caches import past_of, present_names
-from gqa_fuser.passes.attention.lower.guards import Guards
-from gqa_fuser.passes.attention.lower.pack import build_operands
-from gqa_fuser.passes.attention.lower.plan import Plan
+from gqa_fuser.passes.attention.lower.guards import guarded
+from gqa_fuser.passes.attention.lower.pack import build_qkv
 from gqa_fuser.passes.attention.lower.rotary import Rotaries
+from gqa_fuser.passes.attention.lower.sizes import rebuild_sizes
 from gqa_fuser.passes.attention.lower.store import Store
 from gqa_fuser.passes.attention.lower.views import converted, from_tokens
+from gqa_fuser.passes.attention.plan import Plan
+from gqa_fuser.passes.attention.restrictions import restrictions_of
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.probe.evaluate import Evaluator
 
 
-def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Model:
+@dataclass(frozen=True)
+class Emitted:
+    model: Model
+    outputs: list[str]  # the first of each plan's node
+
+
+def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Emitted:
     """`clear_padding` zeroes the rows that the kernel leaves unspecified, for models in which others read them."""
-    facts, index = evaluator.facts, evaluator.facts.index
-    plans = [plan for plan in plans if not plan.is_kept]
+    facts = evaluator.facts
+    index = facts.index
     if not plans:
-        return index.model.copy()
-    pasts = [cache.past.tensor for plan in plans for cache in plan.block.caches if cache.past]
+        return Emitted(index.model.copy(), [])
     from_mask = all(plan.block.mask.padded for plan in plans)
+    builders = {}
+    for number, scope in enumerate(index.main.walk()):
+        builders[scope] = Builder(index.model.opset, index.names, f"gqa_fuser/{number}" if number else "gqa_fuser")
     store = Store(index)
-    inputs = {
-        scope: Inputs(
-            Builder(index.model.opset, index.names, f"gqa_fuser/{number}" if number else "gqa_fuser"),
-            facts,
-            scope,
-            None if from_mask else next(iter(pasts or facts.signature.pasts), None),
-        )
-        for number, scope in enumerate(index.main.walk())
-    }
-    emitters: dict[Scope, _Emitter] = {}
+    emitters: dict[tuple[Scope, Size], _Emitter] = {}
+    outputs = []
     for plan in plans:
         scope = plan.block.scope
-        if scope not in emitters:
-            emitters[scope] = _Emitter(evaluator, inputs[scope], store, plan, clear_padding)
-        emitters[scope].layer(plan)
-    _rebuild_sizes(inputs, set(emitters), set(pasts))
-    return splice(index, {scope: each.b.nodes for scope, each in inputs.items() if each.b.nodes}, store.tensors)
+        past = plan.block.past
+        if (scope, past) not in emitters:
+            inputs = Inputs(builders[scope], facts, scope, past, from_mask)
+            emitters[scope, past] = _Emitter(evaluator.for_past(past), inputs, store, clear_padding)
+        outputs.append(emitters[scope, past].layer(plan))
+    rebuild_sizes(facts, builders, [plan.block for plan in plans], from_mask)
+    additions = {scope: builder.finish() for scope, builder in builders.items() if builder.taken_over}
+    return Emitted(splice(index, additions, store.tensors), outputs)
 
 
 class _Emitter:
-    """The layers of one scope."""
+    """The layers of one scope whose caches have one length."""
 
-    def __init__(self, evaluator: Evaluator, inputs: Inputs, store: Store, first: Plan, clear_padding: bool) -> None:
-        self._inputs, self._b, self._store, self._clear_padding = inputs, inputs.b, store, clear_padding
-        self._guards = Guards(inputs, first)
-        self._rotaries = Rotaries(evaluator, inputs, self._guards, store)
+    def __init__(self, evaluator: Evaluator, inputs: Inputs, store: Store, clear_padding: bool) -> None:
+        self._inputs = inputs
+        self._b = inputs.b
+        self._store = store
+        self._clear_padding = clear_padding
+        self._assertions = Assertions(inputs.b)
+        self._rotaries = Rotaries(evaluator, inputs, self._assertions, store)
 
-    def layer(self, plan: Plan) -> None:
-        inputs, b, block, form, rotary = self._inputs, self._b, plan.block, plan.form, plan.block.rotary
-        operands = build_operands(inputs, self._store, plan)
-        qkv, tables = [operands.query, operands.key, operands.value], ["", ""]
-        if rotary and not form.do_rotary:
-            qkv[0] = self._rotaries.rotate(plan, rotary, operands.query, block.heads)
-            qkv[1] = self._rotaries.rotate(plan, rotary, operands.key, block.kv_heads)
-        elif operands.packed and not form.qk_norm:
-            qkv = [operands.packed, "", ""]
-        if rotary and form.do_rotary:
-            angles = self._rotaries.angles(plan, rotary)
-            tables = [angles.cos, angles.sin]
-        bias = build_bias(inputs, block) if form.attention_bias else ""
-        weights = [norm.weight for norm in block.norms] if block.norms and form.qk_norm else [None, None]
-        sinks, *norms = (np.array(x).astype(numpy_type(block.dtype)) if x else "" for x in (block.sinks, *weights))
-        pasts = [past_of(inputs, block, cache) for cache in block.caches]
-        last, total, counts = self._lengths(plan, bias)
-        node = b.node(
-            GQA,
-            [*qkv, *pasts, last, total, *tables, "", bias, sinks, "", "", *norms, counts],
-            [self._context(plan), *present_names(inputs, block)],
-            name=block.label if block.existing else f"{block.label}/GroupQueryAttention",
-            **_attributes(plan),
+    def layer(self, plan: Plan) -> str:
+        """Add the node, and return its first output."""
+        block = plan.block
+        key, value = block.caches
+        gqa = replace(
+            self._with_qkv(plan.operator, plan),
+            past_key=past_of(self._inputs, block, key),
+            past_value=past_of(self._inputs, block, value),
         )
-        node.doc_string = plan.stamp
+        if gqa.attention_bias:
+            gqa = replace(gqa, attention_bias=build_bias(self._inputs, block))
+        gqa = self._with_lengths(self._with_constants(gqa, plan), plan)
+        output = self._context(plan)
+        name = block.label if block.existing else f"{block.label}/GroupQueryAttention"
+        gqa.write(self._b, [output, *present_names(self._inputs, block)], name)
+        return output
 
-    def _lengths(self, plan: Plan, bias: str) -> tuple[str, str, str]:
-        """seqlens_k, total_sequence_length and query_seqlens"""
-        inputs, b = self._inputs, self._b
-        int32 = functools.partial(b.op, "Cast", to=TensorProto.INT32)
+    def _with_qkv(self, gqa: Gqa[str], plan: Plan) -> Gqa[str]:
+        block = plan.block
+        qkv = build_qkv(self._inputs, self._store, plan)
+        if gqa.is_packed and qkv.packed:
+            gqa = replace(gqa, query=qkv.packed)
+        else:
+            gqa = replace(gqa, query=qkv.query, key=qkv.key, value=qkv.value)
+        if block.rotary is None:
+            return gqa
+        if gqa.do_rotary:
+            angles = self._rotaries.angles(plan, block.rotary)
+            return replace(gqa, cos_cache=angles.cos, sin_cache=angles.sin)
+        return replace(
+            gqa,
+            query=self._rotaries.rotate(plan, block.rotary, qkv.query, block.heads),
+            key=self._rotaries.rotate(plan, block.rotary, qkv.key, block.kv_heads),
+        )
 
-        def per_row(ones_bt: str, size: Any) -> str:
-            return (
-                inputs.row_sums(ones_bt)
-                if plan.compacts
-                else b.op("Expand", inputs.size(size), inputs.size(inputs.signature.batch))
-            )
+    def _with_constants(self, gqa: Gqa[str], plan: Plan) -> Gqa[str]:
+        block = plan.block
 
-        ones = inputs.ones_bt if plan.compacts else ""
-        last = self._guards.apply(b.op("Sub", per_row(ones, inputs.total), 1), plan, bias)
-        counts = int32(per_row(ones and inputs.newest(ones), inputs.signature.new)) if plan.form.query_seqlens else ""
-        return int32(last), int32(inputs.scalar(inputs.total)), counts
+        def constant(values: Sequence[float]) -> str:
+            return self._b.argument(np.array(values).astype(numpy_type(block.dtype)))
+
+        if block.sinks:
+            gqa = replace(gqa, head_sink=constant(block.sinks))
+        if block.norms and gqa.q_norm_weight:
+            query, key = block.norms
+            gqa = replace(gqa, q_norm_weight=constant(query.weight), k_norm_weight=constant(key.weight))
+        return gqa
+
+    def _with_lengths(self, gqa: Gqa[str], plan: Plan) -> Gqa[str]:
+        inputs = self._inputs
+        b = self._b
+        if plan.lengths is Lengths.TOKENS:
+            totals_b = inputs.row_sums(inputs.ones_bt)
+            news_b = inputs.row_sums(inputs.newest(inputs.ones_bt))
+        else:
+            totals_b = self._for_each_row(inputs.total)
+            news_b = self._for_each_row(inputs.signature.new)
+        faults = Faults(inputs, plan, gqa.attention_bias)
+        last_b = guarded(self._assertions, b.op("Sub", totals_b, 1), restrictions_of(plan), faults)
+        return replace(
+            gqa,
+            seqlens_k=b.cast(last_b, TensorProto.INT32),
+            total_sequence_length=b.cast(inputs.scalar(inputs.total), TensorProto.INT32),
+            query_seqlens=b.cast(news_b, TensorProto.INT32) if gqa.query_seqlens else None,
+        )
+
+    def _for_each_row(self, size: Size) -> str:
+        return self._b.op("Expand", self._inputs.size(size), self._inputs.size(self._inputs.signature.batch))
 
     def _context(self, plan: Plan) -> str:
         """The operator's first output. Adds any nodes between it and the tensor that it replaces."""
-        inputs, b, block = self._inputs, self._b, plan.block
-        wanted, width = inputs.facts.seen_from(block.scope, block.context), block.heads * block.head_size
-        result = output = b.name("context")
-        if self._clear_padding and plan.compacts:
-            unpadded = b.op("Cast", b.along("Unsqueeze", inputs.newest(inputs.ones_bt), [2]), to=TensorProto.BOOL)
-            result = b.op("Where", unpadded, result, b.number(0, block.dtype))
-        if block.heads_first or wanted.dims != (inputs.signature.batch, inputs.signature.new, width):
-            arrangement = (
-                Arrangement(1, block.heads, block.head_size) if block.heads_first else Arrangement(1, 1, width)
-            )
-            result = from_tokens(inputs, result, arrangement, wanted.dims)
-        result = converted(inputs, result, block.dtype, wanted.dtype)
+        inputs = self._inputs
+        b = self._b
+        block = plan.block
+        wanted = inputs.facts.seen_from(block.scope, block.context)
+        output = b.name("context")
+        result = output
+        if self._clear_padding and plan.lengths is Lengths.TOKENS:
+            unpadded_bs1 = b.cast(b.along("Unsqueeze", inputs.newest(inputs.ones_bt), [2]), TensorProto.BOOL)
+            result = b.op("Where", unpadded_bs1, result, b.number(0, block.dtype))
+        flat = (inputs.signature.batch, inputs.signature.new, block.heads * block.head_size)
+        if block.heads_first or wanted.dims != flat:
+            result = from_tokens(inputs, result, block.context_arrangement, wanted.dims)
+        result = converted(b, result, block.dtype, wanted.dtype)
         if result == output:
             return block.context.name
         b.node("Identity", [result], [block.context.name])
         return output
-
-
-def _attributes(plan: Plan) -> dict[str, Any]:
-    """Those with their default value are left out, since older releases reject names that they do not know."""
-    block, form = plan.block, plan.form
-    usual = np.isclose(block.scale, block.head_size**-0.5, rtol=3e-7, atol=0)
-    attributes = {
-        "num_heads": block.heads,
-        "kv_num_heads": block.kv_heads,
-        "scale": None if usual else float(block.scale),
-        "softcap": block.softcap,
-        "qk_norm_epsilon": block.norms[0].epsilon if block.norms and form.qk_norm else None,
-        "local_window_size": form.local_window_size,
-        "do_rotary": int(form.do_rotary),
-        "rotary_interleaved": int(form.do_rotary and bool(block.rotary and block.rotary.interleaved)),
-    }
-    return {name: value for name, value in attributes.items() if value}
-
-
-def _rebuild_sizes(inputs: dict[Scope, Inputs], rewritten: set[Scope], pasts: set[Tensor]) -> None:
-    """Take from the model's inputs every size that was read off a tensor that is going, or off the cache."""
-    facts = next(iter(inputs.values())).facts
-    replaced, wanted = set[Tensor](), set[Tensor]()
-    for scope, each in inputs.items():
-        for added in each.b.nodes:
-            replaced.update(filter(None, map(scope.tensors.get, added.output)))
-            wanted.update(filter(None, map(scope.lookup, added.input)))
-    staying, changed = facts.index.used(also=wanted, replaced=replaced), pasts | replaced
-
-    def holds_cache(tensor: Tensor) -> bool:
-        while tensor not in changed and tensor.producer and tensor.producer.op in ("Cast", "Identity"):
-            tensor = tensor.producer.required(0)
-        return tensor in changed
-
-    for scope, each in inputs.items():
-        if not any(scope.path[: len(other.path)] == other.path for other in rewritten):
-            continue
-        for node in scope.leaves():
-            source = node.input(0) if node.op in ("Shape", "Size") else None
-            stale = source and (holds_cache(source) or (source.producer and source not in staying))
-            info = facts[node.output] if stale or node.op == SIZE_OP else None
-            if info and info.values and each.can_build(info.items):
-                value = each.shape(info.items) if info.dims else each.scalar(info.items[0])
-                each.b.node("Identity", [value], [node.output.name])

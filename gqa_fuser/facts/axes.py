@@ -1,0 +1,152 @@
+"""From roles to a signature: a symbolic size for every axis of every input.
+
+A role says what its axes are, whatever was declared. Any other axis is the size that its declared name has elsewhere.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gqa_fuser.facts.declared import Declaration, Dim
+from gqa_fuser.facts.roles import Found
+from gqa_fuser.facts.signature import (
+    APPENDED,
+    BATCH,
+    NEW,
+    PAST,
+    MaskInput,
+    MaskKind,
+    Role,
+    Signature,
+    State,
+    StateKind,
+    length_symbol,
+)
+from gqa_fuser.facts.size import Size, symbol
+from gqa_fuser.facts.tensor_info import FLOATS, TensorInfo
+from gqa_fuser.graph.functions import unique
+from gqa_fuser.graph.index import Tensor
+
+Group = Sequence[State]  # caches of one length
+Axes = dict[int, Size]
+
+
+def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Role]) -> Signature:
+    """`groups` hold every cache. The first is the one that the mask belongs to, if it is a growing one."""
+    leading = found.declared[found.tokens].dims if found.tokens else (None, None)
+    batch = _fixed_or(leading[0], BATCH)
+    new = _fixed_or(leading[1], NEW)
+    lengths = _lengths(found, groups)
+    past = lengths[groups[0][0].input] if groups else 0
+
+    known: dict[Tensor, Axes] = {}
+    if found.tokens:
+        known[found.tokens] = {0: batch, 1: new}
+    for state in found.states:
+        known[state.input] = _state_axes(state, found, batch, lengths)
+    total = past + new if _counts_every_token(found, groups) else None
+    for tensor, role in found.roles.items():
+        known.setdefault(tensor, _role_axes(role, found.declared[tensor], batch, new, total))
+
+    infos = _infos(found.declared, known)
+    states = tuple(_with_length(state, infos[state.input]) for state in found.states)
+    masks = tuple(_mask(tensor, role, infos[tensor]) for tensor, role in found.roles.items() if role in _MASKS)
+    return Signature(found.roles, infos, stated, states, masks, found.tokens, found.logits, batch, new, past)
+
+
+_MASKS = (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK)
+
+
+def _fixed_or(dim: Dim, name: str) -> Size:
+    return dim if isinstance(dim, int) else symbol(name)
+
+
+def _lengths(found: Found, groups: Sequence[Group]) -> dict[Tensor, Size]:
+    taken = {BATCH, NEW, PAST}
+    lengths: dict[Tensor, Size] = {}
+    for number, group in enumerate(groups):
+        first = group[0]
+        if isinstance(first.declared_length, int):
+            length: Size = first.declared_length
+        elif number == 0:
+            length = length_symbol(PAST)
+        else:
+            declared = first.declared_length or ""
+            length = length_symbol(unique(declared if declared.isidentifier() else PAST, taken))
+        lengths |= {state.input: length for state in group}
+    return lengths
+
+
+def _counts_every_token(found: Found, groups: Sequence[Group]) -> bool:
+    """Whether the tokens so far are the first cache's and the new ones. Not so if every cache forgets, or has room."""
+    if groups:
+        return groups[0][0].kind is StateKind.GROWING
+    return all(state.kind is StateKind.CROSS for state in found.states)
+
+
+def _state_axes(state: State, found: Found, batch: Size, lengths: Mapping[Tensor, Size]) -> Axes:
+    axes: Axes = {}
+    if state.kind in APPENDED and state.time_axis is not None:
+        axes[state.time_axis] = lengths[state.input]
+        batch_axis = _batch_axis(state, found)
+        if batch_axis is not None:
+            axes[batch_axis] = batch
+    return axes
+
+
+def _batch_axis(state: State, found: Found) -> int | None:
+    """The axis that is declared as the tokens' batch is or, if none is, the first open one."""
+    dims = found.declared[state.input].dims
+    batch = found.declared[found.tokens].dims[0] if found.tokens else None
+    others = [axis for axis in range(len(dims) - 1) if axis != state.time_axis]
+    for axis in others:
+        if batch is not None and dims[axis] == batch:
+            return axis
+    return next((axis for axis in others if not isinstance(dims[axis], int)), others[0])
+
+
+def _role_axes(role: Role, declared: Declaration, batch: Size, new: Size, total: Size | None) -> Axes:
+    rank = len(declared.dims)
+    if role is Role.MASK:
+        return {0: batch} if total is None else {0: batch, 1: total}
+    if role is Role.POSITIONS and declared.dims[-2] == 1:
+        return {rank - 1: new}
+    if role is Role.POSITIONS:
+        return {rank - 2: batch, rank - 1: new}
+    if role is Role.SLOTS:
+        return {0: new}
+    return {}
+
+
+def _infos(declared: Mapping[Tensor, Declaration], known: Mapping[Tensor, Axes]) -> dict[Tensor, TensorInfo]:
+    named: dict[Dim, Size] = {}
+    for tensor, axes in known.items():
+        for axis, size in axes.items():
+            named.setdefault(declared[tensor].dims[axis], size)
+
+    def size_of(tensor: Tensor, axis: int, dim: Dim) -> Size:
+        if axis in known[tensor]:
+            return known[tensor][axis]
+        if isinstance(dim, int):
+            return dim
+        if dim is None:
+            return symbol(f"{tensor.name}_dim_{axis}")
+        return named.get(dim, symbol(dim))
+
+    infos = {}
+    for tensor, own in declared.items():
+        shape = tuple(size_of(tensor, axis, dim) for axis, dim in enumerate(own.dims))
+        infos[tensor] = TensorInfo(own.dtype, None if own.shape is None else shape)
+    return infos
+
+
+def _with_length(state: State, info: TensorInfo) -> State:
+    return state if state.time_axis is None else replace(state, length=info.dims[state.time_axis])
+
+
+def _mask(tensor: Tensor, role: Role, info: TensorInfo) -> MaskInput:
+    kind = MaskKind.PADDING
+    if role is Role.SCORE_MASK:
+        kind = MaskKind.ADDITIVE if info.dtype in FLOATS else MaskKind.BOOLEAN
+    return MaskInput(tensor, kind, info.dims[-1])

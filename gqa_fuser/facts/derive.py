@@ -1,0 +1,65 @@
+"""From a model to its signature, and the facts that follow from that."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.facts import lengths
+from gqa_fuser.facts.axes import with_sizes
+from gqa_fuser.facts.flow import Flow
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.roles import Found, find_roles
+from gqa_fuser.facts.signature import Role
+from gqa_fuser.facts.stated import check_stated
+from gqa_fuser.graph.assertion import open_assertions
+from gqa_fuser.graph.index import Index, Tensor
+from gqa_fuser.graph.model import Model
+from gqa_fuser.ort.record import Recorded
+
+_logger = logging.getLogger(__name__)
+
+
+def derive(
+    model: Model,
+    stated: Mapping[str, str] | None = None,
+    *,
+    remembered: Mapping[str, str] | None = None,
+    optimistic: bool = True,
+) -> Facts:
+    """`stated` are roles by the input's name, which must fit. `remembered` ones, and those in the model's record, were
+    stated for another version of the model, and hold if they fit.
+    """
+    index = Index(model)
+    open_assertions(index)
+    recorded = Recorded(index)
+    flow = Flow(index)
+    found = find_roles(index, flow, {})
+    earlier = {**(recorded.record.roles if recorded.record else {}), **(remembered or {})}
+    given = _still_fitting(earlier, found, flow) | check_stated(stated or {}, found, flow)
+    if given:
+        found = find_roles(index, flow, given)
+
+    # Shapes need a signature, and can then show that it was too simple: a cache is trimmed, or two lengths meet.
+    signature = with_sizes(found, lengths.group_caches(found), given)
+    facts = Facts(index, signature, recorded, optimistic=optimistic)
+    found = lengths.with_trimming(found, facts)
+    signature = with_sizes(found, lengths.group_caches(found), given)
+    if signature != facts.signature:
+        facts = Facts(index, signature, recorded, optimistic=optimistic)
+    meetings = list(lengths.meetings(facts))
+    if meetings:
+        signature = with_sizes(found, lengths.group_caches(found, meetings), given)
+        facts = Facts(index, signature, recorded, optimistic=optimistic)
+    return facts
+
+
+def _still_fitting(roles: Mapping[str, str], found: Found, flow: Flow) -> dict[Tensor, Role]:
+    given: dict[Tensor, Role] = {}
+    for name, role in roles.items():
+        try:
+            given |= check_stated({name: role}, found, flow)
+        except UsageError as error:
+            _logger.debug("a role in the model's record no longer holds: %s", error)
+    return given

@@ -1,0 +1,283 @@
+"""The role of each input, from what the graph does with it. No name of an input plays a part."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import TensorProto
+
+from gqa_fuser.facts.declared import Declaration, declarations
+from gqa_fuser.facts.flow import Flow, InputSet, Site
+from gqa_fuser.facts.outputs import find_main_output
+from gqa_fuser.facts.signature import Role, State
+from gqa_fuser.facts.states import cross_state, find_caches, recurrent_state
+from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
+from gqa_fuser.graph.assertion import passed_through
+from gqa_fuser.graph.index import Index, Tensor
+from gqa_fuser.graph.ops import CASTS
+
+_logger = logging.getLogger(__name__)
+
+_FEWEST_POSITIONS = 8  # a table with fewer rows is one of token types
+_WEIGHT_WRAPPERS = CASTS | {"Identity", "Transpose", "DequantizeLinear"}
+
+
+@dataclass(frozen=True)
+class Found:
+    """The roles, before any sizes are given to the inputs."""
+
+    declared: Mapping[Tensor, Declaration]
+    roles: Mapping[Tensor, Role]
+    states: Sequence[State]
+    tokens: Tensor | None
+    logits: Tensor
+    masked: Sequence[Site]  # those that the mask reaches
+
+
+def find_roles(index: Index, flow: Flow, given: Mapping[Tensor, Role]) -> Found:
+    """The roles in `given` are taken as they are, and the others follow from them."""
+    return _Finder(index, flow, given).found()
+
+
+def score_reach(flow: Flow, tokens: Tensor | None, own: bool) -> InputSet:
+    """The inputs that go directly into the scores of self-attention or, without `own`, of any other."""
+    reach = 0
+    for site in flow.sites:
+        if _is_self_attention(flow, site, tokens) == own:
+            reach |= site.scored
+    return reach
+
+
+def is_grouping(flow: Flow, tensor: Tensor) -> bool:
+    """Whether its entries are compared with each other, as numbers of documents are, and 0 is nothing special."""
+    return flow.has(flow.self_compared & ~flow.tested, tensor)
+
+
+def _is_self_attention(flow: Flow, site: Site, tokens: Tensor | None) -> bool:
+    return tokens is None or all(flow.has(operand.depends, tokens) for operand in site.operands)
+
+
+class _Finder:
+    def __init__(self, index: Index, flow: Flow, given: Mapping[Tensor, Role]) -> None:
+        self._index = index
+        self._flow = flow
+        self._declared = declarations(index)
+        self._roles = dict(given)
+        self._states = list(find_caches(index, flow, self._declared))
+        self._main = find_main_output(index, flow, [state.output for state in self._states])
+        self._tokens = self._having(Role.TOKENS) or self._having(Role.EMBEDDINGS)
+
+    def found(self) -> Found:
+        self._roles = {state.input: Role.STATE for state in self._states} | self._roles
+        self._assign(Role.UNUSED, self._is_unused)
+        self._assign(Role.BRANCH, self._is_branch)
+        if self._tokens is None:
+            self._find_tokens()
+        self._choose(Role.MASK, self._may_be_mask, self._mask_evidence)
+        self._choose(Role.POSITIONS, self._may_be_positions, self._is_angle)
+        self._assign(Role.SLOTS, self._is_slots)
+        self._assign(Role.ENCODER_MASK, self._is_encoder_mask)
+        self._find_other_states()
+        self._assign(Role.ENCODER_STATES, self._is_encoder_states)
+        self._assign(Role.SCORE_MASK, self._is_score_mask)
+        roles = {tensor: self._roles.get(tensor, Role.UNKNOWN) for tensor in self._declared}
+        by_input = {state.input: state for state in self._states}
+        states = [by_input[tensor] for tensor, role in roles.items() if role is Role.STATE]
+        mask = self._having(Role.MASK)
+        masked = [site for site in self._flow.sites if mask and self._flow.has(site.scored, mask)]
+        return Found(self._declared, roles, states, self._tokens, self._main.tensor, masked)
+
+    def _having(self, role: Role) -> Tensor | None:
+        return next((tensor for tensor, own in self._roles.items() if own is role), None)
+
+    def _free(self, test: Callable[[Tensor], bool]) -> list[Tensor]:
+        return [tensor for tensor in self._declared if tensor not in self._roles and test(tensor)]
+
+    def _assign(self, role: Role, test: Callable[[Tensor], bool]) -> None:
+        self._roles |= dict.fromkeys(self._free(test), role)
+
+    def _choose(self, role: Role, test: Callable[[Tensor], bool], evidence: Callable[[Tensor], Any]) -> None:
+        """Give a role that only one input can have to the candidate with the best evidence."""
+        if self._having(role):
+            return
+        best = _best(self._free(test), evidence)
+        if len(best) == 1:
+            self._roles[best[0]] = role
+        elif best:
+            self._leave_unknown(role, best)
+
+    def _leave_unknown(self, role: Role, candidates: Sequence[Tensor]) -> None:
+        _logger.debug("nothing tells which input is the %s: %s", role, [tensor.name for tensor in candidates])
+        self._roles |= dict.fromkeys(candidates, Role.UNKNOWN)
+
+    def _is_unused(self, tensor: Tensor) -> bool:
+        return not tensor.consumers and not tensor.is_output
+
+    def _is_branch(self, tensor: Tensor) -> bool:
+        return self._declared[tensor].dtype == TensorProto.BOOL and self._flow.has(self._flow.conditions, tensor)
+
+    # The tokens
+
+    def _find_tokens(self) -> None:
+        best = _best(self._free(self._may_be_tokens), self._tokens_evidence)
+        if not best:
+            return
+        self._tokens = best[0]
+        if len(best) > 1:
+            self._leave_unknown(Role.TOKENS, best)
+        else:
+            self._roles[best[0]] = Role.EMBEDDINGS if self._is_float(best[0]) else Role.TOKENS
+
+    def _may_be_tokens(self, tensor: Tensor) -> bool:
+        flow = self._flow
+        rank = self._declared[tensor].rank
+        reaches_output = flow.has(flow[self._main.tensor].unmixed, tensor)
+        if self._is_float(tensor):
+            return rank == 3 and (reaches_output or any(self._is_both_operands(tensor, site) for site in flow.sites))
+        return rank in (2, 3) and self._selects_rows(tensor) and (reaches_output or flow.has(flow.projected, tensor))
+
+    def _is_both_operands(self, tensor: Tensor, site: Site) -> bool:
+        return all(self._flow.has(operand.direct, tensor) for operand in site.operands)
+
+    def _tokens_evidence(self, tensor: Tensor) -> tuple[bool, ...]:
+        """In order of weight. Learned positions, token types and an encoder's tokens select rows too."""
+        flow = self._flow
+        return (
+            flow.has(flow[self._main.tensor].unmixed, tensor),
+            self._selects_the_heads_weights(tensor),
+            self._selects_from_the_vocabulary(tensor),
+            self._is_float(tensor) and self._has_the_length_of_any_ids(tensor),
+            self._is_float(tensor) or self._most_rows(tensor) >= _FEWEST_POSITIONS,
+            not self._is_angle(tensor),
+            flow.has(flow.measured, tensor),
+        )
+
+    def _head_weights(self) -> list[TensorProto]:
+        head = self._main.head
+        return [weight for weight in map(_weight_behind, head.reads[:2] if head else ()) if weight is not None]
+
+    def _tables(self, tensor: Tensor) -> list[TensorProto]:
+        return [table for table in map(_weight_behind, self._flow.tables.get(tensor, ())) if table is not None]
+
+    def _selects_the_heads_weights(self, tensor: Tensor) -> bool:
+        return any(table is weight for table in self._tables(tensor) for weight in self._head_weights())
+
+    def _selects_from_the_vocabulary(self, tensor: Tensor) -> bool:
+        for table in self._tables(tensor):
+            for weight in self._head_weights():
+                if table.dims[:1] and table.dims[0] in weight.dims[:2]:
+                    return True
+        return False
+
+    def _has_the_length_of_any_ids(self, embeddings: Tensor) -> bool:
+        """If so, those are its positions. If not, it is something that is put among the tokens, such as an image."""
+        ids = self._free(lambda tensor: self._may_be_tokens(tensor) and not self._is_float(tensor))
+        return all(self._declared[tensor].dims[1] == self._declared[embeddings].dims[1] for tensor in ids)
+
+    def _most_rows(self, tensor: Tensor) -> int:
+        return max((table.dims[0] for table in self._tables(tensor) if table.dims), default=0)
+
+    # The mask and the positions
+
+    def _may_be_mask(self, tensor: Tensor) -> bool:
+        flow = self._flow
+        if self._declared[tensor].rank != 2 or not flow.has(score_reach(flow, self._tokens, own=True), tensor):
+            return False
+        numbers_tokens = self._selects_rows(tensor) or self._is_angle(tensor)
+        return not numbers_tokens and not is_grouping(flow, tensor)
+
+    def _mask_evidence(self, tensor: Tensor) -> tuple[bool, bool]:
+        covers_the_past = bool(self._states) and not self._has_the_tokens_length(tensor, axis=1)
+        return self._flow.has(self._flow.tested, tensor), covers_the_past
+
+    def _may_be_positions(self, tensor: Tensor) -> bool:
+        own = self._declared[tensor]
+        if own.dtype in FLOATS or own.rank not in (2, 3):
+            return False
+        if self._is_angle(tensor) or self._is_only_asserted(tensor):
+            return True
+        shares_the_tokens_table = any(
+            a is b for a in self._tables(tensor) for b in self._tables(self._tokens or tensor)
+        )
+        return (
+            self._selects_rows(tensor) and self._most_rows(tensor) >= _FEWEST_POSITIONS and not shares_the_tokens_table
+        )
+
+    def _is_angle(self, tensor: Tensor) -> bool:
+        """Whether it becomes an angle, or selects rows that multiply what was projected before."""
+        flow = self._flow
+        if flow.has(flow.counted, tensor):
+            return False
+        return flow.has(flow.angles, tensor) or (tensor in flow.tables and not flow.has(flow.projected, tensor))
+
+    def _is_only_asserted(self, tensor: Tensor) -> bool:
+        """With do_rotary, the kernel numbers the tokens itself, and only a guard still reads the positions."""
+        flow = self._flow
+        if any(flow.has(flow[output].depends, tensor) for output in self._index.main.outputs):
+            return False
+        assertions = [leaf.origin for leaf in self._index.nodes() if leaf.origin and passed_through(leaf.origin)]
+        return any(flow.has(flow[read].depends, tensor) for node in assertions for read in node.reads)
+
+    def _selects_rows(self, tensor: Tensor) -> bool:
+        return tensor in self._flow.tables and not self._flow.has(self._flow.counted, tensor)
+
+    def _is_slots(self, tensor: Tensor) -> bool:
+        own = self._declared[tensor]
+        if own.dtype not in INTEGERS or own.rank != 1 or not self._has_the_tokens_length(tensor, axis=0):
+            return False
+        return own.dims != (1,) or self._is_angle(tensor) or self._selects_rows(tensor)
+
+    def _has_the_tokens_length(self, tensor: Tensor, axis: int) -> bool:
+        length = self._declared[tensor].dims[axis]
+        return length is not None and self._tokens is not None and length == self._declared[self._tokens].dims[1]
+
+    # The rest
+
+    def _find_other_states(self) -> None:
+        taken = {self._main.tensor, *(state.output for state in self._states if state.output)}
+        for tensor in self._free(self._is_float):
+            own = self._declared[tensor]
+            state = cross_state(tensor, self._index, self._flow, own)
+            state = state or recurrent_state(tensor, self._index, self._flow, own, taken)
+            if state:
+                self._states.append(state)
+                self._roles[tensor] = Role.STATE
+                taken.add(state.output or self._main.tensor)
+
+    def _is_encoder_mask(self, tensor: Tensor) -> bool:
+        if self._declared[tensor].rank != 2 or self._selects_rows(tensor):
+            return False
+        return self._flow.has(score_reach(self._flow, self._tokens, own=False), tensor)
+
+    def _is_encoder_states(self, tensor: Tensor) -> bool:
+        flow = self._flow
+        foreign = [site for site in flow.sites if not _is_self_attention(flow, site, self._tokens)]
+        in_keys = any(flow.has(operand.direct, tensor) for site in foreign for operand in site.operands)
+        return self._is_float(tensor) and self._declared[tensor].rank == 3 and in_keys
+
+    def _is_score_mask(self, tensor: Tensor) -> bool:
+        flow = self._flow
+        for site in flow.sites if self._declared[tensor].rank in (3, 4) else ():
+            if flow.has(site.scored, tensor) and not any(flow.has(each.direct, tensor) for each in site.operands):
+                return True
+        return False
+
+    def _is_float(self, tensor: Tensor) -> bool:
+        return self._declared[tensor].dtype in FLOATS
+
+
+def _best(candidates: Sequence[Tensor], evidence: Callable[[Tensor], Any]) -> list[Tensor]:
+    """Those that share the best evidence."""
+    if len(candidates) < 2:
+        return list(candidates)
+    found = {tensor: evidence(tensor) for tensor in candidates}
+    return [tensor for tensor in candidates if found[tensor] == max(found.values())]
+
+
+def _weight_behind(tensor: Tensor) -> TensorProto | None:
+    while tensor.producer and tensor.producer.op in _WEIGHT_WRAPPERS:
+        tensor = tensor.producer.required(0)
+    return tensor.constant

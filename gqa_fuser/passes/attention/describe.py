@@ -1,0 +1,89 @@
+"""Blocks and plans, as the report tells of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from onnx import TensorProto
+
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.ort.kernel import Kernel
+from gqa_fuser.ort.releases import Version, oldest_loader, show
+from gqa_fuser.ort.session import INSTALLED
+from gqa_fuser.ort.targets import Feature
+from gqa_fuser.passes.attention.block import AttentionBlock, Mask
+from gqa_fuser.passes.attention.plan import DTYPES, Plan
+from gqa_fuser.report import Attention
+
+
+def describe(block: AttentionBlock) -> Attention:
+    return Attention(
+        dtype=DTYPES[block.dtype].value,
+        heads=block.heads,
+        kv_heads=block.kv_heads,
+        head_size=block.head_size,
+        scale=block.scale,
+        rotary=_rotary_kind(block),
+        rotary_dims=block.rotary.dims if block.rotary else None,
+        window=block.mask.window,
+        softcap=block.softcap,
+        sinks=block.sinks is not None,
+        mask=_mask_kind(block.mask),
+        cache=block.has_past,
+    )
+
+
+def _rotary_kind(block: AttentionBlock) -> Literal["half", "interleaved", "unproven"] | None:
+    if block.rotary:
+        return "interleaved" if block.rotary.interleaved else "half"
+    return "unproven" if block.rotary_left else None
+
+
+def _mask_kind(mask: Mask) -> Literal["causal", "causal+padding", "custom"]:
+    if mask.bias:
+        return "custom"
+    return "causal+padding" if mask.padded else "causal"
+
+
+def can_share_buffers(facts: Facts, plans: Sequence[Plan]) -> bool:
+    """Whether every cache is a fused layer's, and every length comes from the mask."""
+    signature = facts.signature
+    sides = [side for plan in plans for side in plan.block.caches]
+    pasts = {side.past.tensor for side in sides if side.past and side.present}
+    if not pasts or pasts != set(signature.presents) or isinstance(signature.past, int):
+        return False
+    if not all(side.past or side.buffer for side in sides) or not all(plan.block.mask.padded for plan in plans):
+        return False
+    # A size that is read off the cache above the fused layers' branch is not rewritten.
+    scopes = {plan.block.scope for plan in plans}
+    readers = [node for past in pasts for node in past.consumers if node.op == "Shape"]
+    return all(any(map(node.scope.is_within, scopes)) for node in readers)
+
+
+def quantizes_activations(facts: Facts) -> bool:
+    return any(node.proto.op_type.startswith("DynamicQuantize") for node in facts.index.nodes())
+
+
+def oldest_release(facts: Facts) -> Version:
+    """That loads the model, whatever is done to it."""
+    model = facts.index.model
+    return oldest_loader(model.proto.ir_version, model.opset) or INSTALLED
+
+
+def warnings(facts: Facts, plans: Sequence[Plan], kernel: Kernel) -> Iterator[str]:
+    if any(plan.block.dtype == TensorProto.BFLOAT16 for plan in plans) and not kernel.can(Feature.BFLOAT16):
+        yield "The CPU provider runs no bfloat16 model, fused or not. For a GPU, pass --target cuda."
+    if plans and kernel.target.features[Feature.OPERATOR].evidence == "read":
+        yield f"What {kernel.target.name} computes was read, not run. Check with `gqa-fuser verify --provider`."
+    if any(plan.block.mask.padded for plan in plans) and quantizes_activations(facts):
+        yield (
+            "The model quantizes activations with one scale for the whole batch, padding included. Padded tokens get "
+            "other values after fusing, so a padded batch is rounded differently."
+        )
+    model = facts.index.model
+    if kernel.version and kernel.version < oldest_release(facts):
+        yield (
+            f"The model's IR version ({model.proto.ir_version}) or opset ({model.opset}) needs onnxruntime "
+            f"{show(oldest_release(facts))}, so {show(kernel.version)} will not load it. Export it with an older opset."
+        )

@@ -1,0 +1,135 @@
+"""For each restriction that has a guard, the nodes that count how often one step's inputs break it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from gqa_fuser.facts.shapes import ENDLESS
+from gqa_fuser.ort.gqa import Lengths
+from gqa_fuser.passes.attention.block import HIDDEN
+from gqa_fuser.passes.attention.plan import Plan
+from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.probe.step import Positions
+
+_LEAST_MARGIN = 0.9 * HIDDEN  # by which a hidden key's bias is below the best visible one's
+_BLIND_IN_FLOAT16 = -6e4  # a best bias below these is the type's lowest value, so the token sees nothing
+_BLIND = -1e30
+
+
+@dataclass(frozen=True)
+class Faults:
+    """Each public method gives an int64 tensor with one element, which is 0 if all is well and positive if not."""
+
+    inputs: Inputs
+    plan: Plan
+    bias_bhst: str | None = None
+
+    def further_tokens(self) -> str:
+        return self.inputs.b.op("Sub", self.inputs.size(self.inputs.signature.new), 1)
+
+    def non_binary_entries(self) -> str:
+        b = self.inputs.b
+        mask_bt = b.cast(self.inputs.signature.mask, TensorProto.FLOAT)
+        return self._count(self._differ(mask_bt, b.cast(self.inputs.ones_bt, TensorProto.FLOAT)))
+
+    def unequal_caches(self) -> str:
+        inputs = self.inputs
+        lengths = [inputs.length_of(state.input) for state in inputs.signature.assumed_equal(self.plan.block.past)]
+        return self._count(self._differ(inputs.b.concat(lengths, axis=0), lengths[0]))
+
+    def wrong_width(self) -> str:
+        """The cache either grows to the mask's width, or is a buffer with room for it."""
+        inputs = self.inputs
+        b = inputs.b
+        width = inputs.axis(inputs.signature.mask, 1)
+        new = inputs.size(inputs.signature.new)
+        if not self.plan.block.has_past:
+            return self._count(self._differ(width, new))
+        # All caches of that length are as long, so the first stands for the others.
+        length = inputs.length_of(inputs.signature.assumed_equal(self.plan.block.past)[0].input)
+        grows = b.op("Equal", b.op("Add", length, new), width)
+        # In a buffer, a mask that ends in zeros in every row is one of fixed width, filled from the left.
+        last_column = b.op("ReduceSum", b.slice(inputs.ones_bt, -1, ENDLESS), keepdims=0)
+        is_filled = b.op("Or", b.op("Greater", last_column, 0), b.op("Equal", width, new))
+        has_room = b.op("Not", b.op("Less", length, width))
+        fits = b.op("Or", grows, b.op("And", has_room, is_filled))
+        return self._count(b.op("Or", b.op("Not", fits), b.op("Less", width, new)))
+
+    def other_padding(self) -> str:
+        """A prompt is tokens, then padding. Later steps add only tokens, which leaves at most one gap."""
+        inputs = self.inputs
+        b = inputs.b
+        is_later = inputs.ones(b.op("Greater", inputs.size(inputs.past), 0))
+        starts_padded = self._count(b.op("Equal", b.slice(inputs.ones_bt, 0, 1), 0))
+        new_padding = self._count(b.op("Equal", inputs.newest(inputs.ones_bt), 0))
+        adds_padding = b.op("Mul", is_later, new_padding)
+        too_many_gaps = self._count(b.op("Greater", self._gaps_b(), is_later))
+        return b.op("Add", b.op("Add", starts_padded, adds_padding), too_many_gaps)
+
+    def gaps_past_the_window(self) -> str:
+        """The original counts padding as part of the window, and the kernel does not."""
+        b = self.inputs.b
+        is_beyond = b.op("Greater", self.inputs.size(self.inputs.total), self.plan.block.mask.window)
+        return self._count(b.op("And", b.op("Greater", self._gaps_b(), 0), is_beyond))
+
+    def other_positions(self) -> str:
+        kernels: Positions = "tokens" if self.plan.lengths is Lengths.TOKENS else "slots"
+        return self._count(self._differ(self._own_positions_bs(), self._positions_bs(kernels)))
+
+    def positions_past_the_table(self) -> str:
+        b = self.inputs.b
+        rows = self.plan.form.max_positions
+        assert rows
+        if self.plan.form.do_rotary:
+            return self._count(b.op("Greater", self.inputs.size(self.inputs.total), rows))
+        positions_bs = self._own_positions_bs()
+        return self._count(b.op("Or", b.op("Less", positions_bs, 0), b.op("Greater", positions_bs, rows - 1)))
+
+    def tokens_that_see_too_much(self) -> str:
+        """The kernel hides later tokens whatever the bias says, so the bias must say the same.
+
+        It must hide padding too, since earlier layers no longer give padded tokens their old values.
+        """
+        inputs = self.inputs
+        b = inputs.b
+        block = self.plan.block
+        bias_bhst = b.cast(self.bias_bhst, TensorProto.FLOAT)
+        nothing = b.number(-np.inf, TensorProto.FLOAT)
+        forbidden = b.op("Less", inputs.distance_st, 0)
+        if block.mask.padded:
+            padding = b.along("Unsqueeze", b.op("Not", inputs.unpadded_bt), [1, 2])
+            forbidden = b.op("Or", forbidden, padding)
+        best_bhs = b.along("ReduceMax", b.op("Where", forbidden, nothing, bias_bhst), [3], keepdims=0)
+        best_forbidden_bhs = b.along("ReduceMax", b.op("Where", forbidden, bias_bhst, nothing), [3], keepdims=0)
+        ceiling_bhs = b.op("Add", best_bhs, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
+        blind = _BLIND_IN_FLOAT16 if block.dtype == TensorProto.FLOAT16 else _BLIND
+        is_blind_bhs = b.op("Less", best_bhs, b.number(blind, TensorProto.FLOAT))
+        faulty_bhs = b.op("Or", b.op("Greater", best_forbidden_bhs, ceiling_bhs), is_blind_bhs)
+        if block.mask.padded:
+            unpadded_bs = b.cast(inputs.newest(inputs.ones_bt), TensorProto.BOOL)
+            faulty_bhs = b.op("And", faulty_bhs, b.along("Unsqueeze", unpadded_bs, [1]))
+        return self._count(faulty_bhs)
+
+    def _count(self, condition: str) -> str:
+        return self.inputs.b.op("ReduceSum", self.inputs.ones(condition), keepdims=0)
+
+    def _differ(self, first: str, second: str) -> str:
+        return self.inputs.b.op("Not", self.inputs.b.op("Equal", first, second))
+
+    def _gaps_b(self) -> str:
+        """How many times padding is followed by a token."""
+        b = self.inputs.b
+        ones_bt = self.inputs.ones_bt
+        before_bt = b.op("Concat", b.slice(ones_bt, 0, 1), b.slice(ones_bt, 0, -1), axis=1)
+        return self.inputs.row_sums(self.inputs.ones(b.op("Greater", ones_bt, before_bt)))
+
+    def _own_positions_bs(self) -> str:
+        rotary = self.plan.block.rotary
+        assert rotary and rotary.positions
+        return self._positions_bs(rotary.positions)
+
+    def _positions_bs(self, kind: Positions) -> str:
+        return self.inputs.positions_bs(kind, self.plan.block.mask.padded)

@@ -1,0 +1,170 @@
+"""The pass: expand, lift and plan; emit; check each layer."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.expand.stage import expand
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.options import Options
+from gqa_fuser.ort import record
+from gqa_fuser.ort.releases import show
+from gqa_fuser.ort.targets import Feature
+from gqa_fuser.passes.attention import describe
+from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.check import LayerVerifier
+from gqa_fuser.passes.attention.config_check import disagreements
+from gqa_fuser.passes.attention.hazards import find_hazards
+from gqa_fuser.passes.attention.lift.model import lift_model
+from gqa_fuser.passes.attention.lower.emit import emit
+from gqa_fuser.passes.attention.plan import Plan, plan_layer
+from gqa_fuser.passes.attention.recording import is_kept, layer_record
+from gqa_fuser.passes.attention.restrictions import restrictions_of
+from gqa_fuser.passes.attention.settings import resolve
+from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
+
+_logger = logging.getLogger(__name__)
+
+
+class AttentionPass(Pass):
+    name = "attention"
+
+    @classmethod
+    def is_wanted(cls, options: Options) -> bool:
+        resolve(options)
+        return True
+
+    def __init__(self, subject: Subject, request: Request) -> None:
+        super().__init__(subject, request)
+        self._facts = subject.facts
+        self._settings = resolve(request.options)
+        self._plans: dict[int, Plan] = {}  # by the layer's index
+        self._verification: str | None = None
+        lifted = lift_model(subject.evaluator, expand(subject.evaluator), request.progress)
+        self._lifted_blocks = [each for each in lifted if isinstance(each, AttentionBlock)]
+        self._layers = [self._layer(index, found) for index, found in enumerate(lifted)]
+        self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
+
+    def _layer(self, index: int, found: AttentionBlock | Refusal) -> Layer:
+        if isinstance(found, Refusal):
+            return Layer(index, found.node, "refused", refusal=found)
+        attention = describe.describe(found)
+        try:
+            plan = self._plan(found)
+        except Refuse as refuse:
+            _logger.debug("layer '%s' is left [%s]: %s", found.label, refuse.code, refuse.found)
+            return Layer(index, found.label, "refused", attention, refusal=refuse.at(found.label))
+        self._plans[index] = plan
+        return Layer(index, found.label, "kept" if is_kept(plan) else "fused", attention, plan.form, notes=plan.notes)
+
+    def _plan(self, block: AttentionBlock) -> Plan:
+        try:
+            return plan_layer(block, self._facts.signature, self._settings, self.request.config.max_positions)
+        except UsageError as error:
+            if self.request.writes or not block.existing:
+                raise
+            # `inspect` is there to say what a target makes of an existing node, even if it has no kernel for its type.
+            raise Refuse(Code.PRECISION, str(error)) from error
+
+    @property
+    def blocks(self) -> list[AttentionBlock]:
+        """The layers that are fused, or already were."""
+        return [plan.block for plan in self._plans.values()]
+
+    @property
+    def stops(self) -> bool:
+        return not self._plans or bool(self._hazards)
+
+    @cached_property
+    def _hazards(self) -> tuple[Hazard, ...]:
+        """For `fuse`, those that would remain."""
+        found = find_hazards(self._facts, self._settings.kernel)
+        if self.request.writes:
+            for plan in self._to_write.values():
+                if plan.block.existing:
+                    del found[plan.block.existing.node]
+        return tuple(hazard for hazards in found.values() for hazard in hazards)
+
+    def rewrite(self) -> Model:
+        self.request.progress("Rewriting", 0, 1)
+        others_read_padding = len(self._plans) < len(self._layers) or describe.quantizes_activations(self._facts)
+        emitted = emit(self.subject.evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
+        outputs = dict(zip(self._to_write, emitted.outputs, strict=True))
+        layers = []
+        for index, plan in self._plans.items():
+            existing = plan.block.existing
+            output = existing.node.output.name if existing and index not in outputs else outputs[index]
+            layers.append(layer_record(plan, output))
+        record.write(emitted.model.proto, replace(self._record, layers=tuple(layers)))
+        return emitted.model
+
+    def check(self, rewritten: Subject) -> None:
+        verifier = LayerVerifier(self.subject.evaluator, rewritten.evaluator, self._record.shared_buffer)
+        for done, (index, plan) in enumerate(self._to_write.items()):
+            self.request.progress("Verifying", done, len(self._to_write))
+            self._layers[index] = replace(self._layers[index], error=verifier.verify(plan))
+            self._verification = verifier.method
+
+    def report(self, report: FuseReport) -> FuseReport:
+        plans = list(self._plans.values())
+        errors = [layer.error for layer in self._layers if layer.error is not None]
+        warnings = [
+            *disagreements(self.request.config, self._lifted_blocks),
+            *describe.warnings(self._facts, plans, self._settings.kernel),
+        ]
+        return replace(
+            super().report(report),
+            target=self._settings.kernel.target.name,
+            layers=tuple(self._layers),
+            oldest_onnxruntime=self._record.oldest_onnxruntime,
+            newest_onnxruntime=self._record.newest_onnxruntime,
+            max_positions=self._record.max_positions,
+            max_positions_source=self._tightest.bound_source if self._tightest else None,
+            shared_buffer=self._record.shared_buffer,
+            restrictions=self._record.restrictions,
+            hazards=self._hazards,
+            warnings=(*report.warnings, *warnings),
+            max_error=max(errors, default=None),
+            verification=self._verification,
+        )
+
+    @cached_property
+    def _tightest(self) -> Plan | None:
+        """The plan with the shortest rotary table."""
+        bounded = [plan for plan in self._plans.values() if plan.form.max_positions]
+        return min(bounded, key=lambda plan: plan.form.max_positions or 0, default=None)
+
+    @cached_property
+    def _record(self) -> record.Record:
+        """What holds of the model as a whole."""
+        plans = list(self._plans.values())
+        kernel = self._settings.kernel
+        oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])
+        newest = min((plan.newest for plan in plans if plan.newest), default=None)
+        return record.Record(
+            target=kernel.target.name,
+            oldest_onnxruntime=show(oldest) if plans else None,
+            newest_onnxruntime=show(newest) if newest else None,
+            max_positions=self._tightest.form.max_positions if self._tightest else None,
+            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and describe.can_share_buffers(self._facts, plans),
+            restrictions=self._restrictions(),
+            roles={tensor.name: role.value for tensor, role in self._facts.signature.stated.items()},
+            layers=(),
+        )
+
+    def _restrictions(self) -> tuple[Restriction, ...]:
+        """Layers that are kept still have the guards that they were given for the graph that they came from."""
+        earlier = self._facts.recorded.record
+        found: list[Restriction] = []
+        plans = self._plans
+        if earlier and earlier.target and len(self._to_write) < len(self._plans):
+            found += earlier.restrictions
+            plans = self._to_write
+        for plan in plans.values():
+            found += [restriction.describe(plan) for restriction in restrictions_of(plan)]
+        return tuple(dict.fromkeys(found))

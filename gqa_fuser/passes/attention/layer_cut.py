@@ -1,0 +1,109 @@
+"""One version of a layer, original or fused, cut out of its graph so that it can play a script."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from gqa_fuser.errors import VerificationError
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.index import Scope, Tensor
+from gqa_fuser.graph.weights import Array, numpy_type
+from gqa_fuser.ort.session import CannotRun
+from gqa_fuser.passes.attention.block import Arrangement, AttentionBlock
+from gqa_fuser.probe.cut import Mode
+from gqa_fuser.probe.evaluate import Evaluator
+from gqa_fuser.probe.step import Step
+from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States
+
+# The tensors at which both cuts start, each with its arrangement unless that is [batch, new, channels].
+Frontier = Mapping[Tensor, Arrangement | None]
+
+
+def frontier_of(facts: Facts, block: AttentionBlock) -> Frontier:
+    """As early as the rewrite reaches, and at tensors that the model really has."""
+    starts: dict[Tensor, Arrangement | None] = {operand.tensor: operand.arrangement for operand in block.operands}
+    if block.projections:
+        starts = {projection.input: None for projection in block.projections}
+    while virtual := next((tensor for tensor in starts if tensor.is_virtual), None):
+        del starts[virtual]
+        assert virtual.producer
+        starts |= dict.fromkeys(facts.data_inputs(virtual.producer))
+    return starts
+
+
+class Activations:
+    """Random values that depend on the token alone. The tables are kept, since all layers need the same."""
+
+    def __init__(self) -> None:
+        self._tables: dict[tuple[int, int], Array] = {}
+
+    def of(self, tokens_bs: Array, width: int, seed: int) -> Array:
+        if (width, seed) not in self._tables:
+            self._tables[width, seed] = np.random.default_rng(seed).standard_normal((VOCABULARY, width), np.float32)
+        return self._tables[width, seed][tokens_bs]
+
+
+class LayerCut:
+    """`block` and `frontier` are the original's. `scope` is in the evaluator's model, which has the same names."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        scope: Scope,
+        block: AttentionBlock,
+        frontier: Frontier,
+        mode: Mode,
+        activations: Activations,
+    ) -> None:
+        self.evaluator = evaluator
+        self._scope = scope
+        self._block = block
+        self._activations = activations
+        self._starts = {self._own(tensor): arrangement for tensor, arrangement in frontier.items()}
+        self._pasts = list(dict.fromkeys(self._own(side.past.tensor) for side in block.caches if side.past))
+        self._presents = {}  # by the name of the past or, without one, by its own name, only to be compared
+        for side in block.caches:
+            if side.present:
+                state = side.past.tensor if side.past else side.present
+                self._presents[state.name] = self._own(side.present)
+        self.cut = evaluator.cut(scope, [self._own(block.context), *self._presents.values()], self._starts, mode)
+        types = {past: numpy_type(self.cut.dtype(past)) for past in self._pasts}
+        one_by_one = block.mask.single_token or evaluator.facts.signature.new == 1
+        self.player = Player(evaluator.facts, types, self._forward, one_by_one)
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        found = self._scope.lookup(tensor.name)
+        if found is None:
+            raise VerificationError(f"The rewrite lost the tensor '{tensor.name}'. This is a fault in gqa-fuser.")
+        return found
+
+    def _forward(self, step: Step, tokens_bs: Array, states: States, shared: bool) -> tuple[Outputs, States]:
+        given = {tensor: self._start(tensor, seed, step, tokens_bs) for seed, tensor in enumerate(self._starts)}
+        given |= {past: states[past.name] for past in self._pasts}
+        if shared and self._pasts:
+            given |= self._other_buffers(step, states)
+            context = self.evaluator.run_in_place(self.cut, step, given, self._pasts)
+        else:
+            context, *presents = self.evaluator.run(self.cut, step, given)
+            states = states | dict(zip(self._presents, presents, strict=True))
+        arrangement = self._block.context_arrangement
+        if context.size != step.valid.size * arrangement.width:
+            raise CannotRun(f"its output has the shape {list(context.shape)}")
+        return {"context": arrangement.tokens(context, step.batch)}, states
+
+    def _start(self, tensor: Tensor, seed: int, step: Step, tokens_bs: Array) -> Array:
+        shape = step.shape(self.cut.info(tensor).dims)
+        values_bsc = self._activations.of(tokens_bs, math.prod(shape) // tokens_bs.size, seed)
+        arrangement = self._starts[tensor]
+        return (arrangement.restore(values_bsc) if arrangement else values_bsc).reshape(shape)
+
+    def _other_buffers(self, step: Step, states: States) -> dict[Tensor, Array]:
+        """Another layer's cache, of which only the shape is read, is a buffer of the same length."""
+        facts = self.evaluator.facts
+        own = self._pasts[0]
+        full = Step.plain(step.batch, 1, states[own.name].shape[facts.signature.time_axis(own)])
+        others = [tensor for tensor in self.cut.fed if tensor in facts.signature.caches and tensor not in self._pasts]
+        return {tensor: full.feed(facts, tensor) for tensor in others}

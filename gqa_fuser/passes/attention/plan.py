@@ -1,0 +1,261 @@
+"""Choose the form of one layer. Pure: it reads a block and the settings, and changes nothing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from onnx import TensorProto
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.signature import Signature
+from gqa_fuser.graph.limits import MAX_POSITIONS
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.options import Padding
+from gqa_fuser.ort.gqa import WINDOW_INCLUDES_SELF, Gqa, Lengths, has_old_window, window_size
+from gqa_fuser.ort.kernel import Kernel
+from gqa_fuser.ort.releases import Version
+from gqa_fuser.ort.targets import CPU, FEATURES, Feature
+from gqa_fuser.passes.attention.block import AttentionBlock, Rotary
+from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, Settings
+from gqa_fuser.report import Form
+
+DTYPES: dict[int, Feature] = {
+    TensorProto.FLOAT: Feature.FLOAT32,
+    TensorProto.FLOAT16: Feature.FLOAT16,
+    TensorProto.BFLOAT16: Feature.BFLOAT16,
+}
+_HEAD_SIZE_STEP = 8  # the kernels take multiples of this
+_ROTARY_STEP = 16  # and with do_rotary, of this
+_SAME_SCALE = 3e-7  # the rounding of a few float32 factors
+_LARGEST_CONFIGURED = MAX_POSITIONS // 4
+_PLANNED = "planned"  # in a slot that emission will fill
+
+
+@dataclass(frozen=True)
+class Plan:
+    block: AttentionBlock
+    signature: Signature
+    kernel: Kernel
+    form: Form
+    operator: Gqa[str]  # with its attributes, and with a placeholder in each slot that it uses
+    oldest: Version  # the range of releases in which the target runs it correctly
+    newest: Version | None
+    bound_source: str | None
+    notes: tuple[str, ...]
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths.TOKENS if self.form.padding == "right" and self.block.mask.padded else Lengths.SLOTS
+
+
+def plan_layer(block: AttentionBlock, signature: Signature, settings: Settings, configured: int | None) -> Plan:
+    """Raises Refuse if the target cannot compute the layer. `configured` is config.json's context length."""
+    if block.head_size % _HEAD_SIZE_STEP:
+        raise Refuse(Code.HEAD_SIZE, f"the head size is {block.head_size}")
+    return _Planner(block, signature, settings, configured).plan()
+
+
+class _Planner:
+    """Starts from the node that the layer cannot do without, and adds what the target and the settings allow."""
+
+    def __init__(self, block: AttentionBlock, signature: Signature, settings: Settings, configured: int | None) -> None:
+        self._block = block
+        self._signature = signature
+        self._settings = settings
+        self._kernel = settings.kernel
+        self._configured = configured
+        self._notes: list[str] = []
+        self._padding = self._choose_padding()
+        self._operator = self._least_operator()
+
+    def plan(self) -> Plan:
+        self._require_support()
+        oldest, newest = self._fit_window()
+        self._add_rotary()
+        rows, bound_source = self._bound()
+        packed = self._packs()
+        # These two would only narrow the range of releases that run the model, unless a release is named.
+        if self._kernel.version:
+            self._add_query_lengths()
+            self._add_norms()
+        self._pack_slots(packed)
+        operator = self._operator
+        form = Form(
+            padding=self._padding,
+            packed_qkv=packed,
+            do_rotary=bool(operator.do_rotary),
+            rotary_node=self._uses_rotary_node(),
+            max_positions=rows,
+            local_window_size=operator.local_window_size if operator.local_window_size > 0 else None,
+            attention_bias=operator.attention_bias is not None,
+            qk_norm=operator.q_norm_weight is not None,
+            query_seqlens=operator.query_seqlens is not None,
+            guard=self._settings.guard,
+        )
+        oldest = max(oldest, *map(self._kernel.since, self._features(operator)))
+        notes = tuple(self._notes)
+        return Plan(self._block, self._signature, self._kernel, form, operator, oldest, newest, bound_source, notes)
+
+    def _choose_padding(self) -> Padding:
+        bias = self._block.mask.bias
+        if bias is None:
+            return self._settings.padding
+        if self._settings.padding != "any":
+            self._notes.append("padding is any: the layer's own bias needs the cache as it is, with its gaps")
+        self._notes.append(f"the original mask is kept as attention_bias: {bias.reason}")
+        return "any"
+
+    def _least_operator(self) -> Gqa[str]:
+        block = self._block
+        mask = block.mask
+        # A window goes into the bias as well, which makes the layer right under either meaning of local_window_size.
+        has_bias = self._padding == "any" and bool(mask.padded or mask.window or mask.bias)
+        keys = None if has_bias and mask.window_skips_padding else mask.window
+        has_usual_scale = math.isclose(block.scale, block.head_size**-0.5, rel_tol=_SAME_SCALE)
+        return Gqa(
+            query=_PLANNED,
+            key=_PLANNED,
+            value=_PLANNED,
+            past_key=_PLANNED,
+            past_value=_PLANNED,
+            attention_bias=_PLANNED if has_bias else None,
+            head_sink=_PLANNED if block.sinks else None,
+            num_heads=block.heads,
+            kv_num_heads=block.kv_heads,
+            scale=0.0 if has_usual_scale else float(block.scale),
+            softcap=block.softcap or 0.0,
+            local_window_size=window_size(keys, old_window=False),
+        )
+
+    def _features(self, operator: Gqa[str]) -> list[Feature]:
+        return operator.features(partial_rotary=self._is_partial(), padded=True)
+
+    def _is_partial(self) -> bool:
+        rotary = self._block.rotary
+        return rotary is not None and rotary.dims < self._block.head_size
+
+    def _require_support(self) -> None:
+        kernel = self._kernel
+        for feature in self._features(self._operator):
+            if not kernel.can(feature):
+                raise Refuse(Code.TARGET_FEATURE, f"the layer needs {FEATURES[feature]}, and {kernel.why_not(feature)}")
+        dtype = DTYPES[self._block.dtype]
+        if not kernel.accepts(dtype):
+            raise UsageError(
+                f"The model's attention is {dtype}, and {kernel.target.name} has no known {dtype} kernel. Export it in "
+                "float16 (optimum-cli export onnx --dtype fp16), or choose another --target."
+            )
+
+    def _fit_window(self) -> tuple[Version, Version | None]:
+        """Write the window as the release counts it, and give the oldest and newest release that count alike."""
+        any_release = self._kernel.since(Feature.OPERATOR)
+        keys = self._operator.keys_seen(old_window=False)
+        if keys is None or self._operator.attention_bias:
+            return any_release, None
+        if not has_old_window(self._kernel.version):
+            return WINDOW_INCLUDES_SELF, None
+        if keys == 1:
+            raise Refuse(Code.TARGET_FEATURE, "a window of 1 cannot be written for onnxruntime before 1.24")
+        self._operator = replace(self._operator, local_window_size=window_size(keys, old_window=True))
+        major, minor = WINDOW_INCLUDES_SELF
+        return any_release, (major, minor - 1)
+
+    def _add_rotary(self) -> None:
+        rotary = self._block.rotary
+        if self._block.rotary_left:
+            self._notes.append("rotary stays as the original nodes: its form is not proven")
+        if rotary is None or not self._settings.do_rotary or self._padding != "right":
+            return
+        with attempt("do_rotary") as outcome:
+            self._operator = self._with_rotary_inside(rotary)
+        if outcome.refused:
+            self._notes.append(f"rotary stays outside the node: {outcome.reason}")
+
+    def _with_rotary_inside(self, rotary: Rotary) -> Gqa[str]:
+        size = self._block.head_size
+        if size % _ROTARY_STEP or rotary.dims % _ROTARY_STEP:
+            found = f"do_rotary needs multiples of {_ROTARY_STEP}, and {rotary.dims} of {size} channels turn"
+            raise Refuse(Code.HEAD_SIZE, found)
+        if not rotary.positions:
+            raise Refuse(Code.TARGET_FEATURE, f"no table can hold the angles ({rotary.varies})")
+        operator = replace(self._operator, do_rotary=1, rotary_interleaved=int(rotary.interleaved))
+        for feature in self._features(operator):
+            if not self._kernel.can(feature):
+                raise Refuse(Code.TARGET_FEATURE, self._kernel.why_not(feature))
+        return operator
+
+    def _uses_rotary_node(self) -> bool:
+        if self._block.rotary is None or self._operator.do_rotary:
+            return False
+        return self._kernel.can(Feature.ROTARY_NODE_PARTIAL if self._is_partial() else Feature.ROTARY_NODE)
+
+    def _bound(self) -> tuple[int | None, str | None]:
+        """The rows of the rotary table, if there is to be one, and where that number comes from."""
+        rotary = self._block.rotary
+        asked = self._settings.max_positions
+        if rotary is None:
+            return None, None
+        if not rotary.positions:
+            if asked:
+                self._notes.append(
+                    f"--max-positions does not apply, since no table can hold the angles: {rotary.varies}"
+                )
+            return None, None
+        if asked and asked <= (rotary.rows or asked):
+            return asked, "--max-positions"
+        if rotary.rows:
+            return rotary.rows, "the graph's own table"
+        # On the CPU, the graph's own angles for each step are as fast as a table, and have no bound.
+        if self._kernel.target is CPU and not self._operator.do_rotary:
+            return None, None
+        return self._configured_bound()
+
+    def _configured_bound(self) -> tuple[int, str]:
+        if not self._configured:
+            return DEFAULT_POSITIONS, "the default"
+        if self._configured > _LARGEST_CONFIGURED:
+            return _LARGEST_CONFIGURED, "config.json, capped"
+        return self._configured + self._settings.spare_positions, "config.json"
+
+    def _packs(self) -> bool:
+        if not self._settings.packed_qkv:
+            return False
+        with attempt("to pack Q, K and V") as outcome:
+            _require_packable(self._block)
+        if outcome.refused:
+            self._notes.append(f"Q, K and V are left apart: {outcome.reason}")
+        return not outcome.refused
+
+    def _add_query_lengths(self) -> None:
+        if self._kernel.can(Feature.QUERY_SEQLENS) and self._block.has_past:
+            self._operator = replace(self._operator, query_seqlens=_PLANNED)
+
+    def _add_norms(self) -> None:
+        if not (self._block.norms and self._operator.do_rotary and self._kernel.can(Feature.QK_NORM)):
+            return
+        query, key = self._block.norms
+        if query.epsilon != key.epsilon:
+            return
+        self._block = replace(self._block, query=query.source, key=key.source)
+        self._operator = replace(
+            self._operator, q_norm_weight=_PLANNED, k_norm_weight=_PLANNED, qk_norm_epsilon=query.epsilon
+        )
+
+    def _pack_slots(self, packed: bool) -> None:
+        """The node takes one packed input only if nothing has to be done to the queries and keys before it."""
+        rotates_outside = self._block.rotary is not None and not self._operator.do_rotary
+        if packed and not rotates_outside and not self._operator.q_norm_weight:
+            self._operator = replace(self._operator, key=None, value=None)
+
+
+def _require_packable(block: AttentionBlock) -> None:
+    projections = block.projections
+    if len({operand.tensor for operand in block.operands}) == 1:
+        return
+    if not projections:
+        raise Refuse(Code.LAYOUT, "they are not plain projections with constant weights")
+    if len({projection.input for projection in projections}) > 1:
+        raise Refuse(Code.LAYOUT, "they are projections of different tensors")
+    if len({projection.recipe for projection in projections}) > 1:
+        raise Refuse(Code.LAYOUT, "their projections differ in quantization or in having a bias")

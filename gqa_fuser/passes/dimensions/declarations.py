@@ -1,0 +1,37 @@
+"""The pass: make every declared dimension true."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gqa_fuser.errors import VerificationError
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.model import Model
+from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.passes.dimensions.repair import repair
+from gqa_fuser.report import FuseReport
+
+
+class DimensionsPass(Pass):
+    name = "dimensions"
+
+    def __init__(self, subject: Subject, request: Request) -> None:
+        super().__init__(subject, request)
+        facts = subject.facts
+        self._repaired = repair(Facts(facts.index, facts.signature, facts.recorded, optimistic=False))
+
+    def rewrite(self) -> Model:
+        return self._repaired.model
+
+    def check(self, rewritten: Subject) -> None:
+        """Only declarations change, so the inputs and outputs have to be the same ones."""
+        if _interface(rewritten.model) != _interface(self.subject.model):
+            raise VerificationError("Repairing the dimensions changed the interface. This is a fault in gqa-fuser.")
+
+    def report(self, report: FuseReport) -> FuseReport:
+        return replace(super().report(report), dims=self._repaired.findings)
+
+
+def _interface(model: Model) -> list[tuple[str, int]]:
+    graph = model.proto.graph
+    return [(value.name, value.type.tensor_type.elem_type) for value in (*graph.input, *graph.output)]

@@ -1,0 +1,63 @@
+"""The pass: give the head only each row's last unpadded token."""
+
+from __future__ import annotations
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import Role
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.refusal import Refuse
+from gqa_fuser.options import Options
+from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.passes.last_token.check import verify_heads
+from gqa_fuser.passes.last_token.find import find_heads
+from gqa_fuser.passes.last_token.rewrite import keep_last_token
+
+
+class LastTokenPass(Pass):
+    name = "last_token"
+
+    @classmethod
+    def is_wanted(cls, options: Options) -> bool:
+        return options.last_token_logits
+
+    def __init__(self, subject: Subject, request: Request) -> None:
+        super().__init__(subject, request)
+        facts = subject.facts
+        self._logits = facts.signature.logits
+        self._heads = []
+        if (facts[self._logits].shape or ())[1:2] == (1,):
+            return
+        _require_a_known_mask(facts)
+        try:
+            self._heads = find_heads(facts, facts.signature.new)
+        except Refuse as refuse:
+            raise UsageError(
+                f"--last-token-logits found no linear layer that computes '{self._logits.name}' from each token alone: "
+                f"{refuse.found}. Leave the option out."
+            ) from refuse
+
+    def rewrite(self) -> Model:
+        return keep_last_token(self.subject.facts, self._heads) if self._heads else self.subject.model
+
+    def check(self, rewritten: Subject) -> None:
+        if self._heads:
+            verify_heads(self._heads, rewritten.evaluator)
+
+    def summary(self) -> tuple[str, ...]:
+        return (f"'{self._logits.name}' is [batch, 1, vocabulary], for each row's last unpadded token",)
+
+
+def _require_a_known_mask(facts: Facts) -> None:
+    """Without a mask the last token is the last slot. That is wrong if the caller pads, and says so in some input."""
+    signature = facts.signature
+    if signature.mask or signature.tokens is None:
+        return
+    for tensor, role in signature.roles.items():
+        shape = facts[tensor].shape or ()
+        could_be_positions = signature.caches and shape[1:] == (signature.new,)
+        if role in (Role.UNUSED, Role.UNKNOWN) and len(shape) == 2 and not could_be_positions:
+            raise UsageError(
+                f"--last-token-logits has to know where the padding is, and the graph does not show what "
+                f"'{tensor.name}' is for. If it is the mask, pass --role {tensor.name}=mask."
+            )

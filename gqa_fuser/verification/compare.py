@@ -1,0 +1,63 @@
+"""How far two plays of one script are apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.verification.player import Piece, Played
+
+_INCOMPARABLE = np.array([np.inf])
+_TINY = 1e-30
+
+
+def errors(expected: Played, found: Played) -> Iterator[tuple[str, Array]]:
+    """For each output and state, each token's largest difference, relative to the largest expected value.
+
+    NaN and another shape count as infinite.
+    """
+    for name, pieces in expected.pieces.items():
+        if name in found.pieces:
+            yield name, _of_output(pieces, found.pieces[name])
+    for (name, wanted), got in zip(expected.states.items(), found.states.values(), strict=False):
+        yield name, _differences(wanted, got)
+
+
+def largest_error(expected: Played, found: Played) -> float:
+    return max((float(each.max(initial=0)) for _, each in errors(expected, found)), default=np.inf)
+
+
+def _of_output(expected: Mapping[tuple[int, int], Piece], found: Mapping[tuple[int, int], Piece]) -> Array:
+    pairs: list[tuple[Array, Array]] = []
+    for key in sorted(expected.keys() & found.keys()):
+        pairs += _comparable(expected[key], found[key])
+    if any(wanted.shape != got.shape for wanted, got in pairs):
+        return _INCOMPARABLE
+    largest = max((_largest(wanted) for wanted, _ in pairs), default=0)
+    return np.concatenate([np.zeros(0), *(_differences(wanted, got, largest) for wanted, got in pairs)])
+
+
+def _comparable(expected: Piece, found: Piece) -> Iterator[tuple[Array, Array]]:
+    if expected.by_token and found.by_token:
+        yield expected.values_sc, found.values_sc
+    elif expected.by_token:  # the rewritten model gives the last unpadded token alone
+        yield expected.values_sc[-1:], found.values_sc
+    elif not expected.ends_in_padding:
+        yield expected.values_sc, found.values_sc[-1:]
+
+
+def _largest(array: Array) -> float:
+    return float(np.abs(array.astype(np.float32)).max(initial=0))
+
+
+def _differences(expected: Array, found: Array, largest: float | None = None) -> Array:
+    if expected.shape != found.shape:
+        return _INCOMPARABLE
+    if expected.dtype.kind in "iub":  # such as token ids, which are the same or not
+        return np.asarray((expected != found).any(axis=-1), np.float32)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(found.astype(np.float32) - expected.astype(np.float32)).max(axis=-1, initial=0)
+        relative = gaps / max(_largest(expected) if largest is None else largest, _TINY)
+    return np.asarray(np.where(np.isfinite(relative), relative, np.inf))

@@ -1,0 +1,123 @@
+"""Play a script on anything that takes a step and a cache: a whole model, or one layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.probe.step import Step
+from gqa_fuser.verification.scripts import Script, alone
+
+States = dict[str, Array]  # by the name of the input
+Outputs = dict[str, Array]
+# From a step, its tokens, the states and whether these are shared buffers, to the outputs and the next states.
+Forward = Callable[[Step, Array, States, bool], tuple[Outputs, States]]
+
+VOCABULARY = 97  # token numbers are below this
+_FIRST_TOKEN = 3  # those before it are often special
+_SPARE_SLOTS = 3  # in a shared buffer, so that it is never just full
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one output says of one row of the batch in one step."""
+
+    values_sc: Array  # for each unpadded token or, if the output has no token axis, one entry for the row
+    by_token: bool
+    ends_in_padding: bool  # so an output for the row's last slot means nothing
+
+
+@dataclass(frozen=True)
+class Played:
+    pieces: dict[str, dict[tuple[int, int], Piece]] = field(default_factory=dict)  # by output, then step and row
+    states: States = field(default_factory=dict)  # after the last step, if no padding or spare room is in them
+
+    def add(self, outputs: Outputs, step: Step, number: int, rows: Sequence[int], whole: Step) -> None:
+        """`step` was run, and has these `rows` of the script's step `whole`."""
+        for name, array in outputs.items():
+            for place, row in enumerate(rows):
+                piece = _piece(array, step, place, ends_in_padding=not whole.valid[row, -1])
+                if piece:
+                    self.pieces.setdefault(name, {})[number, row] = piece
+
+    @property
+    def is_finite(self) -> bool:
+        pieces = [piece for output in self.pieces.values() for piece in output.values()]
+        meant = [piece for piece in pieces if piece.by_token or not piece.ends_in_padding]
+        return all(np.isfinite(piece.values_sc.astype(np.float32)).all() for piece in meant)
+
+
+def _piece(array: Array, step: Step, row: int, ends_in_padding: bool) -> Piece | None:
+    """None if the output says nothing of that row's tokens."""
+    valid = step.valid[row]
+    if not valid.any() or not array.size:
+        return None
+    if array.shape[:2] == step.valid.shape:
+        return Piece(array[row][valid].reshape(int(valid.sum()), -1), True, ends_in_padding)
+    if array.shape[:1] == (step.batch,):
+        return Piece(array[row].reshape(1, -1), False, ends_in_padding)
+    if row == 0 and step.mask.all():
+        return Piece(array.reshape(1, -1), False, ends_in_padding)
+    return None
+
+
+@dataclass(frozen=True)
+class Player:
+    facts: Facts
+    states: Mapping[Tensor, np.dtype[Any]]  # those that it carries from step to step
+    forward: Forward
+    one_by_one: bool = False
+
+    def steps(self, script: Script) -> list[Step]:
+        return script.steps(self.one_by_one)
+
+    def play(self, script: Script) -> Played:
+        steps = self.steps(script)
+        tokens_bt = _tokens(steps)
+        batch = steps[0].batch
+        length = script.length + _SPARE_SLOTS if script.shared else script.cached
+        states = self.first_states(batch, length, random=script.cached > 0)
+        played = Played()
+        for number, step in enumerate(steps):
+            outputs, states = self.forward(step, tokens_bt[:, step.past : step.total], states, script.shared)
+            played.add(outputs, step, number, range(batch), step)
+        if not script.is_padded and not script.shared:
+            played.states.update(states)
+        return played
+
+    def play_rows_alone(self, script: Script) -> Played:
+        """Each row by itself, without its padding."""
+        if not script.is_padded:
+            return self.play(script)
+        steps = self.steps(script)
+        tokens_bt = _tokens(steps)
+        first_states = self.first_states(steps[0].batch, script.cached, random=script.cached > 0)
+        played = Played()
+        for row in range(steps[0].batch):
+            states = {name: array[row : row + 1] for name, array in first_states.items()}
+            for number, step in alone(steps, row):
+                whole = steps[number]
+                tokens_s = tokens_bt[row, whole.past : whole.total][whole.valid[row]]
+                outputs, states = self.forward(step, tokens_s[None], states, False)
+                played.add(outputs, step, number, [row], whole)
+        return played
+
+    def first_states(self, batch: int, length: int, random: bool) -> States:
+        step = Step.plain(batch, 1, length)
+        generator = np.random.default_rng(2)
+        states = {}
+        for tensor, dtype in self.states.items():
+            shape = step.shape(self.facts[tensor].dims)
+            values = generator.standard_normal(shape, np.float32) if random else np.zeros(shape, np.float32)
+            states[tensor.name] = values.astype(dtype, copy=False)
+        return states
+
+
+def _tokens(steps: Sequence[Step]) -> Array:
+    return np.random.default_rng(1).integers(_FIRST_TOKEN, VOCABULARY, steps[-1].mask.shape)
