@@ -61,7 +61,7 @@ def inspect(model: Source, options: Options | None = None, *, progress: Progress
     """What `fuse` would do, and what the target would get wrong in the model as it is. Writes nothing."""
     options = options or Options()
     first, *_ = _wanted_passes(options)
-    subject = Subject(load(model), options.roles)
+    subject = Subject.given(load(model), options.roles)
     request = Request(options, Config.beside(subject.model.path), progress or _quiet, writes=False)
     report = first(subject, request).report(_blank_report(subject))
     return InspectReport(**vars(report))
@@ -85,7 +85,7 @@ def fuse(
     path = None if output is None else Path(output)
     if options.layout and (path is None or plain.is_file_name(path)):
         raise UsageError(f"--layout {options.layout} writes a folder. Give an output that does not end in .onnx.")
-    original = Subject(load(model), options.roles)
+    original = Subject.given(load(model), options.roles)
     if path:
         write.check(plain.plain(original.model, path, Config()), original.model, force)
     request = Request(options, Config.beside(original.model.path), progress or _quiet)
@@ -97,7 +97,7 @@ def fuse(
         step = kind(subject, request)
         if step.stops:
             return Result(original.model, step.report(report))
-        subject = Subject(step.rewrite())
+        subject = subject.rewritten_as(step.rewrite())
         if options.verify:
             step.check(subject)
         report = step.report(report)

@@ -86,24 +86,28 @@ def _counts_every_token(found: Found, groups: Sequence[Group]) -> bool:
 
 
 def _state_axes(state: State, found: Found, batch: Size, lengths: Mapping[Tensor, Size]) -> Axes:
-    axes: Axes = {}
-    if state.kind in APPENDED and state.time_axis is not None:
-        axes[state.time_axis] = lengths[state.input]
-        batch_axis = _batch_axis(state, found)
-        if batch_axis is not None:
-            axes[batch_axis] = batch
-    return axes
-
-
-def _batch_axis(state: State, found: Found) -> int | None:
-    """The axis that is declared as the tokens' batch is or, if none is, the first open one."""
+    if state.kind not in APPENDED or state.time_axis is None:
+        return {}
     dims = found.declared[state.input].dims
-    batch = found.declared[found.tokens].dims[0] if found.tokens else None
     others = [axis for axis in range(len(dims) - 1) if axis != state.time_axis]
+    declared_batch = found.declared[found.tokens].dims[0] if found.tokens else None
     for axis in others:
-        if batch is not None and dims[axis] == batch:
-            return axis
-    return next((axis for axis in others if not isinstance(dims[axis], int)), others[0])
+        multiple = _multiple_of(dims[axis], declared_batch)
+        if multiple:
+            return {state.time_axis: lengths[state.input], axis: multiple * batch}
+    # No axis is declared as the tokens' batch is, so it is the first open one. Inference corrects a multiple of it.
+    axis = next((axis for axis in others if not isinstance(dims[axis], int)), others[0])
+    return {state.time_axis: lengths[state.input], axis: batch}
+
+
+def _multiple_of(dim: Dim, batch: Dim) -> int | None:
+    """Some caches have their heads in the batch axis."""
+    if batch is None:
+        return None
+    if dim == batch:
+        return 1
+    factor, _, name = str(dim).partition(" * ")
+    return int(factor) if name == batch and factor.isdecimal() else None
 
 
 def _role_axes(role: Role, declared: Declaration, batch: Size, new: Size, total: Size | None) -> Axes:

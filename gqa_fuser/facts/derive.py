@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts import lengths
@@ -11,7 +12,7 @@ from gqa_fuser.facts.axes import with_sizes
 from gqa_fuser.facts.flow import Flow
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.roles import Found, find_roles
-from gqa_fuser.facts.signature import Role
+from gqa_fuser.facts.signature import Role, State
 from gqa_fuser.facts.stated import check_stated
 from gqa_fuser.graph.assertion import open_assertions
 from gqa_fuser.graph.index import Index, Tensor
@@ -53,6 +54,33 @@ def derive(
         signature = with_sizes(found, lengths.group_caches(found, meetings), given)
         facts = Facts(index, signature, recorded, optimistic=optimistic)
     return facts
+
+
+def derive_rewritten(model: Model, before: Facts) -> Facts:
+    """For a rewrite that has kept the interface. What was proven of that holds, even if the new nodes show less."""
+    index = Index(model)
+    open_assertions(index)
+    flow = Flow(index)
+    old = before.signature
+
+    def own(tensor: Tensor) -> Tensor:
+        return index.main.tensors[tensor.name]
+
+    def own_state(state: State) -> State:
+        output = own(state.output) if state.output else None
+        return replace(state, input=own(state.input), output=output, readers=flow.readers(own(state.input)))
+
+    signature = replace(
+        old,
+        roles={own(tensor): role for tensor, role in old.roles.items()},
+        infos={own(tensor): before[tensor] for tensor in old.infos},
+        stated={own(tensor): role for tensor, role in old.stated.items()},
+        states=tuple(map(own_state, old.states)),
+        masks=tuple(replace(mask, input=own(mask.input)) for mask in old.masks),
+        tokens=own(old.tokens) if old.tokens else None,
+        logits=own(old.logits),
+    )
+    return Facts(index, signature, Recorded(index), optimistic=True)
 
 
 def _still_fitting(roles: Mapping[str, str], found: Found, flow: Flow) -> dict[Tensor, Role]:

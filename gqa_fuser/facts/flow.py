@@ -57,7 +57,7 @@ class Flow:
         self._bits = {tensor: 1 << position for position, tensor in enumerate(index.main.inputs)}
         self._origins = {tensor: Origins(bit, bit, bit, bit, 0, bit) for tensor, bit in self._bits.items()}
         self._values: dict[Node, InputSet] = {}  # by a site, what reaches the values that it weighs
-        self._sites: list[Site] = []
+        self.sites: list[Site] = []
         self._weights: dict[Tensor, Node] = {}  # attention weights, with their site
         self.tables: dict[Tensor, list[Tensor]] = {}  # by an input, those whose rows it selects
         self.angles: InputSet = 0  # become the angles of a rotation
@@ -78,13 +78,10 @@ class Flow:
     def has(self, inputs: InputSet, tensor: Tensor) -> bool:
         return bool(inputs & self._bits[tensor])
 
-    @property
-    def sites(self) -> list[Site]:
-        return self._sites
-
-    def attends_to(self, site: Site, tensor: Tensor) -> bool:
-        """Whether the input itself is among the site's keys or values."""
-        return self.has(site.cached | self._values.get(site.node, 0), tensor)
+    def readers(self, tensor: Tensor) -> tuple[Node, ...]:
+        """The sites that have the input itself among their keys or values."""
+        reading = [site for site in self.sites if self.has(site.cached | self._values.get(site.node, 0), tensor)]
+        return tuple(site.node for site in reading)
 
     def _visit_all(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -154,13 +151,13 @@ class Flow:
                 self.projected |= query.rows
             if op.positions is not None:
                 self.angles |= self[node.input(op.positions)].plain
-        self._sites.append(Site(node, (query, keys), cached, joined.direct))
+        self.sites.append(Site(node, (query, keys), cached, joined.direct))
         return Origins(joined.depends)
 
     def _softmax(self, node: Node, product: Node, joined: Origins) -> Origins:
         first = self[product.input(0)]
         second = self[product.input(1)]
-        self._sites.append(Site(node, (first, second), first.stored | second.stored, joined.direct))
+        self.sites.append(Site(node, (first, second), first.stored | second.stored, joined.direct))
         self._weights[node.output] = node
         return Origins(joined.depends)
 

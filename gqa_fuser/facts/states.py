@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from gqa_fuser.facts.declared import Declaration, declaration
+from gqa_fuser.facts.declared import Declaration, Dim, declaration
 from gqa_fuser.facts.flow import Flow
 from gqa_fuser.facts.signature import State, StateKind
 from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
@@ -31,18 +31,19 @@ class _Update:
 def find_caches(index: Index, flow: Flow, declared: Mapping[Tensor, Declaration]) -> Iterator[State]:
     """The states that tokens are added to. Whether a growing one is really trimmed takes shapes to tell."""
     outputs = set(index.main.outputs)
+    batches = {own.dims[0] for own in declared.values() if own.rank == 2 and own.dims[0]}
     for tensor, own in declared.items():
         if len(own.dims) < _LOWEST_CACHE_RANK or own.dtype in INTEGERS | {TensorProto.BOOL}:
             continue
         update = _update_of(tensor)
         if update is None:
             continue
-        readers = tuple(site.node for site in flow.sites if flow.attends_to(site, tensor))
+        readers = flow.readers(tensor)
         output = copied_to(tensor, outputs)
         if not readers and not output:  # such as embeddings that go in front of the tokens
             continue
         kind = _kind(update.node)
-        axis = _time_axis(own, update.axis, is_open=kind is not StateKind.STATIC)
+        axis = _time_axis(own, update.axis, () if kind is StateKind.STATIC else _open_axes(own, batches))
         if kind is StateKind.GROWING and not readers and output and is_sliced(output):
             kind = StateKind.RECURRENT  # the last few tokens, as a convolution keeps them
         yield State(tensor, output, kind, own.dtype, axis, readers, declared_length=own.dims[axis])
@@ -50,10 +51,10 @@ def find_caches(index: Index, flow: Flow, declared: Mapping[Tensor, Declaration]
 
 def cross_state(tensor: Tensor, index: Index, flow: Flow, own: Declaration) -> State | None:
     """The state that this input is, if attention reads it as it is."""
-    readers = tuple(site.node for site in flow.sites if flow.attends_to(site, tensor))
+    readers = flow.readers(tensor)
     if not readers or len(own.dims) < _LOWEST_CACHE_RANK or own.dtype not in FLOATS:
         return None
-    axis = _time_axis(own, None, is_open=True)
+    axis = _time_axis(own, None, _open_axes(own, ()))
     output = copied_to(tensor, set(index.main.outputs))
     return State(tensor, output, StateKind.CROSS, own.dtype, axis, readers, declared_length=own.dims[axis])
 
@@ -117,15 +118,18 @@ def _kind(update: Node) -> StateKind:
     return StateKind.GROWING
 
 
-def _time_axis(own: Declaration, known: int | None, is_open: bool) -> int:
-    """If the input is rearranged before it is added to, this is its open axis."""
+def _open_axes(own: Declaration, batches: Collection[Dim]) -> list[int]:
+    """Those that may count tokens, the likeliest first."""
     rank = len(own.dims)
-    if known is not None:
-        return known % rank
-    for axis in _USUAL_TIME_AXES if is_open else ():
-        if axis % rank and not isinstance(own.dims[axis], int):
-            return axis % rank
-    return _USUAL_TIME_AXES[0] % rank
+    usual = [axis % rank for axis in _USUAL_TIME_AXES if axis % rank]
+    return [axis for axis in (*usual, 0) if not isinstance(own.dims[axis], int) and own.dims[axis] not in batches]
+
+
+def _time_axis(own: Declaration, known: int | None, open_axes: Sequence[int]) -> int:
+    """It is known unless the input is rearranged before it is added to."""
+    if known is None and open_axes:
+        return open_axes[0]
+    return (_USUAL_TIME_AXES[0] if known is None else known) % len(own.dims)
 
 
 def is_sliced(present: Tensor) -> bool:

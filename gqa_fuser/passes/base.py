@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
-from gqa_fuser.facts.derive import derive
+from gqa_fuser.facts.derive import derive, derive_rewritten
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
@@ -18,18 +18,23 @@ from gqa_fuser.report import FuseReport, PassReport
 
 
 class Subject:
-    """A model, and the analysis of it, which the pass that made it and the pass that takes it share.
+    """A model, and the analysis of it, which the pass that made it and the pass that takes it share."""
 
-    `roles` are those that the user stated. A fused model has them in its record.
-    """
-
-    def __init__(self, model: Model, roles: Mapping[str, str] | None = None) -> None:
+    def __init__(self, model: Model, analyse: Callable[[Model], Facts]) -> None:
         self.model = model
-        self._roles = roles
+        self._analyse = analyse
+
+    @staticmethod
+    def given(model: Model, roles: Mapping[str, str]) -> Subject:
+        return Subject(model, partial(derive, stated=roles))
+
+    def rewritten_as(self, model: Model) -> Subject:
+        """A pass keeps the model's inputs and outputs, so the signature carries over."""
+        return Subject(model, partial(derive_rewritten, before=self.facts))
 
     @cached_property
     def facts(self) -> Facts:
-        return derive(self.model, self._roles)
+        return self._analyse(self.model)
 
     @cached_property
     def evaluator(self) -> Evaluator:
