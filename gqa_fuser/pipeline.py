@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -24,6 +24,7 @@ from gqa_fuser.layouts.choose import lay_out
 from gqa_fuser.layouts.package import Job
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.ort.session import provider_name
+from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.fusion import AttentionPass
 from gqa_fuser.passes.attention.restrictions import model_risks
 from gqa_fuser.passes.base import Pass, Request, Subject
@@ -31,6 +32,7 @@ from gqa_fuser.passes.dimensions.declarations import DimensionsPass
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, VerifyReport
+from gqa_fuser.verification.rewritten import check_whole
 from gqa_fuser.verification.whole import compare_models
 
 # Each takes the model that the one before it wrote.
@@ -90,24 +92,17 @@ def fuse(
         write.check(plain.plain(original.model, path, Config()), original.model, force)
     request = Request(options, Config.beside(original.model.path), progress or _quiet)
 
-    subject = original
-    report = _blank_report(original)
-    done: list[Pass] = []
-    for kind in passes:
-        step = kind(subject, request)
-        if step.stops:
-            return Result(original.model, step.report(report))
-        subject = subject.rewritten_as(step.rewrite())
-        if options.verify:
-            step.check(subject)
-        report = step.report(report)
-        done.append(step)
-    _require_loadable(subject.model)
-    report = replace(report, nodes_after=subject.model.node_count)
+    outcome = _run(passes, original, request)
+    if outcome.rewritten is None:
+        return Result(original.model, outcome.report)
+    result = outcome.rewritten.model
+    _require_loadable(result)
+    report = replace(outcome.report, nodes_after=result.node_count)
+    if report.verification:
+        report = _compared(original, outcome.rewritten, report, request)
     if path is None:
-        return Result(subject.model, report)
-    blocks = [block for step in done if isinstance(step, AttentionPass) for block in step.blocks]
-    return _saved(Job(subject.model, original.facts, blocks, request.config, options, report, path), request, force)
+        return Result(result, report)
+    return _saved(Job(result, original.facts, outcome.blocks, request.config, options, report, path), request, force)
 
 
 def dims(
@@ -143,6 +138,29 @@ def _wanted_passes(options: Options) -> list[type[Pass]]:
     return [kind for kind in PASSES if kind.is_wanted(options)]
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    rewritten: Subject | None  # None if a pass stopped the run
+    report: FuseReport
+    blocks: Sequence[AttentionBlock] = ()  # the fused layers, which a layout describes to its consumer
+
+
+def _run(passes: Sequence[type[Pass]], subject: Subject, request: Request) -> _Outcome:
+    report = _blank_report(subject)
+    blocks: list[AttentionBlock] = []
+    for kind in passes:
+        step = kind(subject, request)
+        if step.stops:
+            return _Outcome(None, step.report(report))
+        subject = subject.rewritten_as(step.rewrite())
+        if request.options.verify:
+            step.check(subject)
+        report = step.report(report)
+        if isinstance(step, AttentionPass):
+            blocks = step.blocks
+    return _Outcome(subject, report, blocks)
+
+
 def _blank_report(original: Subject) -> FuseReport:
     """What is known before any pass has added its part."""
     return FuseReport(
@@ -168,6 +186,12 @@ def _require_loadable(rewritten: Model) -> None:
         raise VerificationError(
             f"The rewritten model does not load ({error.__cause__ or error}). This is a fault in gqa-fuser."
         ) from error
+
+
+def _compared(original: Subject, rewritten: Subject, report: FuseReport, request: Request) -> FuseReport:
+    record = rewritten.facts.recorded.record
+    compared = check_whole(original.facts, rewritten.facts, model_risks(record) if record else (), request.progress)
+    return replace(report, scenarios=compared.scenarios, verification=f"{report.verification}; {compared.summary}")
 
 
 def _saved(job: Job, request: Request, force: bool) -> Result[FuseReport]:

@@ -127,6 +127,16 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Scenario:
+    """`refused`: it raised, as its restrictions say. `failed`: it raised otherwise. `skipped`: not comparable."""
+
+    name: str
+    status: Literal["ok", "refused", "skipped", "wrong", "failed"]
+    error: float | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
 class PassReport:
     """A pass that ran, and what it has to say beyond the report's own fields."""
 
@@ -157,6 +167,7 @@ class FuseReport(_Report):
     output: str | None = None
     signature: tuple[Input, ...] = ()  # of the model that was given
     passes: tuple[PassReport, ...] = ()
+    scenarios: tuple[Scenario, ...] = ()  # on which the whole model was compared
 
     @property
     def fused(self) -> int:
@@ -177,16 +188,6 @@ class InspectReport(FuseReport):
     """What `fuse` would do. The fields that describe a written model are empty."""
 
     command: ClassVar[str] = "inspect"
-
-
-@dataclass(frozen=True)
-class Scenario:
-    """`refused`: it raised, as its restrictions say. `failed`: it raised otherwise. `skipped`: not comparable."""
-
-    name: str
-    status: Literal["ok", "refused", "skipped", "wrong", "failed"]
-    error: float | None = None
-    detail: str = ""
 
 
 @dataclass(frozen=True)

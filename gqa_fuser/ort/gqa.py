@@ -89,6 +89,12 @@ class Gqa(_Slots[T], _Attributes):
                 given[attribute.name] = node.get(attribute.name)
         return Gqa(**given)
 
+    def with_inputs(self, names: Sequence[str]) -> Gqa[str]:
+        """With these in its slots, in their order."""
+        slots = dict.fromkeys(SLOTS) | {slot: name or None for slot, name in zip(SLOTS, names, strict=False)}
+        fields: dict[str, Any] = vars(self) | slots
+        return Gqa(**fields)
+
     def write(self: Gqa[str], builder: Builder, outputs: Sequence[str], name: str = "") -> None:
         """Attributes at their defaults are left out, since older releases reject names that they do not know."""
         inputs = [getattr(self, slot) for slot in SLOTS]

@@ -13,7 +13,6 @@ from gqa_fuser.facts.inference import Facts
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, PassReport
 
 
@@ -35,10 +34,6 @@ class Subject:
     @cached_property
     def facts(self) -> Facts:
         return self._analyse(self.model)
-
-    @cached_property
-    def evaluator(self) -> Evaluator:
-        return Evaluator(self.facts)
 
 
 @dataclass(frozen=True)

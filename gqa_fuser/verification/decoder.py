@@ -2,49 +2,62 @@
 
 from __future__ import annotations
 
-import time
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role, StateKind
-from gqa_fuser.facts.tensor_info import FLOATS
+from gqa_fuser.facts.signature import NEW, Role, StateKind
+from gqa_fuser.facts.size import symbols
+from gqa_fuser.facts.tensor_info import FLOATS, HALVES
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, LOOKUPS
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.ort.session import Session, model_session
 from gqa_fuser.probe.step import Step
+from gqa_fuser.verification.odd_feeds import OddStep, made_odd
 from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States
 from gqa_fuser.verification.scripts import Script
 
 LOGITS = ""  # the key of the main output, whatever each model calls it
 _SPREAD = 0.3  # of random embeddings and encoder states
 _SHORT_PAST = 5  # for a model whose cache the caller has to extend
+_MASKS = (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK)
 
 
 class Decoder:
-    def __init__(self, facts: Facts) -> None:
+    """`widened` is for a session in which half precision has become float32.
+
+    All that the original gave is kept until the other model has run. With `most_channels`, that is every few channels
+    of an output that has more.
+    """
+
+    def __init__(self, facts: Facts, widened: bool = False, most_channels: int | None = None) -> None:
         self.facts = facts
         self.signature = facts.signature
         self.name = str(facts.index.model.path or "the model")
         if self.signature.tokens is None:
             raise InputError(f"No input of {self.name} holds a batch of tokens or embeddings. Give a decoder.")
+        self.session: Session | None = None
+        self._widened = widened
+        self._most_channels = most_channels
         carried = [state for state in self.signature.states if state.kind is not StateKind.CROSS]
         self._pasts = {state.output.name: state.input.name for state in carried if state.output}
+        self._buffers = {present.name: past.name for past, present in self.signature.presents.items()}
         self._continues = all(state.output for state in carried)
         state_outputs = {state.output for state in self.signature.states}
-        self._outputs = [tensor.name for tensor in facts.index.main.outputs if tensor not in state_outputs]
+        self._outputs = [tensor for tensor in dict.fromkeys(facts.index.main.outputs) if tensor not in state_outputs]
         self._vocabulary = _vocabulary(facts)
-        self._session: Session | None = None
-        types = {state.input: numpy_type(state.dtype) for state in carried}
+        types = {state.input: self._type(state.dtype) for state in carried}
         self.player = Player(facts, types, self._forward, one_by_one=self.signature.new == 1)
 
     @property
     def grouped_nodes(self) -> list[Node]:
-        return [node for node in self.facts.index.nodes() if node.op == GQA]
+        return [node for scope in self.facts.index.main.walk() for node in scope.originals() if node.op == GQA]
 
     def fitted(self, script: Script) -> Script:
         """The nearest script that the model can play."""
@@ -52,30 +65,31 @@ class Decoder:
         script = script.fitted(signature.batch, signature.new, signature.past)
         return script if self._continues else script.one_step(script.cached or _SHORT_PAST)
 
-    def open(self, provider: str, threads: int = 0) -> float:
-        """Make the session, and return the seconds that it took."""
-        start = time.perf_counter()
+    def open(self, provider: str, threads: int = 0) -> None:
         model = self.facts.index.model
-        self._session = model_session(model.path or model.whole().SerializeToString(), provider, threads)
-        return time.perf_counter() - start
-
-    def close(self) -> None:
-        self._session = None
+        self.session = model_session(model.path or model.whole().SerializeToString(), provider, threads)
 
     def feeds(self, step: Step, tokens_bs: Array, states: States) -> dict[str, Array]:
         feeds = dict(states)
         for tensor in self.signature.roles:
             if tensor.name not in feeds:
-                dtype = numpy_type(self.facts[tensor].dtype)
+                dtype = self._type(self.facts[tensor].dtype)
                 feeds[tensor.name] = np.asarray(self._value(tensor, step, tokens_bs), dtype, order="C")
+        if isinstance(step, OddStep):
+            feeds |= made_odd(self.facts, step, feeds, self._type)
         return feeds
+
+    def _type(self, dtype: int) -> np.dtype[Any]:
+        return numpy_type(TensorProto.FLOAT if self._widened and dtype in HALVES else dtype or TensorProto.FLOAT)
 
     def _value(self, tensor: Tensor, step: Step, tokens_bs: Array) -> Array:
         info = self.facts[tensor]
         role = self.signature.roles[tensor]
         if tensor is self.signature.tokens:
             return self._tokens(step.shape(info.dims), tokens_bs, is_embedded=info.dtype in FLOATS)
-        if info.dtype in FLOATS and role not in (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK, Role.POSITIONS):
+        if role is Role.SCORE_MASK:
+            return _score_mask(step, step.shape(info.dims), is_additive=info.dtype in FLOATS)
+        if info.dtype in FLOATS and role not in (*_MASKS, Role.POSITIONS):
             shape = step.shape(info.shape or ())
             return np.broadcast_to(np.random.default_rng(0).normal(0, _SPREAD, shape[1:]), shape)
         return step.feed(self.facts, tensor)
@@ -90,17 +104,53 @@ class Decoder:
 
     def run(self, feeds: Mapping[str, Any], shared: bool) -> dict[str, Array]:
         """Every output, apart from the presents if they are in the buffers of their pasts."""
-        assert self._session
-        if shared:
-            return dict(zip(self._outputs, self._session.run_in_place(feeds, self._outputs, self._pasts), strict=True))
-        names = [*self._outputs, *self._pasts]
-        return dict(zip(names, self._session.run(feeds, names), strict=True))
+        assert self.session
+        names = [*(tensor.name for tensor in self._outputs), *self._pasts]
+        if not shared:
+            return dict(zip(names, self.session.run(feeds, names), strict=True))
+        names = [name for name in names if name not in self._buffers]
+        return dict(zip(names, self.session.run_in_place(feeds, names, self._buffers), strict=True))
 
     def _forward(self, step: Step, tokens_bs: Array, states: States, shared: bool) -> tuple[Outputs, States]:
         results = self.run(self.feeds(step, tokens_bs, states), shared)
         following = {past: results[present] for present, past in self._pasts.items() if present in results}
-        outputs = {LOGITS if name == self.signature.logits.name else name: results[name] for name in self._outputs}
+        outputs = {}
+        for tensor in self._outputs:
+            array = results[tensor.name]
+            key = LOGITS if tensor is self.signature.logits else tensor.name
+            axis = self._token_axis(tensor)
+            if not isinstance(array, np.ndarray) or array.dtype.kind == "O":  # a sequence, a map or text
+                continue
+            array = self._sampled(array, axis)
+            if axis:
+                outputs[key] = np.moveaxis(array, axis, 1)
+            elif step.mask.all() or key == LOGITS or self._is_pooled(tensor):
+                outputs[key] = array  # in any other, there is no telling which values are those of padding
         return outputs, states | following
+
+    def _sampled(self, array: Array, token_axis: int | None) -> Array:
+        if self._most_channels is None or array.ndim < 2 or token_axis == array.ndim - 1:
+            return array
+        stride = math.ceil(array.shape[-1] / self._most_channels)
+        return array[..., ::stride].copy() if stride > 1 else array
+
+    def _token_axis(self, output: Tensor) -> int | None:
+        dims = self.facts[output].shape or ()
+        new = self.signature.new
+        if isinstance(new, int) or dims[:1] != (self.signature.batch,) or new not in dims:
+            return None
+        return dims.index(new)
+
+    def _is_pooled(self, output: Tensor) -> bool:
+        info = self.facts[output]
+        return info.is_sized and NEW in symbols(self.signature.new) and not any(NEW in symbols(d) for d in info.dims)
+
+
+def _score_mask(step: Step, shape: tuple[int, ...], is_additive: bool) -> Array:
+    """A causal one, as wide as the keys."""
+    visible_st = np.arange(step.total) <= np.arange(step.past, step.total)[:, None]
+    visible = np.broadcast_to(visible_st, (*shape[:-2], *visible_st.shape))
+    return np.where(visible, 0, np.finfo(np.float16).min) if is_additive else visible
 
 
 def _vocabulary(facts: Facts) -> int:

@@ -21,6 +21,7 @@ Forward = Callable[[Step, Array, States, bool], tuple[Outputs, States]]
 
 VOCABULARY = 97  # token numbers are below this
 _FIRST_TOKEN = 3  # those before it are often special
+_LONGEST_COMPARED = 200  # tokens in a cache. A longer one is mostly the random values that it started with
 _SPARE_SLOTS = 3  # in a shared buffer, so that it is never just full
 
 
@@ -30,7 +31,7 @@ class Piece:
 
     values_sc: Array  # for each unpadded token or, if the output has no token axis, one entry for the row
     by_token: bool
-    ends_in_padding: bool  # so an output for the row's last slot means nothing
+    ends_in_padding: bool  # either end does, so an output that is taken from there means nothing
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Played:
         """`step` was run, and has these `rows` of the script's step `whole`."""
         for name, array in outputs.items():
             for place, row in enumerate(rows):
-                piece = _piece(array, step, place, ends_in_padding=not whole.valid[row, -1])
+                piece = _piece(array, step, place, ends_in_padding=not whole.valid[row, [0, -1]].all())
                 if piece:
                     self.pieces.setdefault(name, {})[number, row] = piece
 
@@ -59,7 +60,7 @@ def _piece(array: Array, step: Step, row: int, ends_in_padding: bool) -> Piece |
     if not valid.any() or not array.size:
         return None
     if array.shape[:2] == step.valid.shape:
-        return Piece(array[row][valid].reshape(int(valid.sum()), -1), True, ends_in_padding)
+        return Piece(array[row].reshape(step.new, -1)[valid], True, ends_in_padding)
     if array.shape[:1] == (step.batch,):
         return Piece(array[row].reshape(1, -1), False, ends_in_padding)
     if row == 0 and step.mask.all():
@@ -87,7 +88,7 @@ class Player:
         for number, step in enumerate(steps):
             outputs, states = self.forward(step, tokens_bt[:, step.past : step.total], states, script.shared)
             played.add(outputs, step, number, range(batch), step)
-        if not script.is_padded and not script.shared:
+        if not script.is_padded and not script.shared and script.length <= _LONGEST_COMPARED:
             played.states.update(states)
         return played
 

@@ -20,10 +20,10 @@ class Risk:
 @dataclass(frozen=True)
 class Expectation:
     may_raise: bool
-    unguarded: Risk | None  # if it runs into this, the result means nothing
+    unguarded: str | None  # if it runs into such a restriction, that one's message. The result then means nothing
 
 
 def expectation(risks: Sequence[Risk], steps: Sequence[Step]) -> Expectation:
     tripped = [risk for risk in risks if any(map(risk.is_tripped_by, steps))]
-    unguarded = next((risk for risk in tripped if not risk.enforced), None)
+    unguarded = next((risk.message for risk in tripped if not risk.enforced), None)
     return Expectation(may_raise=bool(tripped), unguarded=unguarded)

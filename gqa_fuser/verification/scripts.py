@@ -11,6 +11,7 @@ import numpy as np
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.step import Step
+from gqa_fuser.verification.odd_feeds import Oddity, OddStep
 
 _RESTART = 5  # restarted positions count up to this, again and again
 
@@ -24,6 +25,7 @@ class Script:
     shift: int = 9
     cached: int = 0  # tokens that are in a cache of random values from the start
     shared: bool = False  # past and present are one buffer
+    oddity: Oddity | None = None
 
     @property
     def is_padded(self) -> bool:
@@ -68,7 +70,10 @@ class Script:
             positions = positions % _RESTART
         sizes = [1] * (self.length - self.cached) if one_by_one else [prompt.shape[1], *self.chunks]
         ends = self.cached + np.cumsum(sizes)
-        return [Step(mask[:, :end], positions[:, end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+        steps = [Step(mask[:, :end], positions[:, end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+        if self.oddity is None:
+            return steps
+        return [OddStep(step.mask, step.positions, self.oddity) for step in steps[:1]]
 
 
 def _stretched(row: str, length: int) -> str:
@@ -90,6 +95,12 @@ SCRIPTS = (
     Script("shifted positions", ("111111",), (1,), positions="shifted"),
     Script("restarted positions", ("11111111",), (1,), positions="restarted"),
     Script("shared buffer", ("111111111", "111111111"), (1, 1), shared=True),
+)
+LONG = Script("long generation", ("1" * 24,), (24, 24, 24, 24, 24, 1, 1))
+# Each is one step after a past. Only a whole model has the inputs for them.
+ODD_SCRIPTS = tuple(
+    Script(oddity.value, ("1" if oddity is Oddity.ONE_COLUMN else "111",), (), cached=5, oddity=oddity)
+    for oddity in Oddity
 )
 
 

@@ -67,7 +67,9 @@ def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list
         decoder = Decoder(derive(model))
         name = decoder.name if model.path and decoder.name not in seconds else f"{decoder.name} ({number})"
         try:
-            seconds[name] = decoder.open(provider, threads)
+            start = time.perf_counter()
+            decoder.open(provider, threads)
+            seconds[name] = time.perf_counter() - start
         except CannotRun as error:
             raise InputError(f"{provider} cannot load {name}: {error}") from error
         entries.append(_Entry(name, "growing", decoder))

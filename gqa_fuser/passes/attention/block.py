@@ -200,5 +200,9 @@ class AttentionBlock:
         return self.query, self.key, self.value
 
     @property
+    def outputs_its_cache(self) -> bool:
+        return all(side.present for side in self.caches)
+
+    @property
     def has_past(self) -> bool:
         return self.caches[0].past is not None

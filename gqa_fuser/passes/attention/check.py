@@ -128,7 +128,7 @@ class _Pair:
         block = self.plan.block
         expected = expectation(layer_risks(self.plan), self.before.player.steps(script))
         if expected.unguarded:
-            raise Refuse(Code.LAYOUT, f"it runs into a restriction that has no guard ({expected.unguarded.message})")
+            raise Refuse(Code.LAYOUT, f"it runs into a restriction that has no guard ({expected.unguarded})")
         reference = self._reference(script)
         failed = f"Verification failed for the layer at '{block.label}', in the scenario '{script.name}'"
         try:
@@ -177,7 +177,7 @@ def _fitted(script: Script, plan: Plan) -> Script:
     fitted = script.fitted(plan.signature.batch, plan.signature.new, block.past)
     if not block.mask.padded:
         fitted = fitted.unpadded()
-    if block.has_past and not all(side.present for side in block.caches):
+    if block.has_past and not block.outputs_its_cache:
         fitted = fitted.one_step(fitted.cached or _SHORT_PAST)
     rows = plan.form.max_positions
     if rows and rows < fitted.length and script is PLAIN:  # so that even the shortest table leaves a script to play

@@ -50,13 +50,26 @@ class Faults:
             return self._count(self._differ(width, new))
         # All caches of that length are as long, so the first stands for the others.
         length = inputs.length_of(inputs.signature.assumed_equal(self.plan.block.past)[0].input)
-        grows = b.op("Equal", b.op("Add", length, new), width)
-        # In a buffer, a mask that ends in zeros in every row is one of fixed width, filled from the left.
+        fits = b.op("Equal", b.op("Add", length, new), width)
+        if self.plan.takes_buffers:
+            fits = b.op("Or", fits, self._may_be_a_buffer(length, width, new))
+        return self._count(b.op("Not", fits))
+
+    def _may_be_a_buffer(self, length: str, width: str, new: str) -> str:
+        inputs = self.inputs
+        b = inputs.b
+        has_room = b.op("Not", b.op("Or", b.op("Less", length, width), b.op("Less", width, new)))
+        # A mask that ends in zeros in every row is one of fixed width, filled from the left.
         last_column = b.op("ReduceSum", b.slice(inputs.ones_bt, -1, ENDLESS), keepdims=0)
         is_filled = b.op("Or", b.op("Greater", last_column, 0), b.op("Equal", width, new))
-        has_room = b.op("Not", b.op("Less", length, width))
-        fits = b.op("Or", grows, b.op("And", has_room, is_filled))
-        return self._count(b.op("Or", b.op("Not", fits), b.op("Less", width, new)))
+        may_be = b.op("And", has_room, is_filled)
+        positions = inputs.signature.positions
+        if positions is None:
+            return may_be
+        # Many exports broadcast a mask of one column over the past. In a buffer, that would be the very first token.
+        later_tokens = self._count(b.op("Greater", b.cast(positions, TensorProto.INT64), 0))
+        is_broadcast = b.op("And", b.op("Equal", width, 1), b.op("Greater", later_tokens, 0))
+        return b.op("And", may_be, b.op("Not", is_broadcast))
 
     def other_padding(self) -> str:
         """A prompt is tokens, then padding. Later steps add only tokens, which leaves at most one gap."""
@@ -68,6 +81,9 @@ class Faults:
         adds_padding = b.op("Mul", is_later, new_padding)
         too_many_gaps = self._count(b.op("Greater", self._gaps_b(), is_later))
         return b.op("Add", b.op("Add", starts_padded, adds_padding), too_many_gaps)
+
+    def gaps(self) -> str:
+        return self._count(self.inputs.b.op("Greater", self._gaps_b(), 0))
 
     def gaps_past_the_window(self) -> str:
         """The original counts padding as part of the window, and the kernel does not."""

@@ -26,6 +26,7 @@ from gqa_fuser.passes.attention.recording import is_kept, layer_record
 from gqa_fuser.passes.attention.restrictions import restrictions_of
 from gqa_fuser.passes.attention.settings import resolve
 from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
 
 _logger = logging.getLogger(__name__)
@@ -42,12 +43,15 @@ class AttentionPass(Pass):
     def __init__(self, subject: Subject, request: Request) -> None:
         super().__init__(subject, request)
         self._facts = subject.facts
+        self._evaluator = Evaluator(subject.facts)
         self._settings = resolve(request.options)
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
-        lifted = lift_model(subject.evaluator, expand(subject.evaluator), request.progress)
+        lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
         self._lifted_blocks = [each for each in lifted if isinstance(each, AttentionBlock)]
         self._layers = [self._layer(index, found) for index, found in enumerate(lifted)]
+        if describe.can_share_buffers(self._facts, list(self._plans.values())):
+            self._plans = {index: replace(plan, takes_buffers=True) for index, plan in self._plans.items()}
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
 
     def _layer(self, index: int, found: AttentionBlock | Refusal) -> Layer:
@@ -93,7 +97,7 @@ class AttentionPass(Pass):
     def rewrite(self) -> Model:
         self.request.progress("Rewriting", 0, 1)
         others_read_padding = len(self._plans) < len(self._layers) or describe.quantizes_activations(self._facts)
-        emitted = emit(self.subject.evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
+        emitted = emit(self._evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
         outputs = dict(zip(self._to_write, emitted.outputs, strict=True))
         layers = []
         for index, plan in self._plans.items():
@@ -104,7 +108,7 @@ class AttentionPass(Pass):
         return emitted.model
 
     def check(self, rewritten: Subject) -> None:
-        verifier = LayerVerifier(self.subject.evaluator, rewritten.evaluator, self._record.shared_buffer)
+        verifier = LayerVerifier(self._evaluator, Evaluator(rewritten.facts), self._record.shared_buffer)
         for done, (index, plan) in enumerate(self._to_write.items()):
             self.request.progress("Verifying", done, len(self._to_write))
             self._layers[index] = replace(self._layers[index], error=verifier.verify(plan))
@@ -151,7 +155,7 @@ class AttentionPass(Pass):
             oldest_onnxruntime=show(oldest) if plans else None,
             newest_onnxruntime=show(newest) if newest else None,
             max_positions=self._tightest.form.max_positions if self._tightest else None,
-            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and describe.can_share_buffers(self._facts, plans),
+            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and any(plan.takes_buffers for plan in plans),
             restrictions=self._restrictions(),
             roles={tensor.name: role.value for tensor, role in self._facts.signature.stated.items()},
             layers=(),

@@ -43,6 +43,7 @@ class Plan:
     newest: Version | None
     bound_source: str | None
     notes: tuple[str, ...]
+    takes_buffers: bool = False  # whether the model as a whole lets each past and its present be one
 
     @property
     def lengths(self) -> Lengths:

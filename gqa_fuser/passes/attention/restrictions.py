@@ -13,6 +13,7 @@ from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.faults import Faults
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.probe.step import Step
+from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
 
 _ANY = "Fuse the original with --padding any"
@@ -33,7 +34,7 @@ class Restriction:
     applies: Callable[[Plan], bool]
     count_faults: Callable[[Faults], str] | None = None  # its guard, if one step's inputs can show it
     kernel_raises: Callable[[Plan], bool] = lambda plan: False  # in place of a guard
-    # Whether a step of verification runs into it. No step has a mask of another width or with other values.
+    # Whether a step of verification runs into it.
     trips: Callable[[Step, Bounds], bool] = lambda step, bounds: False
 
     def is_guarded(self, plan: Plan) -> bool:
@@ -73,6 +74,7 @@ BINARY_MASK = Restriction(
     message=lambda plan: "attention_mask must hold only 0 and 1",
     applies=lambda plan: plan.block.mask.binary,
     count_faults=Faults.non_binary_entries,
+    trips=lambda step, bounds: is_odd(step, Oddity.MASK_VALUES),
 )
 
 CACHE_LENGTHS = Restriction(
@@ -80,6 +82,7 @@ CACHE_LENGTHS = Restriction(
     message=lambda plan: "the caches of layers that share a mask or positions must be equally long",
     applies=lambda plan: plan.block.has_past and len(plan.signature.assumed_equal(plan.block.past)) > 1,
     count_faults=Faults.unequal_caches,
+    trips=lambda step, bounds: is_odd(step, Oddity.UNEQUAL_CACHES),
 )
 
 MASK_WIDTH = Restriction(
@@ -87,6 +90,14 @@ MASK_WIDTH = Restriction(
     message=lambda plan: "attention_mask must have one column for each past and each new token",
     applies=lambda plan: plan.block.mask.padded,
     count_faults=Faults.wrong_width,
+    trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN, Oddity.WIDE_MASK),
+)
+
+SPARE_SLOTS = Restriction(
+    code="spare_slots",
+    message=lambda plan: "a cache that is at least as long as attention_mask is wide must be a shared buffer",
+    applies=lambda plan: plan.takes_buffers and plan.block.has_past,
+    trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN),
 )
 
 
@@ -104,6 +115,14 @@ RIGHT_PADDING = Restriction(
     applies=_counts_tokens,
     count_faults=Faults.other_padding,
     trips=_has_other_padding,
+)
+
+PADDED_PAST = Restriction(
+    code="padded_past",
+    message=lambda plan: f"a padded batch cannot continue, since it is the caller who extends the cache. {_ANY}",
+    applies=lambda plan: _counts_tokens(plan) and plan.block.has_past and not plan.block.outputs_its_cache,
+    count_faults=Faults.gaps,
+    trips=lambda step, bounds: bool(step.gaps.any()),
 )
 
 WINDOW_GAP = Restriction(
@@ -165,6 +184,7 @@ CAUSAL_BIAS = Restriction(
     ),
     applies=lambda plan: plan.block.mask.bias is not None,
     count_faults=Faults.tokens_that_see_too_much,
+    trips=lambda step, bounds: is_odd(step, Oddity.MASK_VALUES, Oddity.OTHER_INPUTS),
 )
 
 
@@ -210,11 +230,13 @@ RESTRICTIONS = (
     CACHE_LENGTHS,
     MASK_WIDTH,
     RIGHT_PADDING,
+    PADDED_PAST,
     WINDOW_GAP,
     POSITIONS,
     MAX_POSITIONS,
     CAUSAL_BIAS,
     BATCH_CHUNK,
+    SPARE_SLOTS,
     CACHE_HISTORY,
     GROWING_CACHE,
 )

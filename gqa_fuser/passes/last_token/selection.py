@@ -6,12 +6,13 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import Role
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.refusal import Refuse
+from gqa_fuser.graph.refusal import Refuse, attempt
 from gqa_fuser.options import Options
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.last_token.check import verify_heads
 from gqa_fuser.passes.last_token.find import find_heads
 from gqa_fuser.passes.last_token.rewrite import keep_last_token
+from gqa_fuser.probe.evaluate import Evaluator
 
 
 class LastTokenPass(Pass):
@@ -27,6 +28,7 @@ class LastTokenPass(Pass):
         self._logits = facts.signature.logits
         self._heads = []
         if (facts[self._logits].shape or ())[1:2] == (1,):
+            _require_the_right_token(facts)
             return
         _require_a_known_mask(facts)
         try:
@@ -42,10 +44,25 @@ class LastTokenPass(Pass):
 
     def check(self, rewritten: Subject) -> None:
         if self._heads:
-            verify_heads(self._heads, rewritten.evaluator)
+            verify_heads(self._heads, Evaluator(rewritten.facts))
 
     def summary(self) -> tuple[str, ...]:
         return (f"'{self._logits.name}' is [batch, 1, vocabulary], for each row's last unpadded token",)
+
+
+def _require_the_right_token(facts: Facts) -> None:
+    """For logits of one token. An exporter takes the last slot, padded or not. Only the mask can tell another."""
+    signature = facts.signature
+    if signature.mask is None or signature.new == 1:
+        return
+    with attempt("to find the head of the one token"):
+        selections = [head.hidden.producer for head in find_heads(facts, 1)]
+        if all(node and node.op == "Gather" and signature.mask in facts.reads(node.required(1)) for node in selections):
+            return
+    raise UsageError(
+        f"'{signature.logits.name}' has one token already, which is not chosen by the mask, so --last-token-logits "
+        "cannot make it each row's last unpadded token. Leave the option out, or export with the logits of all tokens."
+    )
 
 
 def _require_a_known_mask(facts: Facts) -> None:

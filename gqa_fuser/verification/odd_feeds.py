@@ -1,0 +1,106 @@
+"""Feeds that the declared interface allows, and no generation loop makes. They test the signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import Role, State, StateKind
+from gqa_fuser.facts.tensor_info import FLOATS
+from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.probe.step import Step
+
+_MASK_VALUES = 3
+_OVERRIDE = 1.5  # times the default
+_LARGEST_OVERRIDDEN = 2**12  # elements. A model may list all its weights as inputs
+
+
+class Oddity(Enum):
+    MASK_VALUES = "mask values other than 0 and 1"
+    ONE_COLUMN = "a mask of one column after a past"
+    WIDE_MASK = "a mask that is wider than the tokens"
+    UNEQUAL_CACHES = "caches of different lengths"
+    OTHER_INPUTS = "other values in unknown inputs, and overridden defaults"
+
+
+@dataclass(frozen=True)
+class OddStep(Step):
+    oddity: Oddity
+
+
+def is_odd(step: Step, *oddities: Oddity) -> bool:
+    return isinstance(step, OddStep) and step.oddity in oddities
+
+
+def is_possible(facts: Facts, oddity: Oddity) -> bool:
+    """Whether the model has the inputs for it."""
+    if oddity is Oddity.UNEQUAL_CACHES:
+        return bool(_caches_of_other_lengths(facts))
+    if oddity is Oddity.OTHER_INPUTS:
+        return Role.UNKNOWN in facts.signature.roles.values() or bool(_overridable(facts))
+    return facts.signature.mask is not None and (oddity is not Oddity.ONE_COLUMN or bool(facts.signature.caches))
+
+
+def made_odd(
+    facts: Facts, step: OddStep, feeds: Mapping[str, Array], numpy_type: Callable[[int], np.dtype[Any]]
+) -> dict[str, Array]:
+    """The feeds that change."""
+    if step.oddity is Oddity.UNEQUAL_CACHES:
+        states = _caches_of_other_lengths(facts)
+        return {state.input.name: np.delete(feeds[state.input.name], 0, state.time_axis) for state in states}
+    if step.oddity is Oddity.OTHER_INPUTS:
+        return _other_values(facts, feeds, numpy_type)
+    mask = facts.signature.mask
+    return {mask.name: _odd_mask(step.oddity, feeds[mask.name])} if mask else {}
+
+
+def _odd_mask(oddity: Oddity, mask_bt: Array) -> Array:
+    if oddity is Oddity.ONE_COLUMN:
+        return mask_bt[:, -1:].copy()
+    if oddity is Oddity.WIDE_MASK:
+        return np.concatenate([mask_bt, mask_bt[:, -1:]], axis=1)
+    values_t = np.arange(mask_bt.shape[1]) % _MASK_VALUES + 1
+    return np.asarray(mask_bt * values_t, mask_bt.dtype)
+
+
+def _caches_of_other_lengths(facts: Facts) -> list[State]:
+    """Those that are not declared to be as long as the first."""
+    growing = [state for state in facts.signature.caches.values() if state.kind is StateKind.GROWING]
+    open_ended = [state for state in growing if not isinstance(state.declared_length, int)]
+    others = [state for state in open_ended if state.declared_length != open_ended[0].declared_length]
+    return others or [state for state in open_ended[2:] if state.declared_length is None]
+
+
+def _overridable(facts: Facts) -> list[Tensor]:
+    defaults = [tensor for tensor in facts.index.main.tensors.values() if tensor.is_input and tensor.constant]
+    if facts.index.model.proto.ir_version < 4:  # every initializer is listed as an input, and none can be fed
+        return []
+    return [tensor for tensor in defaults if _is_small_float(tensor)]
+
+
+def _is_small_float(tensor: Tensor) -> bool:
+    assert tensor.constant is not None
+    return tensor.constant.data_type in FLOATS and np.prod(tensor.constant.dims) <= _LARGEST_OVERRIDDEN
+
+
+def _other_values(
+    facts: Facts, feeds: Mapping[str, Array], numpy_type: Callable[[int], np.dtype[Any]]
+) -> dict[str, Array]:
+    changed = {}
+    for tensor, role in facts.signature.roles.items():
+        if role is Role.UNKNOWN and tensor is not facts.signature.tokens:
+            usual = feeds[tensor.name]
+            alternating = (np.arange(usual.size).reshape(usual.shape) + 1) % 2
+            changed[tensor.name] = np.asarray(alternating, usual.dtype)
+    for tensor in _overridable(facts):
+        assert tensor.constant is not None
+        default = facts.index.model.weights.array(tensor.constant).astype(np.float32)
+        with np.errstate(over="ignore"):
+            changed[tensor.name] = np.asarray(default * _OVERRIDE, numpy_type(tensor.constant.data_type))
+    return changed

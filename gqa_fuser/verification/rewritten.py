@@ -1,0 +1,86 @@
+"""The comparison of whole models that ends `fuse`.
+
+A pass's own check shares that pass's beliefs, and stops at the edge of what it rewrote. This one knows only the
+signature and the restrictions. It runs stand-ins, so that memory does not grow with the model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gqa_fuser.errors import VerificationError
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.options import Progress
+from gqa_fuser.ort.session import small_session
+from gqa_fuser.report import Scenario
+from gqa_fuser.verification.decoder import Decoder
+from gqa_fuser.verification.risks import Risk
+from gqa_fuser.verification.scripts import LONG, ODD_SCRIPTS, SCRIPTS, Script
+from gqa_fuser.verification.stand_in import is_large, stand_in
+from gqa_fuser.verification.whole import Comparison
+
+_FAR_ELEMENTS = 2**21  # of the whole cache
+_NARROW_CHANNELS = 512  # of an output that are compared. A narrow product has far fewer independent ones
+_RANDOM = ("Random", "Multinomial", "Bernoulli")
+
+
+@dataclass(frozen=True)
+class Compared:
+    scenarios: tuple[Scenario, ...]
+    summary: str
+
+
+def check_whole(original: Facts, rewritten: Facts, risks: Sequence[Risk], progress: Progress) -> Compared:
+    """Raises VerificationError if they differ."""
+    narrow = is_large(original.index.model) or is_large(rewritten.index.model)
+    with attempt("to compare the whole models") as outcome:
+        scenarios = _play(original, rewritten, risks, narrow, progress)
+        _require_agreement(scenarios)
+        errors = [scenario.error for scenario in scenarios if scenario.error is not None]
+        if not errors:
+            raise Refuse(Code.LAYOUT, scenarios[0].detail)
+        subject = "a copy of the whole model with narrow weights" if narrow else "the whole model"
+        return Compared(scenarios, f"{subject} agrees to {max(errors):.1e} in {len(errors)} scenarios")
+    return Compared((), f"the whole model was NOT compared: {outcome.reason}")
+
+
+def _play(
+    original: Facts, rewritten: Facts, risks: Sequence[Risk], narrow: bool, progress: Progress
+) -> tuple[Scenario, ...]:
+    for node in original.index.nodes():
+        if node.proto.op_type.startswith(_RANDOM):
+            raise Refuse(Code.LAYOUT, f"'{node.label}' draws random numbers")
+    channels = _NARROW_CHANNELS if narrow else None
+    before = Decoder(original, widened=True, most_channels=channels)
+    after = Decoder(rewritten, widened=True, most_channels=channels)
+    comparison = Comparison(before, after, risks, progress)
+    scripts = [*SCRIPTS, *ODD_SCRIPTS]
+    if not narrow:
+        scripts += [LONG, *comparison.far_scripts(_FAR_ELEMENTS)]
+
+    def open_stand_in(decoder: Decoder) -> None:
+        decoder.session = small_session(stand_in(decoder.facts, narrow))
+
+    scripts = [script for script in comparison.playable(scripts) if _has_a_reference(comparison, script)]
+    return comparison.play(scripts, open_stand_in, open_stand_in)
+
+
+def _has_a_reference(comparison: Comparison, script: Script) -> bool:
+    if comparison.original_ignores_padding:  # what it should give for these is a matter of reading, layer by layer
+        return not script.is_padded and script.oddity is None
+    # One scale for the whole batch is taken from the padding too, of which the report warns.
+    nodes = comparison.before.facts.index.nodes() if script.is_padded else []
+    return not any(node.proto.op_type.startswith("DynamicQuantize") for node in nodes)
+
+
+def _require_agreement(scenarios: Sequence[Scenario]) -> None:
+    for scenario in scenarios:
+        if scenario.status not in ("wrong", "failed"):
+            continue
+        found = scenario.detail if scenario.error is None else f"the error is {scenario.error:.1e} {scenario.detail}"
+        raise VerificationError(
+            f"Verification failed for the whole model, in the scenario '{scenario.name}': {found.strip()}. "
+            "Nothing was written. Try another form, and report this as a fault in gqa-fuser."
+        )

@@ -1,0 +1,105 @@
+"""A copy of a model that the installed CPU provider can run in little memory, whatever the model was written for."""
+
+from __future__ import annotations
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.tensor_info import HALVES
+from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.edit import splice
+from gqa_fuser.graph.index import Index, Node
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
+from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.ort.on_cpu import on_cpu
+from gqa_fuser.ort.record import Recorded
+from gqa_fuser.verification.narrow import Narrower
+
+_MIB = 2**20
+_MOST_AS_IT_IS = 16 * _MIB  # of weights
+_MOST_WHEN_NARROW = 128 * _MIB
+
+
+def is_large(model: Model) -> bool:
+    return _weight_bytes(model) > _MOST_AS_IT_IS
+
+
+def stand_in(facts: Facts, narrow: bool) -> bytes:
+    """In float32 throughout. Raises Refuse if it would still be large."""
+    model = facts.index.model
+    if narrow or any(node.op == GQA for scope in facts.index.main.walk() for node in scope.originals()):
+        model = _with_other_nodes(model, narrow)
+    else:
+        model = model.copy()
+    if narrow:
+        gc.collect()  # an index is full of cycles, and that of a large model is worth having back at once
+    size = _weight_bytes(model)
+    if size > _MOST_WHEN_NARROW:
+        raise Refuse(Code.LAYOUT, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")
+    for tensor in tensors_in(model.proto):
+        model.weights.fill(tensor)
+    _widen(model.proto)
+    return bytes(model.proto.SerializeToString())
+
+
+def _weight_bytes(model: Model) -> int:
+    return sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
+
+
+def _with_other_nodes(model: Model, narrow: bool) -> Model:
+    index = Index(model)  # one without expansions
+    recorded = Recorded(index)
+    narrower = Narrower(index)
+    additions = {}
+    for number, scope in enumerate(index.main.walk()):
+        b = Builder(model.opset, index.names, f"gqa_fuser/stand_in_{number}")
+        for node in scope.leaves():
+            if node.op == GQA:
+                _grouped(b, node, recorded.keys_seen(node), narrower if narrow else None)
+            elif narrow:
+                narrower.narrow(b, node)
+        if b.taken_over:
+            additions[scope] = b.finish()
+    return splice(index, additions, narrower.weights)
+
+
+def _grouped(b: Builder, node: Node, keys_seen: int | None, narrower: Narrower | None) -> None:
+    given = Gqa.read(node)
+    gqa = given.with_inputs(node.proto.input)
+    if narrower and gqa.cos_cache:
+        cos = b.argument(narrower.first_rows(given.cos_cache))
+        sin = b.argument(narrower.first_rows(given.sin_cache))
+        gqa = replace(gqa, cos_cache=cos, sin_cache=sin)
+    on_cpu(b, gqa, keys_seen, TensorProto.FLOAT).write(b, node.proto.output, node.proto.name)
+
+
+def _widen(model: onnx.ModelProto) -> None:
+    """The CPU provider has no bfloat16 kernels, and in float16 one flipped rounding would hide the result."""
+    for tensor in tensors_in(model):
+        if tensor.data_type in HALVES:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+    holders = [model.graph, *model.functions]
+    graphs = [model.graph, *(graph for holder in holders for graph in graphs_in(holder.node))]
+    for graph in graphs:
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type in HALVES:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for function in model.functions:
+        function.ClearField("value_info")
+    for holder in (*graphs, *model.functions):
+        for node in holder.node:
+            _widen_cast(node)
+
+
+def _widen_cast(node: onnx.NodeProto) -> None:
+    for attribute in node.attribute if node.op_type == "Cast" else ():
+        if attribute.name == "to" and attribute.i in HALVES:
+            attribute.i = TensorProto.FLOAT
