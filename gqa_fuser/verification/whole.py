@@ -131,7 +131,7 @@ class Comparison:
         try:
             found = self.after.player.play(script)
         except (CannotRun, TooLarge) as error:
-            is_allowed = script.name != PLAIN.name and (self._risks is None or expected.may_raise)
+            is_allowed = script.name != PLAIN.name if self._risks is None else expected.may_raise
             return Scenario(script.name, "refused" if is_allowed else "failed", detail=str(error))
         return unguarded if expected.unguarded else _judged(script.name, reference, found, self.measure)
 

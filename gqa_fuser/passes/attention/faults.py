@@ -40,20 +40,23 @@ class Faults:
         lengths = [inputs.length_of(state.input) for state in inputs.signature.assumed_equal(self.plan.block.past)]
         return self._count(self._differ(inputs.b.concat(lengths, axis=0), lengths[0]))
 
-    def wrong_width(self) -> str:
+    def wrong_mask_shape(self) -> str:
+        inputs = self.inputs
+        other_rows = self._differ(inputs.axis(inputs.signature.mask, 0), inputs.size(inputs.signature.batch))
+        return self._count(inputs.b.op("Or", other_rows, inputs.b.op("Not", self._has_the_right_width())))
+
+    def _has_the_right_width(self) -> str:
         """The cache either grows to the mask's width, or is a buffer with room for it."""
         inputs = self.inputs
         b = inputs.b
         width = inputs.axis(inputs.signature.mask, 1)
         new = inputs.size(inputs.signature.new)
         if not self.plan.block.has_past:
-            return self._count(self._differ(width, new))
+            return b.op("Equal", width, new)
         # All caches of that length are as long, so the first stands for the others.
         length = inputs.length_of(inputs.signature.assumed_equal(self.plan.block.past)[0].input)
-        fits = b.op("Equal", b.op("Add", length, new), width)
-        if self.plan.takes_buffers:
-            fits = b.op("Or", fits, self._may_be_a_buffer(length, width, new))
-        return self._count(b.op("Not", fits))
+        grows = b.op("Equal", b.op("Add", length, new), width)
+        return b.op("Or", grows, self._may_be_a_buffer(length, width, new)) if self.plan.takes_buffers else grows
 
     def _may_be_a_buffer(self, length: str, width: str, new: str) -> str:
         inputs = self.inputs

@@ -87,9 +87,9 @@ CACHE_LENGTHS = Restriction(
 
 MASK_WIDTH = Restriction(
     code="mask_width",
-    message=lambda plan: "attention_mask must have one column for each past and each new token",
+    message=lambda plan: "attention_mask must have one column for each past and each new token, for each sequence",
     applies=lambda plan: plan.block.mask.padded,
-    count_faults=Faults.wrong_width,
+    count_faults=Faults.wrong_mask_shape,
     trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN, Oddity.WIDE_MASK),
 )
 

@@ -1,0 +1,56 @@
+"""Small edits to a model in memory."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from support import all_nodes
+
+
+def graphs(graph):
+    yield graph
+    yield from (each.g for node in all_nodes(graph) for each in node.attribute if each.HasField("g"))
+
+
+def renamed(model, names):
+    """A copy with these tensors under other names."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    for graph in graphs(model.graph):
+        for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            value.name = names.get(value.name, value.name)
+        for node in graph.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+    return model
+
+
+def declare(model, prefix, axis, dim):
+    """Give an axis of every input and output whose name starts so another name."""
+    for value in (*model.graph.input, *model.graph.output):
+        if value.name.startswith(prefix):
+            value.type.tensor_type.shape.dim[axis].dim_param = dim
+    return model
+
+
+def add_input(model, name, dtype, shape):
+    model.graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
+    return name
+
+
+def add_node(model, kind, *inputs, **attributes):
+    """Inputs that are not names become constants. The result is the new node's output."""
+    output = f"added{len(model.graph.node)}"
+    names = [each if isinstance(each, str) else f"{output}_{i}" for i, each in enumerate(inputs)]
+    constants = [(name, each) for name, each in zip(names, inputs, strict=True) if not isinstance(each, str)]
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(each), name) for name, each in constants)
+    model.graph.node.append(helper.make_node(kind, names, [output], output, **attributes))
+    return output
+
+
+def redirect(model, old, make):
+    """Whatever read the tensor `old` reads `make(old)`, which may add nodes."""
+    readers = [node for node in model.graph.node if old in node.input]
+    new = make(old)
+    for node in readers:
+        node.input[:] = [new if name == old else name for name in node.input]
+    return model

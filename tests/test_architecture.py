@@ -1,0 +1,141 @@
+"""Imports point one way, and a new pass or option is declared in one place."""
+
+import ast
+import dataclasses
+import graphlib
+import json
+from typing import Annotated
+
+import onnx
+import pytest
+import typer
+from support import ROOT, fixture, require_modules
+from typer.testing import CliRunner
+
+import gqa_fuser
+from gqa_fuser import Options, VerificationError, cli, options, pipeline
+from gqa_fuser.cli import flags
+from gqa_fuser.passes.base import Pass
+
+PACKAGE = ROOT / "gqa_fuser"
+# Each may import from those after it.
+LAYERS = [
+    *("__main__", "integrations", "cli", "__init__", "pipeline", "layouts", "passes", "verification"),
+    *("expand", "probe", "facts", "files", "ort", "graph", "options", "report", "errors", "_version"),
+]
+LIBRARIES = {"sympy": "passes/dimensions", "onnx_graphsurgeon": "graph/build.py", "onnxruntime": "ort/session.py"}
+
+
+def imports(path):
+    """The dotted name of everything that the file imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def module_of(name):
+    """The path, as parts, of the module that holds an imported name."""
+    parts = name.split(".")[1:]
+    while parts and not PACKAGE.joinpath(*parts).with_suffix(".py").is_file():
+        if PACKAGE.joinpath(*parts).is_dir():
+            break
+        parts.pop()
+    return (*parts, "__init__") if PACKAGE.joinpath(*parts).is_dir() else tuple(parts)
+
+
+def edges():
+    for path in PACKAGE.rglob("*.py"):
+        source = path.relative_to(PACKAGE).with_suffix("").parts
+        yield from ((source, module_of(name)) for name in imports(path) if name.split(".")[0] == "gqa_fuser")
+
+
+def test_imports_point_down_the_layers():
+    upward = [(a, b) for a, b in edges() if LAYERS.index(a[0]) > LAYERS.index(b[0])]
+    assert not upward and len(list(edges())) > 500
+
+
+def test_no_folder_has_a_circle_of_imports():
+    by_folder = {}
+    for source, target in edges():
+        depth = next((i for i, (a, b) in enumerate(zip(source, target, strict=False)) if a != b), None)
+        if depth is not None:
+            by_folder.setdefault(source[:depth], graphlib.TopologicalSorter()).add(source[depth], target[depth])
+    assert ("passes", "attention", "lift") in by_folder
+    for sorter in by_folder.values():
+        sorter.prepare()  # raises CycleError, which names the circle
+
+
+def test_no_pass_imports_another():
+    between = {(a[1], b[1]) for a, b in edges() if a[0] == b[0] == "passes" and len(a) > 2 < len(b) and a[1] != b[1]}
+    assert not between
+
+
+@pytest.mark.parametrize(("library", "home"), LIBRARIES.items())
+def test_each_library_has_one_home_and_is_used_by_its_public_names(library, home):
+    used = {path: [name for name in imports(path) if name.split(".")[0] == library] for path in PACKAGE.rglob("*.py")}
+    users = [path for path, names in used.items() if names]
+    assert users and all(path.is_relative_to(PACKAGE / home) for path in users)
+    assert {name for names in used.values() for name in names} == {library}
+
+
+class Stamp(Pass):
+    name = "stamp"
+    text = "stamped"
+
+    def rewrite(self):
+        model = self.subject.model.copy()
+        model.proto.doc_string = self.text
+        return model
+
+    def check(self, rewritten):
+        if rewritten.model.proto.doc_string != "stamped":
+            raise VerificationError("The stamp is wrong.")
+
+    def summary(self):
+        return ("the doc string is new",)
+
+
+def test_a_new_pass_is_one_line_in_the_pipeline(monkeypatch, tmp_path):
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, Stamp))
+    words = ["fuse", str(fixture("optimum-llama")), "-o", str(tmp_path / "out.onnx"), "--force"]
+    assert "Stamp         the doc string is new" in CliRunner().invoke(cli.app, words).stdout
+    assert onnx.load(tmp_path / "out.onnx").doc_string == "stamped"
+    passes = json.loads(CliRunner().invoke(cli.app, [*words, "--json"]).stdout)["passes"]
+    assert [each["name"] for each in passes] == ["attention", "dimensions", "stamp"]
+    monkeypatch.setattr(Stamp, "text", "smudged")
+    with pytest.raises(VerificationError, match="The stamp is wrong"):
+        gqa_fuser.fuse(fixture("optimum-llama"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoreOptions(Options):
+    block_size: Annotated[int | None, options.About("Weights in a block.", "N")] = None
+
+
+def test_a_new_option_reaches_the_command(monkeypatch):
+    monkeypatch.setattr(flags, "declared_options", lambda: options.declared_options(MoreOptions))
+    monkeypatch.setattr(flags, "Options", MoreOptions)
+    app, seen = typer.Typer(), []
+    app.command("run")(flags.with_option_flags()(lambda **given: seen.append(flags.options_from(given))))
+    words = ["--block-size", "32", "--no-guard", "--eos-token-id", "1", "--eos-token-id", "2", "--role", "a=b=mask"]
+    assert CliRunner().invoke(app, words).exit_code == 0
+    assert seen == [MoreOptions(block_size=32, guard=False, eos_token_id=(1, 2), roles={"a=b": "mask"})]
+
+
+def test_a_new_option_reaches_olive(monkeypatch):
+    require_modules("olive")
+    from olive.hardware import AcceleratorSpec
+
+    from gqa_fuser.integrations import olive
+
+    monkeypatch.setattr(olive, "declared_options", lambda: options.declared_options(MoreOptions))
+    parameters = olive.GqaFuser._default_config(AcceleratorSpec("cpu"))
+    assert {field.name for field in dataclasses.fields(MoreOptions)} <= set(parameters)
+    assert (parameters["block_size"].type_, parameters["roles"].type_) == (int, dict[str, str])
+
+
+def test_options_can_still_be_hashed():
+    assert len({Options(), Options(), Options(roles={"x": "mask"})}) == 2

@@ -1,0 +1,125 @@
+"""`fuse` ends by comparing whole models, which catches what no layer's own check can see."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+from support import fixture
+from support.edits import add_node
+from support.synthetic import Variant, build
+
+import gqa_fuser
+from gqa_fuser import Options, VerificationError, pipeline
+from gqa_fuser.facts.derive import derive
+from gqa_fuser.files.read import load
+from gqa_fuser.passes.attention.check import LayerVerifier
+from gqa_fuser.passes.attention.lift import model as lifting
+from gqa_fuser.passes.attention.lower import projections
+from gqa_fuser.passes.base import Pass
+from gqa_fuser.verification import stand_in
+
+KINDS_OF_WEIGHTS = [
+    "optimum-llama",
+    "optimum-llama-q4",
+    "optimum-llama-q8",
+    "optimum-gptj",
+    "optimum116-llama-merged",
+    "dynamo-gemma2",
+    "genai-llama-int4",
+    "torchscript-gpt2-ortattention",
+    "torchscript-llama-bf16",
+    "torchscript-llama-functions",
+]
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(stand_in, "_MOST_AS_IT_IS", 0)
+
+
+def test_a_leak_that_recognition_missed_stops_fuse(monkeypatch, tmp_path):
+    model = build()
+    shifted = add_node(model, "CumSum", "logits", np.int64(1))
+    model.graph.output.append(helper.make_tensor_value_info(shifted, TensorProto.FLOAT, None))
+    monkeypatch.setattr(lifting._Lifter, "refuse_leaks", lambda self: None)
+    with pytest.raises(VerificationError, match=rf"whole model, in the scenario '.*padded.*in '{shifted}'"):
+        gqa_fuser.fuse(model, tmp_path / "out.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+class Corrupting(Pass):
+    """Doubles the last present, which no later step reads."""
+
+    name = "corrupting"
+
+    def rewrite(self):
+        model = self.subject.model.copy()
+        present = model.proto.graph.output[-1].name
+        for node in model.proto.graph.node:
+            node.output[:] = ["true" if name == present else name for name in node.output]
+        model.proto.graph.node.append(helper.make_node("Add", ["true", "true"], [present]))
+        return model
+
+    def check(self, rewritten):
+        pass
+
+
+def test_the_presents_are_compared_too(monkeypatch):
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, Corrupting))
+    with pytest.raises(VerificationError, match="whole model"):
+        gqa_fuser.fuse(build())
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("name", KINDS_OF_WEIGHTS)
+def test_a_large_model_is_compared_with_narrow_weights(name):
+    report = gqa_fuser.fuse(fixture(name), options=Options(padding="right")).report
+    assert "narrow weights agrees" in report.verification
+    facts = derive(load(fixture(name)))
+    weights = [
+        sum(
+            len(tensor.raw_data) for tensor in onnx.load_from_string(stand_in.stand_in(facts, narrow)).graph.initializer
+        )
+        for narrow in (False, True)
+    ]
+    assert weights[1] < 0.85 * weights[0]  # a fixture's quantized rows have only four blocks
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_narrow_weights_still_show_a_wrongly_packed_projection(monkeypatch):
+    correct = projections._joined_values
+    monkeypatch.setattr(projections, "_joined_values", lambda *given: correct(*given)[:, ::-1])
+    monkeypatch.setattr(LayerVerifier, "verify", lambda self, plan: 0.0)
+    with pytest.raises(VerificationError, match="whole model"):
+        gqa_fuser.fuse(fixture("optimum-llama"))
+
+
+def test_a_model_that_cannot_be_compared_says_so():
+    model = build(Variant(twist="ignores_padding"))
+    noise = add_node(model, "RandomUniformLike", "logits")
+    model.graph.output.append(helper.make_tensor_value_info(noise, TensorProto.FLOAT, None))
+    assert "NOT compared: 'added" in gqa_fuser.fuse(model).report.verification
+
+
+def test_odd_feeds_are_among_the_scenarios():
+    scenarios = gqa_fuser.fuse(fixture("dynamo-llama-anon")).report.scenarios
+    statuses = {scenario.name: scenario.status for scenario in scenarios}
+    assert statuses["mask values other than 0 and 1"] == "ok" and "caches of different lengths" in statuses
+
+
+def with_token_ids(seed):
+    model = build()
+    noise = np.random.default_rng(seed).standard_normal(128, np.float32) * seed
+    chosen = add_node(model, "ArgMax", add_node(model, "Add", "logits", noise), axis=-1, keepdims=0)
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info(chosen, TensorProto.INT64, None))
+    return model
+
+
+def test_verify_takes_token_ids_as_the_output():
+    fused = gqa_fuser.fuse(with_token_ids(0)).model
+    assert gqa_fuser.verify(with_token_ids(0), fused).ok and not gqa_fuser.verify(with_token_ids(3), fused).ok
+
+
+def test_verify_drives_an_encoder_decoder():
+    report = gqa_fuser.verify(fixture("optimum-whisper"), gqa_fuser.fuse(fixture("optimum-whisper")).model)
+    assert report.ok and sum(scenario.status == "ok" for scenario in report.scenarios) >= 4
