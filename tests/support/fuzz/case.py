@@ -1,0 +1,128 @@
+"""What one seed stands for: a decoder, what follows its layers, its interface, and the form that is asked for."""
+
+import random
+from dataclasses import dataclass, replace
+
+from support import synthetic
+from support.fuzz.later import HARMLESS, MIXING
+
+# At most one of each group is drawn, with that chance.
+ODDITIES = (
+    (0.25, ("opaque_names", "misleading_names")),
+    (0.2, ("shuffled_inputs",)),
+    (0.2, ("shuffled_outputs",)),
+    (0.2, ("anonymous_dims", "unrelated_dims")),
+    (0.25, ("int32_mask", "bool_mask", "float_mask", "no_mask")),
+    (0.15, ("mask_equals_one", "mask_is_positive")),
+    (0.1, ("sliced_mask",)),
+    (0.1, ("summed_positions",)),
+    (0.2, ("no_cache", "new_keys_only", "own_lengths")),
+    (0.12, ("fixed_batch", "fixed_shapes")),
+    (0.08, ("overridable",)),
+    (0.18, ("unused_input", "token_types", "position_offset", "documents", "temperature")),
+)
+NEED_A_MASK = {"mask_equals_one", "mask_is_positive", "sliced_mask", "summed_positions"}
+# These change nothing in what attention computes, so they are no reason to refuse a layer.
+ORDINARY = {
+    "opaque_names",
+    "misleading_names",
+    "shuffled_inputs",
+    "shuffled_outputs",
+    "anonymous_dims",
+    "unrelated_dims",
+    "int32_mask",
+    "bool_mask",
+    "float_mask",
+    "no_mask",
+    "no_cache",
+    "fixed_batch",
+    "unused_input",
+    "token_types",
+}
+FORMS = (
+    {},
+    {},
+    {},
+    {"padding": "any"},
+    {"padding": "right"},
+    {"padding": "right", "do_rotary": False},
+    {"padding": "right", "do_rotary": True},
+    {"target": "portable"},
+)
+CONTRADICTIONS = ({"padding": "any", "do_rotary": True}, {"target": "portable", "padding": "any"})
+SHARE_VERIFIED = 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int
+    variant: synthetic.Variant
+    spelling: synthetic.Spelling
+    later: tuple[tuple[int, str], ...]  # each after that layer
+    oddities: frozenset[str]
+    options: dict
+
+    @property
+    def is_ordinary(self):
+        """Whether every layer has to be fused."""
+        if "token_types" in self.oddities and self.oddities & {"anonymous_dims", "unrelated_dims"}:
+            return False  # nothing says that there are as many types as tokens
+        is_harmless = all(name in HARMLESS for _, name in self.later)
+        return is_harmless and self.variant.twist is None and self.oddities <= ORDINARY
+
+    def reads_mask(self, layer):
+        is_ignored = self.variant.twist == "ignores_padding" and layer == self.variant.layers - 1
+        return not is_ignored and "no_mask" not in self.oddities
+
+    def __str__(self):
+        words = [f"{self.variant.layers} layer(s)"]
+        if self.variant.twist:
+            words.append(f"twist {self.variant.twist}")
+        words += [f"{name} after {layer}" for layer, name in self.later]
+        words += sorted(self.oddities)
+        words += [f"{name}={value}" for name, value in self.options.items() if (name, value) != ("verify", False)]
+        return ", ".join(words)
+
+
+def draw(seed):
+    chance = random.Random(f"case {seed}")
+    variant, spelling = synthetic.draw(seed)
+    oddities = _oddities(chance)
+    if "no_mask" not in oddities and chance.random() < 0.12:
+        variant = replace(variant, twist=chance.choice(sorted(synthetic.TWISTS)))
+    if variant.twist == "shared_kv":
+        oddities -= {"own_lengths"}
+    if variant.twist == "shared_kv" or "own_lengths" in oddities:
+        variant = replace(variant, layers=2)
+    if "summed_positions" in oddities:
+        variant = replace(variant, position_ids=False)
+    return Case(seed, variant, spelling, _later(chance, variant.layers), frozenset(oddities), _options(chance))
+
+
+def _oddities(chance):
+    if chance.random() < 0.3:
+        return set()
+    drawn = {chance.choice(group) for share, group in ODDITIES if chance.random() < share}
+    return drawn - NEED_A_MASK if "no_mask" in drawn else drawn
+
+
+def _later(chance, layers):
+    names = chance.sample(sorted(HARMLESS), chance.choice([0, 0, 1, 1, 2]))
+    if chance.random() < 0.3:
+        names.append(chance.choice(sorted(MIXING)))
+    chance.shuffle(names)
+    return tuple((chance.randrange(layers), name) for name in names)
+
+
+def _options(chance):
+    options = dict(chance.choice(CONTRADICTIONS if chance.random() < 0.01 else FORMS))
+    if "target" not in options and chance.random() < 0.4:
+        options["packed_qkv"] = chance.choice([True, False])
+    if chance.random() < 0.25:
+        options["ort_version"] = "1.32"
+    if chance.random() < 0.15:
+        options["last_token_logits"] = True
+    if chance.random() < 0.5:
+        options["max_positions"] = chance.choice([12, 64, 256])
+    options["verify"] = chance.random() < SHARE_VERIFIED
+    return options

@@ -1,0 +1,213 @@
+"""Fuse one case, and give a verdict on each of its feeds."""
+
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import gqa_fuser
+from support.fuzz import feeds
+from support.fuzz.breaks import Moment, code_raised
+from support.fuzz.case import CONTRADICTIONS
+from support.fuzz.model import build
+from support.fuzz.player import Player, open_session
+
+TOLERANCE = 5e-4  # relative to an output's largest value, or to 1
+LEAST_SHARE_FUSED = 0.55  # of all cases, in every layer
+QUOTED = 200  # characters of an error
+LIKE_A_MASK = {"unused_input", "token_types", "position_offset", "documents"}
+FAILURES = ("silent error", "unlisted raise", "needless raise", "crash", "needless refusal", "never compared")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`kind` is one of FAILURES, "exact", "raised", "unchecked", or "not accepted" by the original."""
+
+    kind: str
+    code: str = ""
+    detail: str = ""
+
+    def __str__(self):
+        return " ".join(filter(None, [self.kind, self.code, self.detail and f"({self.detail})"]))
+
+
+@dataclass
+class Outcome:
+    status: str  # "fused", "partly fused", "refused", "usage error" or "crashed"
+    verdicts: list = field(default_factory=list)
+    refusals: list = field(default_factory=list)
+
+    @property
+    def failures(self):
+        return [verdict for verdict in self.verdicts if verdict.kind in FAILURES]
+
+    @property
+    def counts(self):
+        counts = Counter(f"{verdict.kind} {verdict.code}".strip() for verdict in self.verdicts)
+        return counts + Counter([self.status])
+
+
+def run(case):
+    model, interface = build(case)
+    try:
+        result = gqa_fuser.fuse(model, options=gqa_fuser.Options(**case.options))
+        fused = result.model
+    except gqa_fuser.UsageError as error:
+        verdicts = [] if cannot_apply(case, str(error)) else [Verdict("needless refusal", detail=_quoted(error))]
+        return Outcome("usage error", verdicts)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return Outcome("crashed", [Verdict("crash", detail=f"in {place.name}, {_quoted(error)}")])
+    report = result.report
+    refusals = [f"{layer.refusal.code}: {layer.refusal.found}" for layer in report.layers if layer.refusal]
+    is_whole = report.fused >= case.variant.layers and not refusals
+    outcome = Outcome("fused" if is_whole else "refused", refusals=refusals)
+    if case.is_ordinary and not is_whole and not _lacks_a_kernel(case, report):
+        outcome.verdicts.append(Verdict("needless refusal", detail="; ".join(refusals) or "a layer was not found"))
+    if report.fused:
+        outcome.status = "fused" if is_whole else "partly fused"
+        outcome.verdicts += judge(case, interface, model, fused, report)
+    return outcome
+
+
+def cannot_apply(case, message):
+    """Whether a usage error names an option that this case really cannot have."""
+    if any(options.items() <= case.options.items() for options in CONTRADICTIONS):
+        return "--padding any" in message
+    hides_no_padding = case.variant.twist == "ignores_padding" and case.variant.layers == 1
+    might_be_a_mask = "no_mask" in case.oddities and (case.variant.position_ids or case.oddities & LIKE_A_MASK)
+    if case.options.get("last_token_logits") and (hides_no_padding or might_be_a_mask):
+        return "--last-token-logits" in message
+    return False
+
+
+def _lacks_a_kernel(case, report):
+    """The portable target has no window, softcap or sinks."""
+    variant = case.variant
+    if case.options.get("target") != "portable" or not (variant.window or variant.softcap or variant.sinks):
+        return False
+    return {layer.refusal.code for layer in report.layers if layer.refusal} == {"target_feature"}
+
+
+def judge(case, interface, original, fused, report):
+    """The verdict on each feed."""
+    before = open_session(original)
+    try:
+        after = open_session(fused)
+    except Exception as error:
+        return [Verdict("crash", detail=f"the fused model does not load, {_quoted(error)}")]
+    if _declared(before) != _declared(after):
+        return [Verdict("silent error", detail="the inputs or outputs have other names, types or order")]
+    trial = _Trial(case, interface, report, before, after)
+    verdicts = [trial.verdict(feed) for feed in feeds.draw(case, interface, report.shared_buffer)]
+    if verdicts[0].kind == "not accepted":
+        verdicts.append(Verdict("never compared", detail=verdicts[0].detail))
+    return verdicts
+
+
+def _declared(session):
+    groups = [session.get_inputs(), session.get_overridable_initializers(), session.get_outputs()]
+    return [[(value.name, value.type) for value in group] for group in groups]
+
+
+def _quoted(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-QUOTED:]}"
+
+
+class _Trial:
+    def __init__(self, case, interface, report, before, after):
+        self.case = case
+        self.interface = interface
+        self.report = report
+        self.before = before
+        self.after = after
+        self.listed = {restriction.code for restriction in report.restrictions}
+        self.unenforced = [restriction.code for restriction in report.restrictions if not restriction.enforced]
+
+    def verdict(self, feed):
+        original = Player(self.before, self.case, self.interface, feed)
+        fused = Player(self.after, self.case, self.interface, feed, feed.capacity)
+        do_rotary = any(layer.form.do_rotary for layer in self.report.layers if layer.form)
+        moments = []
+        for number, step in enumerate(feed.steps):
+            moment = Moment(self.case, self.interface, feed, number, self.report.max_positions, do_rotary)
+            moments.append(moment)
+            where = f"{feed.name}, step {number}"
+            try:
+                want = self.compared(original.run(step), moment, is_original=True)
+            except Exception as error:
+                return Verdict("not accepted", detail=f"{where}, {_quoted(error)}")
+            if not all(np.isfinite(values).all() for values in want.values()):
+                return Verdict("not accepted", detail=f"{where}, not finite")
+            try:
+                outputs = fused.run(step)
+            except Exception as error:
+                return self.on_raise(error, moment, where)
+            difference = self.difference(want, outputs, moment)
+            if difference:
+                return self.on_difference(moments, f"{where}, {difference}")
+        return Verdict("exact", detail=feed.name)
+
+    def on_raise(self, error, moment, where):
+        code = code_raised(str(error))
+        if code not in self.listed:
+            return Verdict("unlisted raise", detail=f"{where}, {_quoted(error)}")
+        if not moment.breaks(code):
+            return Verdict("needless raise", detail=f"{where}, which does not break {code}")
+        return Verdict("raised", code, where)
+
+    def on_difference(self, moments, detail):
+        for code in self.unenforced:
+            if any(moment.breaks(code) for moment in moments):
+                return Verdict("unchecked", code, detail)
+        return Verdict("silent error", detail=detail)
+
+    def difference(self, want, outputs, moment):
+        try:
+            got = self.compared(outputs, moment, is_original=False)
+        except IndexError:
+            return "an output has another number of rows or tokens"
+        for name, values in want.items():
+            if got[name].shape != values.shape:
+                return f"{name} has the shape {got[name].shape} for {values.shape}"
+            error = np.abs(got[name] - values).max(initial=0) / np.abs(values).max(initial=1)
+            if not error < TOLERANCE:
+                return f"{name} is off by {error:.2g}"
+        return None
+
+    def compared(self, outputs, moment, is_original):
+        """Of each output, the values that are promised."""
+        step = moment.step
+        unpadded = step.unpadded[:, step.past :]
+        rows = unpadded.any(axis=1)
+        kept = {}
+        for name, axis in self.interface.token_axes.items():
+            if name == "logits" and self.case.options.get("last_token_logits"):
+                kept[name] = (_last_tokens(outputs[name], unpadded) if is_original else outputs[name])[rows]
+            elif axis is None:
+                kept[name] = outputs[name][rows]
+            else:
+                kept[name] = np.moveaxis(outputs[name], axis, 1)[unpadded]
+        if self.interface.has_state:
+            kept["next_state"] = outputs["next_state"][unpadded[:, -1]]
+        return kept | self.presents(outputs, moment)
+
+    def presents(self, outputs, moment):
+        """A model that must be given its own cache may keep a row without its gaps."""
+        unpadded = moment.step.unpadded
+        if "cache_history" in self.listed and moment.gaps.any():
+            return {}
+        kept = {}
+        for cache in self.interface.caches:
+            present = outputs[cache.present]
+            if moment.feed.capacity:
+                present = present[:, :, : unpadded.shape[1]]
+            past = 0 if "new_keys_only" in self.case.oddities else moment.pasts[cache.layer]
+            kept[cache.present] = np.moveaxis(present, 2, 1)[unpadded[:, -(past + moment.step.new) :]]
+        return kept
+
+
+def _last_tokens(logits, unpadded):
+    last = unpadded.shape[1] - 1 - unpadded[:, ::-1].argmax(axis=1)
+    return logits[np.arange(len(last)), last, None]
