@@ -1,4 +1,4 @@
-"""One seeded edit to a fixture ends in a refusal, a clear error, or a model that is never wrong.
+"""One seeded edit to a fixture ends in a refusal, a clear error, or a model that is exact within its restrictions.
 
 GQA_FUSER_MUTATIONS=START:STOP runs that range of seeds in place of the usual ones.
 """
@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import AttributeProto, numpy_helper
-from support import MANIFEST, all_nodes, fixture, gqa_nodes
+from support import MANIFEST, all_nodes, fixture, gqa_nodes, having
 from support.decoder import Decoder, open_session, script
-from support.judge import judge
+from support.fuzz.breaks import code_raised
+from support.judge import SCENARIOS, judge
 
 import gqa_fuser
 
@@ -164,12 +165,21 @@ def runs(path, head_dim):
         return False
 
 
+def error_of(path, head_dim, scenario):
+    """What a model that cannot run the scenario says."""
+    decoder = Decoder(open_session(path), head_dim)
+    steps = SCENARIOS[scenario] if decoder.pasts else SCENARIOS[scenario][:1]
+    with pytest.raises(Exception) as raised:
+        decoder.play(steps, capacity=64 if scenario == "shared-buffer" else 0)
+    return str(raised.value)
+
+
 def check(name, original, options=None):
     """Fuse a variant of the fixture `name`, and compare the result with that variant."""
     fused, head_dim = original.with_name("fused.onnx"), MANIFEST[name]["head_dim"]
     try:
         report = gqa_fuser.fuse(original, fused, options).report
-    except (gqa_fuser.InputError, gqa_fuser.UsageError, gqa_fuser.VerificationError) as error:
+    except (gqa_fuser.InputError, gqa_fuser.UsageError) as error:
         print(f"{type(error).__name__}: {error}")
         assert not fused.exists()
         assert not (isinstance(error, gqa_fuser.InputError) and runs(original, head_dim))
@@ -185,6 +195,10 @@ def check(name, original, options=None):
             del found["left-padded"], found["gap-in-prompt"]
         print({scenario: verdict for scenario, (verdict, _) in found.items() if verdict != "ok"})
         assert not {scenario: error for scenario, (verdict, error) in found.items() if verdict == "WRONG"}
+        listed = {restriction.code for restriction in report.restrictions}
+        for scenario in having("refused", {scenario: verdict for scenario, (verdict, _) in found.items()}):
+            message = error_of(fused, head_dim, scenario)
+            assert code_raised(message) in listed, f"{scenario}: {message}"
 
 
 @pytest.mark.parametrize("seed", SEEDS)
