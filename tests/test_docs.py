@@ -11,10 +11,11 @@ from support import FIXTURES, ROOT, command
 import gqa_fuser
 from gqa_fuser import cli
 from gqa_fuser.cli import text as lines
+from gqa_fuser.facts.signature import Role, StateKind
 from gqa_fuser.graph.refusal import ADVICE
 from gqa_fuser.passes.attention import restrictions
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def markdown(header, *rows):
@@ -43,6 +44,8 @@ def test_the_target_tables_are_the_codes():
 def test_every_code_and_option_is_documented():
     codes = set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/forms.md").read_text(), re.MULTILINE))
     assert codes >= {*ADVICE, *(each.code for each in restrictions.RESTRICTIONS)}
+    terms = set(re.findall(r"`(\w+)`", (ROOT / "docs/signature.md").read_text()))
+    assert terms >= {*Role, *StateKind}
     page = (ROOT / "docs/commands.md").read_text()
     for each in typer.main.get_command(cli.app).commands.values():
         for option in (parameter for parameter in each.params if parameter.opts[0].startswith("-")):
@@ -58,7 +61,7 @@ def test_links_lead_somewhere(page):
             assert anchor in re.findall(r"^#+-(.*)", path.read_text().lower().replace(" ", "-"), re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/dims.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/dims.md", "docs/signature.md"])
 def test_the_output_shown_is_real(page, tmp_path):
     def steady(text):
         """Without line breaks, and what depends on the machine or the release."""

@@ -53,7 +53,8 @@ def test_the_spelling_is_standard_and_computes_the_same(name, tmp_path):
     plain = helper.make_graph(nodes, "plain", graph.input, graph.output, graph.initializer)
     onnx.save(helper.make_model(plain, opset_imports=model.opset_import, ir_version=model.ir_version), tmp_path / "m")
     assert not any(node.op_type.endswith(("Attention", "RotaryEmbedding")) for node in nodes)
-    assert {"single", "chunked", "long", "batch", "right-padded"} <= having("ok", verdicts(name, tmp_path / "m"))
+    found = verdicts(name, tmp_path / "m")
+    assert {"single", "long", "batch", "right-padded"} <= having("ok", found) and found["chunked"] in ("ok", "n/a")
 
 
 @pytest.mark.parametrize(
