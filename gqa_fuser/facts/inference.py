@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from onnx import TensorProto
+from onnx import TensorProto, ValueInfoProto
 
 from gqa_fuser.facts.apply import CANNOT_TELL, apply_rule
+from gqa_fuser.facts.declared import declaration
 from gqa_fuser.facts.shapes import Call, slice_ranges
 from gqa_fuser.facts.signature import PAST, Signature
 from gqa_fuser.facts.size import Size, substitute, symbols, within
@@ -123,6 +124,10 @@ class Facts:
         for tensor in scope.tensors.values():
             if tensor.constant is not None and tensor.producer is None:
                 self._infos[tensor] = self._of_constant(tensor.constant)
+        for value in scope.proto.input:
+            tensor = scope.tensors[value.name]
+            if tensor.default is not None:
+                self._infos[tensor] = _of_overridable(value)
         self.infer(scope.leaves())
 
     def _of_constant(self, proto: TensorProto) -> TensorInfo:
@@ -192,6 +197,14 @@ class Facts:
             if axis != self.signature.time_axis(past) and size is not None and symbols(size) <= symbols(dims[axis]):
                 dims[axis] = size
         self._inputs[past] = self._inputs[past]._replace(shape=tuple(dims))
+
+
+def _of_overridable(value: ValueInfoProto) -> TensorInfo:
+    """As declared, whatever the default is. A named axis may have any length, 0 included, so it is not known."""
+    declared = declaration(value)
+    if declared.shape is None:
+        return TensorInfo(declared.dtype)
+    return TensorInfo(declared.dtype, tuple(dim if isinstance(dim, int) else None for dim in declared.shape))
 
 
 def _either(first: TensorInfo, second: TensorInfo, in_second: dict[str, Size]) -> TensorInfo:

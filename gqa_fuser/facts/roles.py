@@ -280,4 +280,4 @@ def _best(candidates: Sequence[Tensor], evidence: Callable[[Tensor], Any]) -> li
 def _weight_behind(tensor: Tensor) -> TensorProto | None:
     while tensor.producer and tensor.producer.op in _WEIGHT_WRAPPERS:
         tensor = tensor.producer.required(0)
-    return tensor.constant
+    return tensor.weight

@@ -19,21 +19,29 @@ from gqa_fuser.graph.functions import Functions
 from gqa_fuser.graph.limits import check_depth, check_nodes
 from gqa_fuser.graph.model import Model
 
+_OVERRIDES_FROM_IR_VERSION = 4  # before it, every initializer had to be listed as an input, and was a constant
+
 
 class Tensor:
-    __slots__ = ("constant", "consumers", "is_input", "is_output", "name", "producer", "scope")
+    __slots__ = ("constant", "consumers", "default", "is_input", "is_output", "name", "producer", "scope")
 
     def __init__(self, name: str, scope: Scope) -> None:
         self.name = name
         self.scope = scope
         self.producer: Node | None = None
         self.constant: TensorProto | None = None
+        self.default: TensorProto | None = None  # of an input that a caller need not feed. It is not a constant
         self.consumers: list[Node] = []
         self.is_input = False
         self.is_output = False
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r})"
+
+    @property
+    def weight(self) -> TensorProto | None:
+        """What the model stores for it, whether or not a caller can override that. Never for folding."""
+        return self.default if self.constant is None else self.constant
 
     @property
     def stored(self) -> TensorProto | None:
@@ -144,7 +152,10 @@ class Scope:
         declared = [self._define(value.name) for value in proto.input]
         for tensor in declared:
             tensor.is_input = True
-        self.inputs = [tensor for tensor in declared if tensor.constant is None]
+            if index.model.proto.ir_version >= _OVERRIDES_FROM_IR_VERSION:
+                tensor.default = tensor.constant
+                tensor.constant = None
+        self.inputs = [tensor for tensor in declared if tensor.weight is None]  # those that have to be fed
         self.nodes = self._link(proto.node, None)
         self.outputs = [self._find(value.name, "an output of the graph") for value in proto.output]
         for tensor in self.outputs:
