@@ -32,6 +32,7 @@ class Grouped:
     lengths: Lengths
     record: LayerRecord | None  # if gqa-fuser wrote it
     assertions: int  # how many its seqlens_k really passes
+    binary: bool  # its seqlens_k counts the mask's values, so only 0 and 1 mean what it is read as
 
     def was_guarded(self, code: str) -> bool:
         return self.record is not None and code in self.record.guards
@@ -43,8 +44,9 @@ def expand_grouped(e: Expansion, reader: LengthsReader) -> Grouped:
     e.gives_only(3)
     assert gqa.seqlens_k  # the schema requires it
     past = _past_length(e, gqa)
-    lengths = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
-    found = Grouped(e.node, lengths, e.facts.recorded.layers.get(e.node), len(assertions_before(gqa.seqlens_k)))
+    counted = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
+    record = e.facts.recorded.layers.get(e.node)
+    found = Grouped(e.node, counted.lengths, record, len(assertions_before(gqa.seqlens_k)), counted.binary)
     _Speller(e, gqa, found, has_past=past != 0).spell()
     return found
 

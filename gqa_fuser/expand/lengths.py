@@ -2,45 +2,56 @@
 
 from __future__ import annotations
 
-from gqa_fuser.facts.signature import Role
+from dataclasses import dataclass
+
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.index import Scope, Tensor
-from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ort.gqa import Lengths
-from gqa_fuser.probe.audit import landmarks
+from gqa_fuser.probe.audited import LENGTHS, Probe
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
+
+
+@dataclass(frozen=True)
+class Counted:
+    lengths: Lengths
+    binary: bool  # mask values other than 0 and 1 change the count
 
 
 class LengthsReader:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
-        self._read: dict[object, Lengths] = {}
+        self._read: dict[object, Counted] = {}
 
-    def read(self, scope: Scope, seqlens_k: Tensor, past: Size, has_bias: bool) -> Lengths:
+    def read(self, scope: Scope, seqlens_k: Tensor, past: Size, has_bias: bool) -> Counted:
         key = (scope, seqlens_k, past, has_bias)
         if key not in self._read:
             self._read[key] = self._probe(scope, seqlens_k, past, has_bias)
         return self._read[key]
 
-    def _probe(self, scope: Scope, seqlens_k: Tensor, past: Size, has_bias: bool) -> Lengths:
+    def _probe(self, scope: Scope, seqlens_k: Tensor, past: Size, has_bias: bool) -> Counted:
         evaluator = self._evaluator.for_past(past)
-        facts = evaluator.facts
-        for source in facts.reads(seqlens_k):
-            if facts.signature.roles[source] not in (Role.MASK, Role.BRANCH):
-                raise _unreadable(f"depends on the input '{source.name}'")
-        cut = evaluator.cut(scope, [seqlens_k])
-        if landmarks(cut):
-            raise _unreadable("may change past some length")
+        with attempt(f"'{seqlens_k.name}' as a plain count") as outcome:
+            probe = Probe(evaluator, LENGTHS, scope, [seqlens_k])
+        if outcome.refused:
+            raise _unreadable(f"is not proven to count tokens at every length: {outcome.reason}")
         # With a bias to hide the padding, it makes no difference whether the slots after a row's last token count.
         fitting = [_all_slots, _up_to_the_last_token] if has_bias else [_all_slots, _unpadded_tokens]
+        binary = False
         for step in evaluator.padded_steps():
-            found = evaluator.run(cut, step)[0].reshape(-1) + 1
-            fitting = [count for count in fitting if found.tolist() == count(step).tolist()]
+            found = _counts(probe, step)
+            fitting = [count for count in fitting if found == count(step).tolist()]
+            binary = binary or found != _counts(probe, step.revalued())
         if not fitting:
             raise _unreadable("does not follow from the mask or the cache")
-        return Lengths.TOKENS if fitting == [_unpadded_tokens] else Lengths.SLOTS
+        return Counted(Lengths.TOKENS if fitting == [_unpadded_tokens] else Lengths.SLOTS, binary)
+
+
+def _counts(probe: Probe[None], step: Step) -> list[int]:
+    (last_b,) = probe.run(step)
+    return [int(last) + 1 for last in last_b.flat]
 
 
 def _unreadable(why: str) -> Refuse:

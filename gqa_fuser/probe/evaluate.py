@@ -38,7 +38,10 @@ class Evaluator:
         view.past = past
         return view
 
-    def cut(self, scope: Scope, outputs: Sequence[Tensor], free: Collection[Tensor] = (), mode: Mode = PROBE) -> Cut:
+    def unaudited_cut(
+        self, scope: Scope, outputs: Sequence[Tensor], free: Collection[Tensor] = (), mode: Mode = PROBE
+    ) -> Cut:
+        """For verification, tables and fingerprints. A run proves nothing, so a recogniser takes an `audited.Probe`."""
         cut = cut_out(self.facts, scope, outputs, free, mode)
         cut.key = self._number(cut.key)
         return cut
@@ -121,14 +124,15 @@ class Evaluator:
         key = (cut.key, step.batch, step.new, step.past, *(array.shape for array in given.values()))
         if key in self._checked:
             return
-        for shape in {self.facts[tensor].shape for tensor in cut.names if tensor.constant is None}:
+        for shape in {self.facts[tensor].shape for tensor in cut.names if tensor.weight is None}:
             step.shape(shape or ())
         self._checked.add(key)
 
     def _value(self, cut: Cut, step: Step, tensor: Tensor) -> Array:
-        if tensor.constant is not None:
+        if tensor.weight is not None:
             if tensor not in cut.loaded:
-                cut.loaded[tensor] = self.constant(tensor).astype(numpy_type(cut.dtype(tensor)), copy=False)
+                stored = self.facts.index.model.weights.array(tensor.weight)
+                cut.loaded[tensor] = stored.astype(numpy_type(cut.dtype(tensor)), copy=False)
             return cut.loaded[tensor]
         info = cut.info(tensor)
         self._require_own_length(cut, tensor)
@@ -156,6 +160,8 @@ class Evaluator:
             array = self.constant(tensor)
             self._digests[tensor] = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()
         return self._digests[tensor]
+
+    cut = unaudited_cut
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))

@@ -27,6 +27,7 @@ MASK_SIZES: Sizes = ((4, 13, 0), (4, 1, 12), (4, 5, 9), (1, 1, 0), (2, 2, 1))
 
 _SHORTEST_PADDED = 3
 _SHARE_UNPADDED = 0.6
+_MASK_VALUES = 3
 _OTHER = 4  # the value of any other symbol, such as the length of an encoder's output
 
 
@@ -70,6 +71,11 @@ class Step:
         """[batch]: how many times padding is followed by a token."""
         unpadded = self.mask != 0
         return np.asarray((unpadded[:, 1:] & ~unpadded[:, :-1]).sum(axis=1))
+
+    def revalued(self) -> Step:
+        """With other numbers than 1 for the unpadded tokens, to show whether more than "not 0" matters."""
+        values_t = (np.arange(self.total) + 1) % _MASK_VALUES + 1
+        return Step(self.mask * values_t, self.positions)
 
     def paddings(self) -> Iterator[Step]:
         """Steps of the same sizes whose rows are padded on the left, on the right, in the middle and at random."""

@@ -93,6 +93,7 @@ class Rotary:
     positions: Positions | None  # None unless the angles are proven to be a function of the position alone
     varies: str  # if so, why not
     rows: int | None  # the length of the graph's own table, if it has one
+    binary: bool = False  # the positions count the mask's values, so they can be rebuilt only for 0 and 1
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class Bias:
     scores: Tensor
     nodes: tuple[Node, ...]
     reason: str
+    wide: bool = False  # it is added in float32, and may hold values that half precision would round
 
 
 @dataclass(frozen=True)
@@ -206,3 +208,7 @@ class AttentionBlock:
     @property
     def has_past(self) -> bool:
         return self.caches[0].past is not None
+
+    def needs_binary_mask(self, rebuilds_positions: bool) -> bool:
+        counts_values = self.rotary is not None and self.rotary.binary
+        return self.mask.binary or (rebuilds_positions and counts_values)

@@ -4,8 +4,20 @@ A mask in blocks of 4,096 gives the same result as a plain one at any size that 
 operators and constants of a cut, and pass it only if nothing in it can change behaviour beyond the sizes probed.
 """
 
+from gqa_fuser.probe.audit.channels import channel_labels
+from gqa_fuser.probe.audit.lengths import require_plain_count
 from gqa_fuser.probe.audit.mask_audit import mask_distances
-from gqa_fuser.probe.audit.pointwise import require_no_length, require_pointwise, require_uniform
+from gqa_fuser.probe.audit.pointwise import require_constant, require_no_length, require_pointwise, require_uniform
 from gqa_fuser.probe.audit.thresholds import SMALL, landmarks
 
-__all__ = ["SMALL", "landmarks", "mask_distances", "require_no_length", "require_pointwise", "require_uniform"]
+__all__ = [
+    "SMALL",
+    "channel_labels",
+    "landmarks",
+    "mask_distances",
+    "require_constant",
+    "require_no_length",
+    "require_plain_count",
+    "require_pointwise",
+    "require_uniform",
+]

@@ -11,14 +11,15 @@ import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.size import Expr, Size, is_polynomial
-from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
+from gqa_fuser.facts.size import Expr, Size, constant_term, is_polynomial
+from gqa_fuser.facts.tensor_info import FLOATS
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import COMPARISONS, LOOKUPS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.audit.count import Count
-from gqa_fuser.probe.audit.operators import ARITHMETIC, CASTS, ON_FLAGS
+from gqa_fuser.probe.audit.offsets import require_short_moves
+from gqa_fuser.probe.audit.operators import ARITHMETIC, CASTS, HOLD_POSITIONS, ON_FLAGS
 from gqa_fuser.probe.audit.thresholds import SMALL, far_numbers
 from gqa_fuser.probe.cut import Cut
 from gqa_fuser.probe.evaluate import Evaluator
@@ -27,7 +28,6 @@ _INDEXED = LOOKUPS | {"ScatterND"}  # the second input holds indices into the fi
 _WITHOUT_PARAMETERS = ON_FLAGS | _INDEXED | {"Concat", "Range"}
 _SUMS = frozenset({"ReduceSum", "CumSum"})  # these turn flags into a count
 _KEEP_FLAGS = ON_FLAGS | {"ConstantOfShape", "Trilu", "Pad", "ReduceMin", "ReduceMax", "ReduceProd"}
-_HOLD_POSITIONS = INTEGERS | {TensorProto.FLOAT, TensorProto.DOUBLE}  # float16 skips whole numbers from 2,048 on
 _SLICE_AXES = 3  # the position of this input of Slice
 _UP_AND_DOWN = frozenset({1, -1})  # the slopes of a difference between two positions
 
@@ -39,6 +39,7 @@ def mask_distances(evaluator: Evaluator, cut: Cut) -> set[int]:
         audit.read_leaf(tensor)
     for node in cut.nodes:
         audit.read_node(node)
+    require_short_moves(cut)
     return audit.distances
 
 
@@ -48,6 +49,8 @@ class _MaskAudit:
     def __init__(self, evaluator: Evaluator, cut: Cut) -> None:
         self._evaluator = evaluator
         self._cut = cut
+        self._new = cut.facts.signature.new
+        self._past = cut.facts.past(cut.scope) if evaluator.past is None else evaluator.past
         self._counts: dict[Tensor, Count] = {}
         self._irregular: set[Tensor] = set()  # fine as a shape or a list of axes, but not as data
         self.distances: set[int] = set()
@@ -88,7 +91,7 @@ class _MaskAudit:
         result = self._result(node, counts)
         if result is None:
             return
-        if result.varies and self._cut.facts[node.output].dtype not in _HOLD_POSITIONS:
+        if result.varies and self._cut.facts[node.output].dtype not in HOLD_POSITIONS:
             raise Refuse(Code.LAYOUT, "it compares positions in a type that cannot hold them")
         for output in filter(None, node.outputs):
             self._counts[output] = result
@@ -104,10 +107,18 @@ class _MaskAudit:
             far = far_numbers(info.items)
         else:
             far = far_numbers(value for value in info.items if isinstance(value, Expr))
-        if node.op == "Trilu":
+        if node.op == "Trilu" and (not far or self._follows_the_diagonal(node, info.items[0])):
             self.distances |= far
         elif far:
             raise Refuse(Code.LAYOUT, f"{node.op} has a bound at {max(far)}")
+
+    def _follows_the_diagonal(self, trilu: Node, diagonal: Size) -> bool:
+        """Whether it is a fixed distance from the diagonal on which the last query meets the last key."""
+        info = self._cut.info(trilu.output)
+        if not info.is_sized:
+            return False
+        *_, queries, keys = info.dims
+        return isinstance(diagonal - (keys - queries), int)
 
     def _has_bounds(self, node: Node) -> bool:
         """Whether the node's constant parameters are places on an axis whose length varies."""
@@ -125,10 +136,18 @@ class _MaskAudit:
         if node.op in MOVES:
             return self._of_move(node, counts)
         if node.op == "Range" and (count := _of_range(node, counts)):
-            return count
+            return self._by_slot(node, count)
         if not _varying(counts):
             return self._of_flags(node)
         return self._of_counts(node, counts)
+
+    def _by_slot(self, node: Node, count: Count) -> Count:
+        """A counter over the new tokens is their slot less the past. A true distance then holds no size."""
+        if isinstance(self._new, int) or isinstance(self._past, int):
+            return count
+        if self._cut.info(node.output).shape != (self._new,):
+            return count
+        return count.minus(Count((), count.steps[0] * self._past))
 
     def _of_move(self, node: Node, counts: list[Count | None]) -> Count | None:
         """A copy of a count is a count, and a copy of a flag is a flag."""
@@ -182,11 +201,17 @@ class _MaskAudit:
         """
         is_far = gap.reach > SMALL
         has_unit_slopes = gap.is_linear and gap.slopes <= _UP_AND_DOWN and not gap.repeats_a_step
-        is_fixed_bound = is_far and gap.slopes != _UP_AND_DOWN
+        is_fixed_bound = is_far and not self._is_distance(gap)
         if is_fixed_bound or not has_unit_slopes:
             raise Refuse(Code.LAYOUT, "it compares a position with a fixed bound, or with a multiple of another")
         if is_far:
             self.distances.add(gap.reach)
+
+    def _is_distance(self, gap: Count) -> bool:
+        """A fixed number of new tokens has its slots written out, as the past plus a constant."""
+        sizes = gap.offset - constant_term(gap.offset)
+        allowed = (0, self._past, -self._past) if isinstance(self._new, int) else (0,)
+        return gap.slopes == _UP_AND_DOWN and sizes in allowed
 
 
 def _operands_and_parameters(node: Node, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from gqa_fuser.facts.size import Expr, is_polynomial
 from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MOVES
+from gqa_fuser.graph.ops import MOVES, RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.probe.audit.offsets import require_short_moves
 from gqa_fuser.probe.audit.operators import CASTS, ON_FLAGS, SMOOTH
-from gqa_fuser.probe.audit.thresholds import SMALL, far_numbers
+from gqa_fuser.probe.audit.reach import far_tensors, value_operands
 from gqa_fuser.probe.cut import Cut
+
+_COPIES = RESHAPES | {"Expand", "Tile"}
 
 
 def require_uniform(cut: Cut) -> None:
@@ -23,6 +26,16 @@ def require_uniform(cut: Cut) -> None:
         shape = cut.info(tensor).shape
         if shape is None or not all(map(is_polynomial, shape)):
             raise Refuse(Code.LAYOUT, f"the shape of '{tensor.name}' has a bound or is not known")
+    for node in cut.nodes:
+        if _picks_tokens(cut, node):
+            raise Refuse(Code.LAYOUT, f"'{node.label}' picks elements along an axis whose length varies")
+    require_short_moves(cut)
+
+
+def _picks_tokens(cut: Cut, node: Node) -> bool:
+    if node.op != "Gather" or not cut.facts.is_data(node.required(0)):
+        return False
+    return not isinstance(cut.info(node.required(0)).dims[node.get("axis", 0)], int)
 
 
 def require_pointwise(cut: Cut) -> None:
@@ -35,7 +48,7 @@ def require_pointwise(cut: Cut) -> None:
         if not all(map(is_polynomial, values)):
             raise Refuse(Code.LAYOUT, "it depends on the length, past a threshold")
     require_no_length(cut)
-    far = _far_tensors(cut)
+    far = far_tensors(cut)
     for node in cut.nodes:
         if node.op in SMOOTH:
             if _rounds(cut, node):
@@ -45,6 +58,7 @@ def require_pointwise(cut: Cut) -> None:
                 raise Refuse(Code.LAYOUT, f"{node.op} switches at some position")
         elif node.op != "ConstantOfShape":
             raise Refuse(Code.LAYOUT, f"{node.op} can make one position depend on the others")
+    require_short_moves(cut)
 
 
 def _rounds(cut: Cut, node: Node) -> bool:
@@ -61,40 +75,21 @@ def _counts_tokens(cut: Cut, node: Node) -> bool:
     return node.op in ON_FLAGS and cut.facts.reads(node.output) == {cut.facts.signature.mask}
 
 
-def _far_tensors(cut: Cut) -> set[Tensor]:
-    """Those that a large number or a small factor goes into. Even a switch at 0 on one may be at a far position."""
-    far = {tensor for tensor in (*cut.fixed, *cut.fed) if _holds_far_number(cut, tensor)}
+def require_constant(cut: Cut) -> None:
+    """The outputs are copies of constants. A length may say how many, but not go into the values."""
     for node in cut.nodes:
-        operands = node.reads if node.op == "Range" else _value_operands(node)
-        if not far.isdisjoint(operands) or _brings_far_number(cut, node):
-            far.update(filter(None, node.outputs))
-    return far
-
-
-def _holds_far_number(cut: Cut, tensor: Tensor) -> bool:
-    """A table that is too large to have its values tracked may hold anything."""
-    info = cut.info(tensor)
-    if info.values is None:
-        return tensor.constant is not None
-    if info.is_static:
-        return any(abs(value) > SMALL for value in info.values)
-    return bool(far_numbers(info.values))
-
-
-def _brings_far_number(cut: Cut, node: Node) -> bool:
-    if node.op == "ConstantOfShape":
-        return abs(cut.facts.filling(node)) > SMALL
-    if node.op != "Mul":
-        return False
-    factors = map(cut.facts.scalar, node.reads)
-    return any(factor is not None and not factor.is_integer() for factor in factors)
+        if node.op not in _COPIES:
+            raise Refuse(Code.LAYOUT, f"it is computed by {node.op} ('{node.label}')")
+    for tensor in (*cut.outputs, *(node.required(0) for node in cut.nodes)):
+        if _holds_length(cut, tensor):
+            raise Refuse(Code.LAYOUT, "it depends on the length")
 
 
 def require_no_length(cut: Cut) -> None:
     """A length may give a shape, a range or an offset to positions. It may not go into the values."""
     lengths = {tensor for tensor in cut.fed if _holds_length(cut, tensor)}
     for node in cut.nodes:
-        if lengths.isdisjoint(_value_operands(node)):
+        if lengths.isdisjoint(value_operands(node)):
             continue
         if node.op in MOVES:
             lengths.update(filter(None, node.outputs))
@@ -105,15 +100,6 @@ def require_no_length(cut: Cut) -> None:
 def _holds_length(cut: Cut, tensor: Tensor) -> bool:
     values = cut.info(tensor).values or ()
     return any(isinstance(value, Expr) for value in values)
-
-
-def _value_operands(node: Node) -> list[Tensor]:
-    """The inputs that go into the result's values, rather than give its extent or arrangement."""
-    if node.op in ("Range", "ConstantOfShape"):
-        return []
-    if node.op in MOVES and node.op != "Concat":
-        return node.reads[:1]
-    return node.reads
 
 
 def _offsets_positions(cut: Cut, node: Node) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from gqa_fuser.passes.attention.block import Selection
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.turn import Turn
+from gqa_fuser.probe.audited import Audit
 from gqa_fuser.probe.step import Step
+
+T = TypeVar("T")
 
 _TOLERANCE = 1e-6  # absolute: a few roundings in float32 of a cosine or a sine
 
@@ -27,10 +31,12 @@ class Angles:
     sin_bsd: Array  # with the turn's signs
 
 
-class AngleProbe:
-    def __init__(self, context: Context, turn: Turn) -> None:
+class AngleProbe(Generic[T]):
+    def __init__(self, context: Context, turn: Turn, audit: Audit[T]) -> None:
         self.context = context
-        self.cut = context.evaluator.cut(context.scope, [turn.cos.tensor, turn.sin.tensor])
+        self._probe = context.probe(audit, [turn.cos.tensor, turn.sin.tensor])
+        self.cut = self._probe.cut
+        self.proof = self._probe.proof
         self.inputs = context.facts.reads(turn.cos.tensor) | context.facts.reads(turn.sin.tensor)
         self._turn = turn
 
@@ -42,7 +48,7 @@ class AngleProbe:
         return bool(self.observe([step]))
 
     def _run(self, step: Step) -> Angles:
-        cos, sin = self.context.evaluator.run(self.cut, step)
+        cos, sin = self._probe.run(step)
         cos_bsd = self._selected(self._turn.cos, cos, step)
         sin_bsd = self._selected(self._turn.sin, sin, step)
         return Angles(step, cos_bsd, sin_bsd * np.array(self._turn.signs, np.float32))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gqa_fuser.graph.index import Node, Tensor
@@ -13,6 +14,9 @@ from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.fill import fill_value
 from gqa_fuser.passes.attention.lift.product import is_product_of_activations
 from gqa_fuser.passes.attention.lift.sinks import appends_sinks
+from gqa_fuser.probe.audited import leaves_of, overridable
+
+REPLACING = frozenset({"Where", "Max", "Clip"})  # these put a constant in the place of some scores
 
 
 @dataclass(frozen=True)
@@ -107,14 +111,40 @@ def read_score_function(context: Context, logits: Logits) -> ScoreFunction:
         elif node.op == "Tanh" and softcap is None and not biasing:
             softcap = 1.0
         elif node.op not in RESHAPES and not _adds_bias(context, node):
-            raise Refuse(Code.SCORE_FUNCTION, f"the scores pass through {node.op} ('{node.label}')")
+            raise _unreadable(context, node)
 
         if biasing or _adds_bias(context, node):
             biasing.append(node)
         else:
             unbiased = node.output
     _require_usable(softcap)
+    _require_still_hidden(context, biasing)
     return ScoreFunction(scale, softcap, unbiased, tuple(biasing))
+
+
+def _unreadable(context: Context, node: Node) -> Refuse:
+    found = f"the scores pass through {node.op} ('{node.label}')"
+    others = [tensor for tensor in node.reads if not context.facts.is_data(tensor)]
+    leaves = [leaf for tensor in others for leaf in leaves_of(context.evaluator, context.scope, tensor)]
+    for leaf in leaves:
+        if leaf.default is not None:
+            return Refuse(Code.SCORE_FUNCTION, f"{found} with {overridable(leaf)}")
+    return Refuse(Code.SCORE_FUNCTION, found)
+
+
+def common_factor(context: Context, nodes: Sequence[Node]) -> float:
+    """By which these nodes multiply the scores."""
+    factors = [context.factor(node) for node in nodes]
+    return math.prod(factor for factor in factors if factor is not None)
+
+
+def _require_still_hidden(context: Context, biasing: Sequence[Node]) -> None:
+    """A constant that replaces a score must hide its key after the later factors too."""
+    for position, node in enumerate(biasing):
+        value = _replacement(context, node)
+        if value is not None and not _hides(value * common_factor(context, biasing[position:])):
+            found = f"'{node.label}' replaces scores by a value that a later factor makes visible"
+            raise Refuse(Code.SCORE_FUNCTION, found)
 
 
 def _require_usable(softcap: float | None) -> None:
@@ -124,18 +154,23 @@ def _require_usable(softcap: float | None) -> None:
 
 def _adds_bias(context: Context, node: Node) -> bool:
     """Whether the node gives scores + something, or a value so low that the scores no longer matter."""
-    facts = context.facts
-    others = [tensor for tensor in node.reads if not facts.is_data(tensor)]
     if node.op == "Add":
         return True
     if node.op == "Sub":
-        return facts.is_data(node.required(0))
+        return context.facts.is_data(node.required(0))
+    return _hides(_replacement(context, node))
+
+
+def _replacement(context: Context, node: Node) -> float | None:
+    """The constant that a Where puts in the place of some scores, or the floor that a Max or a Clip gives them."""
+    facts = context.facts
+    others = [tensor for tensor in node.reads if not facts.is_data(tensor)]
+    if node.op not in REPLACING or not others:
+        return None
     if node.op == "Where":
-        return not facts.is_data(node.required(0)) and _hides(fill_value(facts, others[-1]))
-    if node.op in ("Max", "Clip"):
-        only_a_floor = len(others) == 1 and others[0] is not node.input(2)
-        return only_a_floor and _hides(facts.scalar(others[0]))
-    return False
+        return None if facts.is_data(node.required(0)) else fill_value(facts, others[-1])
+    only_a_floor = len(others) == 1 and others[0] is not node.input(2)
+    return facts.scalar(others[0]) if only_a_floor else None
 
 
 def _hides(value: float | None) -> bool:

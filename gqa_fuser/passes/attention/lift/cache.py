@@ -21,7 +21,7 @@ from gqa_fuser.passes.attention.lift.cache_side import Appended, Reading, read_s
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Product, Rows
 from gqa_fuser.passes.attention.lift.selection import as_indices
-from gqa_fuser.probe.audit import require_uniform
+from gqa_fuser.probe.audited import CACHE
 from gqa_fuser.probe.step import Step
 
 _logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def read_cache(context: Context, scoring: Product, mixing: Product, rows: Rows) 
     dtype = context.facts[values.new].dtype
 
     probe = _CacheProbe(context, scoring, mixing, keys, values)
-    probe.require_plain_copies(dtype)
+    probe.require_precision(dtype)
     key_scale = probe.key_scale()
     runs = [probe.run(step, rows, key_scale) for step in context.steps]
     kv_heads = _count_kv_heads(runs)
@@ -101,15 +101,11 @@ class _CacheProbe:
             self.presents = outputs_from_news(context, news)
         self._free = list(dict.fromkeys([*pasts, *news]))
         outputs = [scoring.right.tensor, mixing.right.tensor, *self.presents]
-        self._cut = context.evaluator.cut(context.scope, outputs, self._free)
+        self._probe = context.probe(CACHE, outputs, self._free)
 
-    def require_plain_copies(self, dtype: int) -> None:
+    def require_precision(self, dtype: int) -> None:
         facts = self._context.facts
-        require_uniform(self._cut)
-        for tensor in self._cut.fed:
-            if facts.is_data(tensor) and tensor not in self._free:
-                raise Refuse(Code.CACHE_UPDATE, "an output mixes this cache with other data")
-        for node in self._cut.nodes:
+        for node in self._probe.cut.nodes:
             if facts[node.output].dtype in HALVES - {dtype}:
                 raise Refuse(Code.PRECISION, f"'{node.label}' rounds keys or values to a narrower type")
 
@@ -117,7 +113,7 @@ class _CacheProbe:
         context = self._context
         step = context.steps[0]
         ones = {tensor: np.ones_like(context.numbered(tensor, step)) for tensor in self._free}
-        keys, *_ = context.evaluator.run(self._cut, step, ones)
+        keys, *_ = self._probe.run(step, ones)
         return float(keys.flat[0])
 
     def run(self, step: Step, rows: Rows, key_scale: float) -> _Run:
@@ -129,7 +125,7 @@ class _CacheProbe:
             starts[tensor] = count
             given[tensor] = context.numbered(tensor, step, first=count)
             count += given[tensor].size
-        keys, values, *presents = context.evaluator.run(self._cut, step, given)
+        keys, values, *presents = self._probe.run(step, given)
         keys_bhdt = self._scoring.right_heads(context, step, rows, as_indices(keys, key_scale))
         values_bhtd = self._mixing.right_heads(context, step, rows, as_indices(values))
         outputs = dict(zip(self.presents, presents, strict=True))

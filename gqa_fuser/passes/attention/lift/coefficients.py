@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.probe.audited import leaves_of
 
 
 def coefficient_id(context: Context, tensor: Tensor) -> int:
     """Equal for tensors that are computed alike."""
-    evaluator = context.evaluator
-    return context.once(("id", tensor), lambda: evaluator.fingerprint(evaluator.cut(context.scope, [tensor])))
+    return context.once(("id", tensor), lambda: context.fingerprint([tensor]))
 
 
 def coefficient_of(context: Context, node: Node) -> Tensor | None:
@@ -24,13 +24,12 @@ def coefficient_of(context: Context, node: Node) -> Tensor | None:
 
 def _varies(context: Context, tensor: Tensor) -> bool:
     facts = context.facts
-    if tensor.constant is not None or facts.scalar(tensor) is not None:
+    if tensor.weight is not None or facts.scalar(tensor) is not None:
         return False
     shape = facts[tensor].shape or ()
     if not all(isinstance(dim, int) for dim in shape):
         return True
-    cut = context.evaluator.cut(context.scope, [tensor])
-    return any(leaf.constant is None for leaf in cut.fed)
+    return any(leaf.weight is None for leaf in leaves_of(context.evaluator, context.scope, tensor))
 
 
 def coefficient_groups(context: Context, source: Tensor, target: Tensor) -> list[list[Tensor]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
+from gqa_fuser.probe.audited import Audit, Probe, fingerprint_of
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import MASK_SIZES, Sizes, Step
 
@@ -45,6 +46,12 @@ class Context:
 
     def padded_steps(self, sizes: Sizes = MASK_SIZES) -> Iterator[Step]:
         return self.evaluator.padded_steps(sizes)
+
+    def probe(self, audit: Audit[T], outputs: Sequence[Tensor], free: Collection[Tensor] = ()) -> Probe[T]:
+        return Probe(self.evaluator, audit, self.scope, outputs, free)
+
+    def fingerprint(self, outputs: Sequence[Tensor], free: Collection[Tensor] = ()) -> int:
+        return fingerprint_of(self.evaluator, self.scope, outputs, free)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """The result of `compute`, or its refusal, from the first call with this key."""

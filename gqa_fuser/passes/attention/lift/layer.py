@@ -134,7 +134,7 @@ def _lift(context: Context, core: _Core, rows: Rows) -> AttentionBlock:
         scale,
     )
 
-    mask = read_mask(context, scores, rows)
+    mask = read_mask(context, scores, rows, dtype)
     output = read_output(context, core.mixing, rows, mask, dtype)
     if not 0 < np.float32(scale) < np.inf:
         raise Refuse(Code.SCORE_FUNCTION, f"the scores are scaled by {scale}")
@@ -199,5 +199,5 @@ def _as_before_fusion(mask: Mask, existing: Grouped) -> Mask:
     return replace(
         mask,
         single_token=mask.single_token or existing.was_guarded("one_token"),
-        binary=mask.binary or existing.was_guarded("binary_mask"),
+        binary=mask.binary or existing.binary or existing.was_guarded("binary_mask"),
     )

@@ -11,6 +11,7 @@ from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.probe.audited import UNIFORM
 
 _SCALE_TOLERANCE = 1e-6  # relative: a few roundings in float32
 
@@ -28,12 +29,13 @@ class LinearProbe:
     def __init__(self, context: Context, source: Tensor, target: Target, coefficients: Sequence[Tensor] = ()) -> None:
         self.context = context
         self.source = source
-        self.cut = context.evaluator.cut(context.scope, [target.tensor], [source, *coefficients])
+        self._probe = context.probe(UNIFORM, [target.tensor], [source, *coefficients])
+        self.cut = self._probe.cut
         self._target = target
 
     def key(self) -> Hashable:
         """Equal for probes that give equal results, as those of layers that are built alike do."""
-        inputs = tuple(self.cut.info(tensor) for tensor in self.cut.fed)
+        inputs = tuple(self.cut.info(tensor) if tensor.constant is None else tensor for tensor in self.cut.fed)
         indices = tuple(index.tobytes() for index in self._target.indices_bhsd)
         return self.cut.key, inputs, indices
 
@@ -45,7 +47,7 @@ class LinearProbe:
         for tensor, value in values.items():
             shape = step.shape(context.dims(tensor))
             given[tensor] = np.broadcast_to(np.asarray(value, np.float32), shape)
-        (result,) = context.evaluator.run(self.cut, step, given)
+        (result,) = self._probe.run(step, given)
         index_bhsd = self._target.indices_bhsd[step_number]
         return np.asarray(result.reshape(-1)[index_bhsd], np.float64)
 

@@ -12,15 +12,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from gqa_fuser.facts.tensor_info import HALVES
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
+from gqa_fuser.graph.ops import MOVES
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
-from gqa_fuser.passes.attention.block import Bias, Mask
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.passes.attention.block import HIDDEN, Bias, Mask
+from gqa_fuser.passes.attention.lift.before_softmax import REPLACING, common_factor
 from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.passes.attention.lift.fill import fill_value
 from gqa_fuser.passes.attention.lift.product import Rows
 from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.scores import Scores
 from gqa_fuser.passes.attention.lift.visibility import SeenBias, is_edge_of_window
-from gqa_fuser.probe.audit import SMALL, landmarks, mask_distances
+from gqa_fuser.probe.audit import SMALL, landmarks
+from gqa_fuser.probe.audited import GUARDED, MASK
 from gqa_fuser.probe.step import Step
 
 _logger = logging.getLogger(__name__)
@@ -31,13 +38,16 @@ _MAX_PROMPT = 1024  # the bias of a prompt grows with the square of its length
 _AROUND_LANDMARK = 3  # tokens on each side of a position at which a kept bias might change
 _MAX_LANDMARKS = 8  # bounds the work. The farthest are probed, since the ordinary steps cover the nearest
 _MAX_REVALUED_STEPS = 8  # bounds the work. The first steps have a prompt and one token, with every kind of padding
-_MASK_VALUES = 3  # unpadded tokens get 1, 2 and 3 in turn, to show whether more than "not 0" matters
+_LARGE_SCORE = 1e3  # beyond any real score, and well short of a value that hides a key
 
 
-def read_mask(context: Context, scores: Scores, rows: Rows) -> Mask:
+def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int) -> Mask:
     """biased = unbiased + (0 where a key is visible, else hidden); or + any other bias that hides later keys."""
-    probe = _MaskProbe(context, scores, rows)
-    mask = context.once(("mask", context.evaluator.fingerprint(probe.cut), rows), probe.classify)
+    key = ("mask", context.fingerprint([scores.biased], [scores.unbiased]), rows)
+    mask = context.once(key, lambda: _MaskProbe(context, scores, rows).classify())
+    if mask.bias and mask.bias.wide and scores.sinks and dtype in HALVES:
+        found = "the bias is added in float32, and beside sinks it cannot be shifted to fit half precision"
+        raise Refuse(Code.PRECISION, found)
     _logger.debug(
         "mask: '%s' is causal, hides padding: %s, window: %s, kept as a bias: %s",
         scores.biased.name,
@@ -54,7 +64,9 @@ class _MaskProbe:
         self._scores = scores
         self._rows = rows
         self._dims = context.dims(scores.unbiased)
-        self.cut = context.evaluator.cut(context.scope, [scores.biased], [scores.unbiased])
+        # What these runs show is enough for a bias that is kept. One that is rebuilt needs the audit in `_as_plain`.
+        self._probe = context.probe(GUARDED, [scores.biased], [scores.unbiased])
+        self.cut = self._probe.cut
 
     def classify(self) -> Mask:
         seen = self._observe(self._context.padded_steps())
@@ -67,6 +79,7 @@ class _MaskProbe:
                 raise Refuse(Code.NOT_CAUSAL, "a token can attend to later tokens, or to none")
             _logger.debug("mask: not causal, so the branch is taken to be for one new token")
             mask = replace(mask, single_token=True)
+        self._require_additive(seen)
         with attempt(f"'{self._scores.biased.name}' as no more than causality, padding and a window") as plain:
             return self._as_plain(mask, seen)
         return self._as_bias(mask, seen, plain.reason)
@@ -78,22 +91,41 @@ class _MaskProbe:
 
     def _may_be_for_one_token(self) -> bool:
         """The cached branch of a merged decoder may have been traced for one token, with no causal mask at all."""
-        return self._context.scope.owner is not None and self._context.past != 0
+        context = self._context
+        owner = context.scope.owner
+        while owner and owner.input(0) is not context.signature.branch:
+            owner = owner.scope.owner
+        return owner is not None and context.past != 0
 
     def _observe(self, steps: Iterable[Step]) -> list[SeenBias]:
         """At each step that the model can run."""
         return at_runnable_steps("the mask", steps, self._run)
 
     def _run(self, step: Step) -> SeenBias:
-        zeros = np.zeros(step.shape(self._dims), np.float32)
-        (bias,) = self._context.evaluator.run(self.cut, step, {self._scores.unbiased: zeros})
-        if bias.size != zeros.size:
+        return SeenBias(step, self._biased(step, 0))
+
+    def _biased(self, step: Step, score: float) -> Array:
+        """[batch, heads, new, total], when every score has one value."""
+        scores = np.full(step.shape(self._dims), score, np.float32)
+        (biased,) = self._probe.run(step, {self._scores.unbiased: scores})
+        if biased.size != scores.size:
             raise Refuse(Code.LAYOUT, "it changes the number of scores")
-        return SeenBias(step, self._rows.split(bias.reshape(-1, step.total), step))
+        return self._rows.split(biased.reshape(-1, step.total), step)
+
+    def _require_additive(self, seen: list[SeenBias]) -> None:
+        """Scores of zero cannot tell a bias from a constant that takes their place."""
+        nodes = self._scores.biasing
+        if REPLACING.isdisjoint(node.op for node in nodes):
+            return
+        factor = common_factor(self._context, nodes)
+        for bias in seen:
+            for score in (-_LARGE_SCORE, _LARGE_SCORE):
+                if not bias.is_added_to(np.array(score * factor), self._biased(bias.step, score)):
+                    raise Refuse(Code.SCORE_FUNCTION, "the scores of keys that are not hidden are replaced or clipped")
 
     def _as_plain(self, mask: Mask, seen: list[SeenBias]) -> Mask:
         """The mask with its window, if that describes the bias at every size."""
-        distances = mask_distances(self._context.evaluator, self.cut)
+        distances = self._context.probe(MASK, [self._scores.biased], [self._scores.unbiased]).proof
         farthest = max(distances, default=SMALL)
         if farthest + _BEYOND_WINDOW > MAX_POSITIONS:
             raise Refuse(Code.LAYOUT, "its window is too long to probe")
@@ -117,33 +149,62 @@ class _MaskProbe:
             (1, _CHUNK, distance - _CHUNK),
         )
         seen = self._observe(self._context.padded_steps(sizes))
-        return _of_single_tokens(seen) if mask.single_token else seen
+        if mask.single_token:
+            seen = _of_single_tokens(seen)
+        if not any(bias.step.total > distance for bias in seen):
+            raise Refuse(Code.LAYOUT, f"it changes at a distance of {distance}, where it cannot be computed")
+        self._require_additive(seen)
+        return seen
 
     def _takes_any_value(self, mask: Mask, seen: list[SeenBias]) -> bool:
         """Whether every value of the mask input other than 0 means the same as 1."""
-        steps = []
-        for bias in seen[:_MAX_REVALUED_STEPS]:
-            values_t = np.arange(bias.step.total) % _MASK_VALUES + 1
-            steps.append(Step(bias.step.mask * values_t, bias.step.positions))
-        return all(bias.matches(mask) for bias in self._observe(steps))
+        steps = [bias.step.revalued() for bias in seen[:_MAX_REVALUED_STEPS]]
+        revalued = self._observe(steps)
+        return len(revalued) == len(steps) and all(bias.matches(mask) for bias in revalued)
 
     def _as_bias(self, mask: Mask, seen: list[SeenBias], reason: str) -> Mask:
         """The mask with the graph's own bias, which must be causal far out too, and hide padding if it reads it."""
         if not self._rows.heads_first:
             raise Refuse(Code.SCORE_FUNCTION, f"the mask is unusual ({reason}), and so is the order of the scores")
-        for bias in self._observe(self._steps_at_landmarks(mask)):
+        far = self._observe(self._steps_at_landmarks(mask))
+        self._require_additive(far)
+        for bias in far:
             if not bias.is_causal(mask.padded):
                 position = bias.step.past + _AROUND_LANDMARK
                 raise Refuse(Code.NOT_CAUSAL, f"near position {position} a token can attend to later tokens")
         if mask.padded and not all(bias.hides_padding() for bias in seen):
             found = "the layer reads the mask, but tokens can still attend to padding"
             raise Refuse(Code.PADDING_LEAK, found, sees_padding=True)
-        return replace(mask, bias=Bias(self._scores.unbiased, self._scores.biasing, reason))
+        wide = any(_adds_wide_values(self._context, node) for node in self._scores.biasing)
+        return replace(mask, bias=Bias(self._scores.unbiased, self._scores.biasing, reason, wide))
 
     def _steps_at_landmarks(self, mask: Mask) -> list[Step]:
         reachable = sorted(landmark for landmark in landmarks(self.cut) if landmark < MAX_POSITIONS)
         new = 1 if mask.single_token else 2 * _AROUND_LANDMARK
         return [self._context.step(1, new, landmark - _AROUND_LANDMARK) for landmark in reachable[-_MAX_LANDMARKS:]]
+
+
+def _adds_wide_values(context: Context, node: Node) -> bool:
+    if node.op not in ("Add", "Sub"):
+        return False
+    terms = [tensor for tensor in node.reads if not context.facts.is_data(tensor)]
+    return not all(_fits_half_precision(context, term) for term in terms)
+
+
+def _fits_half_precision(context: Context, tensor: Tensor) -> bool:
+    """Whether it is a copy of values in half precision, or only chooses between 0 and hiding a key."""
+    facts = context.facts
+    while facts[tensor].dtype not in HALVES:
+        node = tensor.producer
+        if node is None:
+            return False
+        if node.op == "Where":
+            values = [fill_value(facts, choice) for choice in node.reads[1:]]
+            return all(value is not None and (value == 0 or value <= HIDDEN) for value in values)
+        if node.op not in MOVES or node.op == "Concat":
+            return False
+        tensor = node.required(0)
+    return True
 
 
 def _of_single_tokens(seen: list[SeenBias]) -> list[SeenBias]:

@@ -12,7 +12,7 @@ from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.block import Arrangement, Norm, Projection, Selection
 from gqa_fuser.passes.attention.lift.context import Context
-from gqa_fuser.probe.audit import require_no_length, require_uniform
+from gqa_fuser.probe.audited import PER_TOKEN
 
 _logger = logging.getLogger(__name__)
 
@@ -55,25 +55,19 @@ class _NormProbe:
         self._context = context
         self._source = source
         self._arrangement = operand.arrangement
-        self._cut = context.evaluator.cut(context.scope, [operand.tensor], [source])
+        self._probe = context.probe(PER_TOKEN, [operand.tensor], [source])
         self._step = context.steps[0]
         self._source_dims = (context.signature.batch, context.signature.new, operand.arrangement.width)
         self.shape_bshd = (self._step.batch, self._step.new, operand.arrangement.width // head_size, head_size)
 
     def require_function_of_token(self) -> None:
-        cut = self._cut
-        require_uniform(cut)
-        require_no_length(cut)
         if self._context.facts[self._source].dims != self._source_dims:
             raise Refuse(Code.LAYOUT, f"'{self._source.name}' is not [batch, tokens, channels]")
-        for tensor in cut.fed:
-            if tensor is not self._source and tensor.constant is None and not cut.info(tensor).is_known:
-                raise Refuse(Code.LAYOUT, f"it also depends on '{tensor.name}'")
 
     def run(self, x_bshd: Array) -> Array:
         step = self._step
         x_bsc = x_bshd.reshape(step.shape(self._source_dims))
-        (result,) = self._context.evaluator.run(self._cut, step, {self._source: x_bsc})
+        (result,) = self._probe.run(step, {self._source: x_bsc})
         result_bsc = self._arrangement.tokens(result, step.batch)
         return result_bsc.reshape(self.shape_bshd).astype(np.float64)
 

@@ -14,7 +14,6 @@ from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.linear import LinearProbe, Target, common_scale
 from gqa_fuser.passes.attention.lift.selection import as_indices, select, tokens_of
 from gqa_fuser.passes.attention.lift.turn import Turned, solve_turn
-from gqa_fuser.probe.audit import require_uniform
 
 _logger = logging.getLogger(__name__)
 
@@ -44,7 +43,6 @@ def trace_plain(context: Context, target: Target, scaled: bool) -> Scaled:
 
 
 def _read_selection(probe: LinearProbe) -> Scaled:
-    require_uniform(probe.cut)
     found = probe.context.once(("selection", probe.key()), lambda: _solve_selection(probe))
     # The solution may be that of an earlier layer which is built alike, and hold its tensor.
     return Scaled(replace(found.selection, tensor=probe.source), found.scale)
@@ -76,7 +74,10 @@ def trace_turned(context: Context, target: Target) -> Iterator[Turned]:
             _logger.debug("rotary: '%s' meets %d factors, not one cosine and one sine", source.name, len(groups))
             continue
         first, second = groups
-        probe = LinearProbe(context, source, target, [*first, *second])
+        with attempt(f"the way from '{source.name}' as the same at every size") as audit:
+            probe = LinearProbe(context, source, target, [*first, *second])
+        if audit.refused:
+            continue
         for cosines, sines in ((first, second), (second, first)):
             with attempt(f"turning '{source.name}' with '{cosines[0].name}' as the cosine") as outcome:
                 turned = solve_turn(probe, cosines, sines)

@@ -15,8 +15,7 @@ from gqa_fuser.passes.attention.block import Mask
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Product, Rows
 from gqa_fuser.passes.attention.lift.visibility import is_edge_of_window
-from gqa_fuser.probe.audit import mask_distances, require_uniform
-from gqa_fuser.probe.cut import Cut
+from gqa_fuser.probe.audited import MASK, UNIFORM_BUT_FOR_PADDING
 
 _logger = logging.getLogger(__name__)
 
@@ -67,13 +66,12 @@ def _rearranges(context: Context, node: Node, dtype: int) -> bool:
 def _in_known_order(context: Context, chain: list[Tensor], mixing: Product, rows: Rows) -> list[Output]:
     """The tensors of the chain in which element numbers arrive as bshd or as bhsd, at every step."""
     start = chain[0]
-    cut = context.evaluator.cut(context.scope, chain, [start])
-    require_uniform(cut)
+    probe = context.probe(UNIFORM_BUT_FOR_PADDING, chain, [start])
     candidates = [Output(tensor, heads_first) for tensor in chain for heads_first in (False, True)]
     for step in context.steps:
         index_bhsd = mixing.result_rows(context, step, rows)
         wanted = {True: index_bhsd.ravel(), False: index_bhsd.swapaxes(1, 2).ravel()}
-        results = context.evaluator.run(cut, step, {start: context.numbered(start, step)})
+        results = probe.run(step, {start: context.numbered(start, step)})
         found = {tensor: result.ravel() for tensor, result in zip(chain, results, strict=True)}
         candidates = [each for each in candidates if np.array_equal(found[each.tensor], wanted[each.heads_first])]
     return candidates
@@ -85,23 +83,23 @@ def _clears_padding(context: Context, node: Node, mask: Mask) -> bool:
         return False
     condition = node.required(0)
     dims = context.dims(condition)
-    cut = context.evaluator.cut(context.scope, [condition])
-    key = ("clears", context.evaluator.fingerprint(cut), mask)
+    key = ("clears", context.fingerprint([condition]), mask)
     with attempt(f"'{node.label}' as clearing only padded tokens") as outcome:
-        context.once(key, lambda: _require_only_padding(context, cut, dims, mask))
+        context.once(key, lambda: _require_only_padding(context, condition, dims, mask))
     return outcome.refused is None
 
 
-def _require_only_padding(context: Context, condition: Cut, dims: Shape, mask: Mask) -> None:
+def _require_only_padding(context: Context, condition: Tensor, dims: Shape, mask: Mask) -> None:
     """The condition has one flag per token, which is set for no unpadded one."""
     new = context.signature.new
     if dims[1:] not in ((new, 1, 1), (1, new, 1)):
         raise Refuse(Code.LAYOUT, "its condition is not one flag per token")
-    for distance in mask_distances(context.evaluator, condition):
+    probe = context.probe(MASK, [condition])
+    for distance in probe.proof:
         if not is_edge_of_window(distance, mask.window):
             raise Refuse(Code.LAYOUT, f"its condition changes at a distance of {distance}, where the mask does not")
     for step in context.padded_steps():
-        (flags,) = context.evaluator.run(condition, step)
+        (flags,) = probe.run(step)
         cleared_bs = flags.reshape(-1, step.new)
         if mask.padded:
             cleared_bs = cleared_bs & step.valid

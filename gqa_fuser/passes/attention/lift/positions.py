@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
 from gqa_fuser.graph.index import Tensor
@@ -9,16 +12,24 @@ from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.lift.angles import AngleProbe, Angles, agree
 from gqa_fuser.passes.attention.lift.context import Context
-from gqa_fuser.probe.audit import require_pointwise
+from gqa_fuser.passes.attention.lift.turn import Turn
+from gqa_fuser.probe.audited import POINTWISE
 from gqa_fuser.probe.step import Positions, Step
 
 _NEAR = 14  # positions that any table has
 # (batch, new, past): a chunk after a past, a prompt and a single token, each up to the last near position.
-_SCRAMBLED_SIZES = ((3, 5, _NEAR - 5), (2, _NEAR, 0), (2, 1, _NEAR - 1))
+# Some graphs run only one row.
+_SCRAMBLED_SIZES = ((3, 5, _NEAR - 5), (2, _NEAR, 0), (2, 1, _NEAR - 1), (1, _NEAR, 0), (1, 5, _NEAR - 5))
 _SHARE_UNPADDED = 0.7  # leaves enough tokens to compare, and enough padding to tell the numberings apart
 
 
-def table_rows(probe: AngleProbe) -> int | None:
+@dataclass(frozen=True)
+class Numbering:
+    positions: Positions
+    binary: bool  # it holds only for masks of 0 and 1
+
+
+def table_rows(probe: AngleProbe[Any]) -> int | None:
     """The length of the longest constant table at which positions really end. None if the graph has no such table."""
     for rows in sorted(_table_lengths(probe), reverse=True):
         if _positions_end_at(probe, rows):
@@ -26,7 +37,7 @@ def table_rows(probe: AngleProbe) -> int | None:
     return None
 
 
-def _table_lengths(probe: AngleProbe) -> set[int]:
+def _table_lengths(probe: AngleProbe[Any]) -> set[int]:
     tensors: list[Tensor] = list(probe.cut.fed)
     for node in probe.cut.nodes:
         for body in node.bodies.values():
@@ -36,38 +47,45 @@ def _table_lengths(probe: AngleProbe) -> set[int]:
     return {length for length in lengths if length > _NEAR}
 
 
-def _positions_end_at(probe: AngleProbe, rows: int) -> bool:
+def _positions_end_at(probe: AngleProbe[Any], rows: int) -> bool:
     context = probe.context
     if not probe.can_run(context.step(1, 1, rows)) and probe.can_run(context.step(1, 1, rows - 1)):
         return True
     return context.past == 0 and not probe.can_run(context.step(1, rows + 1, 0))
 
 
-def read_positions(probe: AngleProbe) -> Positions:
+def read_positions(context: Context, turn: Turn) -> Numbering:
     """angles[row, token] = angles of a plain prompt[position], for which numbering of the tokens?"""
-    require_pointwise(probe.cut)
+    probe = AngleProbe(context, turn, POINTWISE)
     prompt = _prompt_angles(probe)
     numberings = _possible_numberings(probe)
-    seen = probe.observe(_scrambled_steps(probe.context))
+    seen = probe.observe(_scrambled_steps(context))
+    if not seen:
+        raise Refuse(Code.LAYOUT, "the angles cannot be computed for padded tokens or scrambled positions")
     for numbering in numberings:
         if all(_follows(angles, numbering, prompt) for angles in seen):
-            return numbering
+            return Numbering(numbering, _counts_mask_values(probe, seen, numbering, prompt))
     raise Refuse(Code.LAYOUT, "the angles depend on more than a token's position")
 
 
-def _prompt_angles(probe: AngleProbe) -> Angles:
+def _counts_mask_values(probe: AngleProbe[Any], seen: list[Angles], numbering: Positions, prompt: Angles) -> bool:
+    if probe.context.signature.mask not in probe.inputs:
+        return False
+    revalued = probe.observe(angles.step.revalued() for angles in seen)
+    return len(revalued) < len(seen) or not all(_follows(angles, numbering, prompt) for angles in revalued)
+
+
+def _prompt_angles(probe: AngleProbe[Any]) -> Angles:
     seen = probe.observe([probe.context.step(1, _NEAR, 0)])
     if not seen or seen[0].step.new != _NEAR:
         raise Refuse(Code.LAYOUT, "the model's sequence length is fixed")
     return seen[0]
 
 
-def _possible_numberings(probe: AngleProbe) -> list[Positions]:
+def _possible_numberings(probe: AngleProbe[Any]) -> list[Positions]:
     signature = probe.context.signature
     if signature.positions and len(probe.context.facts[signature.positions].dims) > 2:
         raise Refuse(Code.LAYOUT, "it has several planes of positions")
-    if not probe.inputs <= {signature.positions, signature.mask}:
-        raise Refuse(Code.LAYOUT, "it depends on other inputs than positions and the mask")
     if signature.positions in probe.inputs:
         return ["input"]
     return ["slots", "tokens"]

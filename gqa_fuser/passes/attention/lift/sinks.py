@@ -6,14 +6,14 @@ import logging
 
 from gqa_fuser.facts.size import at_least
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import RESHAPES
-from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Rows
+from gqa_fuser.probe.audited import CONSTANT
 
 _logger = logging.getLogger(__name__)
 
-_COPIES = RESHAPES | {"Expand", "Tile"}
+_NOT_CONSTANT = "the extra column of logits is not one constant per head"
 
 
 def appends_sinks(context: Context, node: Node) -> bool:
@@ -42,15 +42,16 @@ def drops_sinks(context: Context, node: Node) -> bool:
 
 def read_sinks(context: Context, sinks: Tensor, rows: Rows) -> tuple[float, ...]:
     """One logit per head."""
-    cut = context.evaluator.cut(context.scope, [sinks])
+    with attempt(f"'{sinks.name}' as copies of constants") as outcome:
+        probe = context.probe(CONSTANT, [sinks])
+    if outcome.refused:
+        raise Refuse(Code.SCORE_FUNCTION, f"{_NOT_CONSTANT}: {outcome.reason}")
     columns_bhs1 = []
     for step in context.steps:
-        (column,) = context.evaluator.run(cut, step)
+        (column,) = probe.run(step)
         columns_bhs1.append(rows.split(column, step))
     per_head = columns_bhs1[0][:1, :, :1]
-    only_copied = all(node.op in _COPIES for node in cut.nodes)
-    same_everywhere = all((column == per_head).all() for column in columns_bhs1)
-    if not only_copied or not same_everywhere:
-        raise Refuse(Code.SCORE_FUNCTION, "the extra column of logits is not one constant per head")
+    if not all((column == per_head).all() for column in columns_bhs1):
+        raise Refuse(Code.SCORE_FUNCTION, _NOT_CONSTANT)
     _logger.debug("sinks: '%s' is one logit per head", sinks.name)
     return tuple(per_head.ravel().tolist())

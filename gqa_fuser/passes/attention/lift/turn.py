@@ -17,7 +17,6 @@ from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.block import Selection
 from gqa_fuser.passes.attention.lift.linear import LinearProbe, common_scale
 from gqa_fuser.passes.attention.lift.selection import as_indices, select, tokens_of
-from gqa_fuser.probe.audit import require_uniform
 
 _RANDOM_RANGE = (1, 2)  # away from 0, so that every term of the formula shows
 _TOLERANCE = 1e-4  # absolute: far above float32's rounding of such values, and far below any of their products
@@ -62,7 +61,6 @@ def partners(dims: int, interleaved: bool) -> Array:
 
 def solve_turn(probe: LinearProbe, cosines: Sequence[Tensor], sines: Sequence[Tensor]) -> Turned:
     """The tensors of `cosines` are computed alike, and so are those of `sines`."""
-    require_uniform(probe.cut)
     cos_names = tuple(probe.cut.names[tensor] for tensor in cosines)
     sin_names = tuple(probe.cut.names[tensor] for tensor in sines)
     key = ("turn", probe.key(), cos_names, sin_names)

@@ -19,6 +19,8 @@ _WINDOW_SLACK = 2
 _SEES_NOTHING = 3 * HIDDEN
 # How far a later key must lie below the best earlier one. A little short of HIDDEN, to leave room for a relative bias.
 _LATER_KEY_GAP = 0.9 * HIDDEN
+_SUM_TOLERANCE = 1e-5  # relative: a few roundings in float32
+_SUM_FLOOR = 1e-2  # absolute: the same, of terms as large as HIDDEN that cancel
 
 
 def visible(mask: Mask, step: Step) -> Array:
@@ -70,6 +72,15 @@ class SeenBias:
         agrees_bhst = np.where(visible_b1st, self.bias_bhst == 0, self.bias_bhst <= HIDDEN)
         agrees_bhs = np.asarray(agrees_bhst.all(axis=-1))
         return self._holds_for_queries(agrees_bhs, mask.padded)
+
+    def is_added_to(self, scores_bhst: Array, biased_bhst: Array) -> bool:
+        """Whether biased = scores + bias, for each key that an unpadded token attends to."""
+        best_bhs1 = self.bias_bhst.max(axis=-1, keepdims=True)
+        with np.errstate(invalid="ignore", over="ignore"):
+            matters_bhst = (self.bias_bhst > best_bhs1 + _LATER_KEY_GAP) & (best_bhs1 > _SEES_NOTHING)
+            agrees_bhst = np.isclose(biased_bhst, scores_bhst + self.bias_bhst, rtol=_SUM_TOLERANCE, atol=_SUM_FLOOR)
+        agrees_bhs = np.asarray((agrees_bhst | ~matters_bhst).all(axis=-1))
+        return self._holds_for_queries(agrees_bhs, padded=True)
 
     def last_token_window(self) -> int | None:
         """How many keys the last token of the first row sees, if that is some but not all."""

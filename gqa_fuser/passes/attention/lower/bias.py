@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import ml_dtypes
+import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import CASTS, RESHAPES
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.passes.attention.block import AttentionBlock, Bias, Mask
 from gqa_fuser.passes.attention.lower.views import converted
 from gqa_fuser.passes.inputs import Inputs
+
+# Beside a bias below this, float32 no longer holds the scores. Such a row is not shifted, and a guard can tell it.
+_SEES_NOTHING = -1e7
 
 
 def build_bias(inputs: Inputs, block: AttentionBlock) -> str:
@@ -20,6 +25,8 @@ def build_bias(inputs: Inputs, block: AttentionBlock) -> str:
     if block.mask.bias:
         dtype: int = TensorProto.FLOAT
         own = _own_bias(inputs, block, block.mask.bias)
+        if block.mask.bias.wide and block.dtype in HALVES:
+            own = _shifted(inputs, own)
         floor = b.number(lowest, dtype)
         bias = b.op("Where", b.op("Less", own, floor), floor, own)
     else:
@@ -28,6 +35,19 @@ def build_bias(inputs: Inputs, block: AttentionBlock) -> str:
         bias = b.op("Where", _visible(inputs, block.mask), b.number(0, dtype), b.number(lowest, dtype))
     least_shape = inputs.shape([1, 1, inputs.signature.new, inputs.total])
     return b.op("Expand", converted(b, bias, dtype, block.dtype), least_shape)
+
+
+def _shifted(inputs: Inputs, bias_bhst: str) -> str:
+    """Less each row's maximum over the keys that are not later, which the Softmax does not notice.
+
+    The keys that matter then have a bias near 0, where half precision is at its finest.
+    """
+    b = inputs.b
+    is_later_st = b.op("Less", inputs.distance_st, 0)
+    earlier_bhst = b.op("Where", is_later_st, b.number(-np.inf, TensorProto.FLOAT), bias_bhst)
+    best_bhs1 = b.along("ReduceMax", earlier_bhst, [-1], keepdims=1)
+    sees_some_bhs1 = b.op("Greater", best_bhs1, b.number(_SEES_NOTHING, TensorProto.FLOAT))
+    return b.op("Sub", bias_bhst, b.op("Where", sees_some_bhs1, best_bhs1, b.number(0, TensorProto.FLOAT)))
 
 
 def _visible(inputs: Inputs, mask: Mask) -> str:
