@@ -72,7 +72,7 @@ ONE_TOKEN = Restriction(
 BINARY_MASK = Restriction(
     code="binary_mask",
     message=lambda plan: "attention_mask must hold only 0 and 1",
-    applies=lambda plan: plan.block.mask.binary,
+    applies=lambda plan: plan.block.needs_binary_mask(rebuilds_positions=bool(plan.form.max_positions)),
     count_faults=Faults.non_binary_entries,
     trips=lambda step, bounds: is_odd(step, Oddity.MASK_VALUES),
 )
