@@ -54,6 +54,7 @@ class _Labeller:
             "Concat": self._concat,
             "Expand": lambda node: [self._broadcast(node.required(0), node.output)],
             "Gather": self._gather,
+            "GatherND": self._gather_nd,
             "If": self._branches,
             "Slice": self._slice,
             "Split": self._split,
@@ -170,15 +171,26 @@ class _Labeller:
         table = self.of(node.required(0))
         indices = node.required(1)
         axis = node.get("axis", 0) % table.ndim
-        info = self._cut.info(indices)
-        if lab.is_kept(self._dims(node.required(0))[axis]):
-            if info.is_static:
-                return [table.take(info.array().astype(np.int64), axis)]
-            if indices.constant is not None:
-                return [table.take(self._evaluator.constant(indices), axis)]
+        numbers = self._numbers(indices)
+        if numbers is not None and lab.is_kept(self._dims(node.required(0))[axis]):
+            return [table.take(numbers, axis)]
         rows = lab.mixed(self.of(indices))
         columns = lab.collapsed(table, [axis]).take(np.zeros(rows.shape, np.int64), axis)
         return [columns * rows.reshape(*rows.shape, *[1] * (table.ndim - axis - 1))]
+
+    def _gather_nd(self, node: Node) -> list[Array]:
+        numbers = self._numbers(node.required(1))
+        if numbers is None or node.get("batch_dims"):
+            raise LookupError("the indices are not known")
+        if not all(map(lab.is_kept, self._dims(node.required(0))[: numbers.shape[-1]])):
+            raise LookupError("an axis is collapsed")
+        return [self.of(node.required(0))[tuple(np.moveaxis(numbers, -1, 0))]]
+
+    def _numbers(self, indices: Tensor) -> Array | None:
+        info = self._cut.info(indices)
+        if info.is_static:
+            return info.array().astype(np.int64)
+        return None if indices.constant is None else self._evaluator.constant(indices)
 
     def _branches(self, node: Node) -> list[Array]:
         for body in node.bodies.values():
