@@ -13,10 +13,10 @@ from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.options import Progress
 from gqa_fuser.passes.attention.block import AttentionBlock, CacheSide
+from gqa_fuser.passes.attention.lift.anchors import find_anchors
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.layer import lift_layer
-from gqa_fuser.passes.attention.lift.padding import applies_mask, readers_of_padding
-from gqa_fuser.passes.attention.lift.scores import is_attention
+from gqa_fuser.passes.attention.lift.padding import find_padding_leaks
 from gqa_fuser.probe import evidence
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import Refusal
@@ -35,9 +35,8 @@ def lift_model(evaluator: Evaluator, expanded: Expanded, progress: Progress) -> 
     facts = evaluator.facts
     lifter = _Lifter(evaluator, expanded)
     for node, refuse in expanded.unreadable.items():
-        lifter.refuse(node, refuse, hides_padding=applies_mask(facts, node))
-    softmaxes = [node for node in facts.index.nodes() if node.op == "Softmax" and node.output in expanded.used]
-    anchors = [node for node in softmaxes if is_attention(facts, node)]
+        lifter.refuse(node, refuse)
+    anchors = find_anchors(facts, expanded.used)
     for done, softmax in enumerate(anchors):
         progress("Reading layers", done, len(anchors))
         lifter.lift(softmax)
@@ -53,7 +52,7 @@ class _Lifter:
         self._facts = evaluator.facts
         self._expanded = expanded
         self._contexts: dict[tuple[Scope, Size], Context] = {}
-        self._hides: dict[Node, bool] = {}  # by anchor, whether its mask hides padding
+        self._anchors: dict[Node, Context] = {}
         self.blocks: dict[Node, AttentionBlock] = {}
         self.refusals: dict[Node, Refusal] = {}
 
@@ -61,19 +60,18 @@ class _Lifter:
         caches = [state for state in self._facts.signature.read_by(softmax) if state.kind is not StateKind.CROSS]
         context = self._context(softmax.scope, caches)
         context.evaluator.last_run = None
+        self._anchors[softmax] = context
         try:
             require_editable(softmax.scope)
             _require_growing(caches)
             block = lift_layer(context, softmax)
         except Refuse as refuse:
-            if refuse.code is Code.CROSS_ATTENTION:
-                self.refuse(softmax, refuse, hides_padding=True)
-                return
-            evidence.offer(f"The layer at '{softmax.label}' was left: {refuse.found}.", cut=context.evaluator.last_run)
-            self.refuse(softmax, refuse, hides_padding=not refuse.sees_padding and applies_mask(self._facts, softmax))
+            if refuse.code is not Code.CROSS_ATTENTION:
+                last_run = context.evaluator.last_run
+                evidence.offer(f"The layer at '{softmax.label}' was left: {refuse.found}.", cut=last_run)
+            self.refuse(softmax, refuse)
             return
         self.blocks[softmax] = block
-        self._hides[softmax] = block.mask.padded
 
     def _context(self, scope: Scope, caches: list[State]) -> Context:
         """Layers share one if their caches have one length."""
@@ -83,25 +81,15 @@ class _Lifter:
             self._contexts[scope, past] = Context(self._evaluator, self._expanded, scope, past)
         return self._contexts[scope, past]
 
-    def refuse(self, anchor: Node, refuse: Refuse, hides_padding: bool) -> None:
+    def refuse(self, anchor: Node, refuse: Refuse) -> None:
         _logger.debug("the layer at '%s' is left [%s]: %s", anchor.label, refuse.code, refuse.found)
         self.refusals[anchor] = _with_role_advice(self._facts, anchor, refuse)
-        self._hides[anchor] = hides_padding
 
     def refuse_leaks(self) -> None:
-        """The layers whose padded tokens, which would get other values, a later node reads."""
-        padded = {anchor: block for anchor, block in self.blocks.items() if block.mask.padded}
-        contexts = [block.context for block in padded.values()]
-        readers = readers_of_padding(self._facts, contexts, self._hides) if contexts else {}
-        # One branch of a merged decoder reads the cache that the other wrote.
-        for node, hides in self._hides.items():
-            if node.scope.owner and not hides:
-                readers |= {context: node for context in contexts if context.scope is not node.scope}
-        for anchor, block in padded.items():
-            if block.context in readers:
-                del self.blocks[anchor]
-                found = f"the later node '{readers[block.context].label}' reads padded tokens"
-                self.refuse(anchor, Refuse(Code.PADDING_LEAK, found), hides_padding=True)
+        """The layers whose padded tokens, which would get other values, a later node may read."""
+        for anchor, found in find_padding_leaks(self._evaluator, self._anchors, self.blocks).items():
+            del self.blocks[anchor]
+            self.refuse(anchor, Refuse(Code.PADDING_LEAK, found))
 
 
 def _require_growing(caches: list[State]) -> None:

@@ -1,93 +1,165 @@
 """Whether anything after a layer reads its padded tokens.
 
-The operator gives padded tokens other values than the original did. That is harmless until a later node mixes them
-into other tokens: attention that ignores the mask, a convolution along the sequence, a mean over it, a reshape that
-scrambles it.
+The operator gives padded tokens other values than the original did, so a layer is fused only if those are proven to
+reach no other token. facts/tokenwise follows them. This module answers what takes running the mask.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import NEW
-from gqa_fuser.facts.size import Size, symbols
-from gqa_fuser.facts.tensor_info import FLOATS
+import numpy as np
+
+from gqa_fuser.facts.signature import Role
+from gqa_fuser.facts.tensor_info import Shape
+from gqa_fuser.facts.tokenwise import Mark, Place, Span, find_leaks, tokens_in
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import PRODUCTS
+from gqa_fuser.graph.limits import MAX_POSITIONS
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.passes.attention.block import HIDDEN, AttentionBlock
+from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.passes.attention.lift.gate import Gate, read_gate
+from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
+from gqa_fuser.probe.audit import landmarks
+from gqa_fuser.probe.cut import Cut
+from gqa_fuser.probe.evaluate import Evaluator
+from gqa_fuser.probe.step import Step
 
-_SEQUENTIAL = ("Conv", "Pool", "Scan", "Loop", "LSTM", "GRU", "RNN", "LinearAttention")
-
-
-def readers_of_padding(facts: Facts, contexts: list[Tensor], hides: Mapping[Node, bool]) -> dict[Tensor, Node]:
-    """For each of `contexts` whose padded tokens matter, a node that reads them.
-
-    `hides` says of each attention anchor whether its mask hides padding.
-    """
-    readers: dict[Tensor, Node] = {}
-    for node in reversed(facts.index.nodes()):
-        later = next((readers[tensor] for tensor in node.outputs if tensor in readers), None)
-        if later and node.op in ("Mul", "Where") and any(_is_mask(facts, tensor) for tensor in node.reads):
-            later = None
-        mixes = not hides[node] if node in hides else _mixes_tokens(facts, node)
-        if reader := node if mixes else later:
-            readers |= dict.fromkeys(facts.data_inputs(node), reader)
-    return {tensor: readers[tensor] for tensor in contexts if tensor in readers}
+_VARIED = (Role.MASK, Role.POSITIONS, Role.SLOTS, Role.BRANCH)  # the inputs that steps give more than one value
+_MAX_LANDMARKS = 4  # bounds the work. The farthest are probed, since the ordinary steps cover the nearest
+_AROUND_LANDMARK = 4  # new tokens in a step at one
 
 
-def applies_mask(facts: Facts, anchor: Node) -> bool:
-    """For a layer that could not be lifted: whether the model's mask goes into its scores."""
-    nodes = {anchor}
-    for _ in range(16):
-        if any(_is_mask(facts, tensor) for node in nodes for tensor in node.reads):
-            return True
-        nodes = {t.producer for n in nodes if n.op not in PRODUCTS for t in facts.data_inputs(n) if t.producer}
-    return False
+def find_padding_leaks(
+    evaluator: Evaluator, contexts: Mapping[Node, Context], blocks: Mapping[Node, AttentionBlock]
+) -> dict[Node, str]:
+    """For each block whose padded tokens may matter, why. `contexts` has every anchor, lifted or not."""
+    padded = {anchor: block for anchor, block in blocks.items() if block.mask.padded}
+    if not padded:
+        return {}
+    gates = []
+    for anchor, context in contexts.items():
+        with attempt(f"the way of the scores through '{anchor.label}'"):
+            gates.append(read_gate(context, anchor, proven=anchor in padded))
+    sources = {}
+    unplaced = {}
+    for anchor, block in padded.items():
+        with attempt(f"the token axis of '{block.context.name}'") as outcome:
+            sources[block.context] = _tokens_of(contexts[anchor], block)
+        if outcome.refused:
+            unplaced[anchor] = f"padded tokens cannot be followed from '{block.context.name}': it {outcome.reason}"
+    used = next(iter(contexts.values())).expanded.used
+    leaks = find_leaks(evaluator.facts, _Masking(evaluator, gates), sources, used)
+    return unplaced | {anchor: leaks[block.context] for anchor, block in padded.items() if block.context in leaks}
 
 
-def _is_mask(facts: Facts, tensor: Tensor) -> bool:
-    return not facts.is_data(tensor) and facts.signature.mask in facts.reads(tensor)
+def _tokens_of(context: Context, block: AttentionBlock) -> Mark:
+    inner = block.head_size if block.heads_first else block.heads * block.head_size
+    return tokens_in(context.dims(block.context), context.signature.batch, context.signature.new, inner)
 
 
-def _mixes_tokens(facts: Facts, node: Node) -> bool:
-    data = facts.data_inputs(node)
-    if not data or not any(node.outputs) or facts[node.output].dtype not in FLOATS | {0}:
-        return False
-    before, after = (_token_axes(facts, tensor) for tensor in (data[0], node.output))
-    if any(word in node.proto.op_type for word in _SEQUENTIAL):
-        return True
-    if len(before) > 1:  # attention scores
-        return False
-    if node.op.startswith("Reduce") or node.op in PRODUCTS:
-        return bool(before) and not after and facts[node.output].is_sized
-    if node.op == "Reshape":
-        old, new = (_memory_order(facts, tensor) for tensor in (data[0], node.output))
-        return bool(old and new and old != new)
-    rank = len(facts[node.output].shape or ()) or 1
-    if node.op == "Slice":
-        return any(step != 1 and axis % rank in before for axis, _, _, step in facts.slices(node))
-    if node.op in ("CumSum", "Softmax"):
-        axis = facts.scalar(node.required(1)) if node.op == "CumSum" else node.get("axis", -1)
-        return axis is not None and int(axis) % rank in before
-    if node.op == "Pad":
-        return any(facts[node.output].dims[axis] != facts[data[0]].dims[axis] for axis in set(before) & set(after))
-    # Appending to a cache is not mixing. Shifting the sequence by joining something else to it is.
-    shifts = node.op == "Concat" and node.get("axis", 0) % rank in after and rank == 3
-    return shifts and not any(tensor in facts.signature.caches for tensor in node.reads)
+class _Masking:
+    """See `tokenwise.Masking`. Equal questions, as of a model's layers, are answered once."""
+
+    def __init__(self, evaluator: Evaluator, gates: list[Gate]) -> None:
+        self._evaluator = evaluator
+        self._facts = evaluator.facts
+        self._gates = {gate.biased: gate for gate in gates}
+        self._weights: set[Tensor] = set()
+        self._answers: dict[Hashable, bool] = {}
+
+    def is_at_padding(self, node: Node, tensor: Tensor, truth: bool, mark: Mark, dims: Shape) -> bool:
+        facts = self._facts
+        if mark.span is not Span.LATEST or facts.is_data(tensor) or facts.signature.mask not in facts.reads(tensor):
+            return False
+        cut = self._evaluator.cut(node.scope, [tensor])
+
+        def holds(step: Step) -> bool:
+            (values,) = self._evaluator.run(cut, step)
+            wrong = (values != 0) != truth
+            return not (wrong & _padding(mark, dims, step)).any()
+
+        key = (self._evaluator.fingerprint(cut), truth, mark, dims)
+        if key not in self._answers:
+            self._answers[key] = self._always(f"'{tensor.name}' as clearing the padding", cut, holds)
+        return self._answers[key]
+
+    def after_hiding(self, tensor: Tensor, marks: frozenset[Mark]) -> frozenset[Mark]:
+        gate = self._gates.get(tensor)
+        if gate is None:
+            return marks
+        last = len(gate.dims) - 1
+        of_keys = {mark for mark in marks if mark.span is Span.LATEST and mark.fills(last, gate.dims)}
+        rows = {mark.batch for mark in marks}
+        if len(rows) != 1 or not (gate.proven or self._hides(gate, marks - of_keys, rows.pop())):
+            return marks
+        self._weights |= gate.weights
+        return marks - of_keys
+
+    def weighs_no_padding(self, tensor: Tensor) -> bool:
+        return tensor in self._weights
+
+    def _hides(self, gate: Gate, of_queries: frozenset[Mark], rows: Place | None) -> bool:
+        """Whether each unpadded query sees some key, and no padded one."""
+        dims = gate.dims
+        last = len(dims) - 1
+        keys = Mark(Span.LATEST, rows, Place(last, 1, dims[last]))
+        queries = next(iter(of_queries), Mark(Span.LATEST, rows, Place(last - 1, 1, self._facts.signature.new)))
+        if len(of_queries) > 1 or queries.span is not Span.LATEST:
+            return False
+        cut = self._evaluator.cut(gate.scope, [gate.biased], [gate.unbiased])
+
+        def holds(step: Step) -> bool:
+            zeros = np.zeros(step.shape(self._facts.seen_from(gate.scope, gate.unbiased).dims), np.float32)
+            (bias,) = self._evaluator.run(cut, step, {gate.unbiased: zeros})
+            seen = ~(bias <= HIDDEN)
+            wrong = (seen & _padding(keys, dims, step)) | ~seen.any(axis=-1, keepdims=True)
+            return not (wrong & ~_padding(queries, dims, step)).any()
+
+        key = (self._evaluator.fingerprint(cut), keys, queries, dims)
+        if key not in self._answers:
+            self._answers[key] = self._always(f"'{gate.biased.name}' as hiding the padding", cut, holds)
+        return self._answers[key]
+
+    def _always(self, what: str, cut: Cut, holds: Callable[[Step], bool]) -> bool:
+        with attempt(what) as outcome:
+            self._require_varied(cut)
+            steps = [*self._evaluator.padded_steps(), *self._far_steps(cut)]
+            answers = at_runnable_steps(what, [step for step in steps if not step.mask.all()], holds)
+            if not answers or not all(answers):
+                raise Refuse(Code.PADDING_LEAK, "some padding gets through")
+        return outcome.refused is None
+
+    def _require_varied(self, cut: Cut) -> None:
+        for tensor in cut.fed:
+            if tensor.is_input and self._facts.signature.roles.get(tensor) not in _VARIED:
+                raise Refuse(Code.PADDING_LEAK, f"it depends on the input '{tensor.name}'")
+
+    def _far_steps(self, cut: Cut) -> list[Step]:
+        """Just past each length at which the cut might change, with the padding both early and late."""
+        steps = []
+        for landmark in sorted(each for each in landmarks(cut) if each < MAX_POSITIONS)[-_MAX_LANDMARKS:]:
+            plain = self._evaluator.step(1, _AROUND_LANDMARK, landmark)
+            for parity in (0, 1):
+                steps.append(Step.of(plain.mask * (np.arange(plain.total) % 2 == parity), plain.new))
+        return steps
 
 
-def _memory_order(facts: Facts, tensor: Tensor) -> list[Size] | None:
-    """The batch and token axes, between the products of the others. None if an axis may hold both kinds."""
-    order: list[Size] = [1]
-    for dim in facts[tensor].shape or [None]:
-        if isinstance(dim, int):
-            order[-1] *= dim
-        elif dim is not None and dim in (facts.signature.batch, facts.signature.new):
-            order += [dim, 1]
-        else:
-            return None
-    return order
+def _padding(mark: Mark, dims: Shape, step: Step) -> Array:
+    """Which elements of a tensor belong to padded tokens, as an array that broadcasts to its shape."""
+    rows = _entries(mark.batch, dims, step)
+    slots = _entries(mark.token, dims, step)
+    count = step.size(mark.token.size) if mark.token else 1
+    if count > step.total:
+        raise Refuse(Code.PADDING_LEAK, "it has more tokens than the mask")
+    return np.asarray(step.mask[rows, step.total - count + slots] == 0)
 
 
-def _token_axes(facts: Facts, tensor: Tensor) -> list[int]:
-    return [axis for axis, dim in enumerate(facts[tensor].shape or ()) if dim is not None and NEW in symbols(dim)]
+def _entries(place: Place | None, dims: Shape, step: Step) -> Array:
+    if place is None:
+        return np.zeros((), np.int64)
+    if dims[place.axis] is None:
+        raise Refuse(Code.PADDING_LEAK, "its shape cannot be derived")
+    entries = np.arange(step.size(dims[place.axis])) // step.size(place.stride) % step.size(place.size)
+    return entries.reshape(-1, *[1] * (len(dims) - place.axis - 1))

@@ -8,9 +8,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 
-from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MATRIX_PRODUCTS
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.passes.attention.lift.after_softmax import follow_weights
 from gqa_fuser.passes.attention.lift.before_softmax import follow_logits, read_score_function
@@ -18,10 +16,6 @@ from gqa_fuser.passes.attention.lift.context import Context
 
 _logger = logging.getLogger(__name__)
 
-_MATRIX_OPS = MATRIX_PRODUCTS | {"Conv"}
-
-# Nodes from a Softmax back to its product. A scale, a softcap, masks, sinks and their casts take far fewer.
-_MAX_DISTANCE_TO_PRODUCT = 40
 _LAST_AXIS_IS_DEFAULT_FROM_OPSET = 13
 
 
@@ -39,27 +33,10 @@ class Scores:
     nodes: tuple[Node, ...]  # from `product` up to, but without, `context_product`
 
 
-def is_attention(facts: Facts, softmax: Node) -> bool:
-    """Whether the Softmax is of a product of two activations. That of a router or a classifier is not."""
-    pending = [(softmax, 0)]
-    seen = {softmax}
-    while pending:
-        node, distance = pending.pop()
-        if node.op in _MATRIX_OPS:
-            if _multiplies_activations(facts, node):
-                return True
-        elif distance < _MAX_DISTANCE_TO_PRODUCT:
-            producers = {tensor.producer for tensor in facts.data_inputs(node) if tensor.producer}
-            pending += [(producer, distance + 1) for producer in producers - seen]
-            seen |= producers
-    return False
-
-
-def _multiplies_activations(facts: Facts, node: Node) -> bool:
-    return len(node.reads) > 1 and all(facts.is_data(tensor) for tensor in node.reads[:2])
-
-
 def read_scores(context: Context, softmax: Node) -> Scores:
+    if softmax.op != "Softmax":
+        found = f"the weights are computed with {softmax.proto.op_type}, and only a Softmax node can be read"
+        raise Refuse(Code.OPERATOR_FORM if softmax.proto.domain else Code.SCORE_FUNCTION, found)
     _require_last_axis(context, softmax)
     logits = follow_logits(context, softmax)
     function = read_score_function(context, logits)
@@ -91,7 +68,7 @@ def _require_last_axis(context: Context, softmax: Node) -> None:
     rank = len(context.dims(softmax.output))
     default = -1 if context.facts.index.model.opset >= _LAST_AXIS_IS_DEFAULT_FROM_OPSET else 1
     if softmax.get("axis", default) not in (-1, rank - 1):
-        raise Refuse(Code.SCORE_FUNCTION, "the Softmax is not over the last axis", sees_padding=True)
+        raise Refuse(Code.SCORE_FUNCTION, "the Softmax is not over the last axis")
 
 
 def _require_no_other_use(context: Context, nodes: tuple[Node, ...], context_product: Node) -> None:
