@@ -9,7 +9,7 @@ from gqa_fuser.facts.size import Size, at_least, quotient
 from gqa_fuser.facts.tensor_info import INTEGERS
 from gqa_fuser.facts.tokenwise.marks import Listing, Mark, Place, Span, unsafe
 from gqa_fuser.facts.tokenwise.visit import Affected, Visit
-from gqa_fuser.graph.ops import CASTS, RESHAPES
+from gqa_fuser.graph.ops import CASTS, MOVES, RESHAPES
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ def _of_pointers(visit: Visit, meanings: list[Any], result: Affected, output: in
         return _computed(visit, meanings)
     if op == "Concat":
         return _joined(visit, meanings)
-    if not isinstance(first, Pointers):
+    if not isinstance(first, Pointers) or visit.positions != [0]:
         return None
     if first.along is None:
-        return first if op in RESHAPES | {"Transpose", "Expand"} else None
+        return first if op in MOVES else None
     return _of_several(visit, first, output)
 
 

@@ -8,7 +8,7 @@ from gqa_fuser.facts.signature import NEW
 from gqa_fuser.facts.size import product, symbols
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.facts.tokenwise.marks import Mark, Span, unsafe
-from gqa_fuser.facts.tokenwise.visit import TOKENWISE, Affected, Visit, marked
+from gqa_fuser.facts.tokenwise.visit import Affected, Visit, marked
 
 PICKED = Mark(Span.PICKED)
 
@@ -25,8 +25,6 @@ def picked(visit: Visit, axes: Sequence[int], taken: Shape) -> Affected:
 
 def after_pick(visit: Visit) -> Affected:
     """The rule for any node that reads a picked slot."""
-    if visit.node.op not in TOKENWISE:
-        raise unsafe("is not known to treat each token alone")
     widest = max(
         _token_axes(visit, visit.dims(position)) for position in visit.positions if PICKED in visit.marks(position)
     )

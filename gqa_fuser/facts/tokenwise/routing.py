@@ -15,7 +15,7 @@ from gqa_fuser.facts.tokenwise.indices import Coordinate, Part, Pointers, Sorted
 from gqa_fuser.facts.tokenwise.marks import Listing, Mark, Place, Span, listed, unsafe
 from gqa_fuser.facts.tokenwise.visit import Affected, Visit, marked, require_off, rule
 from gqa_fuser.graph.index import Tensor
-from gqa_fuser.graph.ops import RESHAPES
+from gqa_fuser.graph.ops import LOOKUPS, RESHAPES, SCATTERS
 
 COUNTED = Mark(Span.COUNTED)
 _USES_COUNT = "computes with the number of tokens that an expert gets"
@@ -90,6 +90,19 @@ def _filling(facts: Facts, tensor: Tensor) -> float | None:
         return None
     values = set(facts.index.model.weights.array(tensor.stored).flat)
     return float(values.pop()) if len(values) == 1 else None
+
+
+def require_no_place_in_list(visit: Visit) -> None:
+    """Anything else that varies along a list would tell a token where it stands in it, as a capacity needs."""
+    lengths = {mark.listing.length for each in visit.affected.values() for mark in each.marks if mark.listing}
+    if not lengths:
+        return
+    node = visit.node
+    operands = node.value_reads[1:] if node.op in LOOKUPS | SCATTERS else node.value_reads
+    for tensor in operands:
+        may_vary = any(dim is None or dim in lengths for dim in visit.facts[tensor].dims)
+        if may_vary and tensor not in visit.affected and _filling(visit.facts, tensor) is None:
+            raise unsafe("depends on where a token stands among the routed ones")
 
 
 def after_count(visit: Visit) -> Affected | list[Affected]:

@@ -14,7 +14,7 @@ from gqa_fuser.facts.tokenwise import elementwise, lookups, moves, products  # n
 from gqa_fuser.facts.tokenwise.indices import Part, meaning_of
 from gqa_fuser.facts.tokenwise.marks import Mark, Marks, Place, Span, unsafe
 from gqa_fuser.facts.tokenwise.picks import PICKED, after_pick
-from gqa_fuser.facts.tokenwise.routing import COUNTED, after_count
+from gqa_fuser.facts.tokenwise.routing import COUNTED, after_count, require_no_place_in_list
 from gqa_fuser.facts.tokenwise.visit import TOKENWISE, Affected, Masking, Rule, Visit
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.refusal import Refuse
@@ -140,6 +140,7 @@ def _apply(visit: Visit) -> dict[Tensor, Affected]:
     outputs = visit.node.outputs
     try:
         found = _rule_for(visit)(visit)
+        require_no_place_in_list(visit)
         results = [found] * len(outputs) if isinstance(found, Affected) else found
         return {
             tensor: _completed(visit, tensor, result, position)

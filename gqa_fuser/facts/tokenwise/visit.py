@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.tensor_info import Shape
@@ -98,12 +98,13 @@ _CLEAN = Affected(frozenset())
 # One result stands for every output. A list has one for each, and those that it lacks are not affected.
 Rule = Callable[[Visit], Affected | list[Affected]]
 TOKENWISE: dict[str, Rule] = {}
+R = TypeVar("R", bound=Rule)
 
 
-def rule(standard: str = "", microsoft: str = "") -> Callable[[Rule], Rule]:
+def rule(standard: str = "", microsoft: str = "") -> Callable[[R], R]:
     """Enter a function as the rule of the named operators, which are separated by spaces."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: R) -> R:
         TOKENWISE.update(dict.fromkeys(standard.split(), function))
         TOKENWISE.update({MS + op: function for op in microsoft.split()})
         return function

@@ -80,10 +80,13 @@ def read_cache(context: Context, scoring: Product, mixing: Product, rows: Rows) 
 def _require_appended(context: Context, scoring: Product, keys: Sources, values: Sources) -> None:
     has_past = context.past != 0
     reads_all_tokens = scoring.size(context, scoring.kept) == context.past + context.signature.new
+    keys_count = scoring.size(context, scoring.kept)
+    if not has_past and isinstance(keys_count, int) and not isinstance(context.signature.new, int):
+        raise Refuse(Code.LAYOUT, f"the number of keys is fixed at {keys_count}, though that of the tokens is not")
     pasts_fit = all((side.past is not None) == has_past for side in (keys, values))
     if not reads_all_tokens or not pasts_fit:
         found = "the keys and values are not the cache with the new tokens appended to it"
-        raise Refuse(Code.CACHE_UPDATE, found, sees_padding=True)
+        raise Refuse(Code.CACHE_UPDATE, found)
 
 
 class _CacheProbe:

@@ -37,6 +37,7 @@ def find_sources(context: Context, operand: Tensor, scaled: bool) -> Sources:
 
 def outputs_from_pasts(context: Context, pasts: Sequence[Tensor], products: Sequence[Node]) -> list[Tensor]:
     """The outputs that the pasts are copied to. Only the layer's two products may read them for anything else."""
+    _require_unstacked(context, pasts)
     reached = dict.fromkeys(pasts)
     pending = list(pasts)
     while pending:
@@ -49,6 +50,30 @@ def outputs_from_pasts(context: Context, pasts: Sequence[Tensor], products: Sequ
             reached |= dict.fromkeys(fresh)
             pending += fresh
     return [tensor for tensor in reached if tensor.is_output]
+
+
+def _require_unstacked(context: Context, pasts: Sequence[Tensor]) -> None:
+    """An input may hold a layer's keys and its values. With more parts that are appended to, it is several layers'."""
+    for past in dict.fromkeys(pasts):
+        parts = _appended_parts(context, past)
+        if len(parts) > pasts.count(past) and all(
+            context.facts[part].shape != context.facts[past].shape for part in parts
+        ):
+            found = f"the input '{past.name}' stacks the caches of several layers, and each needs an input of its own"
+            raise Refuse(Code.CACHE_UPDATE, found)
+
+
+def _appended_parts(context: Context, past: Tensor) -> set[Tensor]:
+    """The copies of it, or of parts of it, that something is appended to."""
+    parts = set()
+    copies = [past]
+    for tensor in copies:
+        for node in context.users(tensor):
+            if node.op == "Concat" and node.input(0) is tensor:
+                parts.add(tensor)
+            elif node.op != "Concat" and context.moves(node):
+                copies += filter(None, node.outputs)
+    return parts
 
 
 def outputs_from_news(context: Context, news: Sequence[Tensor]) -> list[Tensor]:

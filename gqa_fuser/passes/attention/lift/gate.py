@@ -37,12 +37,10 @@ def read_gate(context: Context, anchor: Node, proven: bool) -> Gate:
     dims = context.dims(logits.biased)
     if anchor.op != "Exp" and anchor.get("axis", -1) not in (-1, len(context.dims(anchor.output)) - 1):
         raise Refuse(Code.PADDING_LEAK, "it is not over the last axis")
-    weights = frozenset(
-        tensor
-        for tensor in _weights(context, anchor)
-        if (context.facts[tensor].shape or ())[-1:] == dims[-1:] or proven
-    )
-    return Gate(anchor.scope, unbiased, logits.biased, dims, weights, proven)
+    weights = _weights(context, anchor)
+    if not proven:
+        weights = [tensor for tensor in weights if (context.facts[tensor].shape or ())[-1:] == dims[-1:]]
+    return Gate(anchor.scope, unbiased, logits.biased, dims, frozenset(weights), proven)
 
 
 def _only_adds(context: Context, node: Node) -> bool:

@@ -16,6 +16,7 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.passes.attention.block import AttentionBlock, Mask, Norm, Projection, Selection
 from gqa_fuser.passes.attention.lift.cache import read_cache
 from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.passes.attention.lift.encoder import refuse_encoder
 from gqa_fuser.passes.attention.lift.linear import Target
 from gqa_fuser.passes.attention.lift.mask import read_mask
 from gqa_fuser.passes.attention.lift.norm import read_norm
@@ -53,6 +54,8 @@ class _Upstream:
 def lift_layer(context: Context, softmax: Node) -> AttentionBlock:
     """context = softmax(scale * rotary(query) . keys + mask) . values. Raises Refuse."""
     _logger.debug("reading the layer at '%s'", softmax.label)
+    if context.signature.tokens is None:
+        refuse_encoder(context, softmax)
     scores = read_scores(context, softmax)
     scoring = Product.of_scores(context, scores.product)
     mixing = Product.of_context(context, scores.context_product, scores.weights)
