@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.size import at_least, product, quotient
+from gqa_fuser.facts.size import at_least, product, quotient, symbol
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.facts.tokenwise import routing
-from gqa_fuser.facts.tokenwise.marks import Mark, Marks, Place, Span, reshaped, unsafe
+from gqa_fuser.facts.tokenwise.marks import Listing, Mark, Marks, Place, Span, reshaped, unsafe
 from gqa_fuser.facts.tokenwise.picks import picked
 from gqa_fuser.facts.tokenwise.visit import Affected, Visit, marked, require_off, rule
 
@@ -88,6 +88,10 @@ def _latest(visit: Visit, marks: Marks, axis: int, from_the_end: bool) -> Marks:
     """The last few tokens, or what a cache keeps. To drop the first few of the new tokens is to shift them."""
     dims = visit.dims(0)
     size = visit.result[axis]
+    if size is None and all(mark.span is Span.LATEST and mark.fills(axis, dims) for mark in marks):
+        # The caller says how many. As with a router's list, nothing else may then vary along the axis.
+        kept = Listing(visit.node, symbol("kept_tokens"))
+        return frozenset(replace(mark, token=Place(axis, 1, kept.length), listing=kept) for mark in marks)
     is_cached = dims[axis] != visit.facts.signature.new
     if size is None or not (from_the_end or is_cached) or not all(mark.fills(axis, dims) for mark in marks):
         raise unsafe("shifts the tokens")

@@ -47,6 +47,11 @@ class Later(_Decoder):
         self.output("pooled", pool, None)
         return x
 
+    def latest(self, x):
+        """As many of the last tokens as an input says."""
+        count = self.op("ReduceMax", self.op("Reshape", self.mask, [-1]))
+        return self.op("Slice", x, self.op("Neg", count), [END], [1])
+
     def routed(self, x, keep=None, back=None):
         """One expert, for the tokens whose first channel is positive."""
         op, rows = self.op, self.flat(x)
@@ -88,6 +93,7 @@ HARMLESS = {
     "masked pooling": lambda g, x: g.pooled(x, g.op("ReduceSum", g.op("Mul", x, g.valid()), [1])),
     "pooling by a product": lambda g, x: g.pooled(x, g.op("MatMul", g.turned(g.valid()), x)),
     "last token": lambda g, x: g.pooled(x, g.op("Tanh", g.op("Gather", x, -1, axis=1))),
+    "last few tokens": lambda g, x: g.pooled(x, g.op("Tanh", g.latest(x))),
     "routing": lambda g, x: g.routed(x),
     "sorting and back": lambda g, x: g.sorted(x),
     "branch": lambda g, x: g.branched(x, "CumSum", 2),
@@ -107,6 +113,7 @@ HARMFUL = {
     "linear attention": lambda g, x: g.op("MatMul", g.op("MatMul", x, g.turned(x)), x),
     "plain pooling": lambda g, x: g.pooled(x, g.op("ReduceMax", x, axes=[1])),
     "first token for all": lambda g, x: g.op("Add", x, g.slice(x, 0, 1, axis=1)),
+    "pooling of the last few": lambda g, x: g.pooled(x, g.op("ReduceSum", g.latest(x), [1])),
     "capacity": lambda g, x: g.routed(x, keep=lambda chosen: g.slice(chosen, 0, 4)),
     "routing to a neighbour": lambda g, x: g.routed(x, back=lambda chosen: g.op("Sub", chosen, 1)),
     "capacity by rank": lambda g, x: g.sorted(x, ranked=True),
