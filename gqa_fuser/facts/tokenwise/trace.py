@@ -28,12 +28,12 @@ Leak = str  # a clause: which node or output may get the values, and why
 def find_leaks(
     facts: Facts, masking: Masking, sources: Mapping[Tensor, Mark], used: Container[Tensor]
 ) -> dict[Tensor, Leak]:
-    """The sources whose padded tokens are not proven to stay apart from the others, in this step and in later ones."""
+    """The sources and caches whose padded tokens are not proven to stay apart, in this step and in later ones."""
     trace = _Trace(facts, masking, sources, used)
     trace.follow(facts.index.main)
     trace.check_outputs()
     trace.pass_through_caches()
-    return {tensor: trace.leaks[tensor] for tensor in sources if tensor in trace.leaks}
+    return trace.leaks
 
 
 class _Trace:

@@ -43,15 +43,21 @@ def find_padding_leaks(
         with attempt(f"the way of the scores through '{anchor.label}'"):
             gates.append(read_gate(context, anchor, proven=anchor in padded))
     sources = {}
-    unplaced = {}
+    found = {}
     for anchor, block in padded.items():
         with attempt(f"the token axis of '{block.context.name}'") as outcome:
             sources[block.context] = _tokens_of(contexts[anchor], block)
         if outcome.refused:
-            unplaced[anchor] = f"padded tokens cannot be followed from '{block.context.name}': it {outcome.reason}"
+            found[anchor] = f"padded tokens cannot be followed from '{block.context.name}': it {outcome.reason}"
     used = next(iter(contexts.values())).expanded.used
     leaks = find_leaks(evaluator.facts, _Masking(evaluator, gates), sources, used)
-    return unplaced | {anchor: leaks[block.context] for anchor, block in padded.items() if block.context in leaks}
+    for anchor, block in padded.items():
+        # A branch without a cache also changes the padded keys and values that it writes for the other branch.
+        written = evaluator.facts.signature.caches if block.scope.owner and not block.has_past else ()
+        reasons = [leaks[tensor] for tensor in (block.context, *written) if tensor in leaks]
+        if reasons:
+            found[anchor] = reasons[0]
+    return found
 
 
 def _tokens_of(context: Context, block: AttentionBlock) -> Mark:
