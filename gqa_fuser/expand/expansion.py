@@ -14,6 +14,8 @@ from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 
+_FLAGS = ("causal", "do_rotary", "interleaved", "is_causal", "rotary_interleaved", "transA", "transB", "unidirectional")
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -34,6 +36,9 @@ class Expansion:
         self.dtype = facts[node.output].dtype
         self.b = Builder(facts.index.model.opset, facts.index.names, f"gqa_fuser/{node.output.name}")
         self._used = used
+        for name in _FLAGS:
+            if node.get(name, 0) not in (0, 1):  # one kernel tests for 1, and the next for anything but 0
+                raise self.refuse(f"{name}={node.get(name)}")
 
     def finish(self, *results: str) -> None:
         """Make the nodes stand for the operator, with these for its outputs."""

@@ -51,7 +51,7 @@ ADVICE = {
     Code.SCORE_FUNCTION: "Only a scale, a softcap, additive masks and sinks fit the operator. Export without the rest.",
     Code.LAYOUT: "Export with dynamic batch and sequence axes. If the model has them, report it as a fault.",
     Code.OPERATOR_FORM: "Fuse the export from before it was optimized.",
-    Code.PADDING_LEAK: "Export so that every layer applies attention_mask.",
+    Code.PADDING_LEAK: "Export so that whatever mixes tokens applies attention_mask, or export without that input.",
     Code.IN_LOOP: "Export one decoding step, without the generation loop.",
     Code.PRECISION: "Convert the model to float32, float16 or bfloat16.",
     Code.OLD_OPSET: "Export with opset 14 or later, or convert the model with onnx.version_converter.",
@@ -64,12 +64,10 @@ ADVICE = {
 class Refuse(Exception):
     """Something could not be proven. `found` says what, as a clause."""
 
-    def __init__(self, code: Code, found: str, *, sees_padding: bool = False) -> None:
+    def __init__(self, code: Code, found: str) -> None:
         super().__init__(found)
         self.code = code
         self.found = found
-        # Whether the layer may read padded tokens even if the mask goes into its scores.
-        self.sees_padding = sees_padding or code in (Code.LAYOUT, Code.NOT_CAUSAL)
 
     def at(self, node: str) -> Refusal:
         return Refusal(self.code.value, node, self.found, ADVICE[self.code])

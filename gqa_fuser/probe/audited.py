@@ -48,6 +48,9 @@ POINTWISE = Audit(_checks(proofs.require_pointwise), (Role.POSITIONS, Role.MASK)
 CHANNELS = Audit(proofs.channel_labels, (Role.POSITIONS, Role.MASK, Role.SLOTS, Role.BRANCH))
 MASK = Audit(proofs.mask_distances, (Role.MASK,))
 LENGTHS = Audit(_checks(proofs.require_plain_count), (Role.MASK, Role.BRANCH))
+# Weaker than the others: it gives the lengths near which the caller has to probe, and does not prove that there are no
+# more. For the masks of later nodes, which stay in the model as they are.
+LANDMARKS = Audit(lambda _, cut: proofs.landmarks(cut), (Role.MASK, Role.POSITIONS, Role.SLOTS, Role.BRANCH))
 GUARDED = Audit(_checks(), is_guarded=True)
 
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
@@ -15,8 +12,8 @@ from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import CASTS, GQA
 from gqa_fuser.graph.weights import numpy_type, tensors_in
-from gqa_fuser.ort.gqa import SLOTS, Gqa, has_old_window, window_size
-from gqa_fuser.ort.session import INSTALLED
+from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.ort.on_cpu import on_cpu
 from gqa_fuser.probe.cut import Cut
 
 _OLDEST_IR_VERSION = 7
@@ -97,29 +94,7 @@ def _cast(cut: Cut, node: Node, proto: NodeProto) -> list[NodeProto]:
 
 
 def _grouped(cut: Cut, node: Node, proto: NodeProto) -> list[NodeProto]:
-    """With its window as the installed release counts it, and with any Q/K norm, which the CPU lacks, in front."""
     b = Builder(cut.facts.index.model.opset, set(), proto.output[0])
-    changes: dict[str, Any] = {slot: name or None for slot, name in zip(SLOTS, proto.input, strict=False)}
-    gqa: Gqa[Any] = replace(Gqa.read(node), **changes)
-    keys = cut.facts.recorded.keys_seen(node)
-    if keys:
-        gqa = replace(gqa, local_window_size=window_size(keys, has_old_window(INSTALLED)))
-    if gqa.q_norm_weight and not gqa.is_packed:
-        gqa = _with_norms_in_front(b, gqa, cut.dtype(node.output))
-    gqa.write(b, proto.output, proto.name)
+    gqa = Gqa.read(node).with_inputs(proto.input)
+    on_cpu(b, gqa, cut.facts.recorded.keys_seen(node), cut.dtype(node.output)).write(b, proto.output, proto.name)
     return b.finish()
-
-
-def _with_norms_in_front(b: Builder, gqa: Gqa[str], dtype: int) -> Gqa[str]:
-    def normed(x_bsc: str | None, heads: int, weight: str | None) -> str:
-        x_bshd = b.op("Reshape", x_bsc, [0, 0, heads, -1])
-        return b.op("Reshape", b.rms_norm(x_bshd, weight, gqa.qk_norm_epsilon, dtype), [0, 0, -1])
-
-    return replace(
-        gqa,
-        query=normed(gqa.query, gqa.num_heads, gqa.q_norm_weight),
-        key=normed(gqa.key, gqa.kv_num_heads, gqa.k_norm_weight),
-        q_norm_weight=None,
-        k_norm_weight=None,
-        qk_norm_epsilon=Gqa.qk_norm_epsilon,
-    )

@@ -161,8 +161,6 @@ class Evaluator:
             self._digests[tensor] = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()
         return self._digests[tensor]
 
-    cut = unaudited_cut
-
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 

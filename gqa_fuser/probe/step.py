@@ -27,7 +27,7 @@ MASK_SIZES: Sizes = ((4, 13, 0), (4, 1, 12), (4, 5, 9), (1, 1, 0), (2, 2, 1))
 
 _SHORTEST_PADDED = 3
 _SHARE_UNPADDED = 0.6
-_MASK_VALUES = 3
+_MASK_VALUES = (2, 3, 1, -1)
 _OTHER = 4  # the value of any other symbol, such as the length of an encoder's output
 
 
@@ -74,7 +74,7 @@ class Step:
 
     def revalued(self) -> Step:
         """With other numbers than 1 for the unpadded tokens, to show whether more than "not 0" matters."""
-        values_t = (np.arange(self.total) + 1) % _MASK_VALUES + 1
+        values_t = np.resize(_MASK_VALUES, self.total)
         return Step(self.mask * values_t, self.positions)
 
     def paddings(self) -> Iterator[Step]:

@@ -141,7 +141,10 @@ class Narrower:
 
 
 def _stored(tensor: Tensor | None) -> TensorProto | None:
-    return tensor.stored if tensor else None
+    """Also the default of a weight that a caller can override, which then is not overridden."""
+    if tensor is None:
+        return None
+    return tensor.default if tensor.stored is None else tensor.stored
 
 
 def _replace(b: Builder, node: Node, inputs: list[Argument], **changes: Any) -> None:

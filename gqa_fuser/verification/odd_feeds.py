@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import Role, State, StateKind
@@ -16,7 +18,6 @@ from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.step import Step
 
-_MASK_VALUES = 3
 _OVERRIDE = 1.5  # times the default
 _LARGEST_OVERRIDDEN = 2**12  # elements. A model may list all its weights as inputs
 
@@ -65,8 +66,7 @@ def _odd_mask(oddity: Oddity, mask_bt: Array) -> Array:
         return mask_bt[:, -1:].copy()
     if oddity is Oddity.WIDE_MASK:
         return np.concatenate([mask_bt, mask_bt[:, -1:]], axis=1)
-    values_t = np.arange(mask_bt.shape[1]) % _MASK_VALUES + 1
-    return np.asarray(mask_bt * values_t, mask_bt.dtype)
+    return Step.of(mask_bt.astype(np.int64), 1).revalued().mask.astype(mask_bt.dtype)
 
 
 def _caches_of_other_lengths(facts: Facts) -> list[State]:
@@ -78,15 +78,11 @@ def _caches_of_other_lengths(facts: Facts) -> list[State]:
 
 
 def _overridable(facts: Facts) -> list[Tensor]:
-    defaults = [tensor for tensor in facts.index.main.tensors.values() if tensor.is_input and tensor.constant]
-    if facts.index.model.proto.ir_version < 4:  # every initializer is listed as an input, and none can be fed
-        return []
-    return [tensor for tensor in defaults if _is_small_float(tensor)]
+    return [tensor for tensor in facts.index.main.tensors.values() if _is_small_float(tensor.default)]
 
 
-def _is_small_float(tensor: Tensor) -> bool:
-    assert tensor.constant is not None
-    return tensor.constant.data_type in FLOATS and np.prod(tensor.constant.dims) <= _LARGEST_OVERRIDDEN
+def _is_small_float(default: TensorProto | None) -> bool:
+    return default is not None and default.data_type in FLOATS and math.prod(default.dims) <= _LARGEST_OVERRIDDEN
 
 
 def _other_values(
@@ -99,8 +95,8 @@ def _other_values(
             alternating = (np.arange(usual.size).reshape(usual.shape) + 1) % 2
             changed[tensor.name] = np.asarray(alternating, usual.dtype)
     for tensor in _overridable(facts):
-        assert tensor.constant is not None
-        default = facts.index.model.weights.array(tensor.constant).astype(np.float32)
+        assert tensor.default is not None
+        default = facts.index.model.weights.array(tensor.default).astype(np.float32)
         with np.errstate(over="ignore"):
-            changed[tensor.name] = np.asarray(default * _OVERRIDE, numpy_type(tensor.constant.data_type))
+            changed[tensor.name] = np.asarray(default * _OVERRIDE, numpy_type(tensor.default.data_type))
     return changed

@@ -23,7 +23,7 @@ COUNTED = "CumSum(mask, 1)"  # positions that skip padding, from 1
 def cut_of(expression, hides=False):
     evaluator = Evaluator(derive(load(decoder_around(expression, hides)), optimistic=False))
     index = evaluator.facts.index
-    return evaluator, evaluator.cut(index.main, [index.main.tensors[RESULT]])
+    return evaluator, evaluator.unaudited_cut(index.main, [index.main.tensors[RESULT]])
 
 
 def distances(expression):

@@ -69,7 +69,9 @@ class LayerCut:
             if side.present:
                 state = side.past.tensor if side.past else side.present
                 self._presents[state.name] = self._own(side.present)
-        self.cut = evaluator.cut(scope, [self._own(block.context), *self._presents.values()], self._starts, mode)
+        self.cut = evaluator.unaudited_cut(
+            scope, [self._own(block.context), *self._presents.values()], self._starts, mode
+        )
         types = {past: numpy_type(self.cut.dtype(past)) for past in self._pasts}
         one_by_one = block.mask.single_token or evaluator.facts.signature.new == 1
         self.player = Player(evaluator.facts, types, self._forward, one_by_one)

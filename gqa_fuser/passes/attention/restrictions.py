@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gqa_fuser import report
+from gqa_fuser.facts.tensor_info import FLOATS
 from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.ort.record import Record
 from gqa_fuser.ort.targets import Feature
@@ -69,10 +70,20 @@ ONE_TOKEN = Restriction(
     trips=lambda step, bounds: step.past > 0 and step.new > 1,
 )
 
+
+def _needs_binary_mask(plan: Plan) -> bool:
+    """Probes try whole numbers only, so they say nothing of what a fraction means."""
+    mask = plan.signature.mask
+    takes_fractions = mask is not None and plan.signature.infos[mask].dtype in FLOATS
+    return plan.block.needs_binary_mask(rebuilds_positions=bool(plan.form.max_positions)) or (
+        plan.block.mask.padded and takes_fractions
+    )
+
+
 BINARY_MASK = Restriction(
     code="binary_mask",
     message=lambda plan: "attention_mask must hold only 0 and 1",
-    applies=lambda plan: plan.block.needs_binary_mask(rebuilds_positions=bool(plan.form.max_positions)),
+    applies=_needs_binary_mask,
     count_faults=Faults.non_binary_entries,
     trips=lambda step, bounds: is_odd(step, Oddity.MASK_VALUES),
 )

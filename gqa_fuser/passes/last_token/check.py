@@ -35,7 +35,7 @@ def _compare(head: Head, new: Head, last: Evaluator) -> None:
     step = (script if signature.mask else script.unpadded()).steps()[0]
     hidden = new.scope.lookup(head.hidden.name) or new.hidden
     values_bsc = np.random.default_rng(0).integers(0, _LARGEST_VALUE, step.shape(last.facts[hidden].dims))
-    cut = last.cut(new.scope, [new.hidden], [hidden], Mode(faithful=True, widened=True))
+    cut = last.unaudited_cut(new.scope, [new.hidden], [hidden], Mode(faithful=True, widened=True))
     (found_b1c,) = last.run(cut, step, {hidden: values_bsc})
     last_b = step.valid.cumsum(axis=1).argmax(axis=1)
     if not np.array_equal(found_b1c, values_bsc[np.arange(step.batch), last_b][:, None]):

@@ -9,6 +9,7 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.passes.attention.block import HIDDEN
 from gqa_fuser.passes.attention.lift.before_softmax import follow_logits, read_score_function
 from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.probe.audited import LANDMARKS
 from gqa_fuser.probe.step import TooLarge
 
 
@@ -28,11 +29,11 @@ def _first_query_sees_second_key(context: Context, softmax: Node) -> bool:
         return False  # one new token, which may see all that came before it
     if not function.biasing:
         return True
-    cut = context.evaluator.cut(context.scope, [logits.biased], [function.unbiased])
+    probe = context.probe(LANDMARKS, [logits.biased], [function.unbiased])
     step = context.step(1, 2, 0)
     try:
         zeros = np.zeros(step.shape(context.dims(function.unbiased)), np.float32)
-        (bias,) = context.evaluator.run(cut, step, {function.unbiased: zeros})
+        (bias,) = probe.run(step, {function.unbiased: zeros})
     except TooLarge as error:
         raise Refuse(Code.LAYOUT, "it is too large to compute") from error
     return bias.ndim > 1 and not context.signature.states and bool((bias[..., :1, 1:2] > HIDDEN).any())

@@ -162,21 +162,30 @@ class _MaskProbe:
         revalued = self._observe(steps)
         return len(revalued) == len(steps) and all(bias.matches(mask) for bias in revalued)
 
+    def _ignores_values(self, seen: list[SeenBias]) -> bool:
+        """As `_takes_any_value`, for a bias that is kept."""
+        usual = seen[:_MAX_REVALUED_STEPS]
+        revalued = self._observe(bias.step.revalued() for bias in usual)
+        if len(revalued) < len(usual):
+            return False
+        return all(np.array_equal(a.bias_bhst, b.bias_bhst) for a, b in zip(usual, revalued, strict=True))
+
     def _as_bias(self, mask: Mask, seen: list[SeenBias], reason: str) -> Mask:
         """The mask with the graph's own bias, which must be causal far out too, and hide padding if it reads it."""
         if not self._rows.heads_first:
             raise Refuse(Code.SCORE_FUNCTION, f"the mask is unusual ({reason}), and so is the order of the scores")
         far = self._observe(self._steps_at_landmarks(mask))
         self._require_additive(far)
-        for bias in far:
-            if not bias.is_causal(mask.padded):
-                position = bias.step.past + _AROUND_LANDMARK
+        for each in far:
+            if not each.is_causal(mask.padded):
+                position = each.step.past + _AROUND_LANDMARK
                 raise Refuse(Code.NOT_CAUSAL, f"near position {position} a token can attend to later tokens")
         if mask.padded and not all(bias.hides_padding() for bias in seen):
             found = "the layer reads the mask, but tokens can still attend to padding"
-            raise Refuse(Code.PADDING_LEAK, found, sees_padding=True)
+            raise Refuse(Code.PADDING_LEAK, found)
         wide = any(_adds_wide_values(self._context, node) for node in self._scores.biasing)
-        return replace(mask, bias=Bias(self._scores.unbiased, self._scores.biasing, reason, wide))
+        bias = Bias(self._scores.unbiased, self._scores.biasing, reason, wide)
+        return replace(mask, bias=bias, binary=mask.padded and not self._ignores_values(seen))
 
     def _steps_at_landmarks(self, mask: Mask) -> list[Step]:
         reachable = sorted(landmark for landmark in landmarks(self.cut) if landmark < MAX_POSITIONS)

@@ -6,14 +6,14 @@ reach no other token. facts/tokenwise follows them. This module answers what tak
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
-from gqa_fuser.facts.signature import Role
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.facts.tokenwise import Mark, Place, Span, find_leaks, tokens_in
-from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
@@ -21,14 +21,14 @@ from gqa_fuser.passes.attention.block import HIDDEN, AttentionBlock
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.gate import Gate, read_gate
 from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
-from gqa_fuser.probe.audit import landmarks
-from gqa_fuser.probe.cut import Cut
+from gqa_fuser.probe.audited import LANDMARKS, Probe, fingerprint_of
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 
-_VARIED = (Role.MASK, Role.POSITIONS, Role.SLOTS, Role.BRANCH)  # the inputs that steps give more than one value
 _MAX_LANDMARKS = 4  # bounds the work. The farthest are probed, since the ordinary steps cover the nearest
 _AROUND_LANDMARK = 4  # new tokens in a step at one
+
+_Test = Callable[[Probe[set[int]], Step], bool]
 
 
 def find_padding_leaks(
@@ -79,16 +79,15 @@ class _Masking:
         facts = self._facts
         if mark.span is not Span.LATEST or facts.is_data(tensor) or facts.signature.mask not in facts.reads(tensor):
             return False
-        cut = self._evaluator.cut(node.scope, [tensor])
 
-        def holds(step: Step) -> bool:
-            (values,) = self._evaluator.run(cut, step)
+        def holds(probe: Probe[set[int]], step: Step) -> bool:
+            (values,) = probe.run(step)
             wrong = (values != 0) != truth
             return not (wrong & _padding(mark, dims, step)).any()
 
-        key = (self._evaluator.fingerprint(cut), truth, mark, dims)
+        key = (fingerprint_of(self._evaluator, node.scope, [tensor]), truth, mark, dims)
         if key not in self._answers:
-            self._answers[key] = self._always(f"'{tensor.name}' as clearing the padding", cut, holds)
+            self._answers[key] = self._always(f"'{tensor.name}' as clearing the padding", node.scope, tensor, [], holds)
         return self._answers[key]
 
     def after_hiding(self, tensor: Tensor, marks: frozenset[Mark]) -> frozenset[Mark]:
@@ -114,38 +113,34 @@ class _Masking:
         queries = next(iter(of_queries), Mark(Span.LATEST, rows, Place(last - 1, 1, self._facts.signature.new)))
         if len(of_queries) > 1 or queries.span is not Span.LATEST:
             return False
-        cut = self._evaluator.cut(gate.scope, [gate.biased], [gate.unbiased])
 
-        def holds(step: Step) -> bool:
+        def holds(probe: Probe[set[int]], step: Step) -> bool:
             zeros = np.zeros(step.shape(self._facts.seen_from(gate.scope, gate.unbiased).dims), np.float32)
-            (bias,) = self._evaluator.run(cut, step, {gate.unbiased: zeros})
+            (bias,) = probe.run(step, {gate.unbiased: zeros})
             seen = ~(bias <= HIDDEN)
             wrong = (seen & _padding(keys, dims, step)) | ~seen.any(axis=-1, keepdims=True)
             return not (wrong & ~_padding(queries, dims, step)).any()
 
-        key = (self._evaluator.fingerprint(cut), keys, queries, dims)
+        key = (fingerprint_of(self._evaluator, gate.scope, [gate.biased], [gate.unbiased]), keys, queries, dims)
         if key not in self._answers:
-            self._answers[key] = self._always(f"'{gate.biased.name}' as hiding the padding", cut, holds)
+            what = f"'{gate.biased.name}' as hiding the padding"
+            self._answers[key] = self._always(what, gate.scope, gate.biased, [gate.unbiased], holds)
         return self._answers[key]
 
-    def _always(self, what: str, cut: Cut, holds: Callable[[Step], bool]) -> bool:
+    def _always(self, what: str, scope: Scope, tensor: Tensor, free: list[Tensor], holds: _Test) -> bool:
         with attempt(what) as outcome:
-            self._require_varied(cut)
-            steps = [*self._evaluator.padded_steps(), *self._far_steps(cut)]
-            answers = at_runnable_steps(what, [step for step in steps if not step.mask.all()], holds)
+            probe = Probe(self._evaluator, LANDMARKS, scope, [tensor], free)
+            steps = [*self._evaluator.padded_steps(), *self._far_steps(probe.proof)]
+            padded = [step for step in steps if not step.mask.all()]
+            answers = at_runnable_steps(what, padded, functools.partial(holds, probe))
             if not answers or not all(answers):
                 raise Refuse(Code.PADDING_LEAK, "some padding gets through")
         return outcome.refused is None
 
-    def _require_varied(self, cut: Cut) -> None:
-        for tensor in cut.fed:
-            if tensor.is_input and self._facts.signature.roles.get(tensor) not in _VARIED:
-                raise Refuse(Code.PADDING_LEAK, f"it depends on the input '{tensor.name}'")
-
-    def _far_steps(self, cut: Cut) -> list[Step]:
+    def _far_steps(self, landmarks: set[int]) -> list[Step]:
         """Just past each length at which the cut might change, with the padding both early and late."""
         steps = []
-        for landmark in sorted(each for each in landmarks(cut) if each < MAX_POSITIONS)[-_MAX_LANDMARKS:]:
+        for landmark in sorted(each for each in landmarks if each < MAX_POSITIONS)[-_MAX_LANDMARKS:]:
             plain = self._evaluator.step(1, _AROUND_LANDMARK, landmark)
             for parity in (0, 1):
                 steps.append(Step.of(plain.mask * (np.arange(plain.total) % 2 == parity), plain.new))

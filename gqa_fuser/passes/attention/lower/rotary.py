@@ -100,7 +100,7 @@ class Rotaries:
     def _evaluated(self, block: AttentionBlock, rotary: Rotary, rows: int) -> tuple[Array, Array]:
         """The graph's own angles for one prompt of the greatest length."""
         mode = Mode(faithful=False, widened=block.dtype == TensorProto.BFLOAT16)
-        cut = self._evaluator.cut(block.scope, [rotary.cos.tensor, rotary.sin.tensor], mode=mode)
+        cut = self._evaluator.unaudited_cut(block.scope, [rotary.cos.tensor, rotary.sin.tensor], mode=mode)
         try:
             step = self._evaluator.step(1, rows, 0)
             cos, sin = self._evaluator.run(cut, step)
