@@ -1,10 +1,12 @@
-"""The export's JSON files. They never decide what is fused: they give a default bound, and reasons to warn."""
+"""The export's JSON files. They never say what a graph computes, apart from options that change a kernel."""
 
 from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,30 @@ def number(value: object) -> float | None:
     return found if math.isfinite(found) else None
 
 
+def _entry(content: object, *keys: str) -> object:
+    for key in keys:
+        content = content.get(key) if isinstance(content, dict) else None
+    return content
+
+
+def _leaves(content: object) -> Iterator[tuple[str, object]]:
+    """Each key that has a plain value, at any depth."""
+    pending: list[tuple[str, object]] = [("", content)]
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict):
+            pending += value.items()
+        elif isinstance(value, list):
+            pending += [(key, each) for each in value]
+        else:
+            yield key, value
+
+
+def _plain(option: str) -> str:
+    """Providers write one option as aName or a_name, and a session's entries as ep.provider.aName."""
+    return option.rpartition(".")[2].replace("_", "").lower()
+
+
 @dataclass(frozen=True)
 class Config:
     """config.json, with the text model's entries on top."""
@@ -75,6 +101,20 @@ class Config:
         if self.folder is None:
             return None
         return read_json(self.folder / name)
+
+    def provider_option(self, name: str) -> str | None:
+        """The value that genai_config.json gives the decoder's provider, in either spelling. None if it is off."""
+        for key, value in _leaves(self._session_options):
+            if _plain(key) == _plain(name) and value not in ("", None) and number(value) != 0:
+                return str(value)
+        return None
+
+    @cached_property
+    def _session_options(self) -> object:
+        try:
+            return _entry(self.read("genai_config.json"), "model", "decoder", "session_options")
+        except InputError:  # then no consumer applies them either
+            return None
 
     def count(self, *keys: str) -> int | None:
         """The first of these entries that is a positive whole number."""
