@@ -46,6 +46,7 @@ class Options:
     last_token_logits: Annotated[bool, About("Logits for each row's last unpadded token only.")] = False
     guard: Annotated[bool, About("Raise on inputs that the form would get wrong.")] = True
     verify: Annotated[bool, About("Run what was rewritten against the original.")] = True
+    dims: Annotated[bool, About("Repair the declared dimensions.")] = True
     bos_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None
     eos_token_id: Annotated[tuple[int, ...], About("For --layout genai, in place of the configs'.", "ID")] = ()
     pad_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None

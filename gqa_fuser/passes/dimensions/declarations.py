@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gqa_fuser.errors import VerificationError
-from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.model import Model
+from gqa_fuser.options import Options
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.report import FuseReport
@@ -15,10 +15,13 @@ from gqa_fuser.report import FuseReport
 class DimensionsPass(Pass):
     name = "dimensions"
 
+    @classmethod
+    def is_wanted(cls, options: Options) -> bool:
+        return options.dims
+
     def __init__(self, subject: Subject, request: Request) -> None:
         super().__init__(subject, request)
-        facts = subject.facts
-        self._repaired = repair(Facts(facts.index, facts.signature, facts.recorded, optimistic=False))
+        self._repaired = repair(subject.facts, request.config)
 
     def rewrite(self) -> Model:
         return self._repaired.model

@@ -14,6 +14,7 @@ from gqa_fuser.facts.size import Size
 from gqa_fuser.ort.attention_ops import ATTENTION
 from gqa_fuser.passes.dimensions.algebra import to_sympy
 from gqa_fuser.passes.dimensions.parse import Expression, is_identifier, name, parse, show
+from gqa_fuser.passes.dimensions.proven import Axes
 
 TOTAL = "total_sequence_length"
 _MAX_LISTED = 20  # names in an error message; some exporters invent hundreds
@@ -22,13 +23,13 @@ _MAX_LISTED = 20  # names in an error message; some exporters invent hundreds
 class Names:
     """A name means the size of the first input axis that has it. Sizes are in the symbols that `Facts` uses."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: Facts, unsized: Axes) -> None:
         self.meaning: dict[Expression, Expression] = {}
         self.fixed: dict[Expression, Expression] = {}  # follows from inputs that fix an axis which others leave open
         self._called: dict[Expression, Expression] = {}  # by size
         self._others: dict[Expression, Expression] = {}  # new names for names whose size is not known
 
-        for text, size in _input_axes(facts):
+        for text, size in _input_axes(facts, unsized):
             self._learn(text, to_sympy(size))
         self.defined = set(self.meaning)
         signature = facts.signature
@@ -117,14 +118,15 @@ class Names:
                 raise UsageError(f"Renaming would give the name '{new}' to two different sizes. Choose another.")
 
 
-def _input_axes(facts: Facts) -> Iterator[tuple[int | str | None, Size]]:
+def _input_axes(facts: Facts, unsized: Axes) -> Iterator[tuple[int | str | None, Size]]:
     """The declaration and the size of each input axis. The tokens, the cache and the mask come first."""
     signature = facts.signature
     main = facts.index.main
     declared = {value.name: declared_shape(value) for value in main.proto.input}
     first = [tensor for tensor in (signature.tokens, *signature.caches, signature.mask) if tensor]
     for tensor in dict.fromkeys([*first, *main.inputs]):
-        yield from zip(declared[tensor.name] or (), facts[tensor].shape or (), strict=False)
+        axes = zip(declared[tensor.name] or (), facts[tensor].shape or (), strict=False)
+        yield from (pair for axis, pair in enumerate(axes) if (tensor.name, axis) not in unsized)
 
 
 def _has_attention(facts: Facts) -> bool:

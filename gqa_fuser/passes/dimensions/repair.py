@@ -12,12 +12,14 @@ import onnx
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.size import Size
 from gqa_fuser.facts.tensor_info import TensorInfo
+from gqa_fuser.files.config import Config
 from gqa_fuser.graph.index import Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in
 from gqa_fuser.passes.dimensions.judge import Declaration, Verdict, judge, new_finding
 from gqa_fuser.passes.dimensions.names import Names
 from gqa_fuser.passes.dimensions.parse import Expression, parse
+from gqa_fuser.passes.dimensions.proven import Axes, proven_facts, provider_sized_axes
 from gqa_fuser.report import DimFinding
 
 _Kind = Literal["input", "output", "inner"]  # the first two are the main graph's
@@ -32,15 +34,17 @@ class Repaired:
     renamed: dict[str, str]
 
 
-def repair(facts: Facts, renames: Mapping[str, str] | None = None) -> Repaired:
+def repair(assumed: Facts, config: Config, renames: Mapping[str, str] | None = None) -> Repaired:
+    facts = proven_facts(assumed)
+    unsized = provider_sized_axes(facts, config)
     model = facts.index.model.copy()
-    names = Names(facts)
+    names = Names(facts, unsized)
     if renames:
         # Names that only outputs and value_info use get their meaning in a first pass.
         scratch = facts.index.model.copy()
-        _Checker(facts, names).visit(facts.index.main, scratch.proto.graph)
+        _Checker(facts, names, unsized).visit(facts.index.main, scratch.proto.graph)
         names.rename(renames, _names_in(model.proto.graph))
-    checker = _Checker(facts, names)
+    checker = _Checker(facts, names, unsized)
     checker.visit(facts.index.main, model.proto.graph)
     renamed = _changed_names(names)
     if renames:
@@ -72,8 +76,10 @@ class _Group:
 
 
 class _Checker:
-    def __init__(self, facts: Facts, names: Names) -> None:
+    def __init__(self, facts: Facts, names: Names, unsized: Axes) -> None:
         self._facts = facts
+        self._unsized = unsized
+        self._first: dict[str, onnx.ValueInfoProto] = {}  # by name, the declaration that a report means by it
         self._names = names
         self._groups: dict[tuple[object, ...], _Group] = {}
         self._verdicts: dict[tuple[object, ...], Verdict] = {}
@@ -105,35 +111,39 @@ class _Checker:
     def _repair_value(self, scope: Scope, value: onnx.ValueInfoProto, kind: _Kind) -> bool:
         """Repair one declaration. False if its tensor does not exist."""
         tensor = scope.lookup(value.name)
+        self._first.setdefault(value.name, value)
         if tensor is None:
             finding = new_finding("note", "value_info", None, "value_info for a tensor that does not exist")
-            self._add(value.name, finding)
+            self._add(scope, value, finding)
             return False
         info = self._facts.seen_from(scope, tensor)
+        if tensor.is_input and tensor.constant is not None:  # a caller may give it another shape than its default's
+            info = TensorInfo(info.dtype)
+            kind = "inner"
         if value.type.HasField("tensor_type") and value.type.tensor_type.HasField("shape"):
             if kind == "inner":
-                self._repair_type(value, info)
-            self._repair_rank(value, info)
+                self._repair_type(scope, value, info)
+            self._repair_rank(scope, value, info)
             self._repair_dims(scope, value, info, kind)
         return True
 
-    def _repair_type(self, value: onnx.ValueInfoProto, info: TensorInfo) -> None:
+    def _repair_type(self, scope: Scope, value: onnx.ValueInfoProto, info: TensorInfo) -> None:
         declared = value.type.tensor_type
         if not info.dtype or declared.elem_type in (onnx.TensorProto.UNDEFINED, info.dtype):
             return
         was = _type_name(declared.elem_type)
         now = _type_name(info.dtype)
-        self._add(value.name, new_finding("false", was, now, f"declared as {was}, but the graph computes {now}"))
+        self._add(scope, value, new_finding("false", was, now, f"declared as {was}, but the graph computes {now}"))
         declared.elem_type = info.dtype
 
-    def _repair_rank(self, value: onnx.ValueInfoProto, info: TensorInfo) -> None:
+    def _repair_rank(self, scope: Scope, value: onnx.ValueInfoProto, info: TensorInfo) -> None:
         """A shape of the wrong rank becomes one of the right rank, with every dimension left open."""
         dims = value.type.tensor_type.shape.dim
         if info.shape is None or len(info.shape) == len(dims):
             return
         was = f"rank {len(dims)}"
         now = f"rank {len(info.shape)}"
-        self._add(value.name, new_finding("false", was, now, f"declared with {was}, but the graph computes {now}"))
+        self._add(scope, value, new_finding("false", was, now, f"declared with {was}, but the graph computes {now}"))
         del dims[:]
         dims.extend(onnx.TensorShapeProto.Dimension() for _ in info.shape)
 
@@ -142,27 +152,38 @@ class _Checker:
         no_past = self._facts.past(scope) != self._facts.signature.past
         for axis, (dim, size) in enumerate(zip(dims, _sizes(info), strict=False)):
             text = _read(dim)
-            key = (text, size, kind, no_past)
-            verdict = self._verdicts.get(key)
-            if verdict is None:
-                verdict = self._judge(text, size, kind, no_past)
-                self._verdicts[key] = verdict
+            if (value.name, axis) in self._unsized:
+                verdict = self._verdict(text, None, "inner", no_past)
+            else:
+                verdict = self._verdict(text, size, kind, no_past)
             if verdict.finding:
-                self._add(value.name, replace(verdict.finding, axis=axis))
+                self._add(scope, value, replace(verdict.finding, axis=axis))
             if verdict.repaired != text:
                 _write(dim, verdict.repaired)
 
-    def _judge(self, text: Declaration, size: Size | None, kind: _Kind, no_past: bool) -> Verdict:
-        verdict = judge(self._names, text, size, no_past)
-        if verdict.is_minor and kind == "inner":
-            return Verdict(verdict.repaired)
-        return verdict
+    def _verdict(self, text: Declaration, size: Size | None, kind: _Kind, no_past: bool) -> Verdict:
+        key = (text, size, kind, no_past)
+        if key not in self._verdicts:
+            verdict = judge(self._names, text, size, no_past)
+            self._verdicts[key] = verdict if _is_reported(verdict, text, kind) else Verdict(verdict.repaired)
+        return self._verdicts[key]
 
-    def _add(self, tensor: str, finding: DimFinding) -> None:
+    def _add(self, scope: Scope, value: onnx.ValueInfoProto, finding: DimFinding) -> None:
+        """A name that is declared again, as a branch's outputs often are, is listed with the place."""
         key = (finding.severity, finding.axis, finding.declared, finding.actual, finding.message)
-        if key not in self._groups:
-            self._groups[key] = _Group(finding, {})
-        self._groups[key].tensors[tensor] = None
+        tensors = self._groups.setdefault(key, _Group(finding, {})).tensors
+        if self._first[value.name] is value or value.name in tensors:
+            tensors[value.name] = None
+        else:
+            place = "/".join(scope.branch) or "value_info"
+            tensors[f"{value.name} (in {place})"] = None
+
+
+def _is_reported(verdict: Verdict, text: Declaration, kind: _Kind) -> bool:
+    if verdict.finding is None or (verdict.is_minor and kind == "inner"):
+        return False
+    changes_nothing = verdict.finding.actual == text
+    return not changes_nothing or (kind != "input" and verdict.finding.severity == "false")
 
 
 def _subgraphs(scope: Scope, graph: onnx.GraphProto) -> Iterator[tuple[Scope, onnx.GraphProto]]:

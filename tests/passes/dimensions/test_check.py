@@ -9,7 +9,7 @@ from support import MANIFEST, all_nodes, command, fixture
 from support.decoder import Decoder, open_session, script
 
 import gqa_fuser
-from gqa_fuser import UsageError
+from gqa_fuser import Options, UsageError
 
 B, S, P = "batch_size", "sequence_length", "past_sequence_length"
 T = f"{P} + {S}"
@@ -67,7 +67,7 @@ def test_past_plus_one_is_true_for_one_new_token():
 
 @pytest.mark.parametrize("name", ["dynamo-llama-anon", "hf-llama"])
 def test_generated_names_become_names_by_role(name):
-    result = gqa_fuser.dims(fixture(name))
+    result = gqa_fuser.dims(gqa_fuser.fuse(fixture(name), options=Options(dims=False)).model)  # guards equal lengths
     assert result.report.ok and {finding.severity for finding in result.report.findings} == {"note"}
     assert list(shapes(result.model).values()) == [
         *([B, S], [B, T], [B, S]),
@@ -181,6 +181,10 @@ def test_a_repaired_model_declares_the_shapes_that_it_has(name, tmp_path, capfd)
             feeds, names = after.feeds(step), [output.name for output in after.session.get_outputs()]
             arrays = feeds | dict(zip(names, after.session.run(names, feeds), strict=True))
             sizes = {B: batch, S: new, P: total - new, T: total, f"{S} + {P}": total, "total_sequence_length": total}
+            for own in {
+                declared[tensor][2] for tensor in feeds if name == "dynamo-llama-anon" and feeds[tensor].ndim == 4
+            }:
+                sizes |= {own: total - new, f"{own} + {S}": total}
             for tensor, array in arrays.items():
                 assert list(array.shape) == [sizes.get(dim, dim) for dim in declared[tensor]], tensor
             np.testing.assert_allclose(after.run(step), before.run(step), atol=2e-2 if "fp16" in name else 1e-4)
