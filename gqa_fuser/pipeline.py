@@ -115,10 +115,11 @@ def dims(
 ) -> Result[DimsReport]:
     """Check the declared dimensions. The result holds the repaired model, which is also written to any `output`."""
     original = load(model)
-    repaired = repair(derive(original, roles, optimistic=False), rename)
+    config = Config.beside(original.path)
+    repaired = repair(derive(original, roles, optimistic=False), config, rename)
     written = None
     if output is not None:
-        destination = plain.plain(repaired.model, Path(output), Config.beside(original.path))
+        destination = plain.plain(repaired.model, Path(output), config)
         written = str(write.save(repaired.model, destination, force))
     return Result(repaired.model, DimsReport(repaired.findings, repaired.renamed, written))
 
