@@ -6,20 +6,24 @@ entry indexes a `Weights` store.
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
 import os
 import re
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from gqa_fuser.errors import InputError
+from gqa_fuser.errors import InputError, OutputError
 
 Array = NDArray[Any]
 
@@ -79,7 +83,37 @@ class Computed:
         yield self.read()
 
 
-Blob = FileRange | Computed
+class Spooled:
+    """Data that is too large to keep in memory, in a temporary file that goes when this does."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, _discard, self._file)
+            self._file.writelines(pieces)
+            self._file.flush()
+        except OSError as error:
+            raise OutputError(
+                f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with more room."
+            ) from error
+        self.size = self._file.tell()
+
+    def pieces(self) -> Iterator[bytes]:
+        for done in range(0, self.size, _PIECE):
+            self._file.seek(done)
+            yield self._file.read(_PIECE)
+
+    def read(self) -> memoryview:
+        """Mapped, so only the parts that are used take memory."""
+        return memoryview(mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ))
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # on a full disk, closing tries to write again
+        file.close()
+
+
+Blob = FileRange | Computed | Spooled
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
 
-from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.assertion import Assertions
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.ort.session import CannotRun
-from gqa_fuser.passes.attention.block import AttentionBlock, Rotary, Selection
+from gqa_fuser.graph.weights import numpy_type
+from gqa_fuser.passes.attention.block import Rotary, Selection
 from gqa_fuser.passes.attention.faults import Faults
 from gqa_fuser.passes.attention.lower.guards import guarded
 from gqa_fuser.passes.attention.lower.store import Store
+from gqa_fuser.passes.attention.lower.tables import evaluate_table
 from gqa_fuser.passes.attention.lower.views import selected
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.attention.restrictions import MAX_POSITIONS
 from gqa_fuser.passes.inputs import Inputs
-from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.probe.step import TooLarge
 
 
 @dataclass(frozen=True)
@@ -87,32 +83,17 @@ class Rotaries:
         return Angles(cos, sin, b.op("Reshape", numbers, inputs.shape([batch, new])))
 
     def _table(self, plan: Plan, rotary: Rotary) -> Angles:
-        assert plan.form.max_positions and rotary.positions
-        cos_table, sin_table = self._evaluated(plan.block, rotary, plan.form.max_positions)
-        cos = self._stored("cos", cos_table, plan)
-        sin = self._stored("sin", sin_table, plan)
+        assert rotary.positions
+        cos = self._stored("cos", plan, rotary.cos, [1] * len(rotary.signs))
+        sin = self._stored("sin", plan, rotary.sin, rotary.signs)
         if plan.form.do_rotary:
             return Angles(cos, sin, "")
         positions_bs = self._inputs.positions_bs(rotary.positions, plan.block.mask.padded)
         # Some kernels read past the table without a word, so they must not run before the guard.
         return Angles(cos, sin, guarded(self._assertions, positions_bs, [MAX_POSITIONS], Faults(self._inputs, plan)))
 
-    def _evaluated(self, block: AttentionBlock, rotary: Rotary, rows: int) -> tuple[Array, Array]:
-        """The graph's own angles for one prompt of the greatest length."""
-        mode = Mode(faithful=False, widened=block.dtype == TensorProto.BFLOAT16)
-        cut = self._evaluator.unaudited_cut(block.scope, [rotary.cos.tensor, rotary.sin.tensor], mode=mode)
-        try:
-            step = self._evaluator.step(1, rows, 0)
-            cos, sin = self._evaluator.run(cut, step)
-        except (CannotRun, TooLarge) as error:
-            raise UsageError(
-                f"The graph cannot compute rotary angles for {rows:,} positions. Pass a smaller --max-positions."
-            ) from error
-        cos = rotary.cos.arrangement.tokens(cos, step.batch)[0][:, rotary.cos.columns]
-        sin = rotary.sin.arrangement.tokens(sin, step.batch)[0][:, rotary.sin.columns]
-        return cos, sin * np.array(rotary.signs, sin.dtype)
-
-    def _stored(self, stem: str, table: Array, plan: Plan) -> str:
-        values = np.ascontiguousarray(table, numpy_type(plan.block.dtype))
-        key = (values.shape, plan.block.dtype, hashlib.sha256(values.tobytes()).digest())
-        return self._store.add(key, f"{stem}_cache", plan.block.dtype, values.shape, lambda: values)
+    def _stored(self, stem: str, plan: Plan, selection: Selection, signs: Sequence[int]) -> str:
+        assert plan.form.max_positions
+        dtype = plan.block.dtype
+        table = evaluate_table(self._evaluator, plan.block, selection, signs, plan.form.max_positions)
+        return self._store.add_blob((table.shape, dtype, table.digest), f"{stem}_cache", dtype, table.shape, table.blob)

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Index
-from gqa_fuser.graph.weights import LARGE, Array
+from gqa_fuser.graph.weights import LARGE, Array, Blob
 
 
 class Store:
@@ -23,10 +23,18 @@ class Store:
     def add(self, key: Hashable, stem: str, dtype: int, shape: Sequence[int], compute: Callable[[], Array]) -> str:
         """The name of a weight whose values are computed when they are read."""
         if key not in self._made:
-            weights = self._index.model.weights
-            tensor = weights.deferred(dtype, shape, compute)
-            if weights.blob(tensor).size < LARGE:
-                weights.fill(tensor)
-            tensor.name = unique(f"gqa_fuser/{stem}", self._index.names)
-            self._made[key] = tensor
+            self._keep(key, stem, self._index.model.weights.deferred(dtype, shape, compute))
         return str(self._made[key].name)
+
+    def add_blob(self, key: Hashable, stem: str, dtype: int, shape: Sequence[int], blob: Blob) -> str:
+        """The name of a weight whose bytes are there already."""
+        if key not in self._made:
+            self._keep(key, stem, self._index.model.weights.attach(TensorProto(data_type=dtype, dims=shape), blob))
+        return str(self._made[key].name)
+
+    def _keep(self, key: Hashable, stem: str, stub: TensorProto) -> None:
+        weights = self._index.model.weights
+        if weights.blob(stub).size < LARGE:
+            weights.fill(stub)
+        stub.name = unique(f"gqa_fuser/{stem}", self._index.names)
+        self._made[key] = stub
