@@ -17,7 +17,7 @@ from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention import describe
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.check import LayerVerifier
-from gqa_fuser.passes.attention.config_check import disagreements
+from gqa_fuser.passes.attention.config_check import disagreements, require_one_rotary_table
 from gqa_fuser.passes.attention.hazards import find_hazards
 from gqa_fuser.passes.attention.lift.model import lift_model
 from gqa_fuser.passes.attention.lower.emit import emit
@@ -67,6 +67,7 @@ class AttentionPass(Pass):
         return Layer(index, found.label, "kept" if is_kept(plan) else "fused", attention, plan.form, notes=plan.notes)
 
     def _plan(self, block: AttentionBlock) -> Plan:
+        require_one_rotary_table(self.request.config, self._facts)
         try:
             return plan_layer(block, self._facts.signature, self._settings, self.request.config.max_positions)
         except UsageError as error:
