@@ -129,6 +129,9 @@ class Gqa(_Slots[T], _Attributes):
             Feature.QUERY_SEQLENS: self.query_seqlens is not None,
             Feature.NON_CAUSAL: not self.causal,
             Feature.NO_PAST: self.past_key is None,
+            Feature.WINDOW_CACHE: bool(self.sliding_window_cache),
+            Feature.WINDOW_CACHE_BIAS: bool(self.sliding_window_cache) and self.attention_bias is not None,
+            Feature.QUANTIZED_CACHE: self.has_quantized_cache,
         }
         return [feature for feature, is_used in used.items() if is_used]
 

@@ -39,6 +39,9 @@ class Feature(StrEnum):
     BATCH_CHUNK = auto()
     GROWING_CACHE = auto()
     SHARED_BUFFER = auto()
+    WINDOW_CACHE = auto()
+    WINDOW_CACHE_BIAS = auto()
+    QUANTIZED_CACHE = auto()
 
 
 FEATURES = {
@@ -65,6 +68,9 @@ FEATURES = {
     Feature.BATCH_CHUNK: "several new tokens after a past, in a batch",
     Feature.GROWING_CACHE: "a present that is longer than its past",
     Feature.SHARED_BUFFER: "past and present in one buffer",
+    Feature.WINDOW_CACHE: "sliding_window_cache",
+    Feature.WINDOW_CACHE_BIAS: "attention_bias with sliding_window_cache",
+    Feature.QUANTIZED_CACHE: "a quantized cache",
 }
 
 _run = partial(Support, evidence="run")
@@ -90,6 +96,9 @@ CPU = Target(
         query_seqlens=_run("right", since="1.32"),
         non_causal=_run("right", since="1.30"),
         batch_chunk=_run("error"),
+        window_cache=_run("right", since="1.29"),
+        window_cache_bias=_run("right", since="1.30"),
+        quantized_cache=_run("right", since="1.27"),
     ),
     padding="any",
     packed_qkv=True,
@@ -116,6 +125,9 @@ CUDA = Target(
         query_seqlens=_read("right", since="1.32"),
         non_causal=_read("right", since="1.32"),
         batch_chunk=_read("error"),
+        window_cache=_read("right", since="1.32", before="unknown"),
+        window_cache_bias=_read("error"),
+        quantized_cache=_read("right", since="1.32", before="unknown"),
     ),
     padding="right",
     packed_qkv=True,
@@ -146,6 +158,9 @@ DML = Target(
         batch_chunk=_read("unknown"),
         growing_cache=_read("wrong"),
         shared_buffer=_read("right"),
+        window_cache=_read("unknown"),
+        window_cache_bias=_read("unknown"),
+        quantized_cache=_read("unknown"),
     ),
     padding="right",
     packed_qkv=False,
@@ -167,6 +182,8 @@ TRT_RTX = Target(
         do_rotary_padded=_read("right"),
         rotary_node=_read("error"),
         rotary_node_partial=_read("error"),
+        window=_read("right"),
+        softcap=_read("right"),
         shared_buffer=_read("right"),
     ),
     padding="right",
@@ -195,6 +212,9 @@ WEBGPU = Target(
         non_causal=_run("error"),
         no_past=_run("right", since="1.31", before="wrong"),
         batch_chunk=_run("error"),
+        window_cache=_run("error"),
+        window_cache_bias=_run("error"),
+        quantized_cache=_run("error"),
     ),
     padding="any",
     packed_qkv=True,
@@ -226,6 +246,9 @@ JSEP = Target(
         non_causal=_run("error"),
         no_past=_run("error"),
         shared_buffer=_run("wrong"),
+        window_cache=_read("error"),
+        window_cache_bias=_read("error"),
+        quantized_cache=_read("unknown"),
     ),
     padding="right",
     packed_qkv=False,
