@@ -16,6 +16,7 @@ from onnx import TensorProto
 from gqa_fuser.errors import InputError
 from gqa_fuser.files import wire
 from gqa_fuser.files.locate import find_model, reject_lfs_pointer, reject_other_formats
+from gqa_fuser.files.repeats import drop_repeated_constants
 from gqa_fuser.files.validate import check_limits, validate
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import (
@@ -50,6 +51,7 @@ def load(source: Source) -> Model:
             f"{model.path or 'The model'} has no {lacks}: it is truncated, or not an ONNX model. "
             "Export or download it again."
         )
+    drop_repeated_constants(model)
     validate(model)
     return model
 

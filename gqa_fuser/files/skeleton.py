@@ -59,7 +59,7 @@ class _StandIns:
             elif is_main:
                 self._add(tensor, tensor.name)
             else:
-                graph.node.append(self._alias(tensor, tensor.name))
+                graph.node.insert(0, self._alias(tensor, tensor.name))  # onnxruntime wants a subgraph sorted
         graph.ClearField("initializer")
         graph.initializer.extend(staying)
 
