@@ -15,8 +15,10 @@ from gqa_fuser import UsageError
 from gqa_fuser.cli import plot, text
 from gqa_fuser.cli.flags import options_from, pairs, with_option_flags
 from gqa_fuser.cli.running import Exit, finish, running
+from gqa_fuser.cli.usage import Commands
 
 app = typer.Typer(
+    cls=Commands,
     help="Replace the attention of an exported ONNX decoder with GroupQueryAttention, exactly.\n\n"
     "Example: gqa-fuser fuse export/ -o fused/\n\n"
     "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 finished with findings.",
