@@ -19,6 +19,7 @@ from gqa_fuser.ort.releases import show
 from gqa_fuser.ort.session import CannotRun
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import BenchReport, Timing
+from gqa_fuser.verification.context_length import past_a_table, past_known_bound
 from gqa_fuser.verification.decoder import Decoder
 from gqa_fuser.verification.player import VOCABULARY
 
@@ -93,7 +94,7 @@ def _timed(
     passes: dict[_Entry, Callable[[], object]] = {}
     for entry in entries:
         try:
-            passes[entry] = _warmed_up(entry, past, new, provider)
+            passes[entry] = _within_context(entry, past, new, provider)
         except (CannotRun, TooLarge) as error:
             timings[entry] = Timing(entry.name, entry.cache, past, new, None, detail=str(error))
     samples: dict[_Entry, list[float]] = {entry: [] for entry in passes}
@@ -109,6 +110,33 @@ def _timed(
         median, low, high = np.quantile(milliseconds, _MEDIAN_AND_QUARTILES).tolist()
         timings[entry] = Timing(entry.name, entry.cache, past, new, median, low, high)
     return [timings[entry] for entry in entries]
+
+
+def _within_context(entry: _Entry, past: int, new: int, provider: str) -> Callable[[], object]:
+    """As `_warmed_up`, but it says so if the tokens are more than the model takes."""
+    facts = entry.decoder.facts
+    reason = past_known_bound(facts, past + new)
+    if reason:
+        raise CannotRun(reason)
+    try:
+        return _warmed_up(entry, past, new, provider)
+    except CannotRun as error:
+        if past and not facts.signature.caches:
+            raise
+        reason = past_a_table(facts, past + new, functools.partial(_runs, entry, provider))
+        if reason:
+            raise CannotRun(reason) from error
+        raise
+
+
+def _runs(entry: _Entry, provider: str, length: int) -> bool:
+    """Whether the model runs with so many tokens in all."""
+    new = 1 if entry.decoder.signature.caches else length
+    try:
+        _warmed_up(entry, length - new, new, provider)
+    except (CannotRun, TooLarge):
+        return False
+    return True
 
 
 def _warmed_up(entry: _Entry, past: int, new: int, provider: str) -> Callable[[], object]:
