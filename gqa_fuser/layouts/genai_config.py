@@ -7,7 +7,6 @@ from typing import Any
 
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.size import Size
 from gqa_fuser.files.config import number
 from gqa_fuser.layouts.naming import Interface
 from gqa_fuser.layouts.package import Job
@@ -107,13 +106,13 @@ def _decoder(job: Job, interface: Interface, cache_patterns: dict[str, str]) -> 
     }
 
 
-def _hidden_size(job: Job) -> Size:
+def _hidden_size(job: Job) -> int:
     """From the graph, or else from config.json, or else the width of all heads together."""
     block = job.blocks[0]
     if block.projections:
-        width: Size = job.facts[block.projections[0].input].dims[-1]
-        if width:
-            return width
+        shape = job.facts[block.projections[0].input].shape
+        if shape and isinstance(shape[-1], int) and shape[-1] > 0:
+            return shape[-1]
     return job.config.count("hidden_size") or block.heads * block.head_size
 
 
@@ -162,13 +161,21 @@ def update_config(job: Job, settings: dict[str, Any]) -> int:
     is_guarded = any(layer.form and layer.form.guard for layer in report.layers)
     _restrict_graph_capture(session["provider_options"], is_guarded)
 
-    context = model["context_length"]
+    context = _length("context_length", model["context_length"])
     context = min(context, report.max_positions or context)
     model["context_length"] = context
-    search["max_length"] = min(search.get("max_length") or context, context)
+    asked = _length("max_length", search.get("max_length") or context)
+    search["max_length"] = min(asked, context)
     search["past_present_share_buffer"] = report.shared_buffer
     _override_token_ids(model, job.options)
     return int(search["max_length"])
+
+
+def _length(key: str, value: object) -> int:
+    found = number(value)
+    if found is None or not found.is_integer() or found < 1:
+        raise InputError(f"genai_config.json has {value!r} as {key}. Make it a positive whole number.")
+    return int(found)
 
 
 def _select_providers(session: dict[str, Any], wanted: list[_ProviderOptions]) -> None:
