@@ -120,7 +120,8 @@ class _Angles:
         batch = step.batch if arrangement.batched else 1
         if results[0].size != batch * new * arrangement.width:
             raise Refuse(Code.LAYOUT, "the graph's own table is shorter")
-        return arrangement.tokens(results[0], step.batch)[0].take(self._selection.columns, axis=1)
+        first_row_sc: Array = arrangement.tokens(results[0], step.batch)[0]
+        return first_row_sc.take(self._selection.columns, axis=1)
 
 
 def _joined(pieces: Iterator[Array]) -> Iterator[Array]:
@@ -135,7 +136,7 @@ def _joined(pieces: Iterator[Array]) -> Iterator[Array]:
 
 
 def _encoded(piece: Array, signs: Sequence[int], dtype: int) -> bytes:
-    signed = piece * np.array(signs, piece.dtype)
+    signed: Array = piece * np.array(signs, piece.dtype)
     return signed.astype(numpy_type(dtype), copy=False).tobytes()
 
 
