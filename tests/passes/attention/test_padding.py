@@ -246,3 +246,7 @@ def test_stacked_caches_are_not_called_shared():
         [*nodes, *graph.node], "g", [*others, stack], graph.output, [*graph.initializer, *places]
     )
     assert outcomes(helper.make_model(stacked, opset_imports=model.opset_import, ir_version=10)) == ["cache_update"] * 2
+
+
+def test_a_layer_in_which_a_padded_token_sees_nothing_hides_the_padding():
+    assert gqa_fuser.fuse(build(Variant(layers=2, window=1), Spelling(mask="where"))).report.fused == 2

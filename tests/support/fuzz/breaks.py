@@ -49,6 +49,12 @@ class Moment:
         unpadded = self.step.unpadded
         return (unpadded[:, 1:] & ~unpadded[:, :-1]).sum(axis=1)
 
+    @property
+    def contradicts_the_declaration(self):
+        """Caches with one name for their length are fed two. The model may raise then, and still must not be wrong."""
+        declared_alike = not self.case.oddities & {"own_lengths", "anonymous_dims", "unrelated_dims"}
+        return declared_alike and len(set(self.pasts)) > 1
+
     def positions(self, past):
         """Those by which the original turns the new tokens, in a layer with that past."""
         step = self.step

@@ -151,6 +151,8 @@ class _Trial:
 
     def on_raise(self, error, moment, where):
         code = code_raised(str(error))
+        if code is None and moment.contradicts_the_declaration:
+            return Verdict("raised", "by the kernel, on caches that are declared alike", where)
         if code not in self.listed:
             return Verdict("unlisted raise", detail=f"{where}, {_quoted(error)}")
         if not moment.breaks(code):

@@ -20,6 +20,7 @@ class Gate:
     scope: Scope
     unbiased: Tensor
     biased: Tensor
+    biasing: tuple[Node, ...]  # the nodes from one to the other
     dims: Shape  # of `biased`, with the keys last
     weights: frozenset[Tensor]
     proven: bool  # lifting has shown that the bias hides the padding
@@ -30,9 +31,11 @@ def read_gate(context: Context, anchor: Node, proven: bool) -> Gate:
         raise Refuse(Code.PADDING_LEAK, f"{anchor.op} adds a bias of its own")
     logits = follow_logits(context, anchor)
     unbiased = logits.biased
+    biasing = []
     for node in reversed(logits.steps):
         if not _only_adds(context, node):
             break
+        biasing.append(node)
         (unbiased,) = context.facts.data_inputs(node)
     dims = context.dims(logits.biased)
     if anchor.op != "Exp" and anchor.get("axis", -1) not in (-1, len(context.dims(anchor.output)) - 1):
@@ -40,7 +43,7 @@ def read_gate(context: Context, anchor: Node, proven: bool) -> Gate:
     weights = _weights(context, anchor)
     if not proven:
         weights = [tensor for tensor in weights if (context.facts[tensor].shape or ())[-1:] == dims[-1:]]
-    return Gate(anchor.scope, unbiased, logits.biased, dims, frozenset(weights), proven)
+    return Gate(anchor.scope, unbiased, logits.biased, tuple(biasing), dims, frozenset(weights), proven)
 
 
 def _only_adds(context: Context, node: Node) -> bool:

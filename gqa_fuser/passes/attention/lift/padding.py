@@ -72,11 +72,14 @@ class _Masking:
         self._evaluator = evaluator
         self._facts = evaluator.facts
         self._gates = {gate.biased: gate for gate in gates}
+        self._biasing = {node for gate in gates for node in gate.biasing}
         self._weights: set[Tensor] = set()
         self._answers: dict[Hashable, bool] = {}
 
     def is_at_padding(self, node: Node, tensor: Tensor, truth: bool, mark: Mark, dims: Shape) -> bool:
         facts = self._facts
+        if node in self._biasing:  # a padded query that sees nothing still averages all values, padded ones too
+            return False
         if mark.span is not Span.LATEST or facts.is_data(tensor) or facts.signature.mask not in facts.reads(tensor):
             return False
 

@@ -102,7 +102,7 @@ class _Angles:
 
     def _cut(self, outputs: Sequence[Tensor], free: Sequence[Tensor] = ()) -> Cut:
         mode = Mode(faithful=False, widened=self._block.dtype == TensorProto.BFLOAT16)
-        return self._evaluator.cut(self._block.scope, outputs, free, mode)
+        return self._evaluator.unaudited_cut(self._block.scope, outputs, free, mode)
 
     def _run(self, cut: Cut, new: int, past: int, given: Mapping[Tensor, Array]) -> tuple[Step, list[Array]]:
         try:
