@@ -12,7 +12,7 @@ consumers_npm=$!
 pip install --quiet --no-compile torch==2.13.0 uv
 # Olive 0.13.0 fails to import with opentelemetry-sdk 1.46.
 uv pip install --quiet torch==2.13.0 "onnx==1.24.*" "onnxruntime==1.32.*" onnxruntime-genai==0.18.0 \
-    optimum-onnx==0.1.0 transformers==4.57.6 accelerate==1.16.0 onnxscript==0.7.2 \
+    optimum-onnx==0.1.0 transformers==4.57.6 accelerate==1.16.0 onnxscript==0.7.2 onnxslim==0.1.98 \
     olive-ai==0.13.0 opentelemetry-sdk==1.39.1
 
 # optimum needs transformers 4, and genai's model builder needs 5. Tests put this folder on PYTHONPATH for the latter.
