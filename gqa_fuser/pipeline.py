@@ -130,9 +130,8 @@ def verify(original: Source, fused: Source, *, provider: str = "cpu", progress: 
     before = load(original)
     after = derive(load(fused))
     record = after.recorded.record
-    risks = model_risks(record) if record else None
     original_facts = derive(before, remembered=record.roles if record else None)
-    return compare_models(original_facts, after, risks, provider, progress or _quiet)
+    return compare_models(original_facts, after, model_risks(after), provider, progress or _quiet)
 
 
 def _wanted_passes(options: Options) -> list[type[Pass]]:
@@ -190,8 +189,8 @@ def _require_loadable(rewritten: Model) -> None:
 
 
 def _compared(original: Subject, rewritten: Subject, report: FuseReport, request: Request) -> FuseReport:
-    record = rewritten.facts.recorded.record
-    compared = check_whole(original.facts, rewritten.facts, model_risks(record) if record else (), request.progress)
+    risks = model_risks(rewritten.facts) or ()
+    compared = check_whole(original.facts, rewritten.facts, risks, request.progress)
     return replace(report, scenarios=compared.scenarios, verification=f"{report.verification}; {compared.summary}")
 
 

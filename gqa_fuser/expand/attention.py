@@ -131,7 +131,8 @@ def _contrib_biases(e: Expansion, distance: str, mask: Tensor | None, bias: Tens
     if e.node.get("unidirectional"):
         biases.append(e.causal(distance))
     if mask:
-        biases.append(e.key_padding(mask, e.node.get("mask_filter_value", _CONTRIB_HIDDEN)))
+        hidden = e.node.get("mask_filter_value", _CONTRIB_HIDDEN)
+        biases.append(e.key_padding(mask, hidden, hides_negatives=True))
     if bias:
         biases.append(bias)
     return biases

@@ -110,11 +110,13 @@ class Expansion:
     def window(self, distance: str, keys: int) -> str:
         return self.hide(self.b.op("Less", distance, keys))
 
-    def key_padding(self, mask: Tensor, value: float) -> str:
+    def key_padding(self, mask: Tensor, value: float, hides_negatives: bool = False) -> str:
         rank = len(self.dims(mask))
         if rank not in (2, 3):
             raise self.refuse(f"a mask of rank {rank}")
         wide = self.b.along("Unsqueeze", mask, [1, 2] if rank == 2 else [1])
+        if hides_negatives:
+            wide = self.b.op("Greater", wide, self.b.number(0, self.facts[mask].dtype))
         return self.hide(self.b.cast(wide, TensorProto.BOOL), value)
 
     # Attention

@@ -21,7 +21,7 @@ from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.ort.gqa import Gqa, Lengths, beyond_the_schema
-from gqa_fuser.ort.record import LayerRecord, Trait
+from gqa_fuser.ort.record import KEY, LayerRecord, Trait
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ def expand_grouped(e: Expansion, reader: LengthsReader) -> Grouped:
 
 
 def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
+    if e.facts.recorded.is_lost:
+        raise e.refuse(f"a form that only the metadata entry '{KEY}' explained, which another tool has dropped")
     for what in beyond_the_schema(e.node):
         raise e.refuse(what)
     unreadable = {

@@ -60,11 +60,16 @@ def _is_size(dim: object) -> bool:
 def _ask_onnx(call: Call) -> list[TensorInfo]:
     """For an operator without a rule. onnx can only pass symbolic sizes through."""
     node = call.node.proto
-    given = {name: info for name, info in zip(node.input, call.inputs, strict=True) if info}
-    sizes = {repr(dim): dim for info in given.values() for dim in info.shape or () if isinstance(dim, Expr)}
-    types = {name: _as_type(info) for name, info in given.items()}
-    static = {name: info for name, info in given.items() if info.is_static}
-    data = {name: helper.make_tensor(name, info.dtype, info.dims, info.items) for name, info in static.items()}
+    sizes: dict[str, Expr] = {}
+    types = {}
+    data = {}
+    for name, info in zip(node.input, call.inputs, strict=True):
+        if not info:
+            continue
+        sizes |= {repr(dim): dim for dim in info.shape or () if isinstance(dim, Expr)}
+        types[name] = _as_type(info)
+        if info.is_static:
+            data[name] = helper.make_tensor(name, info.dtype, info.dims, info.items)
     try:
         schema = onnx.defs.get_schema(node.op_type, call.node.scope.index.model.opset, node.domain)
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data)

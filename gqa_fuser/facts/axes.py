@@ -52,7 +52,19 @@ def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Ro
     infos = _infos(found.declared, known)
     states = tuple(_with_length(state, infos[state.input]) for state in found.states)
     masks = tuple(_mask(tensor, role, infos[tensor]) for tensor, role in found.roles.items() if role in _MASKS)
-    return Signature(found.roles, infos, stated, states, masks, found.tokens, found.logits, batch, new, past)
+    return Signature(
+        roles=found.roles,
+        infos=infos,
+        stated=stated,
+        likely=found.likely,
+        states=states,
+        masks=masks,
+        tokens=found.tokens,
+        logits=found.logits,
+        batch=batch,
+        new=new,
+        past=past,
+    )
 
 
 _MASKS = (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK)

@@ -75,6 +75,7 @@ def derive_rewritten(model: Model, before: Facts) -> Facts:
         roles={own(tensor): role for tensor, role in old.roles.items()},
         infos={own(tensor): before[tensor] for tensor in old.infos},
         stated={own(tensor): role for tensor, role in old.stated.items()},
+        likely=frozenset(map(own, old.likely)),
         states=tuple(map(own_state, old.states)),
         masks=tuple(replace(mask, input=own(mask.input)) for mask in old.masks),
         tokens=own(old.tokens) if old.tokens else None,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from gqa_fuser.graph.index import Index, Node, Tensor
-from gqa_fuser.graph.ops import COMPARISONS, LOOKUPS, MATRIX_PRODUCTS, MOVES, MS, ROTARY
+from gqa_fuser.graph.ops import COMPARISONS, CONVOLUTIONS, LOOKUPS, MATRIX_PRODUCTS, MOVES, MS, ROTARY
 from gqa_fuser.ort.attention_ops import ATTENTION, is_attention_op
 
 InputSet = int
@@ -129,7 +129,10 @@ class Flow:
             return self._fused_attention(node, joined)
         if node.op in _NORMALISERS and joined.product:
             return self._softmax(node, joined.product, joined)
-        if node.op in MATRIX_PRODUCTS or node.op == "Conv":
+        if node.op in CONVOLUTIONS:
+            self.projected |= joined.rows
+            return Origins(joined.depends, rows=joined.rows)
+        if node.op in MATRIX_PRODUCTS:
             return self._product(node, joined)
         if node.op in ("Cos", "Sin") or node.op in ROTARY:
             return self._rotation(node, joined)
@@ -163,8 +166,6 @@ class Flow:
 
     def _product(self, node: Node, joined: Origins) -> Origins:
         operands = [node.input(0), node.input(1)]
-        if node.op == "Conv":
-            return Origins(joined.depends)
         if not all(self[operand].depends for operand in operands):
             self.projected |= joined.rows
             return Origins(joined.depends, joined.direct, joined.plain, rows=joined.rows)

@@ -168,13 +168,15 @@ class Facts:
             self._infer_scope(body)
         if node.op != "If" or set(node.bodies) != {"then_branch", "else_branch"}:
             return []
-        first = node.bodies["then_branch"]
-        second = node.bodies["else_branch"]
+        return self._of_branches(node, cached, merged)
+
+    def _of_branches(self, node: Node, cached: list[Scope], merged: bool) -> list[TensorInfo]:
+        branches = [node.bodies["then_branch"], node.bodies["else_branch"]]
         condition = self.scalar(node.required(0))
         if condition is not None:
-            return [self[tensor] for tensor in (first if condition else second).outputs]
-        if second in cached and first not in cached:
-            first, second = second, first
+            taken = branches[0 if condition else 1]
+            return [self[tensor] for tensor in taken.outputs]
+        first, second = sorted(branches, key=lambda branch: branch not in cached)
         pairs = zip(first.outputs, second.outputs, strict=False)
         return [_either(self[a], self[b], {PAST: 0} if merged else {}) for a, b in pairs]
 

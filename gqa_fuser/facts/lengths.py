@@ -89,21 +89,31 @@ def _drops_tokens(facts: Facts, state: State) -> bool:
 
 def meetings(facts: Facts) -> Iterator[list[Tensor]]:
     """The sets of caches whose lengths meet at some node."""
-    growing = [state for state in facts.signature.caches.values() if _is_growing(state)]
-    named = {name: state.input for state in growing for name in lengths_in(state.length or 0)}
+    named: dict[str, Tensor] = {}
+    for state in filter(_is_growing, facts.signature.caches.values()):
+        named |= dict.fromkeys(lengths_in(state.length or 0), state.input)
     if len(named) < 2:
         return
+    for lengths in _lengths_by_node(facts):
+        met = sorted(lengths & named.keys())
+        if len(met) > 1:
+            yield [named[name] for name in met]
+
+
+def _lengths_by_node(facts: Facts) -> Iterator[set[str]]:
     carried: dict[Tensor, set[str]] = {}  # the lengths that have gone into the values of a mask or of positions
     for node in facts.index.nodes():
         if node.bodies:
             continue
-        met = set().union(*(_mentions(facts[tensor]) for tensor in node.reads))
-        met = met.union(*(carried.get(tensor, ()) for tensor in node.value_reads))
+        met: set[str] = set()
+        for tensor in node.reads:
+            met |= _mentions(facts[tensor])
+        for tensor in node.value_reads:
+            met |= carried.get(tensor, set())
         for output in filter(None, node.outputs):
             if not facts.is_data(output) and not facts[output].is_known:
                 carried[output] = met
-        if len(met & named.keys()) > 1:
-            yield [named[name] for name in sorted(met & named.keys())]
+        yield met
 
 
 def _mentions(info: TensorInfo) -> set[str]:

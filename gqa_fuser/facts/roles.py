@@ -11,18 +11,17 @@ from onnx import TensorProto
 
 from gqa_fuser.facts.declared import Declaration, declarations
 from gqa_fuser.facts.flow import Flow, InputSet, Site
-from gqa_fuser.facts.outputs import find_main_output
+from gqa_fuser.facts.outputs import find_main_output, weight_behind
 from gqa_fuser.facts.signature import Role, State
 from gqa_fuser.facts.states import cross_state, find_caches, recurrent_state
 from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.assertion import passed_through
-from gqa_fuser.graph.index import Index, Tensor
-from gqa_fuser.graph.ops import CASTS
+from gqa_fuser.graph.index import Index, Node, Tensor
+from gqa_fuser.graph.ops import ROTARY
 
 _logger = logging.getLogger(__name__)
 
 _FEWEST_POSITIONS = 8  # a table with fewer rows is one of token types
-_WEIGHT_WRAPPERS = CASTS | {"Identity", "Transpose", "DequantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Found:
     tokens: Tensor | None
     logits: Tensor
     masked: Sequence[Site]  # those that the mask reaches
+    likely: frozenset[Tensor]  # inputs whose role rests on their sizes, or those of their tables
 
 
 def find_roles(index: Index, flow: Flow, given: Mapping[Tensor, Role]) -> Found:
@@ -65,7 +65,9 @@ class _Finder:
         self._index = index
         self._flow = flow
         self._declared = declarations(index)
+        self._given = given
         self._roles = dict(given)
+        self._likely: set[Tensor] = set()
         self._states = list(find_caches(index, flow, self._declared))
         self._main = find_main_output(index, flow, [state.output for state in self._states])
         self._tokens = self._having(Role.TOKENS) or self._having(Role.EMBEDDINGS)
@@ -88,7 +90,10 @@ class _Finder:
         states = [by_input[tensor] for tensor, role in roles.items() if role is Role.STATE]
         mask = self._having(Role.MASK)
         masked = [site for site in self._flow.sites if mask and self._flow.has(site.scored, mask)]
-        return Found(self._declared, roles, states, self._tokens, self._main.tensor, masked)
+        positions = self._having(Role.POSITIONS)
+        if positions and positions not in self._given and not self._turns(positions):
+            self._likely.add(positions)
+        return Found(self._declared, roles, states, self._tokens, self._main.tensor, masked, frozenset(self._likely))
 
     def _having(self, role: Role) -> Tensor | None:
         return next((tensor for tensor, own in self._roles.items() if own is role), None)
@@ -122,14 +127,27 @@ class _Finder:
     # The tokens
 
     def _find_tokens(self) -> None:
-        best = _best(self._free(self._may_be_tokens), self._tokens_evidence)
+        candidates = self._free(self._may_be_tokens)
+        best = _best(candidates, self._tokens_evidence)
         if not best:
             return
-        self._tokens = best[0]
+        first = best[0]
         if len(best) > 1:
             self._leave_unknown(Role.TOKENS, best)
-        else:
-            self._roles[best[0]] = Role.EMBEDDINGS if self._is_float(best[0]) else Role.TOKENS
+            if all(self._declared[other].dims[:2] == self._declared[first].dims[:2] for other in best):
+                self._tokens = first
+            return
+        self._tokens = first
+        self._roles[first] = Role.EMBEDDINGS if self._is_float(first) else Role.TOKENS
+        if any(self._is_close_rival(other, first) for other in candidates if other is not first):
+            self._likely.add(first)
+
+    def _is_close_rival(self, other: Tensor, chosen: Tensor) -> bool:
+        if self._is_angle(other) or self._selects_the_heads_weights(chosen):
+            return False
+        if self._is_float(other) or self._selects_from_the_vocabulary(other):
+            return self._flow.has(self._flow[self._main.tensor].unmixed, other)
+        return not self._selects_from_the_vocabulary(chosen) or self._most_rows(other) > self._most_rows(chosen)
 
     def _may_be_tokens(self, tensor: Tensor) -> bool:
         flow = self._flow
@@ -152,25 +170,22 @@ class _Finder:
             self._is_float(tensor) and self._has_the_length_of_any_ids(tensor),
             self._is_float(tensor) or self._most_rows(tensor) >= _FEWEST_POSITIONS,
             not self._is_angle(tensor),
+            not isinstance(self._declared[tensor].dims[1], int),
             flow.has(flow.measured, tensor),
         )
 
     def _head_weights(self) -> list[TensorProto]:
         head = self._main.head
-        return [weight for weight in map(_weight_behind, head.reads[:2] if head else ()) if weight is not None]
+        return [weight for weight in map(weight_behind, head.reads[:2] if head else ()) if weight is not None]
 
     def _tables(self, tensor: Tensor) -> list[TensorProto]:
-        return [table for table in map(_weight_behind, self._flow.tables.get(tensor, ())) if table is not None]
+        return [table for table in map(weight_behind, self._flow.tables.get(tensor, ())) if table is not None]
 
     def _selects_the_heads_weights(self, tensor: Tensor) -> bool:
         return any(table is weight for table in self._tables(tensor) for weight in self._head_weights())
 
     def _selects_from_the_vocabulary(self, tensor: Tensor) -> bool:
-        for table in self._tables(tensor):
-            for weight in self._head_weights():
-                if table.dims[:1] and table.dims[0] in weight.dims[:2]:
-                    return True
-        return False
+        return self._main.head is not None and self._most_rows(tensor) == self._main.width > 0
 
     def _has_the_length_of_any_ids(self, embeddings: Tensor) -> bool:
         """If so, those are its positions. If not, it is something that is put among the tokens, such as an image."""
@@ -197,14 +212,33 @@ class _Finder:
         own = self._declared[tensor]
         if own.dtype in FLOATS or own.rank not in (2, 3):
             return False
-        if self._is_angle(tensor) or self._is_only_asserted(tensor):
+        return self._turns(tensor) or self._selects_learned_positions(tensor)
+
+    def _turns(self, tensor: Tensor) -> bool:
+        return self._is_angle(tensor) or self._is_only_asserted(tensor)
+
+    def _selects_learned_positions(self, tensor: Tensor) -> bool:
+        """Token types and speakers select rows of a second table too."""
+        if not self._selects_rows(tensor) or self._most_rows(tensor) < _FEWEST_POSITIONS:
+            return False
+        tokens = self._tokens or tensor
+        if any(own is other for own in self._tables(tensor) for other in self._tables(tokens)):
+            return False
+        length = self._declared[tensor].dims[-1]
+        if isinstance(length, int) and length != self._declared[tokens].dims[1]:
+            return False
+        return not any(map(self._numbers_the_tokens, self._index.nodes()))
+
+    def _numbers_the_tokens(self, node: Node) -> bool:
+        """Whether it is a rotation, or takes rows of a table by a count of the model's own."""
+        if node.op == "Cos" or node.op in ROTARY:
             return True
-        shares_the_tokens_table = any(
-            a is b for a in self._tables(tensor) for b in self._tables(self._tokens or tensor)
-        )
-        return (
-            self._selects_rows(tensor) and self._most_rows(tensor) >= _FEWEST_POSITIONS and not shares_the_tokens_table
-        )
+        if node.op != "Gather" or node.get("axis", 0):
+            return False
+        table = weight_behind(node.required(0))
+        indices = node.required(1)
+        is_counted = indices.stored is None and not self._flow[indices].plain
+        return table is not None and len(table.dims) == 2 and is_counted
 
     def _is_angle(self, tensor: Tensor) -> bool:
         """Whether it becomes an angle, or selects rows that multiply what was projected before."""
@@ -275,9 +309,3 @@ def _best(candidates: Sequence[Tensor], evidence: Callable[[Tensor], Any]) -> li
         return list(candidates)
     found = {tensor: evidence(tensor) for tensor in candidates}
     return [tensor for tensor in candidates if found[tensor] == max(found.values())]
-
-
-def _weight_behind(tensor: Tensor) -> TensorProto | None:
-    while tensor.producer and tensor.producer.op in _WEIGHT_WRAPPERS:
-        tensor = tensor.producer.required(0)
-    return tensor.weight

@@ -75,10 +75,11 @@ class Signature:
     roles: Mapping[Tensor, Role]  # of every input, in their order
     infos: Mapping[Tensor, TensorInfo]  # their types and symbolic shapes
     stated: Mapping[Tensor, Role]  # the roles that came from the user
+    likely: frozenset[Tensor]  # inputs whose role rests on sizes alone, so that the user may overrule it
     states: tuple[State, ...]
     masks: tuple[MaskInput, ...]
-    # The input that has the batch and the new tokens on its first axes. If nothing tells two such inputs apart, this is
-    # the first of them, and both have the role UNKNOWN.
+    # The input that has the batch and the new tokens on its first axes. If nothing tells two inputs of one shape
+    # apart, this is the first of them, and both have the role UNKNOWN.
     tokens: Tensor | None
     logits: Tensor  # the output of the model's head or, without one, the first that is no state
     batch: Size

@@ -31,12 +31,13 @@ _NAMES_SHOWN = 12
 def check_stated(stated: Mapping[str, str], derived: Found, flow: Flow) -> dict[Tensor, Role]:
     """The stated roles that add to the derived ones. Raises UsageError for any that the graph contradicts."""
     added: dict[Tensor, Role] = {}
+    proven = {tensor: role for tensor, role in derived.roles.items() if tensor not in derived.likely}
     for name, text in stated.items():
         tensor = _input(name, derived)
         role = _role(text)
-        if role is derived.roles[tensor]:
+        if role is proven.get(tensor):
             continue
-        objection = _objection(tensor, role, derived, flow) or _rival(role, {**derived.roles, **added})
+        objection = _objection(tensor, role, derived, flow) or _rival(role, proven | added)
         if objection:
             raise UsageError(f"--role {name}={role} does not fit the model: {objection}. `inspect` shows the roles.")
         added[tensor] = role
@@ -62,7 +63,9 @@ def _role(text: str) -> Role:
 
 def _objection(tensor: Tensor, role: Role, derived: Found, flow: Flow) -> str | None:
     own = derived.roles[tensor]
-    if own not in _OPEN:
+    if tensor in derived.likely and role in (own, Role.UNKNOWN):
+        return None
+    if own not in _OPEN and tensor not in derived.likely:
         return f"what the graph does with that input gives it the role {own}"
     if role not in _FORMS:
         return f"only the graph can show that role. These can be stated: {', '.join(_FORMS)}"
@@ -92,6 +95,6 @@ def _misuse(tensor: Tensor, role: Role, derived: Found, flow: Flow) -> str | Non
 def _rival(role: Role, roles: Mapping[Tensor, Role]) -> str | None:
     same = _STARTS if role in _STARTS else (role,)
     for tensor, own in roles.items():
-        if own in same and own is not Role.ENCODER_MASK:
+        if own in same and own not in (Role.ENCODER_MASK, Role.UNKNOWN):
             return f"the input '{tensor.name}' has the role {own}"
     return None

@@ -25,4 +25,5 @@ MATRIX_PRODUCTS = PRODUCTS | {
     MS + "MatMulIntegerToFloat",
     MS + "MatMulNBits",
 }
+CONVOLUTIONS = frozenset({"Conv", "ConvInteger", "ConvTranspose", "QLinearConv", MS + "FusedConv"})
 ROTARY = frozenset({"RotaryEmbedding", MS + "RotaryEmbedding"})

@@ -21,6 +21,7 @@ _INPUT_NAMES = {
     Role.POSITIONS: "position_ids",
     Role.BRANCH: "use_cache_branch",
 }
+_USUAL_NAMES = {*_INPUT_NAMES.values(), "token_type_ids"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,15 @@ def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str
         for kind, past in (("key", layer.key), ("value", layer.value)):
             cache[f"past_key_values.{number}.{kind}"] = past.name
             cache[f"present.{number}.{kind}"] = presents[past].name
-    return Interface(_input_names(facts), facts.signature.logits.name, cache, len(layers))
+    return Interface(_input_names(facts), _logits_name(facts), cache, len(layers))
+
+
+def _logits_name(facts: Facts) -> str:
+    """Of several heads, a consumer has been reading the one with the usual name."""
+    states = {state.output for state in facts.signature.states}
+    if any(output.name == "logits" and output not in states for output in facts.index.main.outputs):
+        return "logits"
+    return facts.signature.logits.name
 
 
 def _input_names(facts: Facts) -> dict[str, str]:
@@ -68,10 +77,21 @@ def _input_names(facts: Facts) -> dict[str, str]:
     for role, usual in _INPUT_NAMES.items():
         tensor = facts.signature.having(role)
         if tensor:
+            _require_no_doubt(facts, tensor, usual)
             names[usual] = tensor.name
         elif usual in open_names:
             names[usual] = usual
     return names
+
+
+def _require_no_doubt(facts: Facts, tensor: Tensor, usual: str) -> None:
+    """A name never gives a role, but it can speak against one that rests on sizes alone."""
+    if tensor in facts.signature.likely and tensor.name in _USUAL_NAMES - {usual}:
+        role = facts.signature.roles[tensor]
+        raise UsageError(
+            f"The graph suggests that the input '{tensor.name}' has the role {role}, and does not prove it. It would "
+            f"be fed as '{usual}'. State its role with --role {tensor.name}=ROLE, or leave --layout out."
+        )
 
 
 def _layers(pasts: list[Tensor], blocks: Sequence[AttentionBlock]) -> list[_LayerPasts]:

@@ -10,12 +10,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import Any
 
 import onnx
 
 from gqa_fuser._version import __version__
 from gqa_fuser.errors import InputError
+from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.index import Index, Node
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.ort import migration
@@ -64,6 +66,12 @@ class Recorded:
         nodes = [node for scope in index.main.walk() for node in scope.originals() if node.op == GQA]
         self.record = _read(index.model.proto, nodes)
         self.layers = _matched(self.record.layers, nodes) if self.record else {}
+        self._nodes = nodes
+
+    @cached_property
+    def is_lost(self) -> bool:
+        """Whether gqa-fuser wrote a node that could be misread without its entry, and the entry is gone."""
+        return any(node not in self.layers and _is_ours(node) and _may_have_traits(node) for node in self._nodes)
 
     def has(self, node: Node, trait: Trait) -> bool:
         return node in self.layers and trait in self.layers[node].traits
@@ -71,6 +79,17 @@ class Recorded:
     def keys_seen(self, node: Node) -> int | None:
         """The window of a GroupQueryAttention node, in the release that it was written for."""
         return Gqa.read(node).keys_seen(self.has(node, Trait.OLD_WINDOW))
+
+
+def _is_ours(node: Node) -> bool:
+    """Without guards, only the name of a tensor is left to show it."""
+    lengths = Gqa.read(node).seqlens_k
+    return lengths is not None and (bool(assertions_before(lengths)) or lengths.name.startswith(KEY))
+
+
+def _may_have_traits(node: Node) -> bool:
+    gqa = Gqa.read(node)
+    return gqa.local_window_size > 0 or bool(gqa.do_rotary) or bool(node.scope.branch)
 
 
 def write(model: onnx.ModelProto, record: Record) -> None:

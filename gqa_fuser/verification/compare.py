@@ -11,18 +11,27 @@ from gqa_fuser.verification.player import Piece, Played
 
 _INCOMPARABLE = np.array([np.inf])
 _TINY = 1e-30
+_BANNED = 1e9  # a value of this size stands for infinity, and would make any error look small
 
 
 def errors(expected: Played, found: Played) -> Iterator[tuple[str, Array]]:
     """For each output and state, each token's largest difference, relative to the largest expected value.
 
-    NaN and another shape count as infinite.
+    NaN and another shape count as infinite. For integers, it is the share of the token's entries that differ.
     """
     for name, pieces in expected.pieces.items():
         if name in found.pieces:
             yield name, _of_output(pieces, found.pieces[name])
     for (name, wanted), got in zip(expected.states.items(), found.states.values(), strict=False):
         yield name, _differences(wanted, got)
+
+
+def discrete_names(played: Played) -> set[str]:
+    names = {name for name, array in played.states.items() if is_discrete(array)}
+    for name, pieces in played.pieces.items():
+        if any(is_discrete(piece.values_sc) for piece in pieces.values()):
+            names.add(name)
+    return names
 
 
 def largest_error(expected: Played, found: Played) -> float:
@@ -49,15 +58,22 @@ def _comparable(expected: Piece, found: Piece) -> Iterator[tuple[Array, Array]]:
 
 
 def _largest(array: Array) -> float:
-    return float(np.abs(array.astype(np.float32)).max(initial=0))
+    sizes = np.abs(array.astype(np.float32))
+    return float(sizes.max(initial=0, where=sizes < _BANNED))
 
 
 def _differences(expected: Array, found: Array, largest: float | None = None) -> Array:
     if expected.shape != found.shape:
         return _INCOMPARABLE
-    if expected.dtype.kind in "iub":  # such as token ids, which are the same or not
-        return np.asarray((expected != found).any(axis=-1), np.float32)
+    if is_discrete(expected):
+        return np.asarray((expected != found).mean(axis=-1), np.float32)
     with np.errstate(all="ignore"):
-        gaps = np.abs(found.astype(np.float32) - expected.astype(np.float32)).max(axis=-1, initial=0)
+        gaps = np.abs(found.astype(np.float32) - expected.astype(np.float32))
+        gaps = gaps.max(axis=-1, initial=0, where=expected != found)
         relative = gaps / max(_largest(expected) if largest is None else largest, _TINY)
     return np.asarray(np.where(np.isfinite(relative), relative, np.inf))
+
+
+def is_discrete(array: Array) -> bool:
+    """As token ids are, which are the same or not."""
+    return array.dtype.kind in "iub"

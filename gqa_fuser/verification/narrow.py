@@ -73,9 +73,8 @@ class Narrower:
     def _product(self, b: Builder, node: Node) -> None:
         """With weights of [inputs, outputs] or, if they are transposed first, [outputs, inputs]."""
         weight = node.required(1)
-        turn = weight.producer
-        is_turned = turn is not None and turn.op == "Transpose" and turn.get("perm", [1, 0]) == [1, 0]
-        source = turn.required(0) if turn and is_turned else weight
+        source = _before_transposing(weight)
+        is_turned = source is not weight
         stored = _stored(source)
         if stored is None or len(stored.dims) != 2 or node.get("transA") or not is_plain(stored.data_type):
             return
@@ -138,6 +137,13 @@ class Narrower:
         "RotaryEmbedding": _rotary,
         MS + "RotaryEmbedding": _rotary,
     }
+
+
+def _before_transposing(matrix: Tensor) -> Tensor:
+    node = matrix.producer
+    if node and node.op == "Transpose" and node.get("perm", [1, 0]) == [1, 0]:
+        return node.required(0)
+    return matrix
 
 
 def _stored(tensor: Tensor | None) -> TensorProto | None:

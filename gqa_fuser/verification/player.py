@@ -49,9 +49,10 @@ class Played:
 
     @property
     def is_finite(self) -> bool:
+        """Minus infinity does not count against that, since it is how a model bans a token."""
         pieces = [piece for output in self.pieces.values() for piece in output.values()]
         meant = [piece for piece in pieces if piece.by_token or not piece.ends_in_padding]
-        return all(np.isfinite(piece.values_sc.astype(np.float32)).all() for piece in meant)
+        return all((piece.values_sc.astype(np.float32) < np.inf).all() for piece in meant)
 
 
 def _piece(array: Array, step: Step, row: int, ends_in_padding: bool) -> Piece | None:

@@ -19,7 +19,7 @@ from gqa_fuser.verification.decoder import Decoder
 from gqa_fuser.verification.risks import Risk
 from gqa_fuser.verification.scripts import LONG, ODD_SCRIPTS, SCRIPTS, Script
 from gqa_fuser.verification.stand_in import is_large, stand_in
-from gqa_fuser.verification.whole import Comparison
+from gqa_fuser.verification.whole import Comparison, rounds_activations
 
 _FAR_ELEMENTS = 2**21  # of the whole cache
 _NARROW_CHANNELS = 512  # of an output that are compared. A narrow product has far fewer independent ones
@@ -37,6 +37,10 @@ def check_whole(original: Facts, rewritten: Facts, risks: Sequence[Risk], progre
     narrow = is_large(original.index.model) or is_large(rewritten.index.model)
     with attempt("to compare the whole models") as outcome:
         scenarios = _play(original, rewritten, risks, narrow, progress)
+        if not narrow and rounds_activations(original) and any(each.status == "wrong" for each in scenarios):
+            # One flipped rounding can grow from layer to layer. With narrow weights it dies out, and a fault does not.
+            narrow = True
+            scenarios = _play(original, rewritten, risks, narrow, progress)
         _require_agreement(scenarios)
         errors = [scenario.error for scenario in scenarios if scenario.error is not None]
         if not errors:

@@ -32,11 +32,12 @@ class Measure:
     tolerance: float
     quantile: float
     name: str
+    most_other_ids: float  # the share of a token's integers that may differ, since near ties change places
 
 
-_EXACT = Measure(5e-4, 1.0, "largest error of any token")
+_EXACT = Measure(5e-4, 1.0, "largest error of any token", 0.25)
 # In half precision, or with quantized activations, one rounding that falls the other way moves a few tokens a lot.
-_ROUNDED = Measure(5e-2, 0.75, "error of the token at the 75th percentile")
+_ROUNDED = Measure(5e-2, 0.75, "error of the token at the 75th percentile", 0.9)
 _FAR = 4200  # past the most common window and LongRoPE's switch
 _FAR_ELEMENTS = 2**28  # of the whole cache
 _SHORT_WINDOW = 100  # the long generation outgrows one up to this size
@@ -144,10 +145,14 @@ def _ignores_padding(node: Node) -> bool:
 
 def _judged(name: str, reference: Played, found: Played, measure: Measure) -> Scenario:
     worst: dict[str, float] = {}
+    discrete = compare.discrete_names(reference)
     for output, errors in compare.errors(reference, found):
         if not np.isfinite(errors).all():
             return Scenario(name, "wrong", detail=f"NaN, or another shape {_where(output)}".strip())
-        if errors.size:
+        if errors.size and output in discrete:
+            share = float(np.quantile(errors, _ROUNDED.quantile, method="higher"))
+            worst[output] = share if share > measure.most_other_ids else 0.0
+        elif errors.size:
             worst[output] = float(np.quantile(errors, measure.quantile, method="higher"))
     if not worst:
         return Scenario(name, "skipped", detail="no output is of an unpadded token")
@@ -162,9 +167,13 @@ def _where(output: str) -> str:
 
 
 def _is_rounded(facts: Facts) -> bool:
+    outputs = (tensor for node in facts.index.nodes() for tensor in node.outputs if tensor)
+    return rounds_activations(facts) or any(facts[tensor].dtype in HALVES for tensor in outputs)
+
+
+def rounds_activations(facts: Facts) -> bool:
+    """To integers."""
     for node in facts.index.nodes():
-        if any(facts[tensor].dtype in HALVES for tensor in filter(None, node.outputs)):
-            return True
         if node.proto.op_type.startswith(("DynamicQuantize", "QuantizeLinear")):
             return True
         if node.op == MS + "MatMulNBits" and node.get("accuracy_level", 0) > 1:

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 from support import FIXTURES, all_nodes, attributes, fixture, gqa_nodes
 from support.edits import renamed
@@ -74,6 +75,32 @@ def test_format_1_migrates_to_what_is_written_today(released, original, options)
     fresh = gqa_fuser.fuse(fixture(original), options=options).model
     assert (record(old)["format"], record(migrated)["format"]) == (1, 2) and set(record(old)) < set(record(migrated))
     assert record(migrated)["layers"] == record(fresh)["layers"]
+
+
+def through_graphsurgeon(model):
+    return without_metadata(gs.export_onnx(gs.import_onnx(model)))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("optimum-mistral", FOR_1_23),
+        ("optimum-mistral", replace(FOR_1_23, guard=False, do_rotary=False)),
+        ("optimum-llama", Options(padding="right", do_rotary=True)),
+        ("optimum116-llama-merged", Options()),
+    ],
+)
+def test_a_node_that_needs_its_lost_record_is_not_guessed_at(name, options):
+    stripped = through_graphsurgeon(gqa_fuser.fuse(fixture(name), options=options).model)
+    report = gqa_fuser.fuse(stripped).report
+    assert {layer.status for layer in report.layers} == {"refused"}
+    assert "another tool has dropped" in report.layers[0].refusal.found
+
+
+def test_any_other_node_is_read_without_its_record():
+    stripped = through_graphsurgeon(gqa_fuser.fuse(fixture("optimum-llama")).model)
+    again = gqa_fuser.fuse(stripped, options=Options(padding="right"))
+    assert again.report.fused == 2 and gqa_fuser.verify(fixture("optimum-llama"), again.model).ok
 
 
 def test_a_layer_whose_guards_are_gone_is_written_again():

@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
+from onnxruntime.quantization import quantize_dynamic
 from support import fixture
 from support.edits import add_node
-from support.synthetic import Variant, build
+from support.synthetic import Variant, build, save
 
 import gqa_fuser
 from gqa_fuser import Options, VerificationError, pipeline
@@ -118,6 +119,54 @@ def with_token_ids(seed):
 def test_verify_takes_token_ids_as_the_output():
     fused = gqa_fuser.fuse(with_token_ids(0)).model
     assert gqa_fuser.verify(with_token_ids(0), fused).ok and not gqa_fuser.verify(with_token_ids(3), fused).ok
+
+
+def with_ranking(seed):
+    """Many tokens have nearly the same score, so rounding alone reorders some of them."""
+    model = build()
+    noise = np.random.default_rng(seed).standard_normal(128, np.float32) * seed
+    twins = add_node(model, "Gather", "logits", np.arange(8), axis=2)
+    twins = add_node(model, "Div", add_node(model, "Mul", twins, np.float32(3)), np.float32(3))
+    scores = add_node(model, "Concat", twins, add_node(model, "Add", "logits", noise), axis=2)
+    add_node(model, "TopK", scores, [100])
+    model.graph.node[-1].output.append("ranking")
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("ranking", TensorProto.INT64, None))
+    return model
+
+
+def test_near_ties_in_a_ranking_may_change_places():
+    fused = gqa_fuser.fuse(with_ranking(0)).model
+    assert gqa_fuser.verify(with_ranking(0), fused).ok and not gqa_fuser.verify(with_ranking(1), fused).ok
+
+
+def with_banned_tokens(fill, scale=1):
+    model = build()
+    scaled = add_node(model, "Mul", "logits", np.float32(scale))
+    model.graph.output[0].name = add_node(model, "Where", np.arange(128) < 3, np.float32(fill), scaled)
+    return model
+
+
+@pytest.mark.parametrize("fill", [-np.inf, np.finfo(np.float32).min])
+def test_banned_tokens_do_not_hide_the_others(fill):
+    fused = gqa_fuser.fuse(with_banned_tokens(fill))
+    assert "the whole model agrees" in fused.report.verification
+    assert not gqa_fuser.verify(with_banned_tokens(fill, scale=1.01), fused.model).ok
+
+
+def test_rounding_that_grows_with_depth_is_not_a_fault(tmp_path):
+    quantized = tmp_path / "quantized.onnx"
+    quantize_dynamic(save(build(Variant(layers=24, scale=1.0)), tmp_path), quantized, op_types_to_quantize=["MatMul"])
+    report = gqa_fuser.fuse(quantized).report
+    assert report.fused == 24 and "narrow weights agrees" in report.verification
+
+
+def test_a_mask_that_is_built_from_the_positions_raises_on_others():
+    model = build(Variant(twist="ignores_padding"))
+    queries = next(node for node in model.graph.node if node.op_type == "GreaterOrEqual").input[0]
+    distance = next(node for node in model.graph.node if queries in node.output)
+    distance.input[0] = add_node(model, "Unsqueeze", "position_ids", [1, 3])
+    statuses = {scenario.name: scenario.status for scenario in gqa_fuser.fuse(model).report.scenarios}
+    assert (statuses["prompt and decode"], statuses["shifted positions"]) == ("ok", "refused")
 
 
 def test_verify_drives_an_encoder_decoder():

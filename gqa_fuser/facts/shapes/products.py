@@ -89,7 +89,7 @@ def _einsum(call: Call) -> TensorInfo:
     return TensorInfo(call[0].dtype, call.broadcast(*aligned))
 
 
-@rule("Conv")
+@rule("Conv ConvInteger", microsoft="FusedConv")
 def _conv(call: Call) -> TensorInfo:
     """On each axis, floor((length + pads - span) / stride) + 1, where span is that of the dilated kernel."""
     batch, _, *lengths = call[0].dims
@@ -107,4 +107,5 @@ def _conv(call: Call) -> TensorInfo:
             results.append(floordiv(padded - spans[axis], strides[axis]) + 1)
         else:
             results.append(None)
-    return TensorInfo(call[0].dtype, (batch, channels, *results))
+    dtype = TensorProto.INT32 if call.node.op == "ConvInteger" else call[0].dtype
+    return TensorInfo(dtype, (batch, channels, *results))

@@ -8,6 +8,7 @@ from typing import Literal
 from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.ort.kernel import Kernel
 from gqa_fuser.ort.releases import Version, oldest_loader, show
 from gqa_fuser.ort.session import INSTALLED
@@ -55,8 +56,11 @@ def can_share_buffers(facts: Facts, plans: Sequence[Plan]) -> bool:
         return False
     if not all(side.past or side.buffer for side in sides) or not all(plan.block.mask.padded for plan in plans):
         return False
-    # A size that is read off the cache above the fused layers' branch is not rewritten.
-    scopes = {plan.block.scope for plan in plans}
+    return _are_measured_within(pasts, {plan.block.scope for plan in plans})
+
+
+def _are_measured_within(pasts: set[Tensor], scopes: set[Scope]) -> bool:
+    """A size that is read off the cache above the fused layers' branch is not rewritten."""
     readers = [node for past in pasts for node in past.consumers if node.op == "Shape"]
     return all(any(map(node.scope.is_within, scopes)) for node in readers)
 

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from gqa_fuser import report
+from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.tensor_info import FLOATS
 from gqa_fuser.ort.gqa import Lengths
-from gqa_fuser.ort.record import Record
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.faults import Faults
 from gqa_fuser.passes.attention.plan import Plan
@@ -26,6 +28,7 @@ class Bounds:
 
     window: int | None
     max_positions: int | None
+    has_positions: bool  # as an input
 
 
 @dataclass(frozen=True)
@@ -188,6 +191,13 @@ MAX_POSITIONS = Restriction(
     trips=lambda step, bounds: max(step.total, step.positions.max() + 1) > (bounds.max_positions or 0),
 )
 
+
+def _may_upset_the_mask(step: Step, bounds: Bounds) -> bool:
+    """A mask that is built from the positions is causal only while they number the slots."""
+    are_slots = (step.positions == np.arange(step.past, step.total)).all()
+    return (bounds.has_positions and not are_slots) or is_odd(step, Oddity.MASK_VALUES, Oddity.OTHER_INPUTS)
+
+
 CAUSAL_BIAS = Restriction(
     code="causal_bias",
     message=lambda plan: (
@@ -195,7 +205,7 @@ CAUSAL_BIAS = Restriction(
     ),
     applies=lambda plan: plan.block.mask.bias is not None,
     count_faults=Faults.tokens_that_see_too_much,
-    trips=lambda step, bounds: is_odd(step, Oddity.MASK_VALUES, Oddity.OTHER_INPUTS),
+    trips=_may_upset_the_mask,
 )
 
 
@@ -263,14 +273,20 @@ def guards_of(plan: Plan) -> list[Restriction]:
 
 def layer_risks(plan: Plan) -> list[Risk]:
     described = [each.describe(plan) for each in restrictions_of(plan)]
-    return _risks(described, Bounds(plan.block.mask.window, plan.form.max_positions), plan.form.query_seqlens)
+    bounds = Bounds(plan.block.mask.window, plan.form.max_positions, plan.signature.positions is not None)
+    return _risks(described, bounds, plan.form.query_seqlens)
 
 
-def model_risks(record: Record) -> list[Risk]:
+def model_risks(facts: Facts) -> list[Risk] | None:
+    """None for a model that gqa-fuser did not write."""
+    record = facts.recorded.record
+    if record is None:
+        return None
     forms = [layer.form for layer in record.layers if layer.form]
     window = min((form.local_window_size for form in forms if form.local_window_size), default=None)
     takes_batch_chunks = bool(forms) and all(form.query_seqlens for form in forms)
-    return _risks(list(record.restrictions), Bounds(window, record.max_positions), takes_batch_chunks)
+    bounds = Bounds(window, record.max_positions, facts.signature.positions is not None)
+    return _risks(list(record.restrictions), bounds, takes_batch_chunks)
 
 
 def _risks(described: list[report.Restriction], bounds: Bounds, takes_batch_chunks: bool) -> list[Risk]:

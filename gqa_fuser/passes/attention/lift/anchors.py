@@ -6,9 +6,9 @@ from collections.abc import Container
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MATRIX_PRODUCTS, MS
+from gqa_fuser.graph.ops import CONVOLUTIONS, MATRIX_PRODUCTS, MS
 
-_MATRIX_OPS = MATRIX_PRODUCTS | {"Conv"}
+_MATRIX_OPS = MATRIX_PRODUCTS | CONVOLUTIONS
 _SOFTMAXES = ("Softmax", MS + "BiasSoftmax", MS + "QLinearSoftmax")
 _PARTS_OF_SOFTMAX = ("LogSoftmax", "Exp")
 

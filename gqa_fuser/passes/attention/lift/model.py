@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 
 from gqa_fuser.expand.stage import Expanded, require_editable
@@ -115,17 +116,22 @@ def _with_role_advice(facts: Facts, anchor: Node, refuse: Refuse) -> Refusal:
 def _with_buffers(blocks: dict[Node, AttentionBlock]) -> dict[Node, AttentionBlock]:
     """In a merged decoder, give the branch without a cache the inputs in which the other branch keeps it."""
     in_branches = {anchor: block for anchor, block in blocks.items() if block.scope.owner and block.mask.padded}
-    pasts: dict[object, Tensor] = {}
-    for block in in_branches.values():
-        for side in block.caches:
-            if side.past and side.present and side.standard:
-                pasts[_place(block, side)] = side.past.tensor
+    pasts = _pasts_by_place(in_branches.values())
     completed = dict(blocks)
     for anchor, block in in_branches.items():
         key, value = (replace(side, buffer=pasts.get(_place(block, side))) for side in block.caches)
         if not block.has_past and key.buffer and value.buffer:
             completed[anchor] = replace(block, caches=(key, value))
     return completed
+
+
+def _pasts_by_place(blocks: Iterable[AttentionBlock]) -> dict[object, Tensor]:
+    pasts = {}
+    for block in blocks:
+        for side in block.caches:
+            if side.past and side.present and side.standard:
+                pasts[_place(block, side)] = side.past.tensor
+    return pasts
 
 
 def _place(block: AttentionBlock, side: CacheSide) -> object:
