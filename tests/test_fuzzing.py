@@ -32,7 +32,8 @@ def test_a_generated_decoder_is_exact_or_fails_as_listed(seed):
 @pytest.mark.xdist_group("fuzzing")
 def test_most_cases_are_fused_and_most_feeds_compared():
     outcomes = [outcome_of(seed) for seed in SEEDS]
-    assert sum(outcome.status == "fused" for outcome in outcomes) >= trial.LEAST_SHARE_FUSED * len(SEEDS)
+    statuses = [outcome_of(seed).status for seed in SEEDS if draw(seed).may_fuse]
+    assert len(statuses) > len(SEEDS) / 2 and statuses.count("fused") >= trial.LEAST_SHARE_OF_OPEN * len(statuses)
     kinds = [verdict.kind for outcome in outcomes for verdict in outcome.verdicts]
     assert kinds.count("exact") > len(kinds) / 2
 

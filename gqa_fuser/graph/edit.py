@@ -28,9 +28,12 @@ def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights
     return model
 
 
-def displaced(name: str) -> str:
-    """What a tensor's old value is called once a new node has taken it over."""
-    return f"{name}/replaced"
+def displaced(scope: Scope, name: str) -> str:
+    """What a tensor's old value is called once a new node has taken it over. An earlier edit may have left one too."""
+    name += "/replaced"
+    while scope.lookup(name):
+        name += "_again"
+    return name
 
 
 class _Splice:
@@ -78,7 +81,7 @@ class _Splice:
             return node.proto
         proto = NodeProto()
         proto.CopyFrom(node.proto)
-        proto.output[:] = [displaced(name) if name in taken else name for name in proto.output]
+        proto.output[:] = [displaced(node.scope, name) if name in taken else name for name in proto.output]
         for attribute in proto.attribute:
             body = node.bodies.get(attribute.name)
             if body and self._has_additions(body):

@@ -67,6 +67,12 @@ class Recorded:
         self.record = _read(index.model.proto, nodes)
         self.layers = _matched(self.record.layers, nodes) if self.record else {}
         self._nodes = nodes
+        self._model = index.model.proto
+
+    @property
+    def is_migrated(self) -> bool:
+        content = _content(self._model)
+        return self.record is not None and (content is None or content["format"] < FORMAT)
 
     @cached_property
     def is_lost(self) -> bool:

@@ -10,8 +10,8 @@ from support import command, fixture, gqa_nodes
 
 import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
+from gqa_fuser.passes.attention.lower import tables
 from gqa_fuser.passes.attention.lower.emit import _Emitter as Emitter
-from gqa_fuser.passes.attention.lower.rotary import Rotaries
 
 RIGHT = Options(padding="right")
 CORRUPTIONS = [
@@ -43,10 +43,12 @@ def test_a_wrong_layer_stops_fuse(name, changes, layer, tmp_path, monkeypatch):
 
 
 def test_a_rotary_table_that_is_wrong_only_far_out_stops_fuse(monkeypatch):
-    correct = Rotaries._stored
-    monkeypatch.setattr(
-        Rotaries, "_stored", lambda self, stem, table, plan: correct(self, stem, table[np.arange(3000) % 2900], plan)
-    )
+    correct = tables._joined
+
+    def wrapped(pieces):
+        yield np.concatenate(list(correct(pieces)))[np.arange(3000) % 2900]
+
+    monkeypatch.setattr(tables, "_joined", wrapped)
     for options in (Options(max_positions=3000), Options(max_positions=3000, do_rotary=True)):
         with pytest.raises(VerificationError, match=r"far positions|decode after"):
             gqa_fuser.fuse(fixture("optimum-llama"), options=options)
@@ -87,9 +89,9 @@ def test_verify_finds_a_wrong_rotary_table_and_exits_1(tmp_path):
 def test_verify_tells_a_stated_restriction_from_a_failure(options, refused):
     original = fixture("optimum-llama")
     report = gqa_fuser.verify(original, gqa_fuser.fuse(original, options=options).model)
-    assert report.ok and {each.name: each.status for each in report.scenarios if each.status != "ok"} == dict.fromkeys(
-        refused, "refused"
-    )
+    expected = dict.fromkeys([*refused, "a mask that is wider than the tokens"], "refused")
+    expected["a mask of one column after a past"] = "skipped"
+    assert report.ok and {each.name: each.status for each in report.scenarios if each.status != "ok"} == expected
     assert {"shared buffer", "decode after 4200 tokens"} <= {each.name for each in report.scenarios}
 
 

@@ -20,6 +20,7 @@ from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
 
 _ANY = "Fuse the original with --padding any"
+_SPARE_SLOTS = "a cache that is at least as long as attention_mask is wide must be a shared buffer"
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ MASK_WIDTH = Restriction(
 
 SPARE_SLOTS = Restriction(
     code="spare_slots",
-    message=lambda plan: "a cache that is at least as long as attention_mask is wide must be a shared buffer",
+    message=lambda plan: _SPARE_SLOTS,
     applies=lambda plan: plan.takes_buffers and plan.block.has_past,
     trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN),
 )
@@ -286,7 +287,10 @@ def model_risks(facts: Facts) -> list[Risk] | None:
     window = min((form.local_window_size for form in forms if form.local_window_size), default=None)
     takes_batch_chunks = bool(forms) and all(form.query_seqlens for form in forms)
     bounds = Bounds(window, record.max_positions, facts.signature.positions is not None)
-    return _risks(list(record.restrictions), bounds, takes_batch_chunks)
+    restrictions = list(record.restrictions)
+    if record.shared_buffer or facts.recorded.is_migrated:  # format 1 has this restriction, and does not list it
+        restrictions.append(report.Restriction(SPARE_SLOTS.code, _SPARE_SLOTS, enforced=False))
+    return _risks(restrictions, bounds, takes_batch_chunks)
 
 
 def _risks(described: list[report.Restriction], bounds: Bounds, takes_batch_chunks: bool) -> list[Risk]:

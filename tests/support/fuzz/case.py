@@ -70,6 +70,11 @@ class Case:
         is_harmless = all(name in HARMLESS for _, name in self.later)
         return is_harmless and self.variant.twist is None and self.oddities <= ORDINARY
 
+    @property
+    def may_fuse(self):
+        """Whether no later node mixes tokens, and the target has every feature."""
+        return all(name in HARMLESS for _, name in self.later) and "target" not in self.options
+
     def reads_mask(self, layer):
         is_ignored = self.variant.twist == "ignores_padding" and layer == self.variant.layers - 1
         return not is_ignored and "no_mask" not in self.oddities

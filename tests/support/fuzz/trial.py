@@ -15,6 +15,7 @@ from support.fuzz.player import Player, open_session
 
 TOLERANCE = 5e-4  # relative to an output's largest value, or to 1
 LEAST_SHARE_FUSED = 0.55  # of all cases, in every layer
+LEAST_SHARE_OF_OPEN = 0.8  # of those that may fuse. In a few cases, the share of all is mostly that of the draw
 QUOTED = 200  # characters of an error
 LIKE_A_MASK = {"unused_input", "token_types", "position_offset", "documents"}
 FAILURES = ("silent error", "unlisted raise", "needless raise", "crash", "needless refusal", "never compared")

@@ -163,12 +163,14 @@ class _MaskProbe:
         return len(revalued) == len(steps) and all(bias.matches(mask) for bias in revalued)
 
     def _ignores_values(self, seen: list[SeenBias]) -> bool:
-        """As `_takes_any_value`, for a bias that is kept."""
+        """As `_takes_any_value`, for a bias that is kept. It may change otherwise, if it hides the same keys."""
         usual = seen[:_MAX_REVALUED_STEPS]
         revalued = self._observe(bias.step.revalued() for bias in usual)
         if len(revalued) < len(usual):
             return False
-        return all(np.array_equal(a.bias_bhst, b.bias_bhst) for a, b in zip(usual, revalued, strict=True))
+        return all(
+            np.array_equal(a.bias_bhst <= HIDDEN, b.bias_bhst <= HIDDEN) for a, b in zip(usual, revalued, strict=True)
+        )
 
     def _as_bias(self, mask: Mask, seen: list[SeenBias], reason: str) -> Mask:
         """The mask with the graph's own bias, which must be causal far out too, and hide padding if it reads it."""

@@ -74,7 +74,8 @@ class _Packer:
 
     def _as_they_are(self) -> Qkv:
         # Without a past, an operand can itself be a present, which the operator is about to take over.
-        names = {side.present: displaced(side.present.name) for side in self._block.caches if side.present}
+        presents = [side.present for side in self._block.caches if side.present]
+        names = {present: displaced(present.scope, present.name) for present in presents}
         dtype = self._block.dtype
         return Qkv(*(selected(self._inputs, each, dtype, names.get(each.tensor, "")) for each in self._operands))
 
