@@ -48,17 +48,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from gqa_fuser.pipeline import Result, dims, fuse, inspect, verify
-    from gqa_fuser.verification.timing import bench
+    from gqa_fuser.api import Result, bench, dims, fuse, inspect, verify
 else:
     # These load onnx, onnxruntime and sympy, which `--help` should not wait for.
-    _LAZY = dict.fromkeys(("Result", "dims", "fuse", "inspect", "verify"), "pipeline")
-    _LAZY["bench"] = "verification.timing"
+    _LAZY = ("Result", "bench", "dims", "fuse", "inspect", "verify")
 
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module 'gqa_fuser' has no attribute '{name}'")
-        return getattr(importlib.import_module(f"gqa_fuser.{_LAZY[name]}"), name)
+        return getattr(importlib.import_module("gqa_fuser.api"), name)
 
     def __dir__():
         return __all__

@@ -42,6 +42,9 @@ class Options:
         Mapping[str, str],
         About("The role of an input that the graph does not show.", "INPUT=ROLE", flag="role", inspects=True),
     ] = field(default_factory=dict, hash=False)
+    only: Annotated[
+        tuple[str, ...], About("In a folder, work on these graphs and copy the others.", "GLOB", inspects=True)
+    ] = ()
     layout: Annotated[FolderLayout | None, About("Write the folder that this consumer loads.")] = None
     last_token_logits: Annotated[bool, About("Logits for each row's last unpadded token only.")] = False
     guard: Annotated[bool, About("Raise on inputs that the form would get wrong.")] = True

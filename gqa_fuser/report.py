@@ -19,6 +19,8 @@ class _Report:
 
     def to_dict(self) -> dict[str, Any]:
         body = json.loads(json.dumps(dataclasses.asdict(self)))  # type: ignore[call-overload]
+        for entry, graph in zip(body.get("graphs", ()), getattr(self, "graphs", ()), strict=True):
+            entry["report"] = graph.report and graph.report.to_dict()
         return {"schema_version": SCHEMA_VERSION, "command": self.command, "ok": self.ok, **body}
 
 
@@ -78,6 +80,8 @@ class Layer:
     refusal: Refusal | None = None
     notes: tuple[str, ...] = ()
     error: float | None = None  # against the original layer, relative to its largest output
+    branch: str | None = None  # of an If. A merged decoder has each of its layers in both
+    graph: str | None = None  # in the report on a folder
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,18 @@ class Scenario:
     status: Literal["ok", "refused", "skipped", "wrong", "failed"]
     error: float | None = None
     detail: str = ""
+    graph: str | None = None  # in the report on a folder
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One file of a folder. `left` is a decoder that could not be rewritten. `compared` and `missing` are verify's."""
+
+    name: str
+    status: Literal["rewritten", "left", "copied", "compared", "missing"]
+    ok: bool
+    reason: str = ""
+    report: FuseReport | VerifyReport | DimsReport | None = None  # its own, if there are several graphs
 
 
 @dataclass(frozen=True)
@@ -168,6 +184,10 @@ class FuseReport(_Report):
     signature: tuple[Input, ...] = ()  # of the model that was given
     passes: tuple[PassReport, ...] = ()
     scenarios: tuple[Scenario, ...] = ()  # on which the whole model was compared
+    consumer: str | None = None  # whose folder was written
+    kept_by_consumer: tuple[str, ...] = ()  # the codes of the restrictions that it cannot run into
+    graphs: tuple[Graph, ...] = ()
+    folder: str | None = None  # that was written, if there are several graphs
 
     @property
     def fused(self) -> int:
@@ -177,7 +197,7 @@ class FuseReport(_Report):
     def ok(self) -> bool:
         """Whether there is attention, all causal self-attention is fused, and no node is unsafe."""
         left = [layer for layer in self.layers if layer.refusal and layer.refusal.code != "cross_attention"]
-        return bool(self.fused) and not left and not self.hazards
+        return bool(self.fused) and not left and not self.hazards and all(graph.ok for graph in self.graphs)
 
     def to_dict(self) -> dict[str, Any]:
         return {**super().to_dict(), "fused": self.fused}
@@ -198,11 +218,12 @@ class VerifyReport(_Report):
     tolerance: float
     metric: str
     scenarios: tuple[Scenario, ...]
+    graphs: tuple[Graph, ...] = ()
 
     @property
     def ok(self) -> bool:
         statuses = {scenario.status for scenario in self.scenarios}
-        return "ok" in statuses and not statuses & {"wrong", "failed"}
+        return "ok" in statuses and not statuses & {"wrong", "failed"} and all(graph.ok for graph in self.graphs)
 
 
 @dataclass(frozen=True)
@@ -212,6 +233,8 @@ class DimsReport(_Report):
     findings: tuple[DimFinding, ...]
     renamed: dict[str, str]
     output: str | None = None
+    graphs: tuple[Graph, ...] = ()
+    folder: str | None = None
 
     @property
     def ok(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import sys
 from pathlib import Path
@@ -35,6 +36,9 @@ Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error, and save a cut that fails.")]
 Force = Annotated[bool, Option("--force", help="Replace an existing output.")]
 Provider = Annotated[str, Option(metavar="NAME", help="An installed execution provider, such as cpu, cuda or webgpu.")]
+Only = Annotated[
+    list[str] | None, Option("--only", metavar="GLOB", help="In a folder, work on these graphs. Repeatable.")
+]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Trace what is tried on each layer, and why it fails.")]
 _OUTPUT_HELP = "A file if it ends in .onnx. Otherwise a folder, which also gets the config and tokenizer files."
 
@@ -75,7 +79,8 @@ def fuse(
     """
     with running(context, as_json, debug, verbose) as progress:
         report = gqa_fuser.fuse(model, output, options_from(given), force=force, progress=progress).report
-    finish(report, text.fuse_lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
+    lines = functools.partial(text.fuse_lines, source=model)
+    finish(report, lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
 
 
 @app.command()
@@ -104,6 +109,7 @@ def verify(
     original: Model,
     fused: Model,
     provider: Provider = "cpu",
+    only: Only = None,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -112,7 +118,7 @@ def verify(
     Example: gqa-fuser verify export/ fused/ --provider webgpu
     """
     with running(context, as_json, debug) as progress:
-        report = gqa_fuser.verify(original, fused, provider=provider, progress=progress)
+        report = gqa_fuser.verify(original, fused, provider=provider, progress=progress, only=only or ())
     finish(report, text.verify_lines, as_json, Exit.DONE if report.ok else Exit.FAILED)
 
 
@@ -123,6 +129,7 @@ def dims(
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)] = None,
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a dimension. Repeatable.")] = None,
     role: Annotated[list[str] | None, Option(metavar="INPUT=ROLE", help="As for fuse. Repeatable.")] = None,
+    only: Only = None,
     force: Force = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -136,7 +143,7 @@ def dims(
         if renames and output is None:
             raise UsageError("--rename changes the model, so it needs -o OUT.")
         roles = pairs(role, "--role INPUT=ROLE")
-        report = gqa_fuser.dims(model, output, rename=renames, force=force, roles=roles).report
+        report = gqa_fuser.dims(model, output, rename=renames, force=force, roles=roles, only=only or ()).report
     finish(report, text.dims_lines, as_json, Exit.DONE if report.ok or output else Exit.FINDINGS)
 
 
@@ -159,6 +166,7 @@ def bench(
     plot_file: Annotated[
         Path | None, Option("--plot", metavar="FILE", help="Draw ms per token against context.")
     ] = None,
+    only: Only = None,
     force: Force = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -172,7 +180,7 @@ def bench(
         if plot_file:
             plot.check(plot_file, force)
         report = gqa_fuser.bench(
-            models, rounds=rounds, provider=provider, threads=threads, progress=progress, **lengths
+            models, rounds=rounds, provider=provider, threads=threads, progress=progress, only=only or (), **lengths
         )
         if plot_file:
             plot.draw(report, plot_file)

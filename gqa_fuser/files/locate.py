@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
+import re
+from pathlib import Path, PurePath
 
 from gqa_fuser.errors import InputError, UsageError
 
@@ -10,6 +12,7 @@ _EXPORT = "Export the model to ONNX first, for example with `optimum-cli export 
 _CHECKPOINTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")
 _EXPORT_MARKS = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _HEAD_BYTES = 64  # enough for the signature of each other format, and for the blank lines before a web page
+_HUB_ID = re.compile(r"(?:(?:https?:/)?(?:huggingface\.co|hf\.co)/)?(?P<id>\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 _LFS_SIGNATURE = b"version https://git-lfs"
 
 
@@ -19,6 +22,7 @@ def find_model(path: Path) -> Path:
         return path
     if path.is_dir():
         return find_model(_only_model_in(path))
+    _reject_hub_id(path)
     if path.exists():
         problem = "is not a regular file"
     elif path.is_symlink():
@@ -28,11 +32,30 @@ def find_model(path: Path) -> Path:
     raise InputError(f"{path} {problem}. Give an .onnx file or an export folder.")
 
 
+def _reject_hub_id(path: Path) -> None:
+    match = _HUB_ID.fullmatch(path.as_posix())
+    if match is None or os.path.lexists(path.parts[0]) or is_model_name(path):
+        return
+    raise InputError(
+        f"{path} does not exist. If it is a model on the Hugging Face Hub, export it first and give that folder: "
+        f"optimum-cli export onnx --model {match['id']} export/"
+    )
+
+
+def is_model_name(path: PurePath) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def top_models(folder: Path) -> list[Path]:
+    """Those in the folder itself and in its `onnx` subfolder."""
+    return sorted([*_models_in(folder), *_models_in(folder / "onnx")])
+
+
 def _only_model_in(folder: Path) -> Path:
-    found = sorted([*_models_in(folder), *_models_in(folder / "onnx")])
+    found = top_models(folder)
     if len(found) > 1:
         listing = ", ".join(str(file.relative_to(folder)) for file in found)
-        raise UsageError(f"{folder} holds several models: {listing}. Give the path of one.")
+        raise UsageError(f"{folder} holds several models: {listing}. Give the path of one, or a folder as the output.")
     if not found:
         checkpoint = any(any(folder.glob(pattern)) for pattern in _CHECKPOINTS)
         advice = f"It looks like a checkpoint. {_EXPORT}" if checkpoint else "Give an export folder or a file."
@@ -45,7 +68,7 @@ def _models_in(folder: Path) -> list[Path]:
         return []
     paths = folder.iterdir()  # unlike glob, this raises for a folder that cannot be read
     visible = [path for path in paths if not path.name.startswith(".")]
-    return [path for path in visible if path.suffix.lower() == ".onnx" and not path.is_dir()]
+    return [path for path in visible if is_model_name(path) and not path.is_dir()]
 
 
 def export_folder(model_file: Path) -> Path:

@@ -32,7 +32,7 @@ from gqa_fuser.graph.weights import (
     tensors_in,
 )
 
-__all__ = ["Model", "Source", "load"]
+__all__ = ["Model", "Source", "data_locations", "load"]
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 
@@ -54,6 +54,20 @@ def load(source: Source) -> Model:
     drop_repeated_constants(model)
     validate(model)
     return model
+
+
+def data_locations(path: Path) -> set[str]:
+    """The data files that a model names, without reading or checking anything else. Empty for what is no model."""
+    weights = Weights()
+    try:
+        proto = _parse(path, weights)
+    except (DecodeError, InputError, ValueError):  # mmap raises ValueError for an empty file
+        return set()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    external = [tensor for tensor in tensors_in(proto) if is_stub(tensor) and not weights.owns(tensor)]
+    entries = [entry for tensor in external for entry in tensor.external_data if entry.key == "location"]
+    return {entry.value for entry in entries if isinstance(entry.value, str)}
 
 
 def _from_proto(original: onnx.ModelProto) -> Model:

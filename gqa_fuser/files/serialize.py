@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,10 +21,22 @@ _MAPPED_ALIGNMENT = 2**16  # Windows maps files in units of 64 KiB, which covers
 _ALIGNMENT = 64  # a cache line, and the widest vector load
 
 
-def needs_data_file(model: Model) -> bool:
-    """Whether the weights go in a second file: they came in one, or are too large for protobuf."""
+def needs_data_file(model: Model, limit: int | None = None) -> bool:
+    """Whether the weights go in a second file: they came in one, or are too large for protobuf or for `limit`."""
     inline = sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
-    return bool(model.data_files) or inline + model.proto.ByteSize() > PROTOBUF_LIMIT
+    return bool(model.data_files) or inline + model.proto.ByteSize() > min(PROTOBUF_LIMIT, limit or PROTOBUF_LIMIT)
+
+
+def data_sizes(model: Model, chunk_bytes: int | None) -> list[int]:
+    """Of each file that `write_data` would write."""
+    sizes = [0]
+    for place in _places(model, model.proto, chunk_bytes):
+        sizes[place.chunk :] = [place.offset + place.size]
+    return sizes
+
+
+def chunk_names(first: str, count: int) -> list[str]:
+    return [f"{first}_{number}" if number else first for number in range(count)]
 
 
 def write_inline(model: Model, path: Path) -> None:
@@ -44,40 +58,65 @@ def write_inline(model: Model, path: Path) -> None:
             _write(file, chunk)
 
 
-def write_data(model: Model, path: Path) -> onnx.ModelProto:
-    """Write the weights to `path`, and return the model that refers to them by that file's name."""
+def write_data(model: Model, path: Path, chunk_bytes: int | None = None) -> onnx.ModelProto:
+    """Write the weights to `path` and any further chunks, and return the model that refers to them by name."""
     proto = model.copy().proto
-    with path.open("wb") as file:
-        for tensor in tensors_in(proto):
-            if not is_stub(tensor):
-                continue
-            if model.weights.blob(tensor).size < LARGE:
-                model.weights.fill(tensor)
-            else:
-                _append(file, path.name, tensor, model.weights.detach(tensor))
+    for tensor in filter(is_stub, tensors_in(proto)):
+        if model.weights.blob(tensor).size < LARGE:
+            model.weights.fill(tensor)
+    places = list(_places(model, proto, chunk_bytes))
+    for chunk, name in enumerate(chunk_names(path.name, places[-1].chunk + 1 if places else 1)):
+        with path.with_name(name).open("wb") as file:
+            for place in places:
+                if place.chunk == chunk:
+                    _append(file, name, place, model.weights.detach(place.tensor))
     if proto.ByteSize() > PROTOBUF_LIMIT:
         raise OutputError("The model is over 2 GB without its raw weights. Save it with external data, then fuse that.")
     return proto
 
 
-def _append(file: BinaryIO, location: str, tensor: TensorProto, blob: Blob) -> None:
+@dataclass(frozen=True)
+class _Place:
+    tensor: TensorProto
+    chunk: int
+    offset: int
+    size: int
+
+
+def _places(model: Model, proto: onnx.ModelProto, chunk_bytes: int | None) -> Iterator[_Place]:
+    """A tensor is never split, so one that is larger than a chunk has a chunk to itself."""
+    chunk = 0
+    end = 0
+    for tensor in filter(is_stub, tensors_in(proto)):
+        size = model.weights.blob(tensor).size
+        if size < LARGE:
+            continue
+        alignment = _MAPPED_ALIGNMENT if size >= _MAPPED else _ALIGNMENT
+        offset = end + -end % alignment
+        if chunk_bytes and end and offset + size > chunk_bytes:
+            chunk += 1
+            offset = 0
+        yield _Place(tensor, chunk, offset, size)
+        end = offset + size
+
+
+def _append(file: BinaryIO, location: str, place: _Place, blob: Blob) -> None:
     """Add a tensor's data to the data file, and make the tensor refer to it."""
-    alignment = _MAPPED_ALIGNMENT if blob.size >= _MAPPED else _ALIGNMENT
-    padding = -file.tell() % alignment
-    file.write(bytes(padding))
-    tensor.data_location = TensorProto.EXTERNAL
-    tensor.external_data.add(key="location", value=location)
-    tensor.external_data.add(key="offset", value=str(file.tell()))
-    tensor.external_data.add(key="length", value=str(blob.size))
+    file.write(bytes(place.offset - file.tell()))
+    place.tensor.data_location = TensorProto.EXTERNAL
+    place.tensor.external_data.add(key="location", value=location)
+    place.tensor.external_data.add(key="offset", value=str(place.offset))
+    place.tensor.external_data.add(key="length", value=str(place.size))
     _write(file, blob)
 
 
-def relocated(proto: onnx.ModelProto, location: str) -> onnx.ModelProto:
-    """A copy of a model from `write_data` that expects its data file under another name."""
+def relocated(proto: onnx.ModelProto, locations: Mapping[str, str]) -> onnx.ModelProto:
+    """A copy of a model from `write_data` that expects its data files under other names."""
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     for tensor in filter(is_stub, tensors_in(copy)):
-        tensor.external_data[0].value = location
+        location = tensor.external_data[0]
+        location.value = locations[location.value]
     return copy
 
 

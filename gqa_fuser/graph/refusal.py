@@ -36,6 +36,7 @@ class Code(StrEnum):
     PRECISION = auto()
     OLD_OPSET = auto()
     TARGET_FEATURE = auto()
+    CACHE_PARTNER = auto()
 
 
 ADVICE = {
@@ -58,6 +59,7 @@ ADVICE = {
     Code.TARGET_FEATURE: (
         "Choose another --target, or a newer --ort-version. `gqa-fuser targets` lists what each can do."
     ),
+    Code.CACHE_PARTNER: "Use a merged decoder, or choose this graph alone with --only and --padding any.",
 }
 
 

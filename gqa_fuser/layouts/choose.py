@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gqa_fuser.layouts import genai, plain, transformers_js
+from gqa_fuser.layouts.genai_files import is_decoder
+from gqa_fuser.layouts.left_behind import left_behind
 from gqa_fuser.layouts.package import Job, Package
 
 
 def lay_out(job: Job) -> Package:
-    is_folder = not plain.is_file_name(job.output)
+    package = _package(job)
+    if job.name:
+        return package
+    return replace(package, warnings=(*package.warnings, *left_behind(job.model.path, package.destination)))
+
+
+def _package(job: Job) -> Package:
+    is_folder = job.name is not None or not plain.is_file_name(job.output)
     if job.options.layout == "transformers.js":
         return transformers_js.package(job)
     if job.options.layout == "genai" or (is_folder and _is_from_the_builder(job)):
         return genai.package(job)
     warnings = tuple(plain.optimum_warnings(job.config, job.blocks)) if is_folder else ()
-    return Package(job.model, plain.plain(job.model, job.output, job.config), warnings)
+    return Package(job.model, plain.plain(job.model, job.output, job.config, job.name), warnings)
 
 
 def _is_from_the_builder(job: Job) -> bool:
-    source = job.config.folder
-    return source is not None and (source / genai.CONFIG).is_file() and genai.runs_on(job.report.target)
+    return is_decoder(job.config, job.model.path) and genai.runs_on(job.report.target)

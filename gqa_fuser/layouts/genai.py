@@ -10,20 +10,27 @@ from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.files.serialize import needs_data_file
 from gqa_fuser.files.write import Destination
+from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.layouts.genai_config import PROVIDERS, new_config, update_config
+from gqa_fuser.layouts.genai_files import CONFIG, other_files
 from gqa_fuser.layouts.naming import Interface, read_interface, with_names
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.layouts.plain import MODEL, side_files
 from gqa_fuser.probe.step import Step
 
-CONFIG = "genai_config.json"
+# The restrictions that its Generator keeps to, within the context that its config gives.
+_KEEPS = (
+    *("binary_mask", "cache_lengths", "mask_width", "right_padding", "positions", "max_positions"),
+    *("batch_chunk", "spare_slots", "cache_history"),
+)
 _CACHE_NAMES = {
     "past_key_names": "past_key_values.%d.key",
     "past_value_names": "past_key_values.%d.value",
     "present_key_names": "present.%d.key",
     "present_value_names": "present.%d.value",
 }
+_SPARE_NAME = "decoder.onnx"  # if the config has another graph under the usual one
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -48,16 +55,18 @@ def package(job: Job) -> Package:
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{CONFIG} lacks the usual model and decoder entries. Repair or remove it.") from error
 
-    extras = side_files(job.config.folder)
+    extras = side_files(job.config.folder) | other_files(job.config)
+    name = job.name or (_SPARE_NAME if MODEL in extras else MODEL)
+    settings["model"]["decoder"]["filename"] = name
     extras[CONFIG] = json.dumps(settings, indent=4).encode() + b"\n"
     warnings = []
-    missing = [name for name in _TOKENIZER_FILES if name not in extras]
+    missing = [file for file in _TOKENIZER_FILES if file not in extras]
     if missing:
         warnings.append(f"The export has no {' or '.join(missing)}, which onnxruntime-genai needs to tokenize.")
     cache_bytes = _cache_bytes_per_token(job.facts) * max_length
-    data = f"{MODEL}.data" if needs_data_file(model) else None
-    destination = Destination(job.output, MODEL, data, is_folder=True, extras=extras)
-    return Package(model, destination, tuple(warnings), cache_bytes)
+    data = unique(f"{name}.data", set(extras)) if needs_data_file(model) else None
+    destination = Destination(job.output, name, data, is_folder=True, extras=extras)
+    return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", _KEEPS)
 
 
 def _cache_bytes_per_token(facts: Facts) -> int:

@@ -24,6 +24,7 @@ class Job:
     options: Options
     report: FuseReport
     output: Path
+    name: str | None = None  # the path that one graph of several keeps, from the folder of its config files
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,5 @@ class Package:
     destination: Destination
     warnings: tuple[str, ...] = ()
     cache_bytes: int | None = None
+    consumer: str | None = None
+    keeps: tuple[str, ...] = ()  # the codes of the restrictions that the consumer cannot run into

@@ -24,6 +24,8 @@ _SIDE_FILES = (
     "*processor_config.json",
     "*.model",
     "*.tiktoken",
+    "normalizer.json",
+    "*.onnx_adapter",
 )
 # optimum reads the head size from config.json for these families, and takes hidden size / heads for the others.
 _OPTIMUM_READS_HEAD_DIM = ("gemma", "gemma3", "gemma3_text", "gpt_oss", "nemotron")
@@ -37,13 +39,18 @@ def side_files(folder: Path | None) -> dict[str, Path | bytes]:
     if folder is None:
         return {}
     found = [path for pattern in _SIDE_FILES for path in folder.glob(pattern)]
-    return {path.name: path for path in sorted(found) if path.is_file() and ".onnx" not in path.name}
+    return {path.name: path for path in sorted(found) if path.is_file() and not _is_of_a_graph(path.name)}
 
 
-def plain(model: Model, output: Path, config: Config) -> Destination:
-    name = output.name if is_file_name(output) else MODEL
+def _is_of_a_graph(name: str) -> bool:
+    return ".onnx" in name.removesuffix(".onnx_adapter")
+
+
+def plain(model: Model, output: Path, config: Config, kept_name: str | None = None) -> Destination:
+    is_file = is_file_name(output) and kept_name is None
+    name = output.name if is_file else kept_name or MODEL
     data = f"{name}_data" if needs_data_file(model) else None
-    if is_file_name(output):
+    if is_file:
         return Destination(output.parent, name, data)
     return Destination(output, name, data, is_folder=True, extras=side_files(config.folder))
 

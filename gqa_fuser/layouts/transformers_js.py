@@ -2,79 +2,120 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.files.serialize import needs_data_file
+from gqa_fuser.facts.signature import Role
+from gqa_fuser.files.config import Config
+from gqa_fuser.files.destination import data_names
+from gqa_fuser.files.locate import top_models
+from gqa_fuser.files.serialize import data_sizes, needs_data_file
 from gqa_fuser.files.write import Destination
+from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
+from gqa_fuser.layouts import web_config
 from gqa_fuser.layouts.naming import read_interface, with_names
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.layouts.plain import side_files
 
-_SECTION = "transformers.js_config"
-_SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_bnb4")
+NAME = "transformers.js"
+SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_q2", "_q2f16", "_q1", "_q1f16", "_bnb4")
+CHUNK_BYTES = 2_000_000_000  # it reads each file into one buffer, and Chrome's end a little below 2 GiB
+# The restrictions that its generation loop keeps to.
+KEEPS = ("binary_mask", "cache_lengths", "mask_width", "spare_slots", "cache_history")
+_DECODER_STEMS = ("decoder_model_merged", "decoder_model", "decoder_with_past_model", "language_model")
+_FED_BY_A_GRAPH = (Role.EMBEDDINGS, Role.ENCODER_STATES)
 _INTEGER_PRODUCTS = {"MatMulInteger", MS + "DynamicQuantizeMatMul", MS + "MatMulIntegerToFloat"}
 
 
 def package(job: Job) -> Package:
-    config = job.config.read("config.json")
-    if config is None:
-        raise UsageError("transformers.js needs the model's config.json. Put it beside the model, and give its path.")
-    interface = read_interface(job.facts, job.blocks, "transformers.js")
-    model = with_names(job.model, interface.names, job.facts.index.names)
-    name = f"model{_suffix(job)}.onnx"
-    external = needs_data_file(model)
-    config[_SECTION] = _updated_section(config.get(_SECTION), job, name, external)
+    config = require_config(job.config)
+    model = _with_usual_names(job)
+    name = in_model_folder(job.name or f"{_stem(job)}{_suffix(job)}.onnx")
+    data = data_name(name, model)
+    counts = {Path(name).name: len(data_names(model, data, CHUNK_BYTES))}
+    if any(job.facts[past].dtype == TensorProto.FLOAT16 for past in job.facts.signature.caches):
+        config = web_config.with_half_caches(config)
+    extras = side_files(job.config.folder)
+    extras[web_config.NAME] = web_config.with_counts(config, web_config.counts_in(job.output) | counts)
+    destination = Destination(job.output, name, data, is_folder=True, extras=extras, chunk_bytes=CHUNK_BYTES)
+    return Package(model, destination, tuple(warnings(job)), consumer=NAME, keeps=KEEPS)
 
-    warnings = []
+
+def require_config(config: Config) -> web_config.Content:
+    content = config.read(web_config.NAME)
+    if content is None:
+        raise UsageError("transformers.js needs the model's config.json. Put it beside the model, and give its path.")
+    return content
+
+
+def in_model_folder(name: str) -> str:
+    return name if "/" in name else f"onnx/{name}"
+
+
+def data_name(name: str, model: Model) -> str | None:
+    return f"{name}_data" if needs_data_file(model, CHUNK_BYTES) else None
+
+
+def warnings(job: Job) -> Iterator[str]:
     if any(each.code == "right_padding" for each in job.report.restrictions):
-        warnings.append(
+        yield (
             "transformers.js pads a batch on the left, which this form cannot take. Run one prompt at a time, or "
             "fuse with --padding any for the cpu or webgpu target."
         )
-    extras = side_files(job.config.folder)
-    extras["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
-    data = f"onnx/{name}_data" if external else None
-    destination = Destination(job.output, f"onnx/{name}", data, is_folder=True, extras=extras)
-    return Package(model, destination, tuple(warnings))
+    largest = max(data_sizes(job.model, CHUNK_BYTES))
+    if largest > CHUNK_BYTES:
+        yield f"One weight has {largest:,} bytes, which is more than a browser can load. Quantize it."
 
 
-def _updated_section(old: object, job: Job, name: str, external: bool) -> dict[str, Any]:
-    """transformers.js's own part of config.json, once the model file `name` is in the output."""
-    section = dict(old) if isinstance(old, dict) else {}
-    # The folder may already hold the same model in other precisions, each with its own entry.
-    data_counts = _data_counts(job.output / "onnx")
-    data_counts[name] = int(external)
-    section["use_external_data_format"] = data_counts
-    if any(job.facts[past].dtype == TensorProto.FLOAT16 for past in job.facts.signature.caches):
-        section["kv_cache_dtype"] = {"fp16": "float16", "q4f16": "float16"}
-    return section
+def _with_usual_names(job: Job) -> Model:
+    """Caches that it can already follow keep their names, as those of an encoder-decoder must."""
+    interface = read_interface(job.facts, job.blocks, NAME)
+    names = interface.names
+    if _is_part_of_a_larger_model(job) and _follows_the_caches(job):
+        names = {usual: own for usual, own in names.items() if usual not in interface.cache}
+    return with_names(job.model, names, job.facts.index.names)
 
 
-def _data_counts(folder: Path) -> dict[str, int]:
-    """The number of data files of each model in the folder."""
-    if not folder.is_dir():
-        return {}
-    names = sorted(path.name for path in folder.glob("*"))
-    counts = {}
-    for model in names:
-        if model.endswith(".onnx"):
-            counts[model] = sum(name.startswith(f"{model}_data") for name in names)
-    return counts
+def _follows_the_caches(job: Job) -> bool:
+    for past, present in job.facts.signature.presents.items():
+        is_usual = past.name.startswith("past_key_values.") and past.name.endswith((".key", ".value"))
+        if not is_usual or present.name != past.name.replace("past_key_values", "present", 1):
+            return False
+    return True
+
+
+def _is_part_of_a_larger_model(job: Job) -> bool:
+    """Whether another graph computes some of its inputs."""
+    signature = job.facts.signature
+    return len(signature.states) > len(signature.caches) or any(map(signature.having, _FED_BY_A_GRAPH))
+
+
+def split_name(path: Path) -> tuple[str, str]:
+    """The stem, and the suffix that names the precision."""
+    suffix = next((each for each in SUFFIXES if path.stem.endswith(each)), "")
+    return path.stem.removesuffix(suffix), suffix
+
+
+def _stem(job: Job) -> str:
+    """It looks for a decoder that stands alone under `model`, whatever the exporter called it."""
+    path = job.facts.index.model.path
+    stem = split_name(path)[0] if path else ""
+    if path is None or stem not in _DECODER_STEMS:
+        return "model"
+    others = {split_name(other)[0] for other in top_models(path.parent)} - {*_DECODER_STEMS, "model"}
+    return stem if others or path.parent.name == "onnx" or _is_part_of_a_larger_model(job) else "model"
 
 
 def _suffix(job: Job) -> str:
     """The input file's own, or the one for what the graph holds."""
     path = job.facts.index.model.path
-    if path is not None:
-        for suffix in _SUFFIXES:
-            if path.stem.endswith(suffix):
-                return suffix
+    own = split_name(path)[1] if path else ""
+    if own:
+        return own
     ops = {node.op for node in job.facts.index.nodes()}
     is_half = job.blocks[0].dtype == TensorProto.FLOAT16
     if MS + "MatMulNBits" in ops:

@@ -35,15 +35,13 @@ class _Entry:
 
 def bench(
     models: Sequence[Source],
-    *,
-    contexts: Sequence[int] = (128, 512, 2048),
-    prompts: Sequence[int] = (128,),
-    rounds: int = 9,
-    provider: str = "cpu",
-    threads: int = 0,
-    progress: Progress | None = None,
+    contexts: Sequence[int],
+    prompts: Sequence[int],
+    rounds: int,
+    provider: str,
+    threads: int,
+    progress: Progress,
 ) -> BenchReport:
-    """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1."""
     if not models or threads < 0 or min([*contexts, *prompts, rounds]) < 1:
         raise UsageError("bench needs a model, and contexts, prompts and rounds of at least 1.")
     provider = session.provider_name(provider)
@@ -52,8 +50,7 @@ def bench(
     all_rounds = iter(range(len(workloads) * rounds))
 
     def next_round() -> None:
-        if progress:
-            progress("Timing", next(all_rounds), len(workloads) * rounds)
+        progress("Timing", next(all_rounds), len(workloads) * rounds)
 
     timings: list[Timing] = []
     for past, new in workloads:

@@ -2,7 +2,8 @@
 
 from gqa_fuser.cli.text.bench import bench_lines
 from gqa_fuser.cli.text.dims import dims_lines
-from gqa_fuser.cli.text.fuse import fuse_lines, inspect_lines
+from gqa_fuser.cli.text.fuse import fuse_lines
+from gqa_fuser.cli.text.inspect import inspect_lines
 from gqa_fuser.cli.text.shared import printable, table
 from gqa_fuser.cli.text.targets import support_text, target_rows, targets_lines
 from gqa_fuser.cli.text.verify import verify_lines

@@ -5,21 +5,35 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from gqa_fuser.cli.text.graphs import sections
 from gqa_fuser.cli.text.shared import field, printable
 from gqa_fuser.report import DimFinding, DimsReport
 
 
 def dims_lines(report: DimsReport) -> Iterator[str]:
+    yield _counts(report)
+    if len(report.graphs) > 1:
+        own = {graph.name: graph.report for graph in report.graphs}
+        yield from sections({name: list(_findings(each)) for name, each in own.items() if isinstance(each, DimsReport)})
+        yield ""
+    else:
+        yield from _findings(report)
+    if report.output:
+        yield from field("Renamed", (f"{old} -> {new}" for old, new in report.renamed.items()))
+        yield f"Wrote {printable(report.folder or report.output)}"
+    elif report.findings:
+        yield "Pass -o OUT to write a repaired model."
+
+
+def _counts(report: DimsReport) -> str:
     counts = Counter(finding.severity for finding in report.findings)
-    yield f"{counts['false']} false, {counts['unknown']} unknown, {counts['note']} unconventional"
+    return f"{counts['false']} false, {counts['unknown']} unknown, {counts['note']} unconventional"
+
+
+def _findings(report: DimsReport) -> Iterator[str]:
     for severity in ("false", "unknown", "note"):
         texts = [_finding(finding) for finding in report.findings if finding.severity == severity]
         yield from field(severity.capitalize(), texts)
-    if report.output:
-        yield from field("Renamed", (f"{old} -> {new}" for old, new in report.renamed.items()))
-        yield f"Wrote {printable(report.output)}"
-    elif report.findings:
-        yield "Pass -o OUT to write a repaired model."
 
 
 def _finding(finding: DimFinding) -> str:

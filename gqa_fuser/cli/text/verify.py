@@ -4,17 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gqa_fuser.cli.text.graphs import graph_table, sections
 from gqa_fuser.cli.text.shared import cause, table
-from gqa_fuser.report import VerifyReport
+from gqa_fuser.report import Graph, VerifyReport
 
 
 def verify_lines(report: VerifyReport) -> Iterator[str]:
-    rows = [("Scenario", "Result", "Error", "")]
-    for scenario in report.scenarios:
-        error = "" if scenario.error is None else f"{scenario.error:.1e}"
-        rows.append((scenario.name, scenario.status, error, cause(scenario.detail)))
-    yield from table(rows)
+    if len(report.graphs) > 1:
+        yield f"{len(report.graphs)} graphs"
+        yield from graph_table(report.graphs, _outcome)
+        own = {graph.name: graph.report for graph in report.graphs}
+        yield from sections({name: _table(each) for name, each in own.items() if isinstance(each, VerifyReport)})
+    else:
+        yield from _table(report)
     yield ""
     verdict = "The models agree" if report.ok else "The models were NOT shown to agree"
     tolerance = f"tolerance {report.tolerance:.0e}: {report.metric}, relative to the largest value"
     yield f"{verdict} on {report.provider} ({tolerance})."
+
+
+def _outcome(graph: Graph) -> str:
+    if graph.status == "compared":
+        return "agrees" if graph.ok else "NOT shown to agree"
+    return graph.reason
+
+
+def _table(report: VerifyReport) -> list[str]:
+    rows = [("Scenario", "Result", "Error", "")]
+    for scenario in report.scenarios:
+        error = "" if scenario.error is None else f"{scenario.error:.1e}"
+        rows.append((scenario.name, scenario.status, error, cause(scenario.detail)))
+    return table(rows)

@@ -48,8 +48,10 @@ class AttentionPass(Pass):
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
         lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
-        self._lifted_blocks = [each for each in lifted if isinstance(each, AttentionBlock)]
-        self._layers = [self._layer(index, found) for index, found in enumerate(lifted)]
+        self._lifted_blocks = [each for each in lifted.values() if isinstance(each, AttentionBlock)]
+        self._layers: list[Layer] = []
+        for index, (anchor, found) in enumerate(lifted.items()):
+            self._layers.append(replace(self._layer(index, found), branch="/".join(anchor.scope.branch) or None))
         if describe.can_share_buffers(self._facts, list(self._plans.values())):
             self._plans = {index: replace(plan, takes_buffers=True) for index, plan in self._plans.items()}
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}

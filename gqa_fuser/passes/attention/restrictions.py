@@ -20,7 +20,7 @@ from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
 
 _ANY = "Fuse the original with --padding any"
-_SPARE_SLOTS = "a cache that is at least as long as attention_mask is wide must be a shared buffer"
+_SPARE_SLOTS = "attention_mask must cover the past too, or else the cache is taken for a shared buffer"
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ def repair(assumed: Facts, config: Config, renames: Mapping[str, str] | None = N
     return Repaired(model, checker.grouped(), renamed)
 
 
+def dimension_names(model: Model) -> set[str]:
+    return {str(name) for name in _names_in(model.proto.graph)}
+
+
 def _names_in(main: onnx.GraphProto) -> set[Expression]:
     texts: set[str] = set()
     for graph in (main, *graphs_in(main.node)):

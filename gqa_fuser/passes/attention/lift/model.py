@@ -31,8 +31,8 @@ _OTHER_CACHES = {
 }
 
 
-def lift_model(evaluator: Evaluator, expanded: Expanded, progress: Progress) -> list[AttentionBlock | Refusal]:
-    """One entry for each attention layer, in the order of the graph. Changes neither the index nor the facts."""
+def lift_model(evaluator: Evaluator, expanded: Expanded, progress: Progress) -> dict[Node, AttentionBlock | Refusal]:
+    """Each attention layer by its anchor, in the graph's order. Changes neither the index nor the facts."""
     facts = evaluator.facts
     lifter = _Lifter(evaluator, expanded)
     for node, refuse in expanded.unreadable.items():
@@ -44,7 +44,7 @@ def lift_model(evaluator: Evaluator, expanded: Expanded, progress: Progress) -> 
     lifter.refuse_leaks()
     blocks = _with_buffers(lifter.blocks)
     layers: dict[Node, AttentionBlock | Refusal] = {**blocks, **lifter.refusals}
-    return [layers[node] for node in in_order(layers)]
+    return {node: layers[node] for node in in_order(layers)}
 
 
 class _Lifter:

@@ -1,0 +1,174 @@
+"""The commands, as functions. Each checks its arguments, and then works on one graph or on a folder of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gqa_fuser import arguments, pipeline
+from gqa_fuser.arguments import PathLike
+from gqa_fuser.errors import UsageError
+from gqa_fuser.files import write
+from gqa_fuser.files.config import Config
+from gqa_fuser.files.folder import Folder, resolve
+from gqa_fuser.files.read import Source, load
+from gqa_fuser.folders.choosing import decoders_of, one_for_genai
+from gqa_fuser.folders.fusing import fuse_folder, inspect_folder
+from gqa_fuser.folders.repairing import repair_folder
+from gqa_fuser.folders.verifying import verify_folders
+from gqa_fuser.graph.model import Model
+from gqa_fuser.layouts import plain
+from gqa_fuser.options import Options, Progress
+from gqa_fuser.ort.session import provider_name
+from gqa_fuser.passes.base import Subject
+from gqa_fuser.pipeline import Result
+from gqa_fuser.report import BenchReport, DimsReport, FuseReport, Graph, InspectReport, VerifyReport
+from gqa_fuser.verification import timing
+
+__all__ = ["Result", "bench", "dims", "fuse", "inspect", "verify"]
+
+
+def inspect(model: Source, options: Options | None = None, *, progress: Progress | None = None) -> InspectReport:
+    """What `fuse` would do, and what the target would get wrong in the model as it is. Writes nothing."""
+    arguments.require_model("model", model)
+    options = arguments.checked_options(options)
+    progress = arguments.checked_progress(progress)
+    pipeline.wanted_passes(options)
+    source = resolve(model, options.only)
+    if isinstance(source, Folder):
+        return inspect_folder(source, options, progress)
+    subject = Subject.given(load(source), options.roles)
+    report = pipeline.inspect_graph(subject, options, progress)
+    return replace(report, graphs=_alone(subject.model, bool(report.fused), report.ok))
+
+
+def fuse(
+    model: Source,
+    output: PathLike | None = None,
+    options: Options | None = None,
+    *,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Result[FuseReport]:
+    """Replace each attention layer with GroupQueryAttention. The argument is left unchanged.
+
+    `output` is written unless no layer was fused, or a node that the target gets wrong would remain. The result then
+    holds the model as it was. Of a folder with several graphs, it holds the main decoder.
+    """
+    arguments.require_model("model", model)
+    arguments.require("force", force, bool)
+    path = arguments.output_path(output)
+    options = arguments.checked_options(options)
+    progress = arguments.checked_progress(progress)
+    pipeline.wanted_passes(options)
+    if options.layout and (path is None or plain.is_file_name(path)):
+        raise UsageError(f"--layout {options.layout} writes a folder. Give an output that does not end in .onnx.")
+    source = resolve(model, options.only, path)
+    if isinstance(source, Folder) and options.layout == "genai":
+        source = one_for_genai(source)
+    if isinstance(source, Folder):
+        return fuse_folder(source, path, options, force, progress)
+    return _fuse_alone(Subject.given(load(source), options.roles), path, options, force, progress)
+
+
+def _fuse_alone(
+    original: Subject, path: Path | None, options: Options, force: bool, progress: Progress
+) -> Result[FuseReport]:
+    if path:
+        write.check(plain.plain(original.model, path, Config()), original.model, force)
+    fused = pipeline.fuse_graph(original, options, progress)
+    model = fused.model or original.model
+    report = fused.report
+    if fused.model and path:
+        package, report = pipeline.packaged(fused.job(path))
+        model = package.model
+        progress("Writing", 0, 1)
+        write.save(model, package.destination, force)
+    return Result(model, replace(report, graphs=_alone(model, fused.model is not None, report.ok)))
+
+
+def dims(
+    model: Source,
+    output: PathLike | None = None,
+    *,
+    rename: Mapping[str, str] | None = None,
+    force: bool = False,
+    roles: Mapping[str, str] | None = None,
+    only: Sequence[str] = (),
+) -> Result[DimsReport]:
+    """Check the declared dimensions. The result holds the repaired model, which is also written to any `output`."""
+    arguments.require_model("model", model)
+    arguments.require("rename", rename, Mapping[str, str] | None)
+    arguments.require("force", force, bool)
+    arguments.require("roles", roles, Mapping[str, str] | None)
+    arguments.require("only", only, Sequence[str])
+    path = arguments.output_path(output)
+    source = resolve(model, only, path)
+    if isinstance(source, Folder):
+        return repair_folder(source, path, rename or {}, roles or {}, force)
+    repaired, report = pipeline.repair_graph(load(source), rename, roles)
+    if path:
+        destination = plain.plain(repaired, path, Config.beside(repaired.path))
+        report = replace(report, output=str(write.save(repaired, destination, force)))
+    return Result(repaired, replace(report, graphs=_alone(repaired, True, report.ok)))
+
+
+def verify(
+    original: Source,
+    fused: Source,
+    *,
+    provider: str = "cpu",
+    progress: Progress | None = None,
+    only: Sequence[str] = (),
+) -> VerifyReport:
+    """Compare the outputs of unpadded tokens. The original runs on the CPU provider, and `fused` on `provider`."""
+    arguments.require_model("original", original)
+    arguments.require_model("fused", fused)
+    arguments.require("provider", provider, str)
+    arguments.require("only", only, Sequence[str])
+    progress = arguments.checked_progress(progress)
+    provider = provider_name(provider)
+    before = resolve(original, only)
+    after = resolve(fused)
+    if isinstance(before, Folder) or isinstance(after, Folder):
+        return verify_folders(before, after, provider, progress)
+    model = load(before)
+    report = pipeline.verify_graph(model, load(after), provider, progress)
+    return replace(report, graphs=(Graph(_name(model), "compared", report.ok),))
+
+
+def bench(
+    models: Sequence[Source],
+    *,
+    contexts: Sequence[int] = (128, 512, 2048),
+    prompts: Sequence[int] = (128,),
+    rounds: int = 9,
+    provider: str = "cpu",
+    threads: int = 0,
+    progress: Progress | None = None,
+    only: Sequence[str] = (),
+) -> BenchReport:
+    """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1."""
+    arguments.require("models", models, Sequence[object])
+    arguments.require("contexts", contexts, Sequence[int])
+    arguments.require("prompts", prompts, Sequence[int])
+    arguments.require("rounds", rounds, int)
+    arguments.require("provider", provider, str)
+    arguments.require("threads", threads, int)
+    arguments.require("only", only, Sequence[str])
+    progress = arguments.checked_progress(progress)
+    graphs: list[Source] = []
+    for model in models:
+        arguments.require_model("Each of models", model)
+        source = resolve(model, only)
+        graphs += decoders_of(source) if isinstance(source, Folder) else [source]
+    return timing.bench(graphs, contexts, prompts, rounds, provider, threads, progress)
+
+
+def _name(model: Model) -> str:
+    return model.path.name if model.path else ""
+
+
+def _alone(model: Model, is_rewritten: bool, ok: bool) -> tuple[Graph]:
+    return (Graph(_name(model), "rewritten" if is_rewritten else "left", ok),)

@@ -1,0 +1,96 @@
+"""Graphs that pass a cache to each other. Their forms have to agree, since a form says how the cache is laid out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
+from gqa_fuser.graph.refusal import Code
+from gqa_fuser.layouts.transformers_js import split_name
+from gqa_fuser.report import FuseReport
+
+_LOWEST_CACHE_RANK = 3
+
+
+def family(path: Path) -> tuple[Path, str]:
+    """Graphs are used together only if they have one folder and one precision."""
+    return path.parent, split_name(path)[1]
+
+
+@dataclass(frozen=True)
+class Ends:
+    """What a graph has to do with caches."""
+
+    family: tuple[Path, str]
+    presents: frozenset[str]  # the outputs that continue its own caches
+    outputs: frozenset[str]  # those that could be a cache
+    is_merged: bool  # it has a branch for the prompt
+    is_complete: bool  # it can take a whole generation
+
+    @staticmethod
+    def of(facts: Facts, path: Path) -> Ends:
+        signature = facts.signature
+        states = [state for state in signature.states if state.kind not in (StateKind.CROSS, StateKind.RECURRENT)]
+        shaped = [output for output in facts.index.main.outputs if len(facts[output].shape or ()) >= _LOWEST_CACHE_RANK]
+        is_fixed = isinstance(signature.new, int) or isinstance(signature.past, int)
+        fills_the_rest = all(state.output for state in signature.states)
+        return Ends(
+            family=family(path),
+            presents=frozenset(state.output.name for state in states if state.output),
+            outputs=frozenset(output.name for output in shaped if output is not signature.logits),
+            is_merged=signature.branch is not None,
+            is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
+        )
+
+    def fills(self, other: Ends) -> bool:
+        """Whether the other graph goes on from a cache that this one gives. A caller matches them by name."""
+        if self.family != other.family or not other.presents or not other.presents <= self.outputs:
+            return False
+        if not self.presents:  # a prompt's graph
+            return not other.is_merged
+        return not self.is_complete and not other.is_complete
+
+
+def groups(ends: Mapping[str, Ends]) -> list[set[str]]:
+    """Of two graphs or more."""
+    found = {name: {name} for name in ends}
+    for first, second in itertools.permutations(ends, 2):
+        if ends[first].fills(ends[second]):
+            joined = found[first] | found[second]
+            found |= dict.fromkeys(joined, joined)
+    return [group for name, group in found.items() if len(group) > 1 and name == min(group)]
+
+
+def disagreements(ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> Iterator[tuple[str, str]]:
+    """Each rewritten graph that has to be left after all, and why.
+
+    `reports` has each graph that was chosen, with None if it is not rewritten.
+    """
+    for group in groups(ends):
+        for name in sorted(group):
+            report = reports.get(name)
+            others = [other for other in sorted(group - {name}) if report and not _agrees(report, other, reports)]
+            if others:
+                yield name, _reason(others[0], reports)
+
+
+def _agrees(report: FuseReport, other: str, reports: Mapping[str, FuseReport | None]) -> bool:
+    if other not in reports:  # the user has left it out. With any padding, the cache is as the original's
+        return "right" not in _paddings(report)
+    theirs = reports[other]
+    return theirs is not None and _paddings(theirs) == _paddings(report)
+
+
+def _paddings(report: FuseReport) -> list[str | None]:
+    own = [layer for layer in report.layers if not layer.refusal or layer.refusal.code != Code.CROSS_ATTENTION]
+    return [layer.form.padding if layer.form else None for layer in own]
+
+
+def _reason(other: str, reports: Mapping[str, FuseReport | None]) -> str:
+    if other not in reports:
+        return f"it shares its cache with {other}, which --only leaves out. Choose both, or pass --padding any"
+    return f"it shares its cache with {other}, which cannot be given the same form"

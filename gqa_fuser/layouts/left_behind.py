@@ -1,0 +1,32 @@
+"""What else an export holds, when only one of its graphs is written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from gqa_fuser.files.folder import listing
+from gqa_fuser.files.locate import export_folder, top_models
+from gqa_fuser.files.write import Destination
+
+
+def left_behind(source: Path | None, destination: Destination) -> Iterator[str]:
+    """A warning that names the other graphs and adapters, unless the output has them or lies beside them."""
+    if source is None:
+        return
+    folder = export_folder(source)
+    place = (destination.root / destination.model).parent
+    if os.path.realpath(place) == os.path.realpath(source.absolute().parent):
+        return
+    try:
+        others = [*top_models(folder), *sorted(folder.glob("*.onnx_adapter"))]
+    except OSError:  # a folder may let a file be opened, and not be listed
+        return
+    written = {Path(name).name for name in destination.extras} | {source.name}
+    names = [path.relative_to(folder).as_posix() for path in others if path.name not in written]
+    if names:
+        yield (
+            f"Only {source.name} was written. Its folder also holds {listing(names)}. If the model needs them, give "
+            "the whole folder as the input, and a folder as the output."
+        )
