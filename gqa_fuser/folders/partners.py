@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
+from gqa_fuser.facts.tensor_info import TensorInfo
 from gqa_fuser.graph.refusal import Code
 from gqa_fuser.layouts.transformers_js import split_name
 from gqa_fuser.report import FuseReport
 
 _LOWEST_CACHE_RANK = 3
+
+Kind = tuple[object, ...]
 
 
 def family(path: Path) -> tuple[Path, str]:
@@ -28,6 +32,8 @@ class Ends:
     family: tuple[Path, str]
     presents: frozenset[str]  # the outputs that continue its own caches
     outputs: frozenset[str]  # those that could be a cache
+    takes: Counter[Kind]  # its states, whatever their names
+    gives: Counter[Kind]  # and those outputs
     is_merged: bool  # it has a branch for the prompt
     is_complete: bool  # it can take a whole generation
 
@@ -42,17 +48,25 @@ class Ends:
             family=family(path),
             presents=frozenset(state.output.name for state in states if state.output),
             outputs=frozenset(output.name for output in shaped if output is not signature.logits),
+            takes=Counter(_kind(facts[state.input]) for state in signature.states),
+            gives=Counter(_kind(facts[output]) for output in shaped if output is not signature.logits),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
         )
 
     def fills(self, other: Ends) -> bool:
-        """Whether the other graph goes on from a cache that this one gives. A caller matches them by name."""
-        if self.family != other.family or not other.presents or not other.presents <= self.outputs:
+        """Whether the other graph goes on from a cache that this one gives: one of the same names, or of that kind."""
+        if self.family != other.family or not other.presents:
+            return False
+        if not (other.presents <= self.outputs or other.takes <= self.gives):
             return False
         if not self.presents:  # a prompt's graph
             return not other.is_merged
         return not self.is_complete and not other.is_complete
+
+
+def _kind(info: TensorInfo) -> Kind:
+    return info.dtype, *(size for size in info.shape or () if isinstance(size, int))
 
 
 def groups(ends: Mapping[str, Ends]) -> list[set[str]]:

@@ -15,7 +15,7 @@ from support import command, fixture, having, save_external, verdicts
 from support.synthetic import build
 
 import gqa_fuser
-from gqa_fuser import InputError, UsageError
+from gqa_fuser import InputError
 from gqa_fuser.graph import limits
 
 LLAMA = fixture("optimum-llama")
@@ -91,14 +91,6 @@ def test_a_read_only_folder(tmp_path):
     )
     assert (inside.returncode, outside.returncode) == (1, 0) and "Permission denied" in inside.stderr
     assert all(path.stat().st_mode & 0o200 for path in (tmp_path / "out").iterdir())
-
-
-def test_several_models_are_listed(tmp_path):
-    (tmp_path / "onnx").mkdir()
-    for name in ("model.onnx", "model_q4.onnx"):
-        shutil.copy(LLAMA, tmp_path / "onnx" / name)
-    with pytest.raises(UsageError, match=r"onnx/model\.onnx, onnx/model_q4\.onnx\. Give the path of one"):
-        gqa_fuser.inspect(tmp_path)
 
 
 def holding(content):

@@ -11,19 +11,13 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import command, fixture, gqa_nodes, having, require, save_external, verdicts
+from support import command, contents, fixture, gqa_nodes, having, require, save_external, verdicts
 
 import gqa_fuser
 from gqa_fuser import InputError, Options, UsageError
 from gqa_fuser.files import serialize
 
 LLAMA, RIGHT = fixture("optimum-llama"), Options(padding="right")
-
-
-def contents(folder):
-    """Every file that is not hidden."""
-    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return {str(p): (folder / p).read_bytes() for p in paths if not any(part.startswith(".") for part in p.parts)}
 
 
 @pytest.fixture

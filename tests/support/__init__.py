@@ -22,6 +22,16 @@ def fixture(name):
     return FIXTURES / name / "model.onnx"
 
 
+def folder_fixture(name):
+    return FIXTURES / "folders" / name
+
+
+def contents(folder):
+    """Every file that is not hidden."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {str(p): (folder / p).read_bytes() for p in paths if not any(part.startswith(".") for part in p.parts)}
+
+
 def require(available, what):
     """Skip on a machine that lacks a runtime. CI installs them all, so there it fails."""
     if not available:

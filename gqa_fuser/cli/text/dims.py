@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from gqa_fuser.cli.text.graphs import sections
+from gqa_fuser.cli.text.graphs import graph_table, sections
 from gqa_fuser.cli.text.shared import field, printable
-from gqa_fuser.report import DimFinding, DimsReport
+from gqa_fuser.report import DimFinding, DimsReport, Graph
 
 
 def dims_lines(report: DimsReport) -> Iterator[str]:
     yield _counts(report)
     if len(report.graphs) > 1:
+        yield from graph_table(report.graphs, _outcome)
         own = {graph.name: graph.report for graph in report.graphs}
         yield from sections({name: list(_findings(each)) for name, each in own.items() if isinstance(each, DimsReport)})
         yield ""
@@ -23,6 +24,10 @@ def dims_lines(report: DimsReport) -> Iterator[str]:
         yield f"Wrote {printable(report.folder or report.output)}"
     elif report.findings:
         yield "Pass -o OUT to write a repaired model."
+
+
+def _outcome(graph: Graph) -> str:
+    return _counts(graph.report) if isinstance(graph.report, DimsReport) else graph.reason
 
 
 def _counts(report: DimsReport) -> str:

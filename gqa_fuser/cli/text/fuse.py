@@ -68,9 +68,7 @@ def _graph_lines(report: FuseReport) -> Iterator[str]:
     yield from _descriptions(report.layers)
     if report.nodes_after is not None:
         yield from field("Verified", [_verification(report)])
-    changes = [f"{each.declared} -> {each.actual}" for each in report.dims if each.actual]
-    if changes:
-        yield from field("Dims", [", ".join(dict.fromkeys(changes))])
+    yield from field("Dims", [" ".join(_dims(report))])
     for step in report.passes if report.nodes_after is not None else ():
         yield from field(step.name.replace("_", " ").capitalize(), step.summary)
     yield from findings_lines(report)
@@ -85,6 +83,18 @@ def _changes(report: FuseReport) -> Iterator[str]:
     if report.shared_buffer:
         uses = "is updated" if report.consumer == "onnxruntime-genai" else "can be updated"
         yield f"The cache {uses} in place, which is faster: each past and its present are then one shared buffer."
+
+
+def _dims(report: FuseReport) -> Iterator[str]:
+    """The names on the inputs matter to a caller who fixes a dimension by its name."""
+    inputs = {entry.name for entry in report.signature}
+    changed = [each for each in report.dims if each.actual]
+    renamed = dict.fromkeys(f"{each.declared} -> {each.actual}" for each in changed if inputs & set(each.tensors))
+    if renamed:
+        yield f"Renamed on the inputs: {', '.join(renamed)}."
+    false = sum(each.severity == "false" for each in changed)
+    if false:
+        yield f"Corrected {false} false declaration{'s' if false > 1 else ''}."
 
 
 def _descriptions(layers: Sequence[Layer]) -> Iterator[str]:

@@ -1,0 +1,79 @@
+"""Graphs that pass a cache to each other get forms that agree, or are both left."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from support import contents, fixture, gqa_nodes
+from support.decoder import open_session
+
+import gqa_fuser
+from gqa_fuser import Options
+
+
+def expose_the_weights(path):
+    """This keeps the first layer from being fused."""
+    model = onnx.load(path)
+    softmax = next(node for node in model.graph.node if node.op_type == "Softmax")
+    model.graph.output.append(onnx.helper.make_tensor_value_info(softmax.output[0], onnx.TensorProto.FLOAT, None))
+    onnx.save(model, path)
+
+
+def generate(folder, mask):
+    """The logits of four steps after a prompt."""
+    prefill, decode = (open_session(folder / name) for name in ("prefill.onnx", "decode.onnx"))
+    tokens = np.random.default_rng(0).integers(3, 128, (2, mask.shape[1] + 4))
+    positions = np.maximum(mask.cumsum(1) - 1, 0)
+    outputs = prefill.run(None, {"input_ids": tokens[:, :-4], "attention_mask": mask, "position_ids": positions})
+    names = [each.name for each in decode.get_inputs() if "cache" in each.name]
+    steps = []
+    for token in tokens[:, -4:].T:
+        feeds = dict(zip(names, (each for each in outputs if each.ndim == 4), strict=True))
+        feeds["position_ids"] = mask.sum(1, keepdims=True)
+        mask = np.pad(mask, ((0, 0), (0, 1)), constant_values=1)
+        outputs = decode.run(None, feeds | {"input_ids": token[:, None], "attention_mask": mask})
+        steps.append(next(each for each in outputs if each.ndim == 3))
+    return np.stack(steps)
+
+
+@pytest.mark.parametrize(("padding", "pads"), [("any", 3), ("right", 0)])
+def test_a_pair_generates_as_before(padding, pads, pair, tmp_path):
+    report = gqa_fuser.fuse(pair, tmp_path / "out", Options(padding=padding)).report
+    assert report.ok and [layer.form.padding for layer in report.layers] == [padding] * 4
+    mask = np.array([[1] * 7, [0] * pads + [1] * (7 - pads)])
+    np.testing.assert_allclose(generate(tmp_path / "out", mask), generate(pair, mask), atol=1e-4)
+
+
+@pytest.mark.parametrize("odd", ["prefill.onnx", "decode.onnx"])
+def test_both_are_left_if_one_cannot_follow(odd, pair, tmp_path):
+    expose_the_weights(pair / odd)
+    report = gqa_fuser.fuse(pair, tmp_path / "out", Options(verify=False)).report
+    assert [graph.status for graph in report.graphs] == ["left", "left"] and not (tmp_path / "out").exists()
+    assert sorted(layer.refusal.code for layer in report.layers) == ["cache_partner"] * 3 + ["weights_used"]
+    assert not gqa_fuser.inspect(pair).fused
+
+
+def test_a_merged_decoder_needs_no_partner(whisper, tmp_path):
+    expose_the_weights(whisper / "decoder_with_past_model.onnx")
+    report = gqa_fuser.fuse(whisper, tmp_path / "out", Options(verify=False)).report
+    assert [graph.status for graph in report.graphs] == ["left", "rewritten", "left", "copied"] and not report.ok
+    before, after = contents(whisper), contents(tmp_path / "out")
+    assert [name for name in before if before[name] != after[name]] == ["decoder_model_merged.onnx"]
+
+
+def test_other_precisions_and_whole_decoders_are_no_partners(pair, tmp_path):
+    shutil.copy(pair / "decode.onnx", pair / "decode_q4.onnx")
+    expose_the_weights(pair / "decode_q4.onnx")
+    (pair / "draft").mkdir()
+    shutil.copy(fixture("optimum-llama"), pair / "draft/model.onnx")
+    shutil.copy(pair / "draft/model.onnx", pair / "draft/other.onnx")
+    expose_the_weights(pair / "draft/other.onnx")
+    report = gqa_fuser.inspect(pair)
+    assert {graph.status for graph in report.graphs} == {"rewritten"} and report.fused == 8
+
+
+@pytest.mark.parametrize(("padding", "nodes"), [("any", 2), ("right", 0)])
+def test_one_of_a_pair_can_be_chosen_only_if_its_cache_stays_as_it_was(padding, nodes, pair):
+    result = gqa_fuser.fuse(pair, None, Options(only=("decode.onnx",), padding=padding, verify=False))
+    assert len(gqa_nodes(result.model)) == nodes and result.report.ok == bool(nodes)
