@@ -80,6 +80,7 @@ class _Planner:
         if self._kernel.version:
             self._add_query_lengths()
             self._add_norms()
+        self._require_some_input()
         self._pack_slots(packed)
         operator = self._operator
         form = Form(
@@ -231,6 +232,15 @@ class _Planner:
     def _add_query_lengths(self) -> None:
         if self._kernel.can(Feature.QUERY_SEQLENS) and self._block.has_past:
             self._operator = replace(self._operator, query_seqlens=_PLANNED)
+
+    def _require_some_input(self) -> None:
+        """Elsewhere a restriction, this would leave a model of fixed sizes nothing that it can run."""
+        sizes = (self._signature.batch, self._signature.new, self._block.past)
+        batch, new, past = (size if isinstance(size, int) else 0 for size in sizes)
+        takes_them = self._operator.query_seqlens or self._kernel.can(Feature.BATCH_CHUNK)
+        if batch > 1 and new > 1 and past > 0 and not takes_them:
+            found = f"every step has {batch} rows of {new} tokens after a past"
+            raise Refuse(Code.TARGET_FEATURE, f"{found}, and {self._kernel.why_not(Feature.BATCH_CHUNK)}")
 
     def _add_norms(self) -> None:
         if not (self._block.norms and self._operator.do_rotary and self._kernel.can(Feature.QK_NORM)):

@@ -226,3 +226,18 @@ def test_an_unusual_causal_mask_becomes_a_bias_only_where_the_target_honours_one
     assert (layer.attention.mask, layer.attention.window, layer.form.attention_bias) == ("custom", None, True)
     (layer,) = gqa_fuser.inspect(model, Options(target="webgpu-jsep")).layers
     assert layer.refusal.code == "target_feature"
+
+
+def test_fixed_sizes_that_the_kernel_never_takes():
+    def fixed(batch):
+        model = build(Variant())
+        sizes = {"input_ids": [batch, 5], "position_ids": [batch, 5], "attention_mask": [batch, 8]}
+        for value in model.graph.input:
+            for dim, size in zip(value.type.tensor_type.shape.dim, sizes.get(value.name, [batch, 2, 3]), strict=False):
+                dim.dim_value = size
+        return model
+
+    (layer,) = gqa_fuser.fuse(fixed(2)).report.layers
+    assert layer.refusal.code == "target_feature" and "2 rows of 5 tokens after a past" in layer.refusal.found
+    assert gqa_fuser.fuse(fixed(1)).report.ok
+    assert gqa_fuser.fuse(fixed(2), options=Options(ort_version="1.32")).report.ok
