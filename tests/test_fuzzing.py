@@ -14,6 +14,7 @@ from support.fuzz.model import build
 import gqa_fuser
 
 SEEDS = range(80)
+ONCE_FAILED = (1608, 2935, 3000)
 PLAIN = Case(0, synthetic.Variant(), synthetic.Spelling(), later=(), oddities=frozenset(), options={"verify": False})
 RIGHT = replace(PLAIN, options={"padding": "right", "verify": False})
 
@@ -24,7 +25,7 @@ def outcome_of(seed):
 
 
 @pytest.mark.xdist_group("fuzzing")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, *ONCE_FAILED])
 def test_a_generated_decoder_is_exact_or_fails_as_listed(seed):
     assert not outcome_of(seed).failures, f"{draw(seed)}. Run benchmarks/fuzz.py --show {seed}"
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.facts.shapes import ENDLESS
+from gqa_fuser.facts.signature import Role
 from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.passes.attention.block import HIDDEN
 from gqa_fuser.passes.attention.plan import Plan
@@ -66,6 +68,8 @@ class Faults:
         last_column = b.op("ReduceSum", b.slice(inputs.ones_bt, -1, ENDLESS), keepdims=0)
         is_filled = b.op("Or", b.op("Greater", last_column, 0), b.op("Equal", width, new))
         may_be = b.op("And", has_room, is_filled)
+        for other_width in self._other_widths():
+            may_be = b.op("And", may_be, b.op("Equal", other_width, width))
         positions = inputs.signature.positions
         if positions is None:
             return may_be
@@ -73,6 +77,13 @@ class Faults:
         later_tokens = self._count(b.op("Greater", b.cast(positions, TensorProto.INT64), 0))
         is_broadcast = b.op("And", b.op("Equal", width, 1), b.op("Greater", later_tokens, 0))
         return b.op("And", may_be, b.op("Not", is_broadcast))
+
+    def _other_widths(self) -> Iterator[str]:
+        """Of the other inputs that have an entry for each past and each new token."""
+        signature = self.inputs.signature
+        for tensor, info in signature.infos.items():
+            if signature.roles[tensor] is Role.UNKNOWN and signature.total in (info.shape or ()):
+                yield self.inputs.axis(tensor, info.dims.index(signature.total))
 
     def other_padding(self) -> str:
         """A prompt is tokens, then padding. Later steps add only tokens, which leaves at most one gap."""
