@@ -19,6 +19,7 @@ from gqa_fuser.folders.repairing import repair_folder
 from gqa_fuser.folders.verifying import verify_folders
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts import plain
+from gqa_fuser.layouts.genai import options as genai_options
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.ort.session import provider_name
 from gqa_fuser.passes.base import Subject
@@ -77,6 +78,8 @@ def _fuse_alone(
 ) -> Result[FuseReport]:
     if path:
         write.check(plain.plain(original.model, path, Config()), original.model, force)
+    if path and not plain.is_file_name(path):
+        options = genai_options.for_one_graph(options, original)
     fused = pipeline.fuse_graph(original, options, progress)
     model = fused.model or original.model
     report = fused.report

@@ -14,6 +14,18 @@ Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
 
 
+class _Unnamed(str):
+    """A default that equals its text, and can be told from the same text given by the caller."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return self  # the command's parser calls str() on every value
+
+
+_CPU = _Unnamed("cpu")
+
+
 @dataclass(frozen=True)
 class About:
     """How an option is offered."""
@@ -28,7 +40,7 @@ class About:
 class Options:
     """The options of `fuse` and `inspect`. None leaves the choice to the target."""
 
-    target: Annotated[str, About("The provider to write for: see `targets`.", "NAME", inspects=True)] = "cpu"
+    target: Annotated[str, About("The provider to write for: see `targets`.", "NAME", inspects=True)] = _CPU
     ort_version: Annotated[
         str | None, About("The onnxruntime release that will run the model.", "X.Y", inspects=True)
     ] = None
@@ -53,6 +65,10 @@ class Options:
     bos_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None
     eos_token_id: Annotated[tuple[int, ...], About("For --layout genai, in place of the configs'.", "ID")] = ()
     pad_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None
+
+
+def names_a_target(options: Options) -> bool:
+    return not isinstance(options.target, _Unnamed)
 
 
 @dataclass(frozen=True)

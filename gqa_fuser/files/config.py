@@ -16,16 +16,20 @@ from gqa_fuser.graph.limits import MAX_CONFIG_BYTES
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "max_target_positions")
 _STRETCHING = ("dynamic", "yarn")
+_LONGROPE = ("longrope", "su")
+_UNSTRETCHED = "original_max_position_embeddings"
+_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+_NULLS = ("", "null", "none")
 _COUNT_LIMIT = 2**63  # a count must fit in an int64
 _FACTOR_LIMIT = 2**20  # no real model stretches its context so far
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: Path, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
     """None if there is no such file. Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
     if not path.is_file():
         return None
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
+        if path.stat().st_size > most_bytes:
             raise ValueError("it is too large")
         data = path.read_bytes()
         try:
@@ -48,6 +52,19 @@ def number(value: object) -> float | None:
     except (ValueError, OverflowError):
         return None
     return found if math.isfinite(found) else None
+
+
+def truth(value: object) -> bool | None:
+    """True or false, however it was typed: true, "True" or 1."""
+    found = number(value)
+    if found is not None:
+        return bool(found) if found in (0, 1) else None
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def is_unset(value: object) -> bool:
+    """Whether it is null, or a null that was saved as text."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NULLS)
 
 
 def _entry(content: object, *keys: str) -> object:
@@ -93,19 +110,19 @@ class Config:
             return Config(folder, problem=f"{error} It was ignored.")
         nested = entries.get("text_config")
         if isinstance(nested, dict):
-            entries |= nested
+            entries |= {key: value for key, value in nested.items() if value is not None}
         return Config(folder, entries)
 
-    def read(self, name: str) -> dict[str, Any] | None:
+    def read(self, name: str, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
         """A JSON file of the export as it is on disk, or None if there is no such file."""
         if self.folder is None:
             return None
-        return read_json(self.folder / name)
+        return read_json(self.folder / name, most_bytes)
 
     def provider_option(self, name: str) -> str | None:
         """The value that genai_config.json gives the decoder's provider, in either spelling. None if it is off."""
         for key, value in _leaves(self._session_options):
-            if _plain(key) == _plain(name) and value not in ("", None) and number(value) != 0:
+            if _plain(key) == _plain(name) and not is_unset(value) and truth(value) is not False:
                 return str(value)
         return None
 
@@ -133,8 +150,15 @@ class Config:
         factor = number(self._scaling.get("factor"))
         if factor is None or not 1 < factor < _FACTOR_LIMIT:
             return stated
-        unstretched = Config(entries=self._scaling).count("original_max_position_embeddings") or stated
+        unstretched = Config(entries=self._scaling).count(_UNSTRETCHED) or stated
         return max(stated, int(unstretched * factor))
+
+    @property
+    def longrope_switch(self) -> int | None:
+        """The most tokens for which LongRoPE takes its short factors."""
+        if self.scaling_kind not in _LONGROPE:
+            return None
+        return self.count(_UNSTRETCHED) or Config(entries=self._scaling).count(_UNSTRETCHED)
 
     @property
     def _scaling(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import Folder, listing
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.model import Model
-from gqa_fuser.layouts.genai_files import is_named_decoder
+from gqa_fuser.layouts.genai.files import is_named_decoder
 
 Rank = tuple[bool, ...]
 

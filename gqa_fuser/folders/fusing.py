@@ -19,7 +19,9 @@ from gqa_fuser.folders.totals import total
 from gqa_fuser.folders.writer import FolderWriter, writing
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.layouts import genai_files, transformers_js
+from gqa_fuser.layouts import transformers_js
+from gqa_fuser.layouts.genai import files as genai_files
+from gqa_fuser.layouts.genai import options as genai_options
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.passes.base import Subject
 from gqa_fuser.pipeline import Result
@@ -180,6 +182,8 @@ class _FusingRun(_Run):
         self.models: dict[str, Model] = {}
 
     def _rewrite(self, name: str, subject: Subject, options: Options, progress: Progress) -> tuple[FuseReport, bool]:
+        if self._writer:
+            options = genai_options.for_one_of_several(options, subject)
         fused = pipeline.fuse_graph(subject, options, progress)
         if fused.model is None:
             return fused.report, False

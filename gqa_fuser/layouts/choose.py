@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gqa_fuser.layouts import genai, plain, transformers_js
-from gqa_fuser.layouts.genai_files import is_decoder
+from gqa_fuser.layouts import plain, transformers_js
+from gqa_fuser.layouts.genai import layout as genai
 from gqa_fuser.layouts.left_behind import left_behind
 from gqa_fuser.layouts.package import Job, Package
 
@@ -21,11 +21,7 @@ def _package(job: Job) -> Package:
     is_folder = job.name is not None or not plain.is_file_name(job.output)
     if job.options.layout == "transformers.js":
         return transformers_js.package(job)
-    if job.options.layout == "genai" or (is_folder and _is_from_the_builder(job)):
+    if job.options.layout == "genai":
         return genai.package(job)
     warnings = tuple(plain.optimum_warnings(job.config, job.blocks)) if is_folder else ()
     return Package(job.model, plain.plain(job.model, job.output, job.config, job.name), warnings)
-
-
-def _is_from_the_builder(job: Job) -> bool:
-    return is_decoder(job.config, job.model.path) and genai.runs_on(job.report.target)

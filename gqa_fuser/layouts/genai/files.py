@@ -9,15 +9,7 @@ from pathlib import Path
 from gqa_fuser.errors import InputError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import data_beside
-
-CONFIG = "genai_config.json"
-
-
-def is_decoder(config: Config, model: Path | None) -> bool:
-    """Whether the model's folder has a genai_config.json that does not give it another job."""
-    if config.folder is None or not (config.folder / CONFIG).is_file():
-        return False
-    return not is_other_graph(config, model)
+from gqa_fuser.layouts.genai.values import CONFIG
 
 
 def is_other_graph(config: Config, model: Path | None) -> bool:
@@ -28,9 +20,11 @@ def is_other_graph(config: Config, model: Path | None) -> bool:
     )
 
 
-def is_named_decoder(config: Config, model: Path) -> bool:
+def is_named_decoder(config: Config, model: Path | None) -> bool:
+    if config.folder is None or model is None:
+        return False
     name = _decoder_entries(config).get("filename")
-    return config.folder is not None and isinstance(name, str) and config.folder / name == model.absolute()
+    return isinstance(name, str) and config.folder / name == model.absolute()
 
 
 def other_files(config: Config) -> dict[str, Path]:

@@ -1,0 +1,179 @@
+"""The content of genai_config.json: a new one for a model, and what fusion changes in any."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.facts.signature import NEW
+from gqa_fuser.graph.model import Model
+from gqa_fuser.layouts.genai import builder, caches, longrope, loop, providers
+from gqa_fuser.layouts.genai.interface import Driven, Fed
+from gqa_fuser.layouts.genai.names import CACHE_NAMES, cache_patterns, with_sizes
+from gqa_fuser.layouts.genai.search import convert_search, fit_search, new_search
+from gqa_fuser.layouts.genai.tokens import new_token_ids, update_token_ids
+from gqa_fuser.layouts.genai.values import CONFIG, LARGEST_INTEGER, Entries, Warn, section
+from gqa_fuser.layouts.naming import Interface, read_interface, with_names
+from gqa_fuser.layouts.package import Job
+from gqa_fuser.layouts.plain import MODEL
+from gqa_fuser.options import names_a_target
+from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS
+
+Settings = dict[str, Any]
+
+_FED_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_PLANES_TYPE = "qwen2_5_vl_text"  # one of the types under which genai feeds three planes of positions
+# Under that type genai looks for these in a prompt, and takes each to be token 0 unless it is told otherwise.
+_NO_IMAGES = {"image_token_id": -1, "video_token_id": -1, "vision_start_token_id": -1}
+
+
+def configure(job: Job, warn: Warn) -> tuple[Model, Settings]:
+    """The model to write, and its config. Raises UsageError if genai could not run them."""
+    settings = job.config.read(CONFIG)
+    if settings is None:
+        return _new_folder(job, warn)
+    _update_folder(job, settings, warn)
+    return job.model, settings
+
+
+def _new_folder(job: Job, warn: Warn) -> tuple[Model, Settings]:
+    caches.require_growing_states(job.facts)
+    interface = read_interface(job.facts, job.blocks, "onnxruntime-genai")
+    inputs = {usual: own for usual, own in interface.inputs.items() if usual in _FED_INPUTS}
+    driven = Driven(job, Fed(inputs, interface.logits))
+    driven.require_all_fed(interface.cache)
+    _require_drivable(job, driven)
+    model, patterns = _model_and_patterns(job, driven, interface)
+
+    context = _new_context(job, driven)
+    entries = {
+        "context_length": context,
+        "decoder": _decoder(job, driven.fed, interface.layers, patterns),
+        **new_token_ids(job.config, job.options, driven.vocabulary, warn),
+        "type": longrope.GENERIC_TYPE,
+        "vocab_size": driven.vocabulary,
+    }
+    if driven.has_planes:
+        _feed_planes(entries, warn)
+    settings = {"model": entries, "search": new_search(job.config)}
+    _fit_to_form(job, driven, settings, warn)
+    return model, settings
+
+
+def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
+    decoder = builder.decoder_of(settings)
+    builder.drop_windowed_caches(decoder, job.facts, warn)
+    driven = Driven(job, builder.configured_names(settings, job.facts))
+    _require_drivable(job, driven)
+
+    entries = settings["model"]
+    context = _required_length(entries, "context_length")
+    entries["context_length"] = min(context, job.report.max_positions or context)
+    entries["vocab_size"] = _required_length(entries, "vocab_size")
+    if entries["vocab_size"] != driven.vocabulary:
+        raise UsageError(
+            f"{CONFIG} has {entries['vocab_size']} as vocab_size. Make it {driven.vocabulary}, as the logits."
+        )
+    builder.convert_sizes(decoder)
+    update_token_ids(entries, job.options, driven.vocabulary, warn)
+    convert_search(section(settings, "search"))
+    _fit_to_form(job, driven, settings, warn)
+
+
+def _required_length(entries: dict[str, Any], key: str) -> int:
+    length = Entries(CONFIG, entries).length(key)
+    if length is None:
+        raise InputError(f"{CONFIG} has {entries.get(key)!r} as {key}. Make it a positive whole number.")
+    return length
+
+
+def _require_drivable(job: Job, driven: Driven) -> None:
+    caches.require_open_caches(job.facts, driven)
+    loop.require_drivable_form(job, driven)
+
+
+def _model_and_patterns(job: Job, driven: Driven, interface: Interface) -> tuple[Model, dict[str, str]]:
+    block = _first_cached(job)
+    sizes = dict(caches.cache_sizes(job.facts, driven, interface, (block.kv_heads, block.head_size)))
+    sizes[interface.logits, 1] = 1 if driven.has_one_token else NEW
+    model = with_sizes(job.model, sizes)
+    patterns = cache_patterns(interface, [value.name for value in model.proto.graph.input])
+    if patterns is None:
+        return with_names(model, interface.cache, job.facts.index.names), CACHE_NAMES
+    return model, patterns
+
+
+def _first_cached(job: Job) -> AttentionBlock:
+    """The layer whose sizes the config states. genai takes those of the others from their declarations."""
+    return next((block for block in job.blocks if block.has_past), job.blocks[0])
+
+
+def _new_context(job: Job, driven: Driven) -> int:
+    asked = job.options.max_positions or job.config.max_positions or job.report.max_positions or DEFAULT_POSITIONS
+    bounds = (asked, job.report.max_positions, driven.position_rows, LARGEST_INTEGER)
+    return min(bound for bound in bounds if bound)
+
+
+def _decoder(job: Job, fed: Fed, layers: int, patterns: dict[str, str]) -> dict[str, Any]:
+    block = _first_cached(job)
+    pasts = {key: pattern for key, pattern in patterns.items() if key.startswith("past")}
+    presents = {key: pattern for key, pattern in patterns.items() if key.startswith("present")}
+    return {
+        "session_options": {"log_id": "onnxruntime-genai"},
+        "filename": MODEL,
+        "head_size": block.head_size,
+        "hidden_size": _hidden_size(job),
+        "inputs": {**fed.inputs, **pasts},
+        "outputs": {"logits": fed.logits} | presents,
+        "num_attention_heads": block.heads,
+        "num_hidden_layers": layers,
+        "num_key_value_heads": block.kv_heads,
+    }
+
+
+def _hidden_size(job: Job) -> int:
+    """From the graph, or else from config.json, or else the width of all heads together."""
+    block = job.blocks[0]
+    if block.projections:
+        shape = job.facts[block.projections[0].input].shape
+        if shape and isinstance(shape[-1], int) and shape[-1] > 0:
+            return shape[-1]
+    return job.config.count("hidden_size") or block.heads * block.head_size
+
+
+def _feed_planes(entries: dict[str, Any], warn: Warn) -> None:
+    entries["type"] = _PLANES_TYPE
+    entries |= _NO_IMAGES
+    warn(
+        f"With three planes of positions, onnxruntime-genai takes token {entries['pad_token_id']} for padding anywhere "
+        "in a prompt. If prompts hold that token, choose another with --pad-token-id."
+    )
+
+
+def _fit_to_form(job: Job, driven: Driven, settings: Settings, warn: Warn) -> None:
+    """What depends on the fused form, in a new config or an existing one."""
+    entries = settings["model"]
+    is_on_target = _fit_providers(job, entries["decoder"], warn)
+    search = settings["search"]
+    context = entries["context_length"]
+    search["max_length"] = min(Entries(CONFIG, search).length("max_length") or context, context)
+    search["past_present_share_buffer"] = job.report.shared_buffer and is_on_target
+    fit_search(search, driven.vocabulary, loop.why_no_beams(job, driven), warn)
+    loop.warn_of_batches(job, driven, warn)
+    longrope.fit_type(entries, longrope.find_switch(job, context), job.report.target, warn)
+
+
+def _fit_providers(job: Job, decoder: dict[str, Any], warn: Warn) -> bool:
+    """Returns whether the config's provider is the target's."""
+    own = providers.accelerators(providers.listed_providers(decoder))
+    is_on_target = names_a_target(job.options) or not own
+    if is_on_target:
+        providers.select_provider(decoder, job.report.target, warn)
+    else:
+        warn(
+            f"{CONFIG} keeps its provider. But {own[0]} has no GroupQueryAttention for this model's type, so attention "
+            "is written for the CPU, and will run there. Build the model in float16, or pass --target cpu."
+        )
+    providers.turn_capture_off(decoder, warn)
+    return is_on_target

@@ -1,0 +1,56 @@
+"""The files of the folder."""
+
+from __future__ import annotations
+
+import json
+import math
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.files.serialize import needs_data_file
+from gqa_fuser.files.write import Destination
+from gqa_fuser.graph.functions import unique
+from gqa_fuser.graph.weights import numpy_type
+from gqa_fuser.layouts.genai.config import configure
+from gqa_fuser.layouts.genai.files import other_files
+from gqa_fuser.layouts.genai.providers import PROVIDERS
+from gqa_fuser.layouts.genai.values import CONFIG
+from gqa_fuser.layouts.package import Job, Package
+from gqa_fuser.layouts.plain import MODEL, side_files
+from gqa_fuser.probe.step import Step
+
+# The restrictions that its Generator keeps to, within the context that its config gives.
+_KEEPS = (
+    *("binary_mask", "cache_lengths", "mask_width", "right_padding", "positions", "max_positions"),
+    *("batch_chunk", "spare_slots", "cache_history"),
+)
+_SPARE_NAME = "decoder.onnx"  # if the config has another graph under the usual one
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+def package(job: Job) -> Package:
+    if job.report.target not in PROVIDERS:
+        raise UsageError(f"onnxruntime-genai does not run on {job.report.target}. Use --target webgpu.")
+    warnings: list[str] = []
+    model, settings = configure(job, warnings.append)
+
+    extras = side_files(job.config.folder) | other_files(job.config)
+    name = job.name or (_SPARE_NAME if MODEL in extras else MODEL)
+    settings["model"]["decoder"]["filename"] = name
+    extras[CONFIG] = json.dumps(settings, indent=4).encode() + b"\n"
+    missing = [file for file in _TOKENIZER_FILES if file not in extras]
+    if missing:
+        warnings.append(f"The export has no {' or '.join(missing)}, which onnxruntime-genai needs to tokenize.")
+    cache_bytes = _cache_bytes_per_token(job.facts) * settings["search"]["max_length"]
+    data = unique(f"{name}.data", set(extras)) if needs_data_file(model) else None
+    destination = Destination(job.output, name, data, is_folder=True, extras=extras)
+    return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", _KEEPS)
+
+
+def _cache_bytes_per_token(facts: Facts) -> int:
+    step = Step.plain(1, 1, 1)
+    total = 0
+    for past in facts.signature.caches:
+        info = facts[past]
+        total += math.prod(step.shape(info.dims)) * numpy_type(info.dtype).itemsize
+    return total

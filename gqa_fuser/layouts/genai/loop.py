@@ -1,0 +1,89 @@
+"""The fused form's restrictions, against the steps of onnxruntime-genai's Generator."""
+
+from __future__ import annotations
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.layouts.genai.interface import Driven, refusal
+from gqa_fuser.layouts.genai.values import Warn
+from gqa_fuser.layouts.package import Job
+from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.ort.targets import TRT_RTX
+from gqa_fuser.passes.attention.restrictions import GROWING_CACHE, ONE_TOKEN, POSITIONS, WINDOW_GAP, Restriction
+
+
+def require_drivable_form(job: Job, driven: Driven) -> None:
+    if _has(job, ONE_TOKEN):
+        cause = "feeds a whole prompt at once, and this graph has no causal mask, so it takes one token a step"
+        raise refusal(cause, "Export one decoder for both the prompt and the later steps")
+    if _has(job, GROWING_CACHE) and not job.report.shared_buffer:
+        raise UsageError(
+            f"{job.report.target} needs each past and its present in one buffer. onnxruntime-genai can give it that "
+            "only if every layer is fused and takes its lengths from a mask. Choose another --target."
+        )
+    if job.report.target == TRT_RTX.name and job.report.shared_buffer and _needs_the_true_mask(driven):
+        raise UsageError(
+            "onnxruntime-genai passes trt-rtx a mask of fixed width, and this model takes more from the mask than each "
+            "row's length: its positions, or the token to give logits for. Use --target cuda."
+        )
+
+
+def _has(job: Job, restriction: Restriction) -> bool:
+    return any(each.code == restriction.code for each in job.report.restrictions)
+
+
+def _needs_the_true_mask(driven: Driven) -> bool:
+    """Whether the mask, or its shape, reaches an output other than as the lengths of GroupQueryAttention."""
+    name = driven.fed.inputs.get("attention_mask")
+    pending = [driven.index.main.tensors[name]] if name else []
+    seen = set(pending)
+    while pending:
+        tensor = pending.pop()
+        if tensor.is_output:
+            return True
+        readers = [node for node in tensor.consumers if not _reads_as_a_length(node, tensor)]
+        fresh = {output for node in readers for output in node.outputs if output} - seen
+        seen |= fresh
+        pending += fresh
+    return False
+
+
+def _reads_as_a_length(node: Node, tensor: Tensor) -> bool:
+    if node.op != GQA:
+        return False
+    operator = Gqa.read(node)
+    return tensor in (operator.seqlens_k, operator.total_sequence_length)
+
+
+def why_no_beams(job: Job, driven: Driven) -> str | None:
+    if driven.takes_one_row:
+        return "the model is fixed at a batch of 1"
+    if driven.has_planes:
+        return "onnxruntime-genai has no beam search with three planes of positions"
+    if _has(job, GROWING_CACHE):
+        return f"a beam search does not share buffers, which {job.report.target} needs"
+    return None
+
+
+def warn_of_batches(job: Job, driven: Driven, warn: Warn) -> None:
+    """genai pads a batch on the right, and adds the new tokens after the padding."""
+    problem = _batch_problem(job, driven)
+    if problem:
+        warn(f"Give onnxruntime-genai {problem}.")
+
+
+def _batch_problem(job: Job, driven: Driven) -> str | None:
+    if driven.takes_one_row:
+        return "one prompt at a time: the model is fixed at a batch of 1"
+    equal = "one prompt at a time, or prompts of one length"
+    if job.facts.signature.mask is None:
+        return f"{equal}: the model reads no mask, so it attends to padding"
+    if driven.picks_the_last_slot:
+        return f"{equal}: the logits are those of the last slot, which is padding in a shorter prompt"
+    if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):
+        outcome = "raises" if _has(job, POSITIONS) and job.options.guard else "gives other tokens"
+        return f"{equal}: the model counts padding among its positions, so a padded batch {outcome}"
+    if _has(job, WINDOW_GAP):
+        return f"{equal}: a padded batch cannot continue past the sliding window"
+    return None

@@ -1,0 +1,92 @@
+"""Values of a JSON config, however they were typed, in the one type that onnxruntime-genai parses for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gqa_fuser.errors import InputError
+from gqa_fuser.files.config import is_unset, number, truth
+
+CONFIG = "genai_config.json"
+LARGEST_INTEGER = 2**31 - 1  # genai reads every whole number as an int32
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Entries:
+    """One JSON object. Each reader gives None for a missing or null entry, and raises for one that it cannot use."""
+
+    file: str
+    content: Mapping[str, Any]
+
+    def whole(self, key: str) -> int | None:
+        value = self._single(key)
+        return None if value is None else self._whole(key, value)
+
+    def wholes(self, key: str) -> list[int]:
+        value = self.content.get(key)
+        values = value if isinstance(value, list) else [value]
+        return [self._whole(key, each) for each in values if not is_unset(each)]
+
+    def length(self, key: str) -> int | None:
+        """genai takes 0 for a length that is not given."""
+        found = self.whole(key)
+        if found is not None and found < 0:
+            raise self._error(key, found, "a positive whole number")
+        return found or None
+
+    def real(self, key: str) -> float | None:
+        value = self._single(key)
+        if value is None:
+            return None
+        found = number(value)
+        if found is None:
+            raise self._error(key, value, "a number")
+        return found
+
+    def flag(self, key: str) -> bool | None:
+        value = self._single(key)
+        if value is None:
+            return None
+        found = truth(value)
+        if found is None:
+            raise self._error(key, value, "true or false")
+        return found
+
+    def _single(self, key: str) -> object:
+        value = self.content.get(key)
+        if isinstance(value, list) and len(value) <= 1:
+            value = next(iter(value), None)
+        return None if is_unset(value) else value
+
+    def _whole(self, key: str, value: object) -> int:
+        found = number(value)
+        if found is None or not found.is_integer():
+            raise self._error(key, value, "a whole number")
+        if abs(found) > LARGEST_INTEGER:
+            raise self._error(key, value, f"a whole number of at most {LARGEST_INTEGER:,}")
+        return int(found)
+
+    def _error(self, key: str, value: object, wanted: str) -> InputError:
+        return InputError(f"{self.file} has {value!r} as {key}. Make it {wanted}.")
+
+
+def section(parent: dict[str, Any], key: str) -> dict[str, Any]:
+    """The object under that key of genai_config.json, which is added if there is none."""
+    if parent.get(key) is None:
+        parent[key] = {}
+    found = parent[key]
+    if not isinstance(found, dict):
+        raise InputError(f"{CONFIG} has {found!r} as {key}. Make it a JSON object.")
+    return found
+
+
+def put(entries: dict[str, Any], key: str, value: object) -> None:
+    """genai raises on a null, and has a default for a key that is left out."""
+    if value is None:
+        entries.pop(key, None)
+    else:
+        entries[key] = value
