@@ -34,9 +34,9 @@ def _input(facts: Facts, tensor: Tensor) -> Input:
         name=tensor.name,
         role=signature.roles[tensor].value,
         dtype=_type_name(info.dtype),
-        shape=None if info.shape is None else tuple(map(_written, info.shape)),
+        shape=None if info.shape is None else tuple(map(written_size, info.shape)),
         kind=kind,
-        length=None if length is None else _written(length),
+        length=None if length is None else written_size(length),
         output=output,
         stated=tensor in signature.stated,
     )
@@ -48,7 +48,7 @@ def _type_name(dtype: int) -> str:
     return "string" if dtype == TensorProto.STRING else numpy_type(dtype).name
 
 
-def _written(size: Size) -> int | str:
+def written_size(size: Size) -> int | str:
     if isinstance(size, int):
         return size
     named = sorted(_term(monomial, factor) for monomial, factor in terms(size).items() if monomial)
@@ -64,4 +64,4 @@ def _term(monomial: Monomial, factor: int) -> str:
 def _atom(atom: Atom) -> str:
     if not atom.function:
         return atom.name
-    return f"{atom.function}({', '.join(str(_written(each)) for each in atom.arguments)})"
+    return f"{atom.function}({', '.join(str(written_size(each)) for each in atom.arguments)})"

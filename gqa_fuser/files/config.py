@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gqa_fuser.errors import InputError
+from gqa_fuser.files.json_file import entry, read_json
 from gqa_fuser.files.locate import export_folder
 from gqa_fuser.graph.limits import MAX_CONFIG_BYTES
 
@@ -22,25 +22,6 @@ _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _NULLS = ("", "null", "none")
 _COUNT_LIMIT = 2**63  # a count must fit in an int64
 _FACTOR_LIMIT = 2**20  # no real model stretches its context so far
-
-
-def read_json(path: Path, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
-    """None if there is no such file. Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
-    if not path.is_file():
-        return None
-    try:
-        if path.stat().st_size > most_bytes:
-            raise ValueError("it is too large")
-        data = path.read_bytes()
-        try:
-            content = json.loads(data)
-        except UnicodeDecodeError:  # a Windows code page, which can only affect text that is not read here
-            content = json.loads(data.decode("cp1252"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not readable JSON ({error}). Repair or remove it.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object. Repair or remove it.")
-    return content
 
 
 def number(value: object) -> float | None:
@@ -65,12 +46,6 @@ def truth(value: object) -> bool | None:
 def is_unset(value: object) -> bool:
     """Whether it is null, or a null that was saved as text."""
     return value is None or (isinstance(value, str) and value.strip().lower() in _NULLS)
-
-
-def _entry(content: object, *keys: str) -> object:
-    for key in keys:
-        content = content.get(key) if isinstance(content, dict) else None
-    return content
 
 
 def _leaves(content: object) -> Iterator[tuple[str, object]]:
@@ -129,7 +104,7 @@ class Config:
     @cached_property
     def _session_options(self) -> object:
         try:
-            return _entry(self.read("genai_config.json"), "model", "decoder", "session_options")
+            return entry(self.read("genai_config.json"), "model", "decoder", "session_options")
         except InputError:  # then no consumer applies them either
             return None
 

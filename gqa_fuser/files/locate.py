@@ -7,6 +7,7 @@ import re
 from pathlib import Path, PurePath
 
 from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.files.json_file import entry, read_json
 
 _EXPORT = "Export the model to ONNX first, for example with `optimum-cli export onnx`."
 _CHECKPOINTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")
@@ -72,8 +73,13 @@ def _models_in(folder: Path) -> list[Path]:
 
 
 def export_folder(model_file: Path) -> Path:
-    """The folder with the model's config and tokenizer files: its own, or the one above an `onnx` folder."""
+    """The folder with the model's config and tokenizer files: its own, or the one above an `onnx` folder.
+
+    A genai_config.json may name a decoder in a subfolder, and then its folder is the one.
+    """
     folder = model_file.absolute().parent
+    if _genai_decoder_of(folder.parent) == model_file.absolute():
+        return folder.parent
     if folder.name != "onnx":
         return folder
     for mark in _EXPORT_MARKS:
@@ -81,6 +87,14 @@ def export_folder(model_file: Path) -> Path:
             if (candidate / mark).exists():
                 return candidate
     return folder
+
+
+def _genai_decoder_of(folder: Path) -> Path | None:
+    try:
+        name = entry(read_json(folder / "genai_config.json"), "model", "decoder", "filename")
+    except (InputError, OSError):  # it is not known to be this model's, so it is no fault of this model
+        return None
+    return folder / name if isinstance(name, str) else None
 
 
 def reject_other_formats(path: Path) -> None:

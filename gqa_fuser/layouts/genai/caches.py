@@ -8,7 +8,7 @@ from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import State, StateKind
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.index import Tensor
-from gqa_fuser.layouts.genai.interface import Driven, refusal, require_any_batch, type_name
+from gqa_fuser.layouts.genai.interface import Driven, refusal, require_any_batch, shown, type_name
 from gqa_fuser.layouts.genai.names import CACHE_NAMES, Sizes
 from gqa_fuser.layouts.naming import Interface
 
@@ -18,11 +18,11 @@ _TYPES = HALVES | {TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, Tenso
 _GROWING = "Export it with caches that keep every token"
 _OTHER_KINDS = {
     StateKind.TRIMMED: ("allocates each present as long as all tokens so far, and '{}' drops old ones", _GROWING),
-    StateKind.WINDOWED: ("is not told of window-sized caches by this layout, and '{}' is one", _GROWING),
+    StateKind.WINDOWED: ("needs config entries for a window-sized cache such as '{}'", _GROWING),
     StateKind.STATIC: ("does not say where to write in a cache, and '{}' is written in place", _GROWING),
     StateKind.CROSS: ("runs no encoder for a text decoder, and '{}' holds an encoder's output", "Export a decoder"),
     StateKind.RECURRENT: (
-        "is not told of convolution or recurrent states by this layout, and '{}' is one",
+        "needs config entries for a convolution or recurrent state such as '{}', and this layout does not write them",
         "Use genai's model builder",
     ),
 }
@@ -103,6 +103,6 @@ def _widths(facts: Facts, past: Tensor) -> tuple[int, int]:
             return heads, size
     raise refusal(
         f"needs a key and a value cache of [batch, heads, tokens, size], with fixed heads and size, and '{past.name}' "
-        f"is [{', '.join(map(str, dims))}]",
+        f"is {shown(dims)}",
         "Export with a current exporter",
     )

@@ -15,7 +15,6 @@ from gqa_fuser.layouts.genai.tokens import new_token_ids, update_token_ids
 from gqa_fuser.layouts.genai.values import CONFIG, LARGEST_INTEGER, Entries, Warn, section
 from gqa_fuser.layouts.naming import Interface, read_interface, with_names
 from gqa_fuser.layouts.package import Job
-from gqa_fuser.layouts.plain import MODEL
 from gqa_fuser.options import names_a_target
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS
@@ -66,6 +65,7 @@ def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
     builder.drop_windowed_caches(decoder, job.facts, warn)
     driven = Driven(job, builder.configured_names(settings, job.facts))
     _require_drivable(job, driven)
+    loop.check_engine(job, driven, bool(settings.get("engine")), warn)
 
     entries = settings["model"]
     context = _required_length(entries, "context_length")
@@ -121,7 +121,6 @@ def _decoder(job: Job, fed: Fed, layers: int, patterns: dict[str, str]) -> dict[
     presents = {key: pattern for key, pattern in patterns.items() if key.startswith("present")}
     return {
         "session_options": {"log_id": "onnxruntime-genai"},
-        "filename": MODEL,
         "head_size": block.head_size,
         "hidden_size": _hidden_size(job),
         "inputs": {**fed.inputs, **pasts},

@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.declared import Declaration, Dim, declaration
+from gqa_fuser.facts.describe import written_size
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.outputs import weight_behind
 from gqa_fuser.facts.signature import Role
@@ -43,6 +44,13 @@ def refusal(cause: str, advice: str = "Export a text decoder with past") -> Usag
 
 def type_name(dtype: int) -> str:
     return "float32" if dtype == TensorProto.FLOAT else str(TensorProto.DataType.Name(dtype)).lower()
+
+
+def shown(shape: Shape) -> str:
+    if not shape:
+        return "of an unknown shape"
+    sizes = ["?" if size is None else str(written_size(size)) for size in shape]
+    return f"[{', '.join(sizes)}]"
 
 
 @dataclass(frozen=True)
@@ -161,9 +169,10 @@ class Driven:
                 if node.op in _SAME_VALUES and node.input(0) is tensor:
                     pending.append(node.output)
                 elif node.op in _LOOKUPS and node.input(1) is tensor and not node.get("axis", 0):
-                    table = weight_behind(node.required(0))
-                    if table is not None and len(table.dims) == 2:
-                        return list(table.dims)
+                    table = self._facts[node.required(0)].dims
+                    sizes = [size for size in table if isinstance(size, int)]
+                    if len(sizes) == len(table) == 2 and weight_behind(node.required(0)) is not None:
+                        return sizes
         return None
 
     # The logits
@@ -197,7 +206,7 @@ class Driven:
             cause = f"reads logits of float32, float16 or bfloat16, and '{name}' is {type_name(dtype)}"
             raise refusal(cause, "Export the logits in one of those")
         if not self._has_the_usual_axes():
-            cause = f"reads logits of [batch, tokens or 1, vocabulary], and '{name}' is {self._shown_logits()}"
+            cause = f"reads logits of [batch, tokens or 1, vocabulary], and '{name}' is {shown(self._logits_shape)}"
             raise refusal(cause, "Export the logits in that shape")
         counts = [tensor for tensor in self._keep_counts if self.index.main.tensors[tensor.name].consumers]
         if counts and self._logits_shape[1] != self._facts.signature.new:
@@ -216,12 +225,6 @@ class Driven:
         batch, tokens, width = self._logits_shape
         is_by_row = batch in (None, signature.batch) or (batch == 1 and self.takes_one_row)
         return is_by_row and tokens in (None, 1, signature.new) and isinstance(width, int)
-
-    def _shown_logits(self) -> str:
-        shape = self._logits_shape
-        return (
-            f"[{', '.join('?' if size is None else str(size) for size in shape)}]" if shape else "of an unknown shape"
-        )
 
     @property
     def vocabulary(self) -> int:

@@ -6,11 +6,11 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.layouts.genai.interface import Driven, refusal
-from gqa_fuser.layouts.genai.values import Warn
+from gqa_fuser.layouts.genai.values import CONFIG, Warn
 from gqa_fuser.layouts.package import Job
 from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.ort.targets import TRT_RTX
-from gqa_fuser.passes.attention.restrictions import GROWING_CACHE, ONE_TOKEN, POSITIONS, WINDOW_GAP, Restriction
+from gqa_fuser.passes.attention.restrictions import GROWING_CACHE, ONE_TOKEN, POSITIONS, Restriction
 
 
 def require_drivable_form(job: Job, driven: Driven) -> None:
@@ -56,6 +56,20 @@ def _reads_as_a_length(node: Node, tensor: Tensor) -> bool:
     return tensor in (operator.seqlens_k, operator.total_sequence_length)
 
 
+def check_engine(job: Job, driven: Driven, is_configured: bool, warn: Warn) -> None:
+    """For a folder that genai ran before. Its Engine ends each shorter row of the mask with zeros, at every step."""
+    forms = [layer.form for layer in job.report.layers if layer.form]
+    is_guarded = any(form.padding == "right" and form.guard for form in forms)
+    if not is_guarded and not _needs_the_true_mask(driven):
+        return
+    outcome = "raises" if is_guarded else "gives wrong tokens"
+    problem = f"With requests of different lengths, onnxruntime-genai's Engine {outcome} on the fused model"
+    advice = "For the Engine, try --padding right --no-guard."
+    if is_configured:
+        raise UsageError(f"{problem}, and {CONFIG} sets that Engine up. {advice}")
+    warn(f"{problem}. A Generator takes them. {advice}")
+
+
 def why_no_beams(job: Job, driven: Driven) -> str | None:
     if driven.takes_one_row:
         return "the model is fixed at a batch of 1"
@@ -84,6 +98,4 @@ def _batch_problem(job: Job, driven: Driven) -> str | None:
     if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):
         outcome = "raises" if _has(job, POSITIONS) and job.options.guard else "gives other tokens"
         return f"{equal}: the model counts padding among its positions, so a padded batch {outcome}"
-    if _has(job, WINDOW_GAP):
-        return f"{equal}: a padded batch cannot continue past the sliding window"
     return None
