@@ -5,22 +5,17 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from support import fixture, require_modules
 from support.consumers import genai_tokens, plain_tokens
+from support.decoder import Decoder, Step, open_session
+from support.genai import NO_END, PROMPTS, copy_of, edited, generator, packaged, warned
 from support.synthetic import Variant, build, save
 
 import gqa_fuser
-from gqa_fuser import Options, UsageError
-
-PROMPTS = [[5, 17, 33, 9, 80, 41], [23, 7]]
-NO_END = (127,)  # an end-of-sequence token that these generations never reach
-
-
-def packaged(model, folder, **options):
-    report = gqa_fuser.fuse(model, folder, Options(layout="genai", **options)).report
-    return report, json.loads((folder / "genai_config.json").read_text())
+from gqa_fuser import UsageError
 
 
 @pytest.mark.parametrize(
@@ -40,7 +35,7 @@ def packaged(model, folder, **options):
     ],
 )
 def test_genai_generates_the_exports_tokens(name, options, tmp_path):
-    _, config = packaged(fixture(name), tmp_path, eos_token_id=NO_END, **options)
+    _, config = packaged(fixture(name), tmp_path, eos_token_id=NO_END, verify=True, **options)
     assert config["search"]["past_present_share_buffer"] == ("target" not in options)
     expected = [plain_tokens(fixture(name), prompt, 10) for prompt in PROMPTS]
     assert genai_tokens(tmp_path, PROMPTS[:1], 10) == expected[:1]
@@ -49,7 +44,7 @@ def test_genai_generates_the_exports_tokens(name, options, tmp_path):
 
 @pytest.mark.parametrize("name", ["dynamo-gemma2", "optimum-gpt_oss", "optimum-bloom", "dynamo-llama-nomask"])
 def test_windows_sinks_biases_and_no_mask(name, tmp_path):
-    packaged(fixture(name), tmp_path, eos_token_id=NO_END)
+    packaged(fixture(name), tmp_path, eos_token_id=NO_END, verify=True)
     assert genai_tokens(tmp_path, PROMPTS[:1], 12) == [plain_tokens(fixture(name), PROMPTS[0], 12)]
 
 
@@ -63,7 +58,7 @@ def test_the_model_builder_refuses_gptj_which_runs_above(transformers_5, tmp_pat
 
 def test_a_partly_fused_model_gets_a_growing_cache(tmp_path):
     original = save(build(Variant(layers=2, twist="tiled_heads")), tmp_path)
-    report, config = packaged(original, tmp_path / "out", eos_token_id=NO_END)
+    report, config = packaged(original, tmp_path / "out", eos_token_id=NO_END, verify=True)
     assert report.fused == 1 and not config["search"]["past_present_share_buffer"]
     assert genai_tokens(tmp_path / "out", PROMPTS[:1], 6) == [plain_tokens(original, PROMPTS[0], 6)]
 
@@ -130,3 +125,48 @@ def test_what_genai_cannot_run(model, options, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         packaged(model, tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+def longrope(folder, switch):
+    """The export, with its angles changing after so many tokens. Its config.json still says 32."""
+    copy_of("dynamo-phi3-longrope", folder)
+    model = onnx.load(folder / "model.onnx")
+    (limit,) = [node.input[1] for node in model.graph.node if node.op_type == "Greater"]
+    weight = next(each for each in model.graph.initializer if each.name == limit)
+    weight.CopyFrom(onnx.numpy_helper.from_array(np.array(switch), limit))
+    onnx.save(model, folder / "model.onnx")
+    return folder
+
+
+def logits_past_the_switch(folder, prompt):
+    """The first logits for which the cache holds keys from before the switch, and the tokens that lead to them."""
+    made = generator(folder, prompt, max_length=len(prompt) + 8)
+    for _ in range(3):
+        made.generate_next_token()
+    return made.get_logits()[0, -1], made.get_sequence(0)
+
+
+def test_longrope_gets_the_type_that_recomputes_its_keys(tmp_path):
+    export = longrope(tmp_path / "export", 4096)
+    report, config = packaged(export, tmp_path / "out", eos_token_id=NO_END, max_positions=4200)
+    assert config["model"]["type"] == "phi3" and not warned(report, "LongRoPE")
+
+    prompt = np.random.default_rng(0).integers(3, 120, 4095)
+    logits, tokens = logits_past_the_switch(tmp_path / "out", prompt)
+    decoder = Decoder(open_session(tmp_path / "out/model.onnx"))
+    decoder.reset(1)
+    at_once = decoder.run(Step(tokens[None], np.ones((1, len(tokens))), np.arange(len(tokens))[None]))[0, -1]
+    np.testing.assert_allclose(logits, at_once, atol=1e-3)
+
+    stale, _ = logits_past_the_switch(edited(tmp_path / "out", {"model.type": "decoder"}), prompt)
+    assert np.abs(stale - at_once).max() > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("switch", "context", "expected", "warns"),
+    [(8192, 9000, "phi3small", False), (4096, 4096, "decoder", False), (32, 256, "decoder", True)],
+)
+def test_longrope_at_other_lengths(switch, context, expected, warns, tmp_path):
+    report, config = packaged(longrope(tmp_path / "export", switch), tmp_path / "out", max_positions=context)
+    assert config["model"]["type"] == expected
+    assert warned(report, f"change after {switch:,} tokens") == warns

@@ -1,0 +1,173 @@
+"""A folder that genai ran still runs, with or without --layout genai, or nothing is written."""
+
+import json
+import shutil
+
+import onnx
+import pytest
+from support import command, fixture
+from support.consumers import genai_tokens
+from support.edits import renamed
+from support.genai import PROMPTS, config_of, copy_of, edited, packaged, served, warned
+
+from gqa_fuser import InputError, UsageError
+
+BUILT = fixture("genai-llama").parent
+PROVIDERS = "model.decoder.session_options.provider_options"
+
+
+def built(tmp_path, entries=None):
+    return edited(copy_of("genai-llama", tmp_path / "in"), entries or {})
+
+
+def providers(config):
+    return config["model"]["decoder"]["session_options"]["provider_options"]
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    return genai_tokens(BUILT, PROMPTS, 6)
+
+
+def with_other_graphs(tmp_path, decoder):
+    """The decoder under this name, a graph that the config gives another job, and one that it does not name."""
+    folder = built(tmp_path, {"model.decoder.filename": decoder, "model.vision": {"filename": "vision.onnx"}})
+    (folder / decoder).parent.mkdir(exist_ok=True)
+    (folder / "model.onnx").rename(folder / decoder)
+    (folder / "model.onnx.data").rename((folder / decoder).with_name("model.onnx.data"))
+    shutil.copy(fixture("optimum-qwen3"), folder / "vision.onnx")
+    shutil.copy(fixture("optimum-llama"), folder / "spare.onnx")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("decoder", "layout"), [("model.onnx", None), ("model.onnx", "genai"), ("decoder/model.onnx", None)]
+)
+def test_a_folder_of_several_graphs_keeps_its_decoder(decoder, layout, tokens, tmp_path):
+    folder = with_other_graphs(tmp_path, decoder)
+    report, config = packaged(folder, tmp_path / "out", layout=layout)
+    graphs = {graph.name: graph for graph in report.graphs}
+    assert config == config_of(folder)
+    assert (tmp_path / "out/vision.onnx").read_bytes() == (folder / "vision.onnx").read_bytes()
+    assert [graphs[name].report.layers[0].form.padding for name in (decoder, "spare.onnx")] == ["right", "any"]
+    assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
+
+
+def test_a_decoder_given_alone_brings_the_graphs_that_the_config_names(tokens, tmp_path):
+    folder = with_other_graphs(tmp_path, "decoder/model.onnx")
+    packaged(folder / "decoder/model.onnx", tmp_path / "out", layout=None)
+    assert {path.name for path in (tmp_path / "out").glob("*.onnx")} == {"model.onnx", "vision.onnx"}
+    assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
+
+
+def test_a_whole_folder_is_not_written_for_a_target_that_genai_lacks(tmp_path):
+    folder = with_other_graphs(tmp_path, "model.onnx")
+    with pytest.raises(UsageError, match="does not run on webgpu-jsep"):
+        packaged(folder, tmp_path / "out", layout=None, target="webgpu-jsep", only=("model.onnx",))
+    assert not (tmp_path / "out").exists()
+
+
+def test_each_subfolder_is_written_for_its_own_provider(tmp_path):
+    copy_of("genai-llama", tmp_path / "in/cpu")
+    edited(copy_of("genai-llama", tmp_path / "in/gpu"), {PROVIDERS: [{"WebGPU": {}}]})
+    done = command("fuse", tmp_path / "in", "-o", tmp_path / "out", "--no-verify", "--json")
+    assert [graph["report"]["target"] for graph in json.loads(done.stdout)["graphs"]] == ["cpu", "webgpu"]
+    assert providers(config_of(tmp_path / "out/gpu")) == [{"WebGPU": {}}]
+
+
+def test_provider_options_are_kept_but_for_graph_capture(tmp_path):
+    folder = built(tmp_path, {PROVIDERS: [{"webgpu": {"enableGraphCapture": "1", "deviceId": 1}}]})
+    report, config = packaged(folder, tmp_path / "out", layout=None)
+    assert report.target == "webgpu" and warned(report, "Graph capture is turned off")
+    assert providers(config) == [{"webgpu": {"enableGraphCapture": "0", "deviceId": "1"}}]
+
+
+def test_a_named_target_replaces_the_provider(tokens, tmp_path):
+    folder = built(tmp_path, {PROVIDERS: [{"OpenVINO": {"device_type": "NPU"}}]})
+    done = command("fuse", folder, "-o", tmp_path / "out", "--no-verify", "--json", "--target", "cpu")
+    assert any("OpenVINO" in warning for warning in json.loads(done.stdout)["warnings"])
+    assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
+
+
+def test_a_provider_without_a_kernel_for_the_type_is_kept(tmp_path):
+    folder = fixture("genai08-llama-mha-fp32-cuda").parent
+    report, config = packaged(folder, tmp_path, layout=None)
+    assert report.target == "cpu" and warned(report, "cuda has no GroupQueryAttention")
+    assert providers(config) == providers(config_of(folder)) and not config["search"]["past_present_share_buffer"]
+
+
+def test_a_head_that_shares_the_embeddings_is_a_head(tmp_path):
+    folder = fixture("genai-gemma2").parent
+    packaged(folder, tmp_path, layout=None)
+    assert genai_tokens(tmp_path, PROMPTS[:1], 12) == genai_tokens(folder, PROMPTS[:1], 12)
+
+
+def test_values_typed_by_hand_get_genais_types(tokens, tmp_path):
+    typed = {"model.vocab_size": "128", "model.decoder.head_size": "16", "search.do_sample": "false"}
+    folder = built(tmp_path, typed | {"search.max_length": 256.0, "search.chunk_size": None})
+    _, config = packaged(folder, tmp_path / "out", layout=None)
+    assert json.dumps(config) == json.dumps(config_of(BUILT))
+    assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
+
+
+def test_a_window_that_no_node_keeps_leaves_the_config(tmp_path):
+    window = {"window_size": 4, "slide_key_value_cache": False, "slide_inputs": False}
+    report, _ = packaged(built(tmp_path, {"model.decoder.sliding_window": window}), tmp_path / "out", layout=None)
+    assert warned(report, "sliding_window is taken out")
+    assert genai_tokens(tmp_path / "out", PROMPTS[:1], 30) == genai_tokens(BUILT, PROMPTS[:1], 30)
+
+
+def test_window_sized_caches_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="windowed_kv_cache=false"):
+        packaged(fixture("interfaces/windowed-cache").parent, tmp_path / "out", layout=None)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("options", "outcome"), [({}, "Engine raises"), ({"padding": "any"}, "Engine gives wrong")])
+def test_a_form_that_the_engine_cannot_drive_is_a_warning(options, outcome, tmp_path):
+    report, _ = packaged(BUILT, tmp_path, layout=None, **options)
+    assert warned(report, outcome)
+    answers = served(tmp_path, PROMPTS, 6)
+    assert answers != served(BUILT, PROMPTS, 6) and (answers is None) == ("raises" in outcome)
+
+
+def test_the_engine_drives_the_form_without_guards(tmp_path):
+    folder = built(tmp_path, {"engine": {"static_batching": {"max_batch_size": 2}}})
+    report, _ = packaged(folder, tmp_path / "out", layout=None, guard=False)
+    assert not warned(report, "Engine")
+    assert served(tmp_path / "out", PROMPTS, 6) == [genai_tokens(BUILT, [prompt], 6)[0] for prompt in PROMPTS]
+
+
+REFUSED = {
+    "engine": ({"engine": {"static_batching": {"max_batch_size": 2}}}, UsageError, "sets that Engine up"),
+    "no target": ({PROVIDERS: [{"OpenVINO": {}}]}, UsageError, "openvino, for which there is no target"),
+    "providers": ({PROVIDERS: "cuda"}, InputError, "'cuda' as provider_options"),
+    "pipeline": ({"model.decoder.pipeline": [{"all": {}}]}, UsageError, "a pipeline of graphs"),
+    "mask": ({"model.decoder.inputs.attention_mask": "mask"}, UsageError, "'mask' as attention_mask"),
+    "logits": ({"model.decoder.outputs.logits": "scores"}, UsageError, "reads the output 'scores'"),
+    "cache": ({"model.decoder.inputs.past_key_names": "k%d"}, UsageError, "names the cache 'past_key_values.0.key'"),
+    "vocabulary": ({"model.vocab_size": 100}, UsageError, "100 as vocab_size"),
+    "context": ({"model.context_length": None}, InputError, "None as context_length"),
+    "no decoder": ({"model.decoder": []}, InputError, "lacks the usual model and decoder"),
+}
+
+
+@pytest.mark.parametrize(("entries", "error", "message"), REFUSED.values(), ids=REFUSED)
+def test_a_config_under_which_the_model_would_not_run(entries, error, message, tmp_path):
+    with pytest.raises(error, match=message):
+        packaged(built(tmp_path, entries), tmp_path / "out", layout=None)
+    assert not (tmp_path / "out").exists()
+
+
+def test_embeddings_need_a_graph_that_makes_them(tmp_path):
+    folder = built(tmp_path)
+    shutil.copy(fixture("dynamo-llama-embeds"), folder / "model.onnx")
+    with pytest.raises(UsageError, match="or a graph that embeds them"):
+        packaged(folder, tmp_path / "out", layout=None)
+
+
+def test_names_outside_ascii_stay_readable_to_genai(tokens, tmp_path):
+    folder = built(tmp_path, {"model.decoder.outputs.logits": "résultat"})
+    onnx.save(renamed(onnx.load(folder / "model.onnx"), {"logits": "résultat"}), folder / "model.onnx")
+    packaged(folder, tmp_path / "out", layout=None)
+    assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
