@@ -19,9 +19,6 @@ class _Unnamed(str):
 
     __slots__ = ()
 
-    def __str__(self) -> str:
-        return self  # the command's parser calls str() on every value
-
 
 _CPU = _Unnamed("cpu")
 

@@ -14,7 +14,7 @@ from typer import Argument, Option
 import gqa_fuser
 from gqa_fuser import UsageError
 from gqa_fuser.cli import plot, text
-from gqa_fuser.cli.flags import options_from, pairs, with_option_flags
+from gqa_fuser.cli.flags import options_from, pairs, typed, with_option_flags
 from gqa_fuser.cli.running import Exit, finish, running
 from gqa_fuser.cli.usage import Commands
 
@@ -78,7 +78,8 @@ def fuse(
     Example: gqa-fuser fuse export/ -o fused/ --target webgpu
     """
     with running(context, as_json, debug, verbose) as progress:
-        report = gqa_fuser.fuse(model, output, options_from(given), force=force, progress=progress).report
+        options = options_from(typed(context, given))
+        report = gqa_fuser.fuse(model, output, options, force=force, progress=progress).report
     lines = functools.partial(text.fuse_lines, source=model)
     finish(report, lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
 

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
-from typer import Option
+from typer import Context, Option
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.options import Declared, Options, declared_options
@@ -29,6 +29,12 @@ def with_option_flags(inspects: bool = False) -> Callable[[F], F]:
         return command
 
     return decorate
+
+
+def typed(context: Context, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Only what is on the command line: `--target cpu` overrules a folder's provider, and the default does not."""
+    sources = {name: context.get_parameter_source(name) for name in given}
+    return {name: given[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def options_from(given: Mapping[str, Any]) -> Options:

@@ -103,8 +103,11 @@ def test_a_head_that_shares_the_embeddings_is_a_head(tmp_path):
 
 
 def test_values_typed_by_hand_get_genais_types(tokens, tmp_path):
-    typed = {"model.vocab_size": "128", "model.decoder.head_size": "16", "search.do_sample": "false"}
-    folder = built(tmp_path, typed | {"search.max_length": 256.0, "search.chunk_size": None})
+    typed = {"model.vocab_size": "160", "model.decoder.head_size": "16", "search.do_sample": "false"}
+    folder = built(
+        tmp_path,
+        typed | {"search.max_length": float(config_of(BUILT)["search"]["max_length"]), "search.chunk_size": None},
+    )
     _, config = packaged(folder, tmp_path / "out", layout=None)
     assert json.dumps(config) == json.dumps(config_of(BUILT))
     assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
@@ -144,7 +147,7 @@ REFUSED = {
     "providers": ({PROVIDERS: "cuda"}, InputError, "'cuda' as provider_options"),
     "pipeline": ({"model.decoder.pipeline": [{"all": {}}]}, UsageError, "a pipeline of graphs"),
     "mask": ({"model.decoder.inputs.attention_mask": "mask"}, UsageError, "'mask' as attention_mask"),
-    "logits": ({"model.decoder.outputs.logits": "scores"}, UsageError, "reads the output 'scores'"),
+    "logits": ({"model.decoder.outputs.logits": "scores"}, UsageError, "'scores' as logits"),
     "cache": ({"model.decoder.inputs.past_key_names": "k%d"}, UsageError, "names the cache 'past_key_values.0.key'"),
     "vocabulary": ({"model.vocab_size": 100}, UsageError, "100 as vocab_size"),
     "context": ({"model.context_length": None}, InputError, "None as context_length"),

@@ -12,13 +12,14 @@ from gqa_fuser import InputError, UsageError
 PROMPT = PROMPTS[0]
 END = "<|end|>"
 NAMED = {"eos_token": END}
+SCORED = [[token, -1.0] for token in [*"abcde", END]]
 TOKENIZERS = {
     "listed in the config": {"tokenizer_config": NAMED | {"added_tokens_decoder": {"5": {"content": END}}}},
     "added": {"tokenizer_config": NAMED, "tokenizer": {"added_tokens": [{"id": 5, "content": END}]}},
     "an object": {"tokenizer_config": {"eos_token": {"content": END}}, "tokenizer": {"model": {"vocab": {END: 5}}}},
     "unigram": {
         "special_tokens_map": NAMED,
-        "tokenizer": {"model": {"vocab": [[each, 0] for each in [*"abcde", END]]}},
+        "tokenizer": {"model": {"vocab": SCORED}},
     },
 }
 
@@ -49,6 +50,13 @@ def test_an_end_token_without_an_id_is_a_warning(tmp_path):
     report, config = written(tmp_path, tokenizer_config=NAMED)
     assert config["model"]["eos_token_id"] == 2
     assert warned(report, "no id for its end token '<|end|>'")
+
+
+def test_an_unreadable_tokenizer_config_is_named(tmp_path):
+    export = copy_of("optimum-llama", tmp_path / "export")
+    (export / "tokenizer_config.json").write_text('{"eos_token": "<|end|>",}')
+    with pytest.raises(InputError, match=r"tokenizer_config\.json is not readable JSON"):
+        packaged(export, tmp_path / "out")
 
 
 def test_ids_outside_the_vocabulary_are_left_out(tmp_path):
@@ -102,3 +110,4 @@ def test_configs_saved_on_windows_give_the_same_folder(encoding, tmp_path):
     for path in (tmp_path / "export").glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert packaged(tmp_path / "export", tmp_path / "again")[1] == clean
+    assert json.loads((tmp_path / "again/tokenizer_config.json").read_text("utf-8")) == NAMED

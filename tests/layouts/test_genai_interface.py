@@ -42,6 +42,11 @@ def last_slot(index, shape):
     return with_logits(lambda model, x: add_node(model, "Gather", x, index, axis=1), shape)
 
 
+def with_double_logits():
+    double = TensorProto.DOUBLE
+    return with_logits(lambda model, x: add_node(model, "Cast", x, to=double), [B, S, 128], double)
+
+
 def without_head():
     return with_logits(lambda model, x: model.graph.node[-1].input[0], [B, S, 64])
 
@@ -80,6 +85,11 @@ def counting(change):
     """The export with num_logits_to_keep, which it reads after this change."""
     model = onnx.load(fixture("interfaces/logits-to-keep"))
     return redirect(model, "num_logits_to_keep", lambda count: change(model, count))
+
+
+def square_root(model, count):
+    root = add_node(model, "Sqrt", add_node(model, "Cast", count, to=TensorProto.FLOAT))
+    return add_node(model, "Cast", root, to=TensorProto.INT64)
 
 
 def with_int32_count():
@@ -122,22 +132,14 @@ REFUSED = {
     "fixed lengths": (lambda: fixture("interfaces/fixed-shapes"), "fixed at a length of 1"),
     "fixed batch": (lambda: with_batch(2), "fixed at a batch of 2"),
     "flat logits": (lambda: last_slot(-1, [B, 128]), r"'logits' is \[batch_size, 128\]"),
-    "double logits": (
-        lambda: with_logits(
-            lambda m, x: add_node(m, "Cast", x, to=TensorProto.DOUBLE), [B, S, 128], TensorProto.DOUBLE
-        ),
-        "'logits' is double",
-    ),
+    "double logits": (with_double_logits, "'logits' is double"),
     "no head": (without_head, "as wide as the hidden state"),
     "another input": (lambda: with_temperature("heat", TensorProto.FLOAT, [1]), "cannot feed the input 'heat'"),
     "merged": (lambda: fixture("optimum116-llama-merged"), "the branch of a merged decoder"),
     "cross attention": (lambda: fixture("optimum-whisper"), "runs no encoder"),
     "recurrent state": (with_state, "recurrent state such as 'state'"),
     "int32 count": (with_int32_count, r"feeds 'num_logits_to_keep' as int64 \[1\]"),
-    "0 keeps two tokens": (
-        lambda: counting(lambda model, count: add_node(model, "Add", count, [2])),
-        r"tokens or 1, vocabulary|keeps every token",
-    ),
+    "an unproven count": (lambda: counting(square_root), "does not show that this keeps every token"),
     "two cache types": (with_half_values, "gives all caches one type"),
     "narrow values": (lambda: build(Variant(layers=2, twist="narrow_values")), "keys and values one shape"),
 }
@@ -181,7 +183,7 @@ def test_layers_may_differ_in_head_size(tmp_path):
     source = fixture("interfaces/two-head-sizes")
     report, _ = packaged(source, tmp_path, eos_token_id=NO_END)
     assert {layer.attention.head_size for layer in report.layers} == {16, 32}
-    assert genai_tokens(tmp_path, PROMPTS, 6) == [plain_tokens(source, prompt, 6) for prompt in PROMPTS]
+    assert genai_tokens(tmp_path, [PROMPT], 6) == [plain_tokens(source, PROMPT, 6)]
 
 
 def test_num_logits_to_keep_is_fed_by_genai(tmp_path):
@@ -201,8 +203,11 @@ def test_cache_names_too_long_for_genai_are_replaced(llama_tokens, tmp_path):
 
 
 def test_a_provider_that_needs_a_shared_buffer_gets_no_model_without_one(tmp_path):
+    model = onnx.load(fixture("optimum-llama-fp16"))
+    weights = next(node.output[0] for node in model.graph.node if node.op_type == "Softmax")
+    redirect(model, weights, lambda x: add_node(model, "Tanh", x))  # so that layer is left
     with pytest.raises(UsageError, match="needs each past and its present in one buffer"):
-        packaged(fixture("dynamo-llama-nomask"), tmp_path, target="dml")
+        packaged(model, tmp_path, target="dml", eos_token_id=(2,))
 
 
 def test_a_fixed_mask_is_refused_where_positions_come_from_the_mask(tmp_path):

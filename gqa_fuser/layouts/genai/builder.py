@@ -45,7 +45,7 @@ def configured_names(settings: dict[str, Any], facts: Facts) -> Fed:
     if own["input_ids"] not in inputs and "embedding" not in settings["model"]:
         raise refusal(f"needs token ids, or a graph that embeds them, and {CONFIG} gives it neither")
     if all(tensor.name != own["logits"] for tensor in facts.index.main.outputs):
-        raise refusal(f"reads the output '{own['logits']}', which the model does not have")
+        raise UsageError(f"{CONFIG} has '{own['logits']}' as logits, which is no output. Repair or remove that file.")
     logits = own.pop("logits")
     return Fed({usual: name for usual, name in own.items() if name in inputs}, logits)
 

@@ -159,7 +159,8 @@ def _fit_to_form(job: Job, driven: Driven, settings: Settings, warn: Warn) -> No
     search["max_length"] = min(Entries(CONFIG, search).length("max_length") or context, context)
     search["past_present_share_buffer"] = job.report.shared_buffer and is_on_target
     fit_search(search, driven.vocabulary, loop.why_no_beams(job, driven), warn)
-    loop.warn_of_batches(job, driven, warn)
+    if "encoder" not in entries:  # with one, the prompts are a few fixed tokens
+        loop.warn_of_batches(job, driven, warn)
     longrope.fit_type(entries, longrope.find_switch(job, context), job.report.target, warn)
 
 

@@ -209,7 +209,7 @@ class Driven:
             cause = f"reads logits of [batch, tokens or 1, vocabulary], and '{name}' is {shown(self._logits_shape)}"
             raise refusal(cause, "Export the logits in that shape")
         counts = [tensor for tensor in self._keep_counts if self.index.main.tensors[tensor.name].consumers]
-        if counts and self._logits_shape[1] != self._facts.signature.new:
+        if counts and self._logits_shape[1] not in (1, self._facts.signature.new):
             cause = f"feeds 0 as '{counts[0].name}', and the graph does not show that this keeps every token's logits"
             raise refusal(cause, "Export without that input")
         table = self._table_of("input_ids")

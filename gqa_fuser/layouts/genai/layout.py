@@ -25,7 +25,8 @@ _KEEPS = (
     *("batch_chunk", "spare_slots", "cache_history"),
 )
 _SPARE_NAME = "decoder.onnx"  # if the config has another graph under the usual one
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER_FILES = ("tokenizer.json", _TOKENIZER_CONFIG)
 
 
 def package(job: Job) -> Package:
@@ -37,7 +38,9 @@ def package(job: Job) -> Package:
     extras = side_files(job.config.folder) | other_files(job.config)
     name = job.name or (_SPARE_NAME if MODEL in extras else MODEL)
     settings["model"]["decoder"]["filename"] = name
-    extras[CONFIG] = json.dumps(settings, indent=4).encode() + b"\n"
+    extras[CONFIG] = _encoded(settings)
+    if _TOKENIZER_CONFIG in extras and job.config.read(CONFIG) is None:
+        extras[_TOKENIZER_CONFIG] = _encoded(job.config.read(_TOKENIZER_CONFIG))
     missing = [file for file in _TOKENIZER_FILES if file not in extras]
     if missing:
         warnings.append(f"The export has no {' or '.join(missing)}, which onnxruntime-genai needs to tokenize.")
@@ -45,6 +48,11 @@ def package(job: Job) -> Package:
     data = unique(f"{name}.data", set(extras)) if needs_data_file(model) else None
     destination = Destination(job.output, name, data, is_folder=True, extras=extras)
     return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", _KEEPS)
+
+
+def _encoded(content: object) -> bytes:
+    """genai reads UTF-8 only, and takes no escaped character codes in its own config."""
+    return json.dumps(content, indent=4, ensure_ascii=False).encode() + b"\n"
 
 
 def _cache_bytes_per_token(facts: Facts) -> int:

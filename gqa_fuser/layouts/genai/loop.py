@@ -58,6 +58,8 @@ def _reads_as_a_length(node: Node, tensor: Tensor) -> bool:
 
 def check_engine(job: Job, driven: Driven, is_configured: bool, warn: Warn) -> None:
     """For a folder that genai ran before. Its Engine ends each shorter row of the mask with zeros, at every step."""
+    if job.facts.signature.mask is None:
+        return
     forms = [layer.form for layer in job.report.layers if layer.form]
     is_guarded = any(form.padding == "right" and form.guard for form in forms)
     if not is_guarded and not _needs_the_true_mask(driven):
