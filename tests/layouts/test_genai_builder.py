@@ -96,6 +96,14 @@ def test_a_provider_without_a_kernel_for_the_type_is_kept(tmp_path):
     assert providers(config) == providers(config_of(folder)) and not config["search"]["past_present_share_buffer"]
 
 
+def test_a_draft_model_is_not_given_a_shared_buffer_that_it_did_not_have(tmp_path):
+    folder = built(tmp_path, {"search.past_present_share_buffer": False})
+    assert packaged(folder, tmp_path / "alone")[1]["search"]["past_present_share_buffer"]
+    shutil.copy(fixture("optimum-llama"), folder / "draft.onnx")
+    edited(folder, {"model.draft": {"filename": "draft.onnx"}})
+    assert not packaged(folder, tmp_path / "both")[1]["search"]["past_present_share_buffer"]
+
+
 def test_a_head_that_shares_the_embeddings_is_a_head(tmp_path):
     folder = fixture("genai-gemma2").parent
     packaged(folder, tmp_path, layout=None)
@@ -104,10 +112,8 @@ def test_a_head_that_shares_the_embeddings_is_a_head(tmp_path):
 
 def test_values_typed_by_hand_get_genais_types(tokens, tmp_path):
     typed = {"model.vocab_size": "160", "model.decoder.head_size": "16", "search.do_sample": "false"}
-    folder = built(
-        tmp_path,
-        typed | {"search.max_length": float(config_of(BUILT)["search"]["max_length"]), "search.chunk_size": None},
-    )
+    length = config_of(BUILT)["search"]["max_length"]
+    folder = built(tmp_path, typed | {"search.max_length": float(length), "search.chunk_size": None})
     _, config = packaged(folder, tmp_path / "out", layout=None)
     assert json.dumps(config) == json.dumps(config_of(BUILT))
     assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens

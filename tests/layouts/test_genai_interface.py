@@ -87,9 +87,16 @@ def counting(change):
     return redirect(model, "num_logits_to_keep", lambda count: change(model, count))
 
 
-def square_root(model, count):
-    root = add_node(model, "Sqrt", add_node(model, "Cast", count, to=TensorProto.FLOAT))
-    return add_node(model, "Cast", root, to=TensorProto.INT64)
+def plus_a_token_id(model, count):
+    return add_node(model, "Add", count, add_node(model, "ReduceMin", "input_ids", keepdims=0))
+
+
+def with_fixed_cache():
+    model = llama()
+    for value in model.graph.input:
+        if value.name.startswith("past"):
+            value.type.tensor_type.shape.dim[2].dim_value = 15
+    return model
 
 
 def with_int32_count():
@@ -130,6 +137,8 @@ REFUSED = {
     "two types": (lambda: retyped("position_ids", TensorProto.INT32), "the mask and the positions in one type"),
     "two planes": (lambda: with_planes(2), r"position_ids as \[batch, tokens\] or \[3, batch, tokens\]"),
     "fixed lengths": (lambda: fixture("interfaces/fixed-shapes"), "fixed at a length of 1"),
+    "fixed cache": (with_fixed_cache, "starts from an empty cache"),
+    "trimmed cache": (lambda: fixture("interfaces/trimmed-cache"), "drops old ones"),
     "fixed batch": (lambda: with_batch(2), "fixed at a batch of 2"),
     "flat logits": (lambda: last_slot(-1, [B, 128]), r"'logits' is \[batch_size, 128\]"),
     "double logits": (with_double_logits, "'logits' is double"),
@@ -139,7 +148,7 @@ REFUSED = {
     "cross attention": (lambda: fixture("optimum-whisper"), "runs no encoder"),
     "recurrent state": (with_state, "recurrent state such as 'state'"),
     "int32 count": (with_int32_count, r"feeds 'num_logits_to_keep' as int64 \[1\]"),
-    "an unproven count": (lambda: counting(square_root), "does not show that this keeps every token"),
+    "an unproven count": (lambda: counting(plus_a_token_id), "does not show that this keeps every token"),
     "two cache types": (with_half_values, "gives all caches one type"),
     "narrow values": (lambda: build(Variant(layers=2, twist="narrow_values")), "keys and values one shape"),
 }

@@ -22,6 +22,7 @@ from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS
 Settings = dict[str, Any]
 
 _FED_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_SHARED = "past_present_share_buffer"
 _PLANES_TYPE = "qwen2_5_vl_text"  # one of the types under which genai feeds three planes of positions
 # Under that type genai looks for these in a prompt, and takes each to be token 0 unless it is told otherwise.
 _NO_IMAGES = {"image_token_id": -1, "video_token_id": -1, "vision_start_token_id": -1}
@@ -157,7 +158,9 @@ def _fit_to_form(job: Job, driven: Driven, settings: Settings, warn: Warn) -> No
     search = settings["search"]
     context = entries["context_length"]
     search["max_length"] = min(Entries(CONFIG, search).length("max_length") or context, context)
-    search["past_present_share_buffer"] = job.report.shared_buffer and is_on_target
+    # A draft model is copied as it is, and the one setting is for both.
+    suits_the_draft = "draft" not in entries or bool(Entries(CONFIG, search).flag(_SHARED))
+    search[_SHARED] = job.report.shared_buffer and is_on_target and suits_the_draft
     fit_search(search, driven.vocabulary, loop.why_no_beams(job, driven), warn)
     if "encoder" not in entries:  # with one, the prompts are a few fixed tokens
         loop.warn_of_batches(job, driven, warn)
