@@ -168,10 +168,14 @@ def test_a_config_under_which_the_model_would_not_run(entries, error, message, t
     assert not (tmp_path / "out").exists()
 
 
-def test_embeddings_need_a_graph_that_makes_them(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("dynamo-llama-embeds", "or a graph that embeds them"), ("optimum116-llama-merged", "takes one token a step")],
+)
+def test_a_graph_that_the_config_cannot_run(name, message, tmp_path):
     folder = built(tmp_path)
-    shutil.copy(fixture("dynamo-llama-embeds"), folder / "model.onnx")
-    with pytest.raises(UsageError, match="or a graph that embeds them"):
+    shutil.copy(fixture(name), folder / "model.onnx")
+    with pytest.raises(UsageError, match=message):
         packaged(folder, tmp_path / "out", layout=None)
 
 

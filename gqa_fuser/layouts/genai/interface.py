@@ -127,16 +127,13 @@ class Driven:
                 raise refusal(f"feeds '{tensor.name}' as int64 [1], and it is {found}", "Export it so")
 
     def require_all_fed(self, caches: Mapping[str, str]) -> None:
-        """An input that nothing reads need not be fed. One that has a usual name would be, whatever it is for."""
+        """An input that nothing reads need not be fed."""
         fed = {*self.fed.inputs.values(), *caches.values(), *(tensor.name for tensor in self._keep_counts)}
         for tensor in self.index.main.inputs:
             if tensor.name not in fed and (tensor.consumers or tensor.is_output):
                 raise self._unfed(tensor.name)
         if "input_ids" not in self.fed.inputs:
             raise refusal("feeds token ids, and the graph shows no input for them", "State it with --role INPUT=tokens")
-        for usual in ("attention_mask", "position_ids"):
-            if usual in self.declared and usual not in self.fed.inputs:
-                raise refusal(f"goes by the name of '{usual}', which is something else here", "Rename that input")
 
     def _unfed(self, name: str) -> UsageError:
         role = self._facts.signature.roles[self._facts.index.main.tensors[name]]
