@@ -18,6 +18,7 @@ from gqa_fuser.report import (
     Layer,
     Refusal,
     TargetsReport,
+    UnfuseReport,
     VerifyReport,
 )
 
@@ -35,6 +36,7 @@ __all__ = [
     "Refusal",
     "Result",
     "TargetsReport",
+    "UnfuseReport",
     "UsageError",
     "VerificationError",
     "VerifyReport",
@@ -44,14 +46,15 @@ __all__ = [
     "fuse",
     "inspect",
     "targets",
+    "unfuse",
     "verify",
 ]
 
 if TYPE_CHECKING:
-    from gqa_fuser.api import Result, bench, dims, fuse, inspect, verify
+    from gqa_fuser.api import Result, bench, dims, fuse, inspect, unfuse, verify
 else:
     # These load onnx, onnxruntime and sympy, which `--help` should not wait for.
-    _LAZY = ("Result", "bench", "dims", "fuse", "inspect", "verify")
+    _LAZY = ("Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify")
 
     def __getattr__(name):
         if name not in _LAZY:

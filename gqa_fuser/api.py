@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gqa_fuser import arguments, pipeline
+from gqa_fuser import arguments, pipeline, unfusing
 from gqa_fuser.arguments import PathLike
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files import write
@@ -16,6 +16,7 @@ from gqa_fuser.files.read import Source, load
 from gqa_fuser.folders.choosing import decoders_of, one_for_genai
 from gqa_fuser.folders.fusing import fuse_folder, inspect_folder
 from gqa_fuser.folders.repairing import repair_folder
+from gqa_fuser.folders.unfusing import unfuse_folder
 from gqa_fuser.folders.verifying import verify_folders
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts import plain
@@ -23,11 +24,12 @@ from gqa_fuser.layouts.genai import options as genai_options
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.ort.session import provider_name
 from gqa_fuser.passes.base import Subject
+from gqa_fuser.passes.unfuse.opset import checked_opset
 from gqa_fuser.pipeline import Result
-from gqa_fuser.report import BenchReport, DimsReport, FuseReport, Graph, InspectReport, VerifyReport
+from gqa_fuser.report import BenchReport, DimsReport, FuseReport, Graph, InspectReport, UnfuseReport, VerifyReport
 from gqa_fuser.verification import timing
 
-__all__ = ["Result", "bench", "dims", "fuse", "inspect", "verify"]
+__all__ = ["Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify"]
 
 
 def inspect(model: Source, options: Options | None = None, *, progress: Progress | None = None) -> InspectReport:
@@ -89,6 +91,34 @@ def _fuse_alone(
         progress("Writing", 0, 1)
         write.save(model, package.destination, force)
     return Result(model, replace(report, graphs=_alone(model, fused.model is not None, report.ok)))
+
+
+def unfuse(
+    model: Source,
+    output: PathLike | None = None,
+    *,
+    opset: int | None = None,
+    verify: bool = True,
+    force: bool = False,
+    progress: Progress | None = None,
+    only: Sequence[str] = (),
+) -> Result[UnfuseReport]:
+    """Replace onnxruntime's fused operators with standard ONNX. The argument is left unchanged.
+
+    `output` is written unless no node was replaced. The result then holds the model as it was.
+    """
+    arguments.require_model("model", model)
+    arguments.require("opset", opset, int | None)
+    arguments.require("verify", verify, bool)
+    arguments.require("force", force, bool)
+    arguments.require("only", only, Sequence[str])
+    path = arguments.output_path(output)
+    job = unfusing.Job(checked_opset(opset), verify, arguments.checked_progress(progress))
+    source = resolve(model, only, path)
+    if isinstance(source, Folder):
+        return unfuse_folder(source, path, job, force)
+    unfused, report = unfusing.unfuse_alone(load(source), path, job, force)
+    return Result(unfused, replace(report, graphs=_alone(unfused, bool(report.replaced), report.ok)))
 
 
 def dims(

@@ -27,7 +27,7 @@ from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.dimensions.declarations import DimensionsPass
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
-from gqa_fuser.report import DimsReport, FuseReport, InspectReport, VerifyReport
+from gqa_fuser.report import DimsReport, FuseReport, InspectReport, UnfuseReport, VerifyReport
 from gqa_fuser.verification.rewritten import check_whole
 from gqa_fuser.verification.whole import compare_models
 
@@ -38,7 +38,7 @@ PASSES: Sequence[type[Pass]] = (
     DimensionsPass,
 )
 
-R = TypeVar("R", FuseReport, DimsReport)
+R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)
 
 
 class Result(Generic[R]):
@@ -98,7 +98,7 @@ def fuse_graph(original: Subject, options: Options, progress: Progress) -> Fused
         if isinstance(step, AttentionPass):
             blocks = step.blocks
     del step  # its analysis is large, and the comparison needs the room
-    _require_loadable(subject.model)
+    require_loadable(subject.model)
     report = replace(report, nodes_after=subject.model.node_count)
     if report.verification:
         report = _compared(original, subject, report, progress)
@@ -152,7 +152,7 @@ def blank_report(original: Subject, options: Options) -> FuseReport:
     )
 
 
-def _require_loadable(rewritten: Model) -> None:
+def require_loadable(rewritten: Model) -> None:
     try:
         validate(rewritten)
     except InputError as error:

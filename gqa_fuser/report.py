@@ -149,7 +149,7 @@ class Graph:
     status: Literal["rewritten", "left", "copied", "compared", "missing"]
     ok: bool
     reason: str = ""
-    report: FuseReport | VerifyReport | DimsReport | None = None  # its own, if there are several graphs
+    report: FuseReport | VerifyReport | DimsReport | UnfuseReport | None = None  # its own, if there are several
 
 
 @dataclass(frozen=True)
@@ -294,3 +294,38 @@ class TargetsReport(_Report):
 
     features: dict[str, str]
     targets: tuple[Target, ...]
+
+
+@dataclass(frozen=True)
+class LeftNode:
+    """A fused node that `unfuse` could not spell."""
+
+    node: str
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class UnfuseReport(_Report):
+    command: ClassVar[str] = "unfuse"
+
+    opset: int
+    replaced: dict[str, int]  # the number of nodes, by operator
+    remaining: dict[str, int]  # the same for each operator of the result that is not standard
+    left: tuple[LeftNode, ...]
+    nodes_before: int
+    nodes_after: int | None = None
+    restrictions: tuple[Restriction, ...] = ()
+    verified: bool | None = None  # None if that was not tried, and False if the models could not be compared
+    verification: str | None = None
+    scenarios: tuple[Scenario, ...] = ()
+    warnings: tuple[str, ...] = ()
+    dims: tuple[DimFinding, ...] = ()
+    output: str | None = None
+    graphs: tuple[Graph, ...] = ()
+    folder: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        """Whether something was replaced, only standard operators remain, and no comparison had to be left out."""
+        return bool(self.replaced) and not self.remaining and self.verified is not False

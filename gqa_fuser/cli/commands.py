@@ -124,6 +124,31 @@ def verify(
 
 
 @app.command()
+def unfuse(
+    context: typer.Context,
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)],
+    opset: Annotated[
+        int | None, Option(metavar="N", help="Raise the opset. From 23, use Attention and RotaryEmbedding.")
+    ] = None,
+    verify: Annotated[bool, Option("--verify/--no-verify", help="Run the result against the input.")] = True,
+    only: Only = None,
+    force: Force = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Turn onnxruntime's fused operators back into standard ONNX.
+
+    Example: gqa-fuser unfuse published/ -o standard/ --opset 23
+    """
+    with running(context, as_json, debug) as progress:
+        report = gqa_fuser.unfuse(
+            model, output, opset=opset, verify=verify, force=force, progress=progress, only=only or ()
+        ).report
+    finish(report, text.unfuse_lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
+
+
+@app.command()
 def dims(
     context: typer.Context,
     model: Model,

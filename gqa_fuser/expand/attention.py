@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from gqa_fuser.expand.expansion import Expansion, Heads
+from gqa_fuser.expand.expansion import Bias, Expansion, Heads
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Tensor
 
@@ -46,10 +46,10 @@ def expand_standard_attention(e: Expansion) -> None:
     e.finish(e.merge_heads(result) if is_flat else result, given.key, given.value)
 
 
-def _standard_biases(e: Expansion, given: Heads) -> list[Argument]:
+def _standard_biases(e: Expansion, given: Heads) -> list[Bias]:
     node = e.node
     distance = _distance(e, given, node.input(4))
-    biases: list[Argument] = []
+    biases: list[Bias] = []
     if node.get("is_causal"):
         biases.append(e.causal(distance))
     if node.get("left_window_size", -1) >= 0:
@@ -76,7 +76,8 @@ def expand_multi_head_attention(e: Expansion) -> None:
         kv_heads=heads,
         size=e.fixed(node.required(0), -1) // max(heads, 1),
     )
-    biases = _contrib_biases(e, _distance(e, given, node.input(6)), mask=node.input(4), bias=node.input(5))
+    past_length = e.length(node.input(6), 2) if node.input(6) else 0
+    biases = _contrib_biases(e, past_length, mask=node.input(4), bias=node.input(5))
     e.finish(e.merge_heads(e.attend(given, biases)), given.key, given.value)
 
 
@@ -115,7 +116,8 @@ def expand_projecting_attention(e: Expansion) -> None:
     past_key = b.op("Gather", past, 0, axis=0) if past else None
     past_value = b.op("Gather", past, 1, axis=0) if past else None
     given = Heads(query, e.append(past_key, key), e.append(past_value, value), heads, heads, widths[0] // max(heads, 1))
-    biases = _contrib_biases(e, _distance(e, given, past_key), mask=node.input(3), bias=node.input(5))
+    past_length = e.length(past, 3) if past else 0
+    biases = _contrib_biases(e, past_length, mask=node.input(3), bias=node.input(5))
     present = b.concat([b.along("Unsqueeze", each, [0]) for each in (given.key, given.value)], axis=0)
     e.finish(e.merge_heads(e.attend(given, biases)), present)
 
@@ -126,13 +128,14 @@ def _distance(e: Expansion, given: Heads, past_bgpd: Argument) -> str:
     return e.distance(first, e.length(given.query, 2), e.length(given.key, 2))
 
 
-def _contrib_biases(e: Expansion, distance: str, mask: Tensor | None, bias: Tensor | None) -> list[Argument]:
-    biases: list[Argument] = []
+def _contrib_biases(e: Expansion, past_length: Argument, mask: Tensor | None, bias: Tensor | None) -> list[Bias]:
+    biases: list[Bias] = []
     if e.node.get("unidirectional"):
-        biases.append(e.causal(distance))
+        new = e.length(e.node.required(0), 1)
+        biases.append(e.causal(e.distance(past_length, new, e.b.op("Add", past_length, new))))
     if mask:
         hidden = e.node.get("mask_filter_value", _CONTRIB_HIDDEN)
-        biases.append(e.key_padding(mask, hidden, hides_negatives=True))
+        biases.append(e.hide(e.key_padding(mask, hides_negatives=True).name, hidden))
     if bias:
         biases.append(bias)
     return biases

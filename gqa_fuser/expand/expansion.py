@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from onnx import TensorProto
@@ -29,12 +30,38 @@ class Heads:
     size: int
 
 
+@dataclass(frozen=True)
+class Angles:
+    """What rotary does to heads of `size` channels. Without positions, the tables have a row for each token."""
+
+    cos: Tensor
+    sin: Tensor
+    positions_bs: Argument
+    dims: int  # the channels that turn
+    size: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Visible:
+    """A boolean tensor that broadcasts to the scores. Where it is false, the query does not see the key."""
+
+    name: str
+
+
+Bias = Argument | Visible  # any other is added to the scores
+
+
 class Expansion:
-    def __init__(self, facts: Facts, node: Node, used: Collection[Tensor]) -> None:
+    """These nodes are for analysis. A subclass makes those that go into a model, and says so by `is_written`."""
+
+    is_written: ClassVar[bool] = False
+
+    def __init__(self, facts: Facts, node: Node, used: Collection[Tensor], builder: Builder | None = None) -> None:
         self.facts = facts
         self.node = node
         self.dtype = facts[node.output].dtype
-        self.b = Builder(facts.index.model.opset, facts.index.names, f"gqa_fuser/{node.output.name}")
+        self.b = builder or Builder(facts.index.model.opset, facts.index.names, f"gqa_fuser/{node.output.name}")
         self._used = used
         for name in _FLAGS:
             if node.get(name, 0) not in (0, 1):  # one kernel tests for 1, and the next for anything but 0
@@ -85,13 +112,40 @@ class Expansion:
         return self.b.op("Gather", self.b.op("Shape", tensor), axis)
 
     def split_heads(self, x_bsc: Argument, count: int) -> str:
-        return self.b.op("Transpose", self.b.op("Reshape", x_bsc, [0, 0, count, -1]), perm=[0, 2, 1, 3])
+        return self.heads_first(self.b.op("Reshape", x_bsc, [0, 0, count, -1]))
+
+    def heads_first(self, x_bshd: str) -> str:
+        return self.b.op("Transpose", x_bshd, perm=[0, 2, 1, 3])
 
     def merge_heads(self, x_bhsd: str) -> str:
         return self.b.op("Reshape", self.b.op("Transpose", x_bhsd, perm=[0, 2, 1, 3]), [0, 0, -1])
 
     def append(self, past: Argument, new: str) -> str:
         return new if past is None else self.b.op("Concat", past, new, axis=2)
+
+    # Norm and rotary
+
+    def rms_norm(self, x: str, weight: Tensor, epsilon: float) -> str:
+        return self.b.rms_norm(x, weight, epsilon, self.dtype)
+
+    def turn(self, x: Tensor, angles: Angles) -> str:
+        """Rotary on [batch, tokens, channels] or [batch, heads, tokens, size]."""
+        if len(self.dims(x)) != 3:
+            return self._rotate(x.name, angles, heads_axis=1)
+        x_bshd = self.b.op("Reshape", x, [0, 0, -1, angles.size])
+        return self.b.op("Reshape", self._rotate(x_bshd, angles, heads_axis=2), [0, 0, -1])
+
+    def turn_to_heads_first(self, x_bshd: str, angles: Angles) -> str:
+        return self.heads_first(self._rotate(x_bshd, angles, heads_axis=2))
+
+    def _rotate(self, x: str, angles: Angles, heads_axis: int) -> str:
+        b = self.b
+
+        def rows(table: Tensor) -> str:
+            chosen = b.op("Gather", table, angles.positions_bs) if angles.positions_bs else table
+            return b.along("Unsqueeze", chosen, [heads_axis])
+
+        return b.rotate(x, rows(angles.cos), rows(angles.sin), angles.dims, angles.size, angles.interleaved)
 
     # Masks
 
@@ -104,38 +158,50 @@ class Expansion:
         keys = self.b.op("Range", 0, total, 1)
         return self.b.op("Sub", self.b.along("Unsqueeze", queries, [1]), keys)
 
-    def causal(self, distance: str) -> str:
-        return self.hide(self.b.op("Greater", distance, -1))
+    def causal(self, distance: str) -> Visible:
+        return Visible(self.b.op("Greater", distance, -1))
 
-    def window(self, distance: str, keys: int) -> str:
-        return self.hide(self.b.op("Less", distance, keys))
+    def window(self, distance: str, keys: int) -> Visible:
+        return Visible(self.b.op("Less", distance, keys))
 
-    def key_padding(self, mask: Tensor, value: float, hides_negatives: bool = False) -> str:
+    def key_padding(self, mask: Tensor, hides_negatives: bool = False) -> Visible:
         rank = len(self.dims(mask))
         if rank not in (2, 3):
             raise self.refuse(f"a mask of rank {rank}")
         wide = self.b.along("Unsqueeze", mask, [1, 2] if rank == 2 else [1])
         if hides_negatives:
             wide = self.b.op("Greater", wide, self.b.number(0, self.facts[mask].dtype))
-        return self.hide(self.b.cast(wide, TensorProto.BOOL), value)
+        return Visible(self.b.cast(wide, TensorProto.BOOL))
 
     # Attention
 
-    def attend(self, given: Heads, biases: Sequence[Argument], sinks: str = "") -> str:
+    def attend(self, given: Heads, biases: Sequence[Bias], sinks: str = "") -> str:
         """softmax(cap(scale * q.k) + biases).v with the node's scale and softcap, as [batch, heads, new, size]."""
-        b = self.b
         if given.kv_heads < 1 or given.heads % given.kv_heads:
             raise self.refuse(f"{given.heads} heads over {given.kv_heads} KV heads")
-        key = self._for_each_head(given.key, given)
+        return self._context(given, biases, sinks)
+
+    def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
+        added = [self.hide(bias.name) if isinstance(bias, Visible) else bias for bias in biases]
+        return self._weighted(given, added, sinks, self.dtype)
+
+    def _weighted(self, given: Heads, added: Sequence[Argument], sinks: str, score_type: int) -> str:
+        """The scores and their Softmax have `score_type`, as what is added must."""
+        b = self.b
+        query = b.convert(given.query, self.dtype, score_type)
+        key = self._for_each_head(b.convert(given.key, self.dtype, score_type), given)
         value = self._for_each_head(given.value, given)
-        product = b.op("MatMul", given.query, b.op("Transpose", key, perm=[0, 1, 3, 2]))
-        scores = b.cast(self._scaled(b.cast(product, TensorProto.FLOAT), given.size), self.dtype)
-        for bias in biases:
+        product = b.op("MatMul", query, b.op("Transpose", key, perm=[0, 1, 3, 2]))
+        scaled = self._scaled(b.convert(product, score_type, TensorProto.FLOAT), given.size)
+        scores = b.convert(scaled, TensorProto.FLOAT, score_type)
+        for bias in added:
             scores = b.op("Add", scores, bias)
-        if not sinks:
-            return b.op("MatMul", b.op("Softmax", scores, axis=3), value)
-        weights = b.op("Softmax", b.op("Concat", scores, sinks, axis=3), axis=3)
-        return b.op("MatMul", b.slice(weights, 0, -1), value)
+        if sinks:
+            scores = b.op("Concat", scores, b.convert(sinks, self.dtype, score_type), axis=3)
+        weights = b.op("Softmax", scores, axis=3)
+        if sinks:
+            weights = b.slice(weights, 0, -1)
+        return b.op("MatMul", b.convert(weights, score_type, self.dtype), value)
 
     def _for_each_head(self, x_bgtd: str, given: Heads) -> str:
         if given.heads == given.kv_heads:

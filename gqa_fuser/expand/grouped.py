@@ -10,10 +10,9 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.expand.expansion import Expansion, Heads
+from gqa_fuser.expand.expansion import Angles, Bias, Expansion, Heads
 from gqa_fuser.expand.lengths import LengthsReader
 from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.size import Size
@@ -93,12 +92,12 @@ class _Speller:
         e = self._e
         gqa = self._gqa
         query_bshd, key_bsgd, value_bsgd = self._operands()
-        query_bshd = self._rotated(self._normed(query_bshd, gqa.q_norm_weight))
-        key_bsgd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
+        query_bhsd = self._rotated(self._normed(query_bshd, gqa.q_norm_weight))
+        key_bgsd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
         given = Heads(
-            query=self._heads_first(query_bshd),
-            key=self._appended(gqa.past_key, key_bsgd),
-            value=self._appended(gqa.past_value, value_bsgd),
+            query=query_bhsd,
+            key=self._appended(gqa.past_key, key_bgsd),
+            value=self._appended(gqa.past_value, e.heads_first(value_bsgd)),
             heads=gqa.num_heads,
             kv_heads=gqa.kv_num_heads,
             size=self._size,
@@ -107,6 +106,9 @@ class _Speller:
         e.finish(e.merge_heads(context), given.key, given.value)
 
     def _has(self, trait: Trait) -> bool:
+        """A node without guards runs what the graph before it did otherwise, and what replaces it has to agree."""
+        if self._e.is_written and not self._found.assertions:
+            return False
         return self._e.facts.recorded.has(self._e.node, trait)
 
     def _operands(self) -> list[str]:
@@ -118,24 +120,23 @@ class _Speller:
         return [self._b.op("Reshape", x, [0, 0, count, self._size]) for x, count in zip(parts, counts, strict=True)]
 
     def _normed(self, x_bshd: str, weight: Tensor | None) -> str:
-        return self._b.rms_norm(x_bshd, weight, self._gqa.qk_norm_epsilon, self._e.dtype) if weight else x_bshd
+        return self._e.rms_norm(x_bshd, weight, self._gqa.qk_norm_epsilon) if weight else x_bshd
 
     def _rotated(self, x_bshd: str) -> str:
+        """With the heads first."""
         gqa = self._gqa
         if not gqa.do_rotary:
-            return x_bshd
+            return self._e.heads_first(x_bshd)
         if gqa.cos_cache is None or gqa.sin_cache is None:
             raise self._e.refuse("do_rotary and no tables")
-        cos = self._b.along("Unsqueeze", self._b.op("Gather", gqa.cos_cache, self._positions_bs), [2])
-        sin = self._b.along("Unsqueeze", self._b.op("Gather", gqa.sin_cache, self._positions_bs), [2])
         dims = 2 * self._e.fixed(gqa.cos_cache, -1)
-        return self._b.rotate(x_bshd, cos, sin, dims, self._size, bool(gqa.rotary_interleaved))
+        angles = Angles(
+            gqa.cos_cache, gqa.sin_cache, self._positions_bs, dims, self._size, bool(gqa.rotary_interleaved)
+        )
+        return self._e.turn_to_heads_first(x_bshd, angles)
 
-    def _heads_first(self, x_bshd: str) -> str:
-        return self._b.op("Transpose", x_bshd, perm=[0, 2, 1, 3])
-
-    def _appended(self, past: Tensor | None, new_bsgd: str) -> str:
-        return self._e.append(past if self._has_past else None, self._heads_first(new_bsgd))
+    def _appended(self, past: Tensor | None, new_bgsd: str) -> str:
+        return self._e.append(past if self._has_past else None, new_bgsd)
 
     @functools.cached_property
     def _positions_bs(self) -> Argument:
@@ -168,15 +169,17 @@ class _Speller:
     def _seen_bs(self) -> str:
         return self._b.op("Slice", self._seen_bt, self._b.along("Unsqueeze", self._past, [0]), [ENDLESS], [1])
 
-    def _biases(self) -> list[Argument]:
+    def _biases(self) -> list[Bias]:
         e = self._e
         distance = e.distance(self._past, self._new, self._total)
-        biases: list[Argument] = [e.causal(distance)]
+        # The guard let only a causal bias pass. Once it is gone, the bias alone is the mask that the export had.
+        is_left_to_the_bias = e.is_written and self._found.was_guarded("causal_bias")
+        biases: list[Bias] = [] if is_left_to_the_bias else [e.causal(distance)]
         if self._gqa.attention_bias:
             biases.append(self._gqa.attention_bias)
         counts_tokens = self._found.lengths is Lengths.TOKENS
         if counts_tokens:
-            biases.append(e.key_padding(self._mask, -np.inf))
+            biases.append(e.key_padding(self._mask))
         keys = e.facts.recorded.keys_seen(e.node)
         if keys:
             skips_padding = counts_tokens and not self._has(Trait.WINDOW_COUNTS_PADDING)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gqa_fuser.expand.expansion import Expansion
+from gqa_fuser.expand.expansion import Angles, Expansion
 from gqa_fuser.graph.index import Tensor
 
 
@@ -10,10 +10,12 @@ def expand_fused_matmul(e: Expansion) -> None:
     """alpha * A.B, with either transposed."""
     node = e.node
     e.understands(2, ("alpha", "transA", "transB"), {"transBatchA": 0, "transBatchB": 0})
-    if len(e.facts.data_inputs(node)) != 2:
+    if len(e.facts.data_inputs(node)) != 2 and not e.is_written:
         raise e.refuse("a weight, which is no part of attention")
     operands = []
     for tensor, flag in zip(node.reads, ("transA", "transB"), strict=True):
+        if len(e.dims(tensor)) < 2:
+            raise e.refuse("a vector")
         *batch, rows, columns = range(len(e.dims(tensor)))
         operands.append(e.b.op("Transpose", tensor, perm=[*batch, columns, rows]) if node.get(flag) else tensor.name)
     product = e.b.op("MatMul", *operands)
@@ -32,7 +34,6 @@ def expand_contrib_rotary(e: Expansion) -> None:
 
 def _expand_rotary(e: Expansion, cos: Tensor, sin: Tensor, positions: Tensor | None) -> None:
     """The input is [batch, tokens, channels] or [batch, heads, tokens, size]."""
-    b = e.b
     e.understands(4, ("interleaved", "num_heads", "rotary_embedding_dim"), {"scale": 1.0, "is_packed_batching": 0})
     if positions and len(e.dims(positions)) != 2:
         raise e.refuse("an offset in place of positions")
@@ -42,14 +43,7 @@ def _expand_rotary(e: Expansion, cos: Tensor, sin: Tensor, positions: Tensor | N
     size = _head_size(e, x, dims) if is_flat else e.fixed(x, -1)
     if dims != (e.node.get("rotary_embedding_dim") or size):
         raise e.refuse("tables that are wider than the channels that turn")
-
-    def rows(table: Tensor) -> str:
-        chosen = b.op("Gather", table, positions) if positions else table
-        return b.along("Unsqueeze", chosen, [2 if is_flat else 1])
-
-    by_head = b.op("Reshape", x, [0, 0, -1, size]) if is_flat else x.name
-    turned = b.rotate(by_head, rows(cos), rows(sin), dims, size, bool(e.node.get("interleaved")))
-    e.finish(b.op("Reshape", turned, [0, 0, -1]) if is_flat else turned)
+    e.finish(e.turn(x, Angles(cos, sin, positions, dims, size, bool(e.node.get("interleaved")))))
 
 
 def _head_size(e: Expansion, x_bsc: Tensor, turning: int) -> int:

@@ -50,6 +50,10 @@ class Builder:
         self._own: set[str] = set()
         self._made: dict[object, str] = {}
 
+    def name_under(self, prefix: str) -> None:
+        """Start the names of later nodes and tensors with this."""
+        self._prefix = prefix
+
     def name(self, stem: str) -> str:
         """A name for a new tensor."""
         name = unique(f"{self._prefix}/{stem}", self._taken)
@@ -129,6 +133,10 @@ class Builder:
     def cast(self, data: Argument, dtype: int) -> str:
         return self.op("Cast", data, to=dtype)
 
+    def convert(self, data: Argument, source: int, dtype: int) -> str:
+        """Cast, unless it has that type already."""
+        return self.argument(data) if source == dtype else self.cast(data, dtype)
+
     def along(self, op: str, data: Argument, axes: Sequence[int], **attributes: Any) -> str:
         """An operator whose axes are an attribute or an input, depending on the operator set."""
         if self.opset >= _AXES_INPUT_SINCE[op]:
@@ -180,7 +188,11 @@ class Builder:
 
     def rms_norm(self, x: str, weight: Argument, epsilon: float, dtype: int) -> str:
         """x / sqrt(mean(x * x) + epsilon) * weight over the last axis, with the sum in float32."""
-        wide = self.cast(x, TensorProto.FLOAT)
-        mean = self.along("ReduceMean", self.op("Mul", wide, wide), [-1])
-        root = self.op("Sqrt", self.op("Add", mean, self.number(epsilon, TensorProto.FLOAT)))
-        return self.op("Mul", self.cast(self.op("Div", wide, root), dtype), weight)
+        wide = self.convert(x, dtype, TensorProto.FLOAT)
+        normed = self.op("Div", wide, self.root_mean_square(wide, [-1], epsilon))
+        return self.op("Mul", self.convert(normed, TensorProto.FLOAT, dtype), weight)
+
+    def root_mean_square(self, x: str, axes: Sequence[int], epsilon: float) -> str:
+        """sqrt(mean(x * x) + epsilon) of a float32 tensor."""
+        mean = self.along("ReduceMean", self.op("Mul", x, x), axes)
+        return self.op("Sqrt", self.op("Add", mean, self.number(epsilon, TensorProto.FLOAT)))

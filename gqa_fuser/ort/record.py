@@ -102,6 +102,12 @@ def write(model: onnx.ModelProto, record: Record) -> None:
     _store(model, {"format": FORMAT, "version": __version__, **dataclasses.asdict(record)})
 
 
+def remove(model: onnx.ModelProto) -> None:
+    entry = _entry(model)
+    if entry is not None:
+        model.metadata_props.remove(entry)
+
+
 def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
     """Follow a renaming of the model's tensors, in a record that `write` wrote."""
     content = _content(model)

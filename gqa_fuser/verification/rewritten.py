@@ -1,4 +1,4 @@
-"""The comparison of whole models that ends `fuse`.
+"""The comparison of whole models that ends `fuse` and `unfuse`.
 
 A pass's own check shares that pass's beliefs, and stops at the edge of what it rewrote. This one knows only the
 signature and the restrictions. It runs stand-ins, so that memory does not grow with the model.
@@ -17,7 +17,7 @@ from gqa_fuser.ort.session import small_session
 from gqa_fuser.report import Scenario
 from gqa_fuser.verification.decoder import Decoder
 from gqa_fuser.verification.risks import Risk
-from gqa_fuser.verification.scripts import LONG, ODD_SCRIPTS, SCRIPTS, Script
+from gqa_fuser.verification.scripts import LONG, ODD_SCRIPTS, SCRIPTS
 from gqa_fuser.verification.stand_in import is_large, stand_in
 from gqa_fuser.verification.whole import Comparison, rounds_activations
 
@@ -32,15 +32,17 @@ class Compared:
     summary: str
 
 
-def check_whole(original: Facts, rewritten: Facts, risks: Sequence[Risk], progress: Progress) -> Compared:
+def check_whole(
+    original: Facts, rewritten: Facts, risks: Sequence[Risk], progress: Progress, kind: type[Comparison] = Comparison
+) -> Compared:
     """Raises VerificationError if they differ."""
     narrow = is_large(original.index.model) or is_large(rewritten.index.model)
     with attempt("to compare the whole models") as outcome:
-        scenarios = _play(original, rewritten, risks, narrow, progress)
+        scenarios = _play(original, rewritten, risks, narrow, progress, kind)
         if not narrow and rounds_activations(original) and any(each.status == "wrong" for each in scenarios):
             # One flipped rounding can grow from layer to layer. With narrow weights it dies out, and a fault does not.
             narrow = True
-            scenarios = _play(original, rewritten, risks, narrow, progress)
+            scenarios = _play(original, rewritten, risks, narrow, progress, kind)
         _require_agreement(scenarios)
         errors = [scenario.error for scenario in scenarios if scenario.error is not None]
         if not errors:
@@ -51,7 +53,7 @@ def check_whole(original: Facts, rewritten: Facts, risks: Sequence[Risk], progre
 
 
 def _play(
-    original: Facts, rewritten: Facts, risks: Sequence[Risk], narrow: bool, progress: Progress
+    original: Facts, rewritten: Facts, risks: Sequence[Risk], narrow: bool, progress: Progress, kind: type[Comparison]
 ) -> tuple[Scenario, ...]:
     for node in original.index.nodes():
         if node.proto.op_type.startswith(_RANDOM):
@@ -59,7 +61,7 @@ def _play(
     channels = _NARROW_CHANNELS if narrow else None
     before = Decoder(original, widened=True, most_channels=channels)
     after = Decoder(rewritten, widened=True, most_channels=channels)
-    comparison = Comparison(before, after, risks, progress)
+    comparison = kind(before, after, risks, progress)
     scripts = [*SCRIPTS, *ODD_SCRIPTS]
     if not narrow:
         scripts += [LONG, *comparison.far_scripts(_FAR_ELEMENTS)]
@@ -67,16 +69,8 @@ def _play(
     def open_stand_in(decoder: Decoder) -> None:
         decoder.session = small_session(stand_in(decoder.facts, narrow))
 
-    scripts = [script for script in comparison.playable(scripts) if _has_a_reference(comparison, script)]
+    scripts = [script for script in comparison.playable(scripts) if comparison.has_a_reference(script)]
     return comparison.play(scripts, open_stand_in, open_stand_in)
-
-
-def _has_a_reference(comparison: Comparison, script: Script) -> bool:
-    if comparison.original_ignores_padding:  # what it should give for these is a matter of reading, layer by layer
-        return not script.is_padded and script.oddity is None
-    # One scale for the whole batch is taken from the padding too, of which the report warns.
-    nodes = comparison.before.facts.index.nodes() if script.is_padded else []
-    return not any(node.proto.op_type.startswith("DynamicQuantize") for node in nodes)
 
 
 def _require_agreement(scenarios: Sequence[Scenario]) -> None:

@@ -32,6 +32,11 @@ class Script:
         return any("0" in row for row in self.prompt)
 
     @property
+    def is_right_padded(self) -> bool:
+        """Or not padded at all."""
+        return all(row.startswith("1") and "01" not in row for row in self.prompt)
+
+    @property
     def has_gaps(self) -> bool:
         """Whether any row has padding between two tokens."""
         later = "1" if self.chunks else ""
@@ -83,13 +88,14 @@ def _stretched(row: str, length: int) -> str:
 _RIGHT = ("11111111111", "11111100000", "10000000000")
 _LEFT = tuple(row[::-1] for row in _RIGHT)
 PLAIN = Script("prompt and decode", ("11111111111",), (1, 1))
+RIGHT_PADDED = Script("right-padded batch", _RIGHT, (1, 1))
 SCRIPTS = (
     PLAIN,
     Script("one-token prompt", ("1",), (1,)),
     Script("several tokens after a past", ("1111111",), (5, 1)),
     Script("several tokens after a past, in a batch", ("111111", "111111"), (4,)),
     Script("right-padded prompts", _RIGHT, ()),
-    Script("right-padded batch", _RIGHT, (1, 1)),
+    RIGHT_PADDED,
     Script("left-padded batch", _LEFT, (1, 1)),
     Script("gaps in the prompt", ("11111111111", "11100001111"), (1,)),
     Script("shifted positions", ("111111",), (1,), positions="shifted"),

@@ -87,6 +87,17 @@ class Comparison:
         """Those that the models have the inputs for, fitted to them."""
         return [self.before.fitted(script) for script in scripts if self._has_inputs_for(script)]
 
+    def has_a_reference(self, script: Script) -> bool:
+        """Whether the original says what a rewrite of it has to give."""
+        if self.original_ignores_padding:  # what it should give for these is a matter of reading, layer by layer
+            return not script.is_padded and script.oddity is None
+        return not script.is_padded or not self.scales_by_the_batch
+
+    @property
+    def scales_by_the_batch(self) -> bool:
+        """One scale for the whole batch is taken from the padding too, of which the report warns."""
+        return any(node.proto.op_type.startswith("DynamicQuantize") for node in self.before.facts.index.nodes())
+
     def _has_inputs_for(self, script: Script) -> bool:
         record = self.after.facts.recorded.record
         if script.shared:
@@ -118,13 +129,15 @@ class Comparison:
 
     def _reference(self, script: Script) -> Played | Scenario:
         """What the original gives, or the scenario as skipped."""
-        player = self.before.player
-        play = player.play_rows_alone if self.original_ignores_padding else player.play
         try:
-            played = play(replace(script, shared=False))
+            played = self._play_original(replace(script, shared=False))
         except (CannotRun, TooLarge) as error:
             return Scenario(script.name, "skipped", detail=f"the original does not run it: {error}")
         return played if played.is_finite else Scenario(script.name, "skipped", detail="the original gives NaN")
+
+    def _play_original(self, script: Script) -> Played:
+        player = self.before.player
+        return player.play_rows_alone(script) if self.original_ignores_padding else player.play(script)
 
     def _scenario(self, script: Script, reference: Played) -> Scenario:
         expected = expectation(self._risks or (), self.after.player.steps(script))

@@ -6,6 +6,7 @@ from gqa_fuser.cli.text.fuse import fuse_lines
 from gqa_fuser.cli.text.inspect import inspect_lines
 from gqa_fuser.cli.text.shared import printable, table
 from gqa_fuser.cli.text.targets import support_text, target_rows, targets_lines
+from gqa_fuser.cli.text.unfuse import unfuse_lines
 from gqa_fuser.cli.text.verify import verify_lines
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "table",
     "target_rows",
     "targets_lines",
+    "unfuse_lines",
     "verify_lines",
 ]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from gqa_fuser.errors import UsageError
+from gqa_fuser.expand.stacked import require_one_rotary_table
 from gqa_fuser.expand.stage import expand
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code, Refuse
@@ -17,7 +18,7 @@ from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention import describe
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.check import LayerVerifier
-from gqa_fuser.passes.attention.config_check import disagreements, require_one_rotary_table
+from gqa_fuser.passes.attention.config_check import disagreements
 from gqa_fuser.passes.attention.hazards import find_hazards
 from gqa_fuser.passes.attention.lift.model import lift_model
 from gqa_fuser.passes.attention.lower.emit import emit

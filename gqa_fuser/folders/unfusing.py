@@ -1,0 +1,128 @@
+"""`unfuse`."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.facts.derive import derive
+from gqa_fuser.files.config import Config
+from gqa_fuser.files.folder import Folder
+from gqa_fuser.files.read import load
+from gqa_fuser.folders import partners
+from gqa_fuser.folders.choosing import naming
+from gqa_fuser.folders.totals import named_scenarios
+from gqa_fuser.folders.writer import writing
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.layouts import genai_files
+from gqa_fuser.layouts.growing_cache import edited_config
+from gqa_fuser.options import Progress
+from gqa_fuser.passes.unfuse.differences import CACHE_HISTORY
+from gqa_fuser.passes.unfuse.standard import non_standard
+from gqa_fuser.pipeline import Result
+from gqa_fuser.report import Graph, UnfuseReport
+from gqa_fuser.unfusing import Job, unfuse_graph
+
+
+def unfuse_folder(folder: Folder, output: Path | None, job: Job, force: bool) -> Result[UnfuseReport]:
+    """The result holds the rewritten graph with the most inputs."""
+    reports: dict[str, UnfuseReport] = {}
+    models: dict[str, Model] = {}
+    with ExitStack() as stack:
+        writer = stack.enter_context(writing(folder, output, force)) if output else None
+        for name in folder.selected:
+            path = folder.root / name
+            own_job = replace(job, progress=functools.partial(_progress, job.progress, name))
+            with naming(name):
+                models[name], reports[name] = unfuse_graph(load(path), own_job)
+                if writer and output and reports[name].replaced:
+                    own_job.progress("Writing", 0, 1)
+                    writer.put(name, models[name], _configs(path, reports[name]))
+                    reports[name] = replace(reports[name], output=str(output / name))
+            gc.collect()  # an analysis is full of cycles
+        _require_agreeing_caches(folder, reports)
+        main = max(models, key=lambda name: (bool(reports[name].replaced), len(models[name].proto.graph.input)))
+        report = _total(reports[main], reports, [_graph(name, reports.get(name)) for name in folder.graphs])
+        if writer and report.replaced:
+            writer.finish()
+            report = replace(report, folder=str(output))
+    return Result(models[main], report)
+
+
+def _progress(progress: Progress, name: str, stage: str, done: int, total: int) -> None:
+    progress(f"{name}: {stage}", done, total)
+
+
+def _configs(path: Path, report: UnfuseReport) -> dict[str, bytes]:
+    config = Config.beside(path)
+    if GQA in report.replaced and genai_files.is_named_decoder(config, path):
+        return {genai_files.CONFIG: edited_config(config, grows=True)}
+    return {}
+
+
+def _require_agreeing_caches(folder: Folder, reports: Mapping[str, UnfuseReport]) -> None:
+    """A kernel that counts tokens closes the gaps in its cache, and standard nodes do not."""
+    changed = [name for name, report in reports.items() if CACHE_HISTORY in report.restrictions]
+    families = {partners.family(folder.root / name) for name in changed}
+    ends = {}
+    kept = []
+    for name in folder.graphs:
+        path = folder.root / name
+        if partners.family(path) not in families:
+            continue
+        with suppress(InputError):  # what cannot be loaded takes no cache
+            if GQA in (reports[name].remaining if name in reports else non_standard(load(path))):
+                kept.append(name)
+    for name in {*changed, *kept} if kept else ():
+        ends[name] = partners.Ends.of(derive(load(folder.root / name)), folder.root / name)
+    for group in partners.groups(ends):
+        for other in sorted(group.intersection(kept)):
+            for name in sorted(group.intersection(changed) - {other}):
+                raise UsageError(
+                    f"{name} shares its cache with {other}, which would keep GroupQueryAttention and lay that cache "
+                    "out in another way. Choose both with --only, or neither."
+                )
+
+
+def _graph(name: str, report: UnfuseReport | None) -> Graph:
+    if report is None:
+        return Graph(name, "copied", True, "--only leaves it out")
+    if report.replaced:
+        return Graph(name, "rewritten", report.ok, report=report)
+    if report.remaining:
+        return Graph(name, "left", False, "none of its operators can be unfused", report)
+    return Graph(name, "copied", True, "it has only standard operators", report)
+
+
+def _total(main: UnfuseReport, by_graph: Mapping[str, UnfuseReport], graphs: Iterable[Graph]) -> UnfuseReport:
+    """What holds of one graph only, such as the opset, is the main one's."""
+    reports = list(by_graph.values())
+    nodes_after = sum(report.nodes_after or report.nodes_before for report in reports)
+    return replace(
+        main,
+        replaced=_summed(report.replaced for report in reports),
+        remaining=_summed(report.remaining for report in reports),
+        left=tuple(node for report in reports for node in report.left),
+        nodes_before=sum(report.nodes_before for report in reports),
+        nodes_after=nodes_after if main.replaced else None,
+        restrictions=tuple(dict.fromkeys(each for report in reports for each in report.restrictions)),
+        verified=main.verified and all(report.verified for report in reports if report.replaced),
+        scenarios=named_scenarios({name: report.scenarios for name, report in by_graph.items()}),
+        warnings=tuple(dict.fromkeys(each for report in reports for each in report.warnings)),
+        dims=tuple(finding for report in reports for finding in report.dims),
+        graphs=tuple(graphs),
+    )
+
+
+def _summed(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for each in counts:
+        total.update(each)
+    return dict(total.most_common())

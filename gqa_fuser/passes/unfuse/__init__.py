@@ -1,0 +1,1 @@
+"""From onnxruntime's fused operators back to standard ONNX."""

@@ -1,0 +1,157 @@
+"""Spell each fused operator in standard ones, and splice those into a copy of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from onnx import NodeProto
+
+from gqa_fuser.expand import activations, attention, norms, operators
+from gqa_fuser.expand.expansion import Expansion
+from gqa_fuser.expand.grouped import Grouped, expand_grouped
+from gqa_fuser.expand.lengths import LengthsReader
+from gqa_fuser.expand.stacked import require_one_rotary_table
+from gqa_fuser.expand.stage import require_editable
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.files.config import Config
+from gqa_fuser.graph.assertion import passed_through
+from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.edit import splice
+from gqa_fuser.graph.functions import rename
+from gqa_fuser.graph.index import Node, Scope
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA, MS
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.options import Progress
+from gqa_fuser.ort import record
+from gqa_fuser.ort.attention_ops import is_attention_op
+from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.unfuse.opset import raise_node, require_raisable
+from gqa_fuser.passes.unfuse.standard import declare_opsets, is_standard
+from gqa_fuser.passes.unfuse.written import OPERATORS_SINCE, Written, WrittenWithOperators
+from gqa_fuser.probe.evaluate import Evaluator
+
+_EXPANDERS: dict[str, Callable[[Expansion], None]] = {
+    "LayerNormalization": norms.expand_layer_norm,
+    "SimplifiedLayerNormalization": norms.expand_rms_norm,
+    MS + "Attention": attention.expand_projecting_attention,
+    MS + "BiasGelu": activations.expand_gelu,
+    MS + "FastGelu": activations.expand_fast_gelu,
+    MS + "FusedMatMul": operators.expand_fused_matmul,
+    MS + "Gelu": activations.expand_gelu,
+    MS + "MultiHeadAttention": attention.expand_multi_head_attention,
+    MS + "QuickGelu": activations.expand_quick_gelu,
+    MS + "RotaryEmbedding": operators.expand_contrib_rotary,
+    MS + "SkipLayerNormalization": norms.expand_skip_layer_norm,
+    MS + "SkipSimplifiedLayerNormalization": norms.expand_skip_rms_norm,
+}
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: Model | None  # None if no node could be replaced
+    replaced: tuple[Node, ...]
+    grouped: tuple[Grouped, ...]  # those of them that were GroupQueryAttention
+    left: dict[Node, str]  # with the reason
+
+
+def rewrite(facts: Facts, config: Config, opset: int, progress: Progress) -> Rewritten:
+    require_raisable(facts.index.model, opset)
+    rewriter = _Rewriter(facts, config, opset)
+    nodes = [node for node in facts.index.nodes() if _is_fused(node, facts.index.model.opset)]
+    left = {}
+    for done, node in enumerate(nodes):
+        progress("Rewriting", done, len(nodes))
+        with attempt(f"to unfuse {node.proto.op_type} '{node.label}'") as outcome:
+            rewriter.spell(node)
+        if outcome.refused:
+            left[node] = outcome.reason
+    replaced = tuple(node for node in nodes if node not in left)
+    model = rewriter.finish(replaced, list(left)) if replaced else None
+    return Rewritten(model, replaced, tuple(rewriter.grouped), left)
+
+
+def _is_fused(node: Node, opset: int) -> bool:
+    is_ours_to_spell = node.op in _EXPANDERS or is_attention_op(node)
+    return is_ours_to_spell and not is_standard(node.proto, opset)
+
+
+def _require_one_meaning(e: Expansion) -> None:
+    gqa = Gqa.read(e.node)
+    if gqa.do_rotary and gqa.position_ids and not gqa.query_seqlens:
+        raise e.refuse("position_ids, which each of its kernels reads in another way")
+
+
+class _Rewriter:
+    def __init__(self, facts: Facts, config: Config, opset: int) -> None:
+        index = facts.index
+        self._facts = facts
+        self._config = config
+        self._opset = opset
+        self._reader = LengthsReader(Evaluator(facts))
+        self.grouped: list[Grouped] = []
+        self._inputs: dict[Scope, Inputs] = {}
+        for scope in index.main.walk():
+            builder = Builder(opset, index.names, "unfused")
+            self._inputs[scope] = Inputs(builder, facts, scope, facts.past(scope), from_mask=False)
+        outputs = [tensor for node in index.nodes() for tensor in node.outputs if tensor]
+        self._read = {tensor for tensor in outputs if tensor.consumers or tensor.is_output}
+
+    def spell(self, node: Node) -> None:
+        if node.op != GQA and node.op not in _EXPANDERS:
+            raise Refuse(Code.OPERATOR_FORM, f"{node.proto.op_type} has no spelling in standard operators")
+        # Sizes and masks are only known outside loops, and only attention needs them.
+        require_editable(node.scope if is_attention_op(node) else self._facts.index.main)
+        inputs = self._inputs[node.scope]
+        inputs.b.name_under(node.proto.name or node.output.name)
+        kind = WrittenWithOperators if self._opset >= OPERATORS_SINCE else Written
+        expansion = kind(inputs, node, self._read)
+        if node.op == GQA:
+            require_one_rotary_table(self._config, self._facts)
+            _require_one_meaning(expansion)
+            self.grouped.append(expand_grouped(expansion, self._reader))
+        else:
+            _EXPANDERS[node.op](expansion)
+
+    def finish(self, replaced: Sequence[Node], left: Sequence[Node]) -> Model:
+        facts = self._facts
+        needs_record = any(node.op == GQA for node in left)
+        for node in facts.index.nodes():
+            b = self._inputs[node.scope].b
+            b.name_under("unfused")
+            raise_node(b, facts, node)
+            if facts.recorded.record and not needs_record and node.origin and passed_through(node.origin):
+                b.copy(node, node.inputs, node.output.name)  # the Identity that a guard was opened into
+        builders = {scope: inputs.b for scope, inputs in self._inputs.items() if inputs.b.taken_over}
+        model = splice(facts.index, {scope: _without_aliases(b) for scope, b in builders.items()})
+        declare_opsets(model.proto, self._opset)
+        self._update_record(model, replaced, needs_record)
+        return model
+
+    def _update_record(self, model: Model, replaced: Sequence[Node], is_needed: bool) -> None:
+        recorded = self._facts.recorded
+        if not is_needed:
+            record.remove(model.proto)
+        elif recorded.record and any(node.op == GQA for node in replaced):
+            layers = tuple(layer for node, layer in recorded.layers.items() if node not in replaced)
+            record.write(model.proto, replace(recorded.record, layers=layers, shared_buffer=False))
+
+
+def _without_aliases(builder: Builder) -> list[NodeProto]:
+    """The fragment's nodes. Where an Identity only gives a new tensor its final name, its producer does that."""
+    nodes = builder.finish()
+    results = set(builder.taken_over)
+    own = {name for node in nodes for name in node.output} - results
+    names: dict[str, str] = {}
+    kept = []
+    for node in nodes:
+        is_alias = node.op_type == "Identity" and node.input[0] in own and node.input[0] not in names
+        if is_alias:
+            names[node.input[0]] = node.output[0]
+        else:
+            kept.append(node)
+    for node in kept:
+        rename(node, lambda name: names.get(name, name))
+    return kept

@@ -1,0 +1,92 @@
+"""One graph: spell its fused operators in standard ones, compare, and save."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gqa_fuser import pipeline
+from gqa_fuser.files import write
+from gqa_fuser.files.config import Config
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.layouts import genai_files, plain
+from gqa_fuser.layouts.growing_cache import edited_config
+from gqa_fuser.layouts.left_behind import left_behind
+from gqa_fuser.options import Progress
+from gqa_fuser.passes.base import Subject
+from gqa_fuser.passes.dimensions.repair import repair
+from gqa_fuser.passes.unfuse import differences
+from gqa_fuser.passes.unfuse.check import check
+from gqa_fuser.passes.unfuse.rewrite import rewrite
+from gqa_fuser.passes.unfuse.standard import non_standard, opened
+from gqa_fuser.report import LeftNode, UnfuseReport
+
+_SPARE_NAME = "decoder.onnx"  # if genai_config.json has another graph under the usual one
+
+
+@dataclass(frozen=True)
+class Job:
+    opset: int | None  # None keeps the model's
+    verify: bool
+    progress: Progress
+
+
+def unfuse_alone(original: Model, output: Path | None, job: Job, force: bool) -> tuple[Model, UnfuseReport]:
+    if output:
+        write.check(plain.plain(original, output, Config()), original, force)
+    unfused, report = unfuse_graph(original, job)
+    if output is None or not report.replaced:
+        return unfused, report
+    destination = _destination(unfused, output, report)
+    warnings = (*report.warnings, *left_behind(original.path, destination))
+    job.progress("Writing", 0, 1)
+    written = write.save(unfused, destination, force)
+    return unfused, replace(report, warnings=warnings, output=str(written))
+
+
+def _destination(model: Model, output: Path, report: UnfuseReport) -> write.Destination:
+    """A folder that onnxruntime-genai ran stays one."""
+    config = Config.beside(model.path)
+    if plain.is_file_name(output) or not genai_files.is_decoder(config, model.path):
+        return plain.plain(model, output, config)
+    others = genai_files.other_files(config)
+    name = _SPARE_NAME if plain.MODEL in others else plain.MODEL
+    destination = plain.plain(model, output, config, name)
+    edited = {genai_files.CONFIG: edited_config(config, GQA in report.replaced, name)}
+    return replace(destination, extras={**destination.extras, **others, **edited})
+
+
+def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
+    """Rewrite and verify, and write nothing. If no node was replaced, the model is the one given."""
+    report = UnfuseReport(model.opset, {}, non_standard(model), (), model.node_count)
+    if not report.remaining:
+        return model, report
+    config = Config.beside(model.path)
+    original = Subject.given(opened(model), {})
+    rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress)
+    left = tuple(LeftNode(node.label, node.op, reason) for node, reason in rewritten.left.items())
+    if rewritten.model is None:
+        return model, replace(report, left=left)
+
+    pipeline.require_loadable(rewritten.model)
+    # A provider's options size the cache only for GroupQueryAttention.
+    repaired = repair(original.rewritten_as(rewritten.model).facts, Config() if rewritten.grouped else config)
+    unfused = repaired.model
+    report = replace(
+        report,
+        opset=unfused.opset,
+        replaced=dict(Counter(node.op for node in rewritten.replaced).most_common()),
+        remaining=non_standard(unfused),
+        left=left,
+        nodes_after=unfused.node_count,
+        restrictions=tuple(differences.restrictions(original.facts, rewritten.grouped)),
+        warnings=tuple(differences.warnings(rewritten.grouped)),
+        dims=repaired.findings,
+    )
+    if not job.verify:
+        return unfused, report
+    compared = check(original.facts, original.rewritten_as(unfused).facts, report.restrictions, job.progress)
+    is_verified = bool(compared.scenarios)
+    return unfused, replace(report, verified=is_verified, verification=compared.summary, scenarios=compared.scenarios)
