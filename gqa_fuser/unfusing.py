@@ -87,6 +87,6 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
     )
     if not job.verify:
         return unfused, report
-    compared = check(original.facts, original.rewritten_as(unfused).facts, report.restrictions, job.progress)
+    compared = check(original.facts, original.rewritten_as(unfused).facts, bool(rewritten.grouped), job.progress)
     is_verified = bool(compared.scenarios)
     return unfused, replace(report, verified=is_verified, verification=compared.summary, scenarios=compared.scenarios)

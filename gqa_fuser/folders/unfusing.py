@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -71,24 +72,24 @@ def _require_agreeing_caches(folder: Folder, reports: Mapping[str, UnfuseReport]
     """A kernel that counts tokens closes the gaps in its cache, and standard nodes do not."""
     changed = [name for name, report in reports.items() if CACHE_HISTORY in report.restrictions]
     families = {partners.family(folder.root / name) for name in changed}
-    ends = {}
-    kept = []
-    for name in folder.graphs:
-        path = folder.root / name
-        if partners.family(path) not in families:
-            continue
-        with suppress(InputError):  # what cannot be loaded takes no cache
-            if GQA in (reports[name].remaining if name in reports else non_standard(load(path))):
-                kept.append(name)
-    for name in {*changed, *kept} if kept else ():
-        ends[name] = partners.Ends.of(derive(load(folder.root / name)), folder.root / name)
-    for group in partners.groups(ends):
-        for other in sorted(group.intersection(kept)):
-            for name in sorted(group.intersection(changed) - {other}):
-                raise UsageError(
-                    f"{name} shares its cache with {other}, which would keep GroupQueryAttention and lay that cache "
-                    "out in another way. Choose both with --only, or neither."
-                )
+    related = [name for name in folder.graphs if partners.family(folder.root / name) in families]
+    kept = [name for name in related if _keeps_the_kernel(folder.root / name, reports.get(name))]
+    if not kept:
+        return
+    paths = {name: folder.root / name for name in (*changed, *kept)}
+    ends = {name: partners.Ends.of(derive(load(path)), path) for name, path in paths.items()}
+    for name, other in itertools.product(changed, kept):
+        if ends[name].fills(ends[other]) or ends[other].fills(ends[name]):
+            raise UsageError(
+                f"{name} shares its cache with {other}, which would keep GroupQueryAttention and lay that cache out "
+                "in another way. Unfuse both, or neither."
+            )
+
+
+def _keeps_the_kernel(path: Path, report: UnfuseReport | None) -> bool:
+    with suppress(InputError):  # what cannot be loaded takes no cache
+        return GQA in (report.remaining if report else non_standard(load(path)))
+    return False
 
 
 def _graph(name: str, report: UnfuseReport | None) -> Graph:

@@ -49,7 +49,7 @@ def _details(report: UnfuseReport) -> Iterator[str]:
         return
     yield from field("Nodes", [f"{report.nodes_before:,} -> {report.nodes_after:,}, in opset {report.opset}"])
     yield from field("Verified", [report.verification or "no, as --no-verify asks"])
-    yield from field("Checked", (each.message for each in report.restrictions if each.enforced))
+    yield from field("Needs", (each.message for each in report.restrictions if each.enforced))
     yield from field("Not checked", (each.message for each in report.restrictions if not each.enforced))
     yield from field("Warning", report.warnings)
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.options import Progress
 from gqa_fuser.ort.session import CannotRun
-from gqa_fuser.passes.unfuse.differences import SHARED_BUFFER
+from gqa_fuser.passes.unfuse.differences import MASK_WIDTH, reads_one_position
 from gqa_fuser.probe.step import Step
-from gqa_fuser.report import Restriction
 from gqa_fuser.verification.compare import largest_error
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.player import Played
@@ -20,15 +18,15 @@ from gqa_fuser.verification.scripts import RIGHT_PADDED, Script
 from gqa_fuser.verification.whole import Comparison
 
 
-def check(original: Facts, unfused: Facts, restrictions: Sequence[Restriction], progress: Progress) -> Compared:
-    """Raises VerificationError if they differ."""
+def check(original: Facts, unfused: Facts, had_grouped: bool, progress: Progress) -> Compared:
+    """Raises VerificationError if they differ. `had_grouped` is whether GroupQueryAttention was replaced."""
     if original.signature.tokens is None:
         return Compared((), "the whole model was NOT compared: no input holds a batch of tokens or embeddings")
-    risks = [Risk(SHARED_BUFFER.message, True, _has_spare_slots)] if SHARED_BUFFER in restrictions else []
-    return check_whole(original, unfused, risks, progress, _WithItsInput)
+    risks = [Risk(MASK_WIDTH.message, MASK_WIDTH.enforced, _has_another_width)]
+    return check_whole(original, unfused, risks, progress, _WithItsInput if had_grouped else Comparison)
 
 
-def _has_spare_slots(step: Step) -> bool:
+def _has_another_width(step: Step) -> bool:
     return is_odd(step, Oddity.ONE_COLUMN, Oddity.WIDE_MASK, Oddity.UNEQUAL_CACHES)
 
 
@@ -40,6 +38,9 @@ class _WithItsInput(Comparison):
     """
 
     def has_a_reference(self, script: Script) -> bool:
+        counts_on = script.is_right_padded and script.positions != "restarted"
+        if not counts_on and any(map(reads_one_position, self.before.grouped_nodes)):
+            return False
         if self.original_ignores_padding and script.oddity:
             return script.oddity is Oddity.OTHER_INPUTS
         return not script.is_padded or not self.scales_by_the_batch

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from gqa_fuser.expand.grouped import Grouped
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.ort.gqa import Lengths
+from gqa_fuser.graph.index import Node
+from gqa_fuser.ort.gqa import Gqa, Lengths
 from gqa_fuser.report import Restriction
 
-SHARED_BUFFER = Restriction(
-    "shared_buffer",
-    "past and present cannot be one buffer, and attention_mask must have one column for each past and each new token",
-)
+MASK_WIDTH = Restriction("mask_width", "attention_mask must have one column for each past and each new token")
+SHARED_BUFFER = Restriction("shared_buffer", "each past must hold just the tokens so far, so no buffer can be shared")
 CACHE_HISTORY = Restriction(
     "cache_history",
     "the cache must come from this model, and the new tokens must be the last columns of attention_mask",
@@ -24,6 +23,8 @@ _NO_LONGER_GUARDED = ("binary_mask", "max_positions")
 
 def restrictions(facts: Facts, replaced: Sequence[Grouped]) -> Iterator[Restriction]:
     signature = facts.signature
+    if signature.mask:  # the repaired dimensions say so, and a runtime may rely on them
+        yield MASK_WIDTH
     if not replaced:
         return
     if signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
@@ -41,3 +42,14 @@ def warnings(replaced: Sequence[Grouped]) -> Iterator[str]:
             "The input is right only if padding is on the right. On any other padding the result differs from it, "
             "since it hides the padded tokens."
         )
+    if any(reads_one_position(each.node) for each in replaced):
+        yield (
+            "The result turns each token by its own entry of position_ids. In a first prompt, the input counts on "
+            "from the first entry instead, on the CPU."
+        )
+
+
+def reads_one_position(node: Node) -> bool:
+    """Whether the CPU kernel takes a first prompt's positions to count on from the first, against the schema."""
+    gqa = Gqa.read(node)
+    return bool(gqa.do_rotary and gqa.position_ids and not gqa.query_seqlens)

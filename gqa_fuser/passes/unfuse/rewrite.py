@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from onnx import NodeProto
 
@@ -26,7 +26,6 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Progress
 from gqa_fuser.ort import record
 from gqa_fuser.ort.attention_ops import is_attention_op
-from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.passes.unfuse.opset import raise_node, require_raisable
 from gqa_fuser.passes.unfuse.standard import declare_opsets, is_standard
@@ -58,30 +57,23 @@ class Rewritten:
 
 
 def rewrite(facts: Facts, config: Config, opset: int, progress: Progress) -> Rewritten:
-    require_raisable(facts.index.model, opset)
+    """GroupQueryAttention goes from every layer or from none: a caller feeds all caches and the mask in one way."""
+    model = facts.index.model
+    require_raisable(model, opset)
+    nodes = [node for node in facts.index.nodes() if _is_fused(node, model.opset)]
     rewriter = _Rewriter(facts, config, opset)
-    nodes = [node for node in facts.index.nodes() if _is_fused(node, facts.index.model.opset)]
-    left = {}
-    for done, node in enumerate(nodes):
-        progress("Rewriting", done, len(nodes))
-        with attempt(f"to unfuse {node.proto.op_type} '{node.label}'") as outcome:
-            rewriter.spell(node)
-        if outcome.refused:
-            left[node] = outcome.reason
+    left = rewriter.spell_all(nodes, progress)
+    if rewriter.grouped and any(node.op == GQA for node in left):
+        left |= {each.node: "another GroupQueryAttention node has to stay" for each in rewriter.grouped}
+        rewriter = _Rewriter(facts, config, opset)
+        rewriter.spell_all([node for node in nodes if node not in left], progress)
     replaced = tuple(node for node in nodes if node not in left)
-    model = rewriter.finish(replaced, list(left)) if replaced else None
-    return Rewritten(model, replaced, tuple(rewriter.grouped), left)
+    return Rewritten(rewriter.finish() if replaced else None, replaced, tuple(rewriter.grouped), left)
 
 
 def _is_fused(node: Node, opset: int) -> bool:
     is_ours_to_spell = node.op in _EXPANDERS or is_attention_op(node)
     return is_ours_to_spell and not is_standard(node.proto, opset)
-
-
-def _require_one_meaning(e: Expansion) -> None:
-    gqa = Gqa.read(e.node)
-    if gqa.do_rotary and gqa.position_ids and not gqa.query_seqlens:
-        raise e.refuse("position_ids, which each of its kernels reads in another way")
 
 
 class _Rewriter:
@@ -99,7 +91,18 @@ class _Rewriter:
         outputs = [tensor for node in index.nodes() for tensor in node.outputs if tensor]
         self._read = {tensor for tensor in outputs if tensor.consumers or tensor.is_output}
 
-    def spell(self, node: Node) -> None:
+    def spell_all(self, nodes: Sequence[Node], progress: Progress) -> dict[Node, str]:
+        """Returns those that cannot be spelled, with the reason."""
+        left = {}
+        for done, node in enumerate(nodes):
+            progress("Rewriting", done, len(nodes))
+            with attempt(f"to unfuse {node.proto.op_type} '{node.label}'") as outcome:
+                self._spell(node)
+            if outcome.refused:
+                left[node] = outcome.reason
+        return left
+
+    def _spell(self, node: Node) -> None:
         if node.op != GQA and node.op not in _EXPANDERS:
             raise Refuse(Code.OPERATOR_FORM, f"{node.proto.op_type} has no spelling in standard operators")
         # Sizes and masks are only known outside loops, and only attention needs them.
@@ -110,33 +113,26 @@ class _Rewriter:
         expansion = kind(inputs, node, self._read)
         if node.op == GQA:
             require_one_rotary_table(self._config, self._facts)
-            _require_one_meaning(expansion)
             self.grouped.append(expand_grouped(expansion, self._reader))
         else:
             _EXPANDERS[node.op](expansion)
 
-    def finish(self, replaced: Sequence[Node], left: Sequence[Node]) -> Model:
-        facts = self._facts
-        needs_record = any(node.op == GQA for node in left)
-        for node in facts.index.nodes():
+    def finish(self) -> Model:
+        """The guards and the record go with GroupQueryAttention."""
+        index = self._facts.index
+        drops_guards = bool(self.grouped and self._facts.recorded.record)
+        for node in index.nodes():
             b = self._inputs[node.scope].b
             b.name_under("unfused")
-            raise_node(b, facts, node)
-            if facts.recorded.record and not needs_record and node.origin and passed_through(node.origin):
+            raise_node(b, self._facts, node)
+            if drops_guards and node.origin and passed_through(node.origin):
                 b.copy(node, node.inputs, node.output.name)  # the Identity that a guard was opened into
         builders = {scope: inputs.b for scope, inputs in self._inputs.items() if inputs.b.taken_over}
-        model = splice(facts.index, {scope: _without_aliases(b) for scope, b in builders.items()})
+        model = splice(index, {scope: _without_aliases(b) for scope, b in builders.items()})
         declare_opsets(model.proto, self._opset)
-        self._update_record(model, replaced, needs_record)
-        return model
-
-    def _update_record(self, model: Model, replaced: Sequence[Node], is_needed: bool) -> None:
-        recorded = self._facts.recorded
-        if not is_needed:
+        if self.grouped:
             record.remove(model.proto)
-        elif recorded.record and any(node.op == GQA for node in replaced):
-            layers = tuple(layer for node, layer in recorded.layers.items() if node not in replaced)
-            record.write(model.proto, replace(recorded.record, layers=layers, shared_buffer=False))
+        return model
 
 
 def _without_aliases(builder: Builder) -> list[NodeProto]:
