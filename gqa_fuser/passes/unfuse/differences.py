@@ -19,6 +19,8 @@ CACHE_HISTORY = Restriction(
 )
 # What the guards checked, and the standard nodes still count on.
 _NO_LONGER_GUARDED = ("binary_mask", "max_positions")
+# Where a node without guards departs from its export, so does its spelling.
+_INHERITED = ("positions", "window_gap")
 
 
 def restrictions(facts: Facts, replaced: Sequence[Grouped]) -> Iterator[Restriction]:
@@ -32,7 +34,7 @@ def restrictions(facts: Facts, replaced: Sequence[Grouped]) -> Iterator[Restrict
     if signature.caches and any(each.lengths is Lengths.TOKENS for each in replaced):
         yield CACHE_HISTORY
     for each in facts.recorded.record.restrictions if facts.recorded.record else ():
-        if each.code in _NO_LONGER_GUARDED:
+        if each.code in _NO_LONGER_GUARDED or (each.code in _INHERITED and not each.enforced):
             yield Restriction(each.code, each.message, enforced=False)
 
 

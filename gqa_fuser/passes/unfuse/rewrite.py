@@ -76,6 +76,16 @@ def _is_fused(node: Node, opset: int) -> bool:
     return is_ours_to_spell and not is_standard(node.proto, opset)
 
 
+def _require_growing_cache(e: Expansion) -> None:
+    """The kernel can write into a past of fixed size, and standard nodes give a longer present."""
+    graph = e.facts.index.model.proto.graph
+    declared = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.output)}
+    for past, present in e.facts.signature.presents.items():
+        slots = [dim.dim_value for tensor in (past, present) for dim in declared[tensor.name][2:3]]
+        if past in e.node.inputs and len(slots) == 2 and slots[0] == slots[1] > 0:
+            raise e.refuse(f"a cache that is fixed at {slots[0]} slots")
+
+
 class _Rewriter:
     def __init__(self, facts: Facts, config: Config, opset: int) -> None:
         index = facts.index
@@ -113,6 +123,7 @@ class _Rewriter:
         expansion = kind(inputs, node, self._read)
         if node.op == GQA:
             require_one_rotary_table(self._config, self._facts)
+            _require_growing_cache(expansion)
             self.grouped.append(expand_grouped(expansion, self._reader))
         else:
             _EXPANDERS[node.op](expansion)

@@ -1,0 +1,120 @@
+"""Models of the builder, and gqa-fuser's own, become standard ones that compute the same."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+from support import FIXTURES, fixture, having, op_counts, verdicts
+from support.compare import SCENARIOS, logits, outcomes
+from support.decoder import Decoder, Step, open_session, script
+from support.standard import assert_standard
+
+import gqa_fuser
+from gqa_fuser import Options
+
+RELEASED = FIXTURES / "released/ffd6c70"
+BUILT = ["genai-llama", "genai-gemma2", "genai08-llama", "genai08-llama-mha-fp32-cuda"]
+PADDED = ["single", "chunked", "batch-chunked", "right-padded", "left-padded", "gap-in-prompt"]
+
+
+def unfused(model, folder, **options):
+    report = gqa_fuser.unfuse(model, path := folder / "unfused.onnx", **options).report
+    assert report.ok and report.verified and not report.remaining
+    assert_standard(onnx.load(path))
+    return path
+
+
+@pytest.mark.parametrize("opset", [None, 23])
+@pytest.mark.parametrize("name", BUILT)
+def test_a_builder_model_agrees_with_its_input(name, opset, tmp_path):
+    found = verdicts(name, path := unfused(fixture(name), tmp_path, opset=opset))
+    assert {"single", "long", "batch", "right-padded"} <= having("ok", found)
+    assert having("WRONG", found) <= {"left-padded", "gap-in-prompt"}  # where it is the input that is wrong
+    assert found["shared-buffer"] == "refused"
+    before, after = onnx.load(fixture(name)).graph, onnx.load(path).graph
+    assert [each.name for each in (*after.input, *after.output)] == [e.name for e in (*before.input, *before.output)]
+
+
+def test_opset_23_has_the_standard_operators_but_for_a_softcap():
+    counts = op_counts(gqa_fuser.unfuse(fixture("genai-llama"), opset=23, verify=False).model)
+    assert [counts[op] for op in ("Attention", "RotaryEmbedding", "RMSNormalization", "Softmax")] == [2, 4, 5, 0]
+    counts = op_counts(gqa_fuser.unfuse(fixture("genai-gemma2"), opset=23, verify=False).model)
+    assert (counts["Attention"], counts["Softmax"]) == (0, 2)
+
+
+def test_a_left_padded_row_gets_what_it_gets_alone(tmp_path):
+    report = gqa_fuser.unfuse(fixture("genai-gemma2"), path := tmp_path / "m.onnx", verify=False).report
+    assert "only if padding is on the right" in report.warnings[0]
+    steps = script(np.array([[0] * 4 + [1] * 9]), [1, 1])
+    cuts = [slice(4, None), slice(None), slice(None)]
+    row = [Step(s.tokens[:, cut], s.mask[:, 4:], s.positions[:, cut]) for s, cut in zip(steps, cuts, strict=True)]
+    alone = logits(open_session(fixture("genai-gemma2")), row)
+    np.testing.assert_allclose(logits(open_session(path), steps), alone, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "opset"),
+    [
+        ("optimum-llama", Options(), None),
+        ("optimum-mistral", Options(padding="right", ort_version="1.23"), 23),
+        ("optimum-gptj", Options(padding="right"), 23),
+        ("optimum-gptj", Options(target="portable"), None),
+        ("optimum-gpt_oss", Options(padding="right", ort_version="1.32"), 23),
+        ("optimum-qwen3", Options(target="webgpu", ort_version="1.31", do_rotary=True), None),
+        ("optimum-bloom", Options(), 23),
+        ("torchscript-llama-functions", Options(), 23),
+    ],
+)
+def test_a_fused_model_takes_again_what_its_export_took(name, options, opset, tmp_path):
+    gqa_fuser.fuse(fixture(name), fused := tmp_path / "fused.onnx", Options(**vars(options) | {"verify": False}))
+    path = unfused(fused, tmp_path, opset=opset)
+    assert outcomes(fixture(name), open_session(path), PADDED) == dict.fromkeys(PADDED, "ok")
+    assert b"gqa-fuser guard" not in path.read_bytes()
+    assert "gqa_fuser" not in {entry.key for entry in onnx.load(path).metadata_props}
+
+
+@pytest.mark.parametrize("opset", [None, 23])
+def test_float16_stays_finite_on_left_padding(opset, tmp_path):
+    name = "optimum-llama-fp16"
+    gqa_fuser.fuse(fixture(name), fused := tmp_path / "fused.onnx", Options(target="cuda", verify=False))
+    session = open_session(unfused(fused, tmp_path, opset=opset))
+    assert outcomes(fixture(name), session, ["left-padded"], tolerance=2e-2) == {"left-padded": "ok"}
+    assert all(np.isfinite(each).all() for each in Decoder(session).play(SCENARIOS["left-padded"]))
+
+
+@pytest.mark.parametrize("name", ["llama-right", "llama-unguarded", "merged-right", "mistral-right-1.23"])
+def test_a_released_model_is_unfused(name, tmp_path):
+    original = json.loads((RELEASED / "models.json").read_text())[name]["original"]
+    session = open_session(unfused(RELEASED / f"{name}.onnx", tmp_path, opset=23))
+    names = ["single", "right-padded-prompt", "left-padded"]
+    assert outcomes(fixture(original), session, names) == dict.fromkeys(names, "ok")
+
+
+@pytest.mark.parametrize(("guard", "inherited"), [(True, set()), (False, {"positions", "window_gap"})])
+def test_the_report_has_what_nothing_checks(guard, inherited):
+    fused = gqa_fuser.fuse(fixture("optimum-mistral"), options=Options(padding="right", guard=guard, verify=False))
+    restrictions = gqa_fuser.unfuse(fused.model, verify=False).report.restrictions
+    unchecked = {each.code for each in restrictions if not each.enforced}
+    assert unchecked == {"cache_history", "binary_mask", "max_positions", *inherited}
+
+
+def test_positions_inside_the_node_are_taken_token_by_token():
+    report = gqa_fuser.unfuse(fixture("hf-llama-ortfusions-batch1")).report
+    assert report.ok and "its own entry of position_ids" in report.warnings[0]
+
+
+def test_an_unfused_model_can_be_fused_again(tmp_path):
+    report = gqa_fuser.fuse(unfused(fixture("genai-llama"), tmp_path)).report
+    assert report.ok and report.fused == 2
+
+
+@pytest.mark.parametrize("opset", [None, 23])
+def test_the_reference_runtime_agrees(opset):
+    model = gqa_fuser.unfuse(fixture("genai-llama"), opset=opset, verify=False).model
+    decoder = Decoder(open_session(fixture("genai-llama")), 16)
+    decoder.reset(2)
+    for step in SCENARIOS["batch"]:
+        (found,) = ReferenceEvaluator(model).run(["logits"], decoder.feeds(step))
+        np.testing.assert_allclose(found, decoder.run(step), atol=1e-4)
