@@ -26,10 +26,14 @@ def unfuse_lines(report: UnfuseReport) -> Iterator[str]:
 def _headline(report: UnfuseReport) -> str:
     if not report.replaced:
         return "No operator can be unfused." if report.remaining else "There are only standard operators already."
-    start = f"Replaced {_nodes(report.replaced)} with standard ONNX."
+    sentences = [f"Replaced {_nodes(report.replaced)} with standard ONNX."]
     if report.remaining:
-        return f"{start} Other runtimes may still reject {_nodes(report.remaining)}."
-    return f"{start} No other kind remains."
+        sentences.append(f"Other runtimes may still reject {_nodes(report.remaining)}.")
+    else:
+        sentences.append("Only standard operators remain.")
+    if report.verified is False:
+        sentences.append("Not all of it could be verified.")
+    return " ".join(sentences)
 
 
 def _nodes(counts: Mapping[str, int]) -> str:

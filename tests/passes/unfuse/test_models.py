@@ -97,7 +97,14 @@ def test_the_report_has_what_nothing_checks(guard, inherited):
     fused = gqa_fuser.fuse(fixture("optimum-mistral"), options=Options(padding="right", guard=guard, verify=False))
     restrictions = gqa_fuser.unfuse(fused.model, verify=False).report.restrictions
     unchecked = {each.code for each in restrictions if not each.enforced}
-    assert unchecked == {"cache_history", "binary_mask", "max_positions", *inherited}
+    assert unchecked == {"cache_history", "max_positions", *inherited}
+
+
+def test_a_cached_branch_that_took_one_token_takes_several(tmp_path):
+    session = open_session(unfused(RELEASED / "merged-right.onnx", tmp_path))
+    row = np.ones((1, 6), np.int64)
+    one_by_one = logits(open_session(fixture("optimum116-llama-merged")), script(row, [1] * 4))
+    np.testing.assert_allclose(logits(session, script(row, [4])), one_by_one, atol=1e-4)
 
 
 def test_positions_inside_the_node_are_taken_token_by_token():
