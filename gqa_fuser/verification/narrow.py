@@ -112,13 +112,23 @@ class Narrower:
         _replace(b, node, [*inputs, *node.inputs[4:]], K=count)
 
     def _lookup(self, b: Builder, node: Node) -> None:
-        stored = _stored(node.input(0))
-        if stored is None or len(stored.dims) != 2 or stored.dims[0] <= TABLE_ROWS:
+        """A table that is tied to the head can be that matrix, transposed."""
+        source = _before_transposing(node.required(0))
+        is_turned = source is not node.input(0)
+        stored = _stored(source)
+        if stored is None or len(stored.dims) != 2 or stored.dims[1 if is_turned else 0] <= TABLE_ROWS:
+            return
+        if is_turned and (node.op != "Gather" or not is_plain(stored.data_type)):
             return
         if node.get("axis", 0) or node.get("gather_axis", 0) or node.get("quantize_axis", 1) == 0:
             return
         rows = b.op("Mod", b.cast(node.required(1), TensorProto.INT64), TABLE_ROWS)
-        _replace(b, node, [self.first_rows(node.input(0)), rows, *map(self.first_rows, node.inputs[2:])])
+        table: Argument
+        if is_turned:
+            table = b.op("Transpose", self._first_columns(source, stored.dims[0], TABLE_ROWS), perm=[1, 0])
+        else:
+            table = self.first_rows(source)
+        _replace(b, node, [table, rows, *map(self.first_rows, node.inputs[2:])])
 
     def _rotary(self, b: Builder, node: Node) -> None:
         _replace(b, node, [*node.inputs[:1], *map(self.first_rows, node.inputs[1:])])

@@ -14,6 +14,8 @@ import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
 from gqa_fuser.expand.expansion import Expansion
 from gqa_fuser.expand.grouped import _Speller
+from gqa_fuser.facts.derive import derive
+from gqa_fuser.files.read import load
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.verification import stand_in
 
@@ -132,3 +134,14 @@ def test_a_large_model_is_compared_with_narrow_weights(opset, monkeypatch):
     monkeypatch.setattr(*FAULTS["a wider window"])
     with pytest.raises(VerificationError):
         gqa_fuser.unfuse(fixture("genai-gemma2"), opset=opset)
+
+
+def test_embeddings_that_are_the_transposed_head_are_made_narrow_too(monkeypatch):
+    model = builder_model()
+    head = next(node for node in model.graph.node if "logits" in node.output).input[1]
+    lookup = next(node for node in model.graph.node if node.op_type == "Gather" and "input_ids" in node.input)
+    redirect(model, lookup.input[0], lambda _: add_node(model, "Transpose", head, perm=[1, 0]))
+    narrow = onnx.load_from_string(stand_in.stand_in(derive(load(model)), narrow=True))
+    assert head not in {tensor.name for tensor in narrow.graph.initializer}
+    monkeypatch.setattr(stand_in, "_MOST_AS_IT_IS", 0)
+    assert "narrow weights agrees" in gqa_fuser.unfuse(model).report.verification
