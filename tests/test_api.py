@@ -14,7 +14,7 @@ from support import command, fixture, gqa_nodes, run
 import gqa_fuser
 
 LLAMA = fixture("optimum-llama")
-COMMANDS = ["fuse", "inspect", "verify", "dims", "bench", "targets"]
+COMMANDS = ["fuse", "inspect", "verify", "unfuse", "dims", "bench", "targets"]
 
 
 def test_fuse_takes_a_model_in_memory_leaves_it_unchanged_and_prints_nothing(capfd):

@@ -61,7 +61,7 @@ def test_links_lead_somewhere(page):
             assert anchor in re.findall(r"^#+-(.*)", path.read_text().lower().replace(" ", "-"), re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/dims.md", "docs/signature.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/dims.md", "docs/signature.md", "docs/unfuse.md"])
 def test_the_output_shown_is_real(page, tmp_path):
     def steady(text):
         """Without line breaks, and what depends on the machine or the release."""

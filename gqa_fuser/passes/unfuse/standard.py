@@ -24,8 +24,10 @@ def is_standard(node: NodeProto, opset: int) -> bool:
 
 
 def non_standard(model: Model) -> dict[str, int]:
-    """The number of nodes of each such operator, the most frequent first."""
-    others = [node for node in _nodes(model.proto) if not is_standard(node, model.opset)]
+    """The number of nodes of each such operator, the most frequent first. A function's call is not one."""
+    functions = {(function.domain, function.name) for function in model.proto.functions}
+    nodes = [node for node in _nodes(model.proto) if (node.domain, node.op_type) not in functions]
+    others = [node for node in nodes if not is_standard(node, model.opset)]
     return dict(Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in others).most_common())
 
 

@@ -111,7 +111,7 @@ def test_the_command_reports_json_and_keeps_an_existing_output(tmp_path):
 
 
 def test_a_standard_model_is_not_written(tmp_path):
-    done = command("unfuse", fixture("optimum-llama"), "-o", tmp_path / "out")
+    done = command("unfuse", fixture("torchscript-llama-functions"), "-o", tmp_path / "out")
     assert (done.returncode, done.stdout) == (3, "There are only standard operators already.\nNothing was written.\n")
     assert not list(tmp_path.iterdir())
 

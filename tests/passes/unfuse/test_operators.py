@@ -86,7 +86,7 @@ def test_a_node_that_would_change_its_meaning_stops_the_opset_from_rising(node):
         gqa_fuser.unfuse(model, opset=23)
 
 
-def test_a_norm_inside_a_loop_is_unfused():
+def test_inside_a_loop_a_norm_is_unfused_and_attention_is_left():
     def value(name, dtype, shape):
         return helper.make_tensor_value_info(name, dtype, shape)
 
@@ -103,6 +103,16 @@ def test_a_norm_inside_a_loop_is_unfused():
     )
     rounds = helper.make_node("Constant", [], ["rounds"], value_int=2)
     assert_same(model_of(rounds, helper.make_node("Loop", ["rounds", "", "h"], ["y"], body=body)), verify=False)
+    body.node[0].CopyFrom(fused("MultiHeadAttention", ["old", "old", "old"], ["new"], num_heads=2))
+    report = gqa_fuser.unfuse(model_of(rounds, helper.make_node("Loop", ["rounds", "", "h"], ["y"], body=body))).report
+    assert not report.replaced and "inside the Loop" in report.left[0].reason
+
+
+def test_a_model_of_a_very_old_opset_is_left():
+    model = model_of(fused("Gelu", ["h"]), opset=10)
+    assert "opset 10" in gqa_fuser.unfuse(model).report.left[0].reason
+    with pytest.raises(UsageError, match="needs a model of opset 11 or later"):
+        gqa_fuser.unfuse(model, opset=23)
 
 
 def test_a_model_that_cannot_be_compared_is_a_finding():

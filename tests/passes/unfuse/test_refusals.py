@@ -34,6 +34,7 @@ def reasons(model, **options):
     ("attributes", "reason"),
     [
         ({"smooth_softmax": 1}, "the attribute smooth_softmax"),
+        ({"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}, "a quantized cache"),
         ({"causal": 0}, "causal=0"),
         ({"local_window_size": 0}, "local_window_size=0"),
         ({"rotary_interleaved": 2}, "rotary_interleaved=2"),
@@ -47,6 +48,13 @@ def test_a_form_that_is_not_understood_is_left(attributes, reason):
 def test_one_layer_that_stays_keeps_the_others():
     own, other = reasons(builder_model(layers=slice(1, 2), smooth_softmax=1))
     assert "smooth_softmax" in own and other == "another GroupQueryAttention node has to stay"
+
+
+def test_scores_that_are_an_output_keep_the_node():
+    model = builder_model(layers=slice(1), qk_output=1)
+    gqa_nodes(model)[0].output.append("scores")
+    model.graph.output.append(onnx.helper.make_tensor_value_info("scores", onnx.TensorProto.FLOAT, None))
+    assert "outputs its scores" in reasons(model, verify=False)[0]
 
 
 def test_lengths_that_are_no_count_of_the_mask_are_left():
@@ -86,6 +94,20 @@ def test_a_node_whose_record_is_lost_is_left():
     model = gqa_fuser.fuse(fixture("optimum-mistral"), options=options).model
     del model.metadata_props[:]
     assert "another tool has dropped" in reasons(model)[0]
+
+
+def test_experts_remain_and_the_layers_after_them_are_unfused():
+    model = builder_model()
+    random = np.random.default_rng(0)
+    router, up, down = (random.normal(0, 0.1, s).astype(np.float32) for s in [(64, 2), (2, 64, 64), (2, 64, 64)])
+
+    def experts(hidden):
+        routes = add_node(model, "Reshape", add_node(model, "MatMul", hidden, router), [-1, 2])
+        return add_node(model, "MoE", hidden, routes, up, np.zeros((2, 64), np.float32), down, domain="com.microsoft")
+
+    redirect(model, next(node for node in model.graph.node if "down_proj" in node.name).output[0], experts)
+    report = gqa_fuser.unfuse(model).report
+    assert report.verified and not report.left and report.remaining == {"com.microsoft.MoE": 1}
 
 
 def test_quantized_products_remain_and_are_listed():
