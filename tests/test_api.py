@@ -64,6 +64,7 @@ def test_inspect_has_a_row_for_each_layer_and_writes_nothing(tmp_path):
         (["fuse", LLAMA, "-o", "out.onnx"], "layers fused nodes_before nodes_after max_error restrictions output"),
         (["inspect", LLAMA], "layers hazards warnings oldest_onnxruntime"),
         (["verify", LLAMA, LLAMA], "provider tolerance scenarios"),
+        (["unfuse", fixture("genai-llama"), "-o", "out.onnx"], "replaced remaining left verification"),
         (["dims", LLAMA], "findings renamed"),
         (["bench", LLAMA, "--rounds", "1", "--context", "4"], "timings load_seconds"),
         (["targets"], "features targets"),
