@@ -49,7 +49,8 @@ def unfuse_alone(original: Model, output: Path | None, job: Job, force: bool) ->
 def _destination(model: Model, output: Path, report: UnfuseReport) -> write.Destination:
     """A folder that onnxruntime-genai ran stays one."""
     config = Config.beside(model.path)
-    if plain.is_file_name(output) or not genai_files.is_decoder(config, model.path):
+    is_for_genai = config.folder is not None and (config.folder / genai_files.CONFIG).is_file()
+    if plain.is_file_name(output) or not is_for_genai or genai_files.is_other_graph(config, model.path):
         return plain.plain(model, output, config)
     others = genai_files.other_files(config)
     name = _SPARE_NAME if plain.MODEL in others else plain.MODEL
