@@ -58,6 +58,18 @@ def optimum_tokens(model, prompts, count, **options):
     return tokens[:, ids.shape[1] :].tolist()
 
 
+def optimum_seq2seq(kind, folder, **options):
+    """`kind` ends the name of the class. Two threads would mostly wait for each other, on a busy machine."""
+    require_modules("optimum")
+    import onnxruntime
+    import optimum.onnxruntime
+
+    session_options = onnxruntime.SessionOptions()
+    session_options.intra_op_num_threads = 1
+    loader = getattr(optimum.onnxruntime, f"ORTModelFor{kind}")
+    return loader.from_pretrained(folder, session_options=session_options, **options)
+
+
 def left_padded(prompts):
     width = max(map(len, prompts))
     ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
@@ -66,8 +78,29 @@ def left_padded(prompts):
 
 def transformers_js(folder, prompts, count, dtype="fp32"):
     """The continuation of texts through its pipeline, or of lists of tokens through its model class."""
+    if isinstance(prompts[0], str):
+        return transformers_js_task(folder, "texts", prompts, count, dtype)
+    return transformers_js_task(folder, "tokens", left_padded(prompts), count, dtype)
+
+
+def transformers_js_task(folder, task, given, count, dtype="fp32"):
+    """What one of the tasks in generate.cjs makes of `given`."""
+    request = {"packages": node_packages(), "parent": str(folder.parent), "name": folder.name, "dtype": dtype}
+    request |= {"task": task, "given": given, "count": count}
+    printed = run("node", Path(__file__).with_name("generate.cjs"), input=json.dumps(request))
+    return json.loads(printed.splitlines()[-1])
+
+
+def node_packages():
     packages = os.environ.get("GQA_FUSER_TRANSFORMERS_JS")
     require(packages and shutil.which("node"), "Node, and GQA_FUSER_TRANSFORMERS_JS: a folder with transformers.js")
-    request = {"packages": packages, "parent": str(folder.parent), "name": folder.name, "dtype": dtype, "count": count}
-    request |= {"texts": prompts} if isinstance(prompts[0], str) else {"padded": left_padded(prompts)}
-    return json.loads(run("node", Path(__file__).with_name("generate.cjs"), json.dumps(request)).splitlines()[-1])
+    return packages
+
+
+def arranged_for_transformers_js(export, folder):
+    """An export as it is, with its graphs in onnx/."""
+    shutil.copytree(export, folder, ignore=shutil.ignore_patterns("*.onnx"))
+    (folder / "onnx").mkdir()
+    for path in export.glob("*.onnx"):
+        (folder / "onnx" / path.name).symlink_to(path)
+    return folder
