@@ -19,7 +19,7 @@ uv pip install --quiet torch==2.13.0 "onnx==1.24.*" "onnxruntime==1.32.*" onnxru
 export GQA_FUSER_TRANSFORMERS_5="$WORK/transformers-5"
 uv pip install --quiet --target "$GQA_FUSER_TRANSFORMERS_5" transformers==5.27.1
 
-# This lets the tests download SmolLM2-135M-Instruct, 0.27 GB.
+# This lets the tests download SmolLM2-135M-Instruct, whisper-tiny, t5-small and SmolVLM's tokenizer, 0.7 GB in all.
 export GQA_FUSER_DOWNLOAD=1
 
 wait "$consumers_npm"
