@@ -1,14 +1,13 @@
 """The Olive pass, alone and in a workflow."""
 
 import json
-import os
 import re
-import sys
 
 import onnx
 import pytest
-from support import ROOT, fixture, gqa_nodes, having, op_counts, require_modules, run, verdicts
+from support import fixture, gqa_nodes, having, op_counts, require_modules, verdicts
 from support.consumers import genai_tokens
+from support.recipes import Recipes, sections
 
 from gqa_fuser import GqaFuserError, UsageError
 
@@ -34,11 +33,10 @@ def apply(name, folder, device="cpu", provider=None, **config):
 
 
 def test_the_documented_workflow(tmp_path):
-    page = (ROOT / "docs/integrations.md").read_text().partition("## Olive")[2]
-    lines, workflow = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("sh", "json"))
+    recipe = sections("docs/integrations.md")["Olive"]
+    workflow = re.search(r"```json\n(.*?)```", recipe, re.DOTALL)[1]
     (tmp_path / "workflow.json").write_text(workflow.replace("export/model.onnx", str(fixture("optimum-llama"))))
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    run("sh", "-ec", lines, cwd=tmp_path, env=os.environ | {"PATH": path})
+    Recipes(tmp_path).run_text(recipe)
     output = tmp_path / json.loads(workflow)["output_dir"]
     counts = op_counts(onnx.load(output / "model.onnx"))
     assert (counts["GroupQueryAttention"], counts["Softmax"]) == (2, 0) and counts["MatMulNBits"] >= 10
