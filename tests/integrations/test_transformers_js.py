@@ -48,6 +48,24 @@ def test_external_data_is_named_and_announced_for_each_precision(tmp_path):
     assert transformers_js(out, PROMPTS[:1], 4, "q4") == [plain_tokens(fixture("optimum-llama-q4"), PROMPTS[0], 4)]
 
 
+@pytest.mark.parametrize("graphs", [["model"], ["model", "model_q4"]], ids=["one graph", "two precisions"])
+def test_data_in_several_chunks_is_counted_and_loads(graphs, monkeypatch, tmp_path):
+    monkeypatch.setattr("gqa_fuser.layouts.transformers_js.CHUNK_BYTES", limit := 60_000)
+    sources = {"model": ("optimum-llama", "fp32"), "model_q4": ("optimum-llama-q4", "q4")}
+    for graph in graphs:
+        save_external(onnx.load(fixture(sources[graph][0])), tmp_path / f"in/{graph}.onnx", f"{graph}.bin")
+    shutil.copy(fixture("optimum-llama").with_name("config.json"), tmp_path / "in")
+    report = gqa_fuser.fuse(tmp_path / "in", out := tmp_path / "out", LAYOUT).report
+    assert report.ok and not report.warnings
+    counts = json.loads((out / "config.json").read_text())["transformers.js_config"]["use_external_data_format"]
+    for graph in graphs:
+        name, dtype = sources[graph]
+        # In Node, onnxruntime opens the chunks itself. A browser gets only those that are counted.
+        sizes = [path.stat().st_size for path in out.glob(f"onnx/{graph}.onnx_data*")]
+        assert counts[f"{graph}.onnx"] == len(sizes) > 1 and max(sizes) <= limit
+        assert transformers_js(out, PROMPTS[:1], 4, dtype) == [plain_tokens(fixture(name), PROMPTS[0], 4)]
+
+
 def test_a_target_that_cannot_pad_left_gets_a_warning_and_raises(tmp_path):
     options = Options(layout="transformers.js", target="webgpu-jsep")
     (warning,) = gqa_fuser.fuse(fixture("optimum-llama"), out := tmp_path / "out", options).report.warnings
