@@ -38,6 +38,7 @@ def environment(arguments, scripts):
         "GQA_FUSER_HIDDEN": json.dumps({"modules": sorted(modules), "distributions": [each.name for each in others]}),
         "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
         "PATH": os.pathsep.join([str(scripts), os.defpath]),
+        "OMP_NUM_THREADS": "1",  # other tests have the other cores, and torch's idle threads spin
     }
 
 
