@@ -15,8 +15,9 @@ pytestmark = pytest.mark.xdist_group("recipes")
 DECODERS = ["decoder_model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx"]
 TEXTS = [
     "translate English to German: The old house by the river has a red door.",
-    "translate English to French: Hello",
+    "translate English to French: The sun is very hot.",
 ]
+WORDS = ["Haus", "soleil"]  # one of each translation
 T5 = """```sh
 pip install ".[optimum]"
 optimum-cli export onnx --model google-t5/t5-small t5/
@@ -64,8 +65,15 @@ def same_tokens(kind, export, merged, batches):
 
 
 def generations(model, batches):
-    """Beam search changes its arguments."""
-    return [model.generate(**copy.deepcopy(batch), num_beams=beams).tolist() for batch in batches for beams in (1, 2)]
+    """Beam search changes its arguments, and torch's idle threads spin."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return [model.generate(**copy.deepcopy(batch), num_beams=n).tolist() for batch in batches for n in (1, 2)]
+    finally:
+        torch.set_num_threads(threads)
 
 
 def for_transformers_js(export, scratch):
@@ -103,7 +111,7 @@ def test_optimum_gives_the_same_translations(t5, merged):
     assert not padded.attention_mask.all()
     batches = [{**inputs, "max_new_tokens": 12} for inputs in (single, padded)]
     for rows in same_tokens("Seq2SeqLM", export, merged, batches):
-        assert "Haus" in tokenizer.decode(rows[0])
+        assert all(word in text for word, text in zip(WORDS, tokenizer.batch_decode(rows), strict=False))
 
 
 def test_transformers_js_hears_the_same_words(whisper, scratch):
@@ -115,4 +123,4 @@ def test_transformers_js_hears_the_same_words(whisper, scratch):
 def test_transformers_js_gives_the_same_translations(t5, scratch):
     folders = for_transformers_js(t5.folder / "t5", scratch)
     before, after = (transformers_js_task(folder, "text_to_text", TEXTS, 16) for folder in folders)
-    assert after == before and "Haus" in before[0]
+    assert after == before and all(word in text for word, text in zip(WORDS, before, strict=True))
