@@ -11,7 +11,9 @@ from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.layouts import genai_files, plain
+from gqa_fuser.layouts import plain
+from gqa_fuser.layouts.genai import files as genai_files
+from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.layouts.growing_cache import edited_config
 from gqa_fuser.layouts.left_behind import left_behind
 from gqa_fuser.options import Progress
@@ -49,13 +51,13 @@ def unfuse_alone(original: Model, output: Path | None, job: Job, force: bool) ->
 def _destination(model: Model, output: Path, report: UnfuseReport) -> write.Destination:
     """A folder that onnxruntime-genai ran stays one."""
     config = Config.beside(model.path)
-    is_for_genai = config.folder is not None and (config.folder / genai_files.CONFIG).is_file()
+    is_for_genai = config.folder is not None and (config.folder / CONFIG).is_file()
     if plain.is_file_name(output) or not is_for_genai or genai_files.is_other_graph(config, model.path):
         return plain.plain(model, output, config)
     others = genai_files.other_files(config)
     name = _SPARE_NAME if plain.MODEL in others else plain.MODEL
     destination = plain.plain(model, output, config, name)
-    edited = {genai_files.CONFIG: edited_config(config, GQA in report.replaced, name)}
+    edited = {CONFIG: edited_config(config, GQA in report.replaced, name)}
     return replace(destination, extras={**destination.extras, **others, **edited})
 
 

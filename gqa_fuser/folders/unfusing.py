@@ -22,7 +22,8 @@ from gqa_fuser.folders.totals import named_scenarios
 from gqa_fuser.folders.writer import writing
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.layouts import genai_files
+from gqa_fuser.layouts.genai import files as genai_files
+from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.layouts.growing_cache import edited_config
 from gqa_fuser.options import Progress
 from gqa_fuser.passes.unfuse.differences import CACHE_HISTORY
@@ -64,7 +65,7 @@ def _progress(progress: Progress, name: str, stage: str, done: int, total: int) 
 def _configs(path: Path, report: UnfuseReport) -> dict[str, bytes]:
     config = Config.beside(path)
     if GQA in report.replaced and genai_files.is_named_decoder(config, path):
-        return {genai_files.CONFIG: edited_config(config, grows=True)}
+        return {CONFIG: edited_config(config, grows=True)}
     return {}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.files.config import Config
-from gqa_fuser.layouts.genai_files import CONFIG
+from gqa_fuser.layouts.genai.values import CONFIG
 
 # Graph capture needs a shared buffer, and only GroupQueryAttention reads a cache that the provider quantizes.
 _NEED_THE_KERNEL = ("enable_cuda_graph", "enable_graph_capture", "enableGraphCapture", "kvCacheQuantizationBits")
