@@ -17,7 +17,7 @@ from gqa_fuser.folders.choosing import decoders_of, one_for_genai
 from gqa_fuser.folders.fusing import fuse_folder, inspect_folder
 from gqa_fuser.folders.repairing import repair_folder
 from gqa_fuser.folders.unfusing import unfuse_folder
-from gqa_fuser.folders.verifying import verify_folders
+from gqa_fuser.folders.verifying import find_both, verify_folders
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import options as genai_options
@@ -60,7 +60,7 @@ def fuse(
     holds the model as it was. Of a folder with several graphs, it holds the main decoder.
     """
     arguments.require_model("model", model)
-    arguments.require("force", force, bool)
+    force = arguments.checked("force", force, bool)
     path = arguments.output_path(output)
     options = arguments.checked_options(options)
     progress = arguments.checked_progress(progress)
@@ -108,10 +108,10 @@ def unfuse(
     `output` is written unless no node was replaced. The result then holds the model as it was.
     """
     arguments.require_model("model", model)
-    arguments.require("opset", opset, int | None)
-    arguments.require("verify", verify, bool)
-    arguments.require("force", force, bool)
-    arguments.require("only", only, Sequence[str])
+    opset = arguments.checked("opset", opset, int | None)
+    verify = arguments.checked("verify", verify, bool)
+    force = arguments.checked("force", force, bool)
+    only = arguments.checked("only", only, Sequence[str])
     path = arguments.output_path(output)
     job = unfusing.Job(checked_opset(opset), verify, arguments.checked_progress(progress))
     source = resolve(model, only, path)
@@ -132,10 +132,10 @@ def dims(
 ) -> Result[DimsReport]:
     """Check the declared dimensions. The result holds the repaired model, which is also written to any `output`."""
     arguments.require_model("model", model)
-    arguments.require("rename", rename, Mapping[str, str] | None)
-    arguments.require("force", force, bool)
-    arguments.require("roles", roles, Mapping[str, str] | None)
-    arguments.require("only", only, Sequence[str])
+    rename = arguments.checked("rename", rename, Mapping[str, str] | None)
+    force = arguments.checked("force", force, bool)
+    roles = arguments.checked("roles", roles, Mapping[str, str] | None)
+    only = arguments.checked("only", only, Sequence[str])
     path = arguments.output_path(output)
     source = resolve(model, only, path)
     if isinstance(source, Folder):
@@ -158,12 +158,11 @@ def verify(
     """Compare the outputs of unpadded tokens. The original runs on the CPU provider, and `fused` on `provider`."""
     arguments.require_model("original", original)
     arguments.require_model("fused", fused)
-    arguments.require("provider", provider, str)
-    arguments.require("only", only, Sequence[str])
+    provider = arguments.checked("provider", provider, str)
+    only = arguments.checked("only", only, Sequence[str])
     progress = arguments.checked_progress(progress)
     provider = provider_name(provider)
-    before = resolve(original, only)
-    after = resolve(fused)
+    before, after = find_both(original, fused, only)
     if isinstance(before, Folder) or isinstance(after, Folder):
         return verify_folders(before, after, provider, progress)
     model = load(before)
@@ -183,13 +182,13 @@ def bench(
     only: Sequence[str] = (),
 ) -> BenchReport:
     """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1."""
-    arguments.require("models", models, Sequence[object])
-    arguments.require("contexts", contexts, Sequence[int])
-    arguments.require("prompts", prompts, Sequence[int])
-    arguments.require("rounds", rounds, int)
-    arguments.require("provider", provider, str)
-    arguments.require("threads", threads, int)
-    arguments.require("only", only, Sequence[str])
+    models = arguments.checked("models", models, Sequence[object])
+    contexts = arguments.checked("contexts", contexts, Sequence[int])
+    prompts = arguments.checked("prompts", prompts, Sequence[int])
+    rounds = arguments.checked("rounds", rounds, int)
+    provider = arguments.checked("provider", provider, str)
+    threads = arguments.checked("threads", threads, int)
+    only = arguments.checked("only", only, Sequence[str])
     progress = arguments.checked_progress(progress)
     graphs: list[Source] = []
     for model in models:

@@ -7,7 +7,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,25 @@ _WORDS: dict[object, str] = {
     Options: "a gqa_fuser.Options",
     Callable: "a function",
 }
-_ACCEPTED: dict[object, Any] = {int: numbers.Integral, bool: (numbers.Integral, np.bool_, types.NoneType)}
+_ACCEPTED: dict[object, Any] = {bool: (int, types.NoneType)}
 
 
-def require(name: str, value: object, kind: Any) -> None:
-    if not _fits(value, kind):
+def checked(name: str, value: Any, kind: Any) -> Any:
+    """The value in Python's own types, since it may come from numpy, from JSON or from any collection."""
+    plain = _plain(value)
+    if not _fits(plain, kind):
         raise UsageError(f"{name} must be {_described(kind)}, not {_shown(value)}.")
+    return plain
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
+        return tuple(map(_plain, value))
+    return value
 
 
 def require_model(name: str, value: object) -> None:
@@ -47,22 +60,22 @@ def output_path(output: object) -> Path | None:
 
 
 def checked_progress(progress: Progress | None) -> Progress:
-    require("progress", progress, Callable | None)
+    checked("progress", progress, Callable | None)
     return progress or _quiet
 
 
 def checked_options(options: Options | None) -> Options:
-    require("options", options, Options | None)
+    checked("options", options, Options | None)
     if options is None:
         return Options()
-    defaults = {}
+    values = {}
     for option in declared_options():
         value = getattr(options, option.name)
         if value is None and typing.get_origin(option.type) in (tuple, Mapping):
-            defaults[option.name] = option.default
+            values[option.name] = option.default
         else:
-            require(f"The option {option.name}", value, option.type)
-    return dataclasses.replace(options, **defaults)
+            values[option.name] = checked(f"The option {option.name}", value, option.type)
+    return dataclasses.replace(options, **values)
 
 
 def _path(name: str, value: object, wanted: str) -> Path:
@@ -80,8 +93,7 @@ def _fits(value: object, kind: Any) -> bool:
     if origin is typing.Literal:  # which words it takes is checked with the target
         return isinstance(value, str)
     if origin in (tuple, Sequence):
-        is_list = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str | bytes)
-        return is_list and all(_fits(item, parts[0]) for item in typing.cast(Sequence[object], value))
+        return isinstance(value, tuple) and all(_fits(item, parts[0]) for item in value)
     if origin is Mapping:
         return isinstance(value, Mapping) and all(_fits(item, str) for pair in value.items() for item in pair)
     if kind is int and isinstance(value, bool):

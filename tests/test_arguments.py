@@ -41,7 +41,14 @@ def test_a_wrong_type_is_a_usage_error(call, message):
 
 def test_values_as_they_come_from_json_or_numpy_are_taken():
     options = Options(max_positions=np.int64(64), eos_token_id=[2], guard=1, only=None, padding="right")
-    assert gqa_fuser.inspect(str(LLAMA), options).max_positions == 64
+    assert gqa_fuser.fuse(str(LLAMA), None, options).report.to_dict()["max_positions"] == 64
+    assert gqa_fuser.inspect(LLAMA, Options(max_positions=64.0, only=np.array(["*"]))).max_positions == 64
+    assert gqa_fuser.bench({"a": LLAMA}.values(), contexts={4}, prompts=np.array([4]), rounds=1).timings
+
+
+def test_a_path_that_is_too_long():
+    with pytest.raises(InputError, match="File name too long"):
+        gqa_fuser.inspect("x" * 5000)
 
 
 @pytest.mark.parametrize("given", ["openai/whisper-tiny", "https://huggingface.co/openai/whisper-tiny"])

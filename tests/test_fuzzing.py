@@ -14,7 +14,7 @@ from support.fuzz.model import build
 import gqa_fuser
 
 SEEDS = range(80)
-ONCE_FAILED = (1608, 2935, 3000)
+ONCE_FAILED = (1608, 3000, 6282, 6557, 7277, 8365)
 PLAIN = Case(0, synthetic.Variant(), synthetic.Spelling(), later=(), oddities=frozenset(), options={"verify": False})
 RIGHT = replace(PLAIN, options={"padding": "right", "verify": False})
 
@@ -134,3 +134,10 @@ def test_the_judge_catches_a_refused_ordinary_decoder(monkeypatch):
     assert not trial.run(twisted).failures
     monkeypatch.setattr(trial, "build", lambda case: build(twisted))
     assert [verdict.kind for verdict in trial.run(PLAIN).failures] == ["needless refusal"]
+
+
+def test_a_layer_is_left_if_it_does_not_run_on_a_guess_for_its_unknown_inputs():
+    unsized = draw(9517)
+    assert trial.run(replace(unsized, oddities=unsized.oddities - {"anonymous_dims"})).status == "fused"
+    outcome = trial.run(unsized)
+    assert outcome.status == "refused" and "of sizes that cannot be derived" in outcome.refusals[0]

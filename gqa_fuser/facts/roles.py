@@ -212,6 +212,10 @@ class _Finder:
         own = self._declared[tensor]
         if own.dtype in FLOATS or own.rank not in (2, 3):
             return False
+        length = own.dims[-1]
+        tokens = self._declared[self._tokens].dims[1] if self._tokens else None
+        if isinstance(length, int) and isinstance(tokens, int) and length != tokens:
+            return False
         return self._turns(tensor) or self._selects_learned_positions(tensor)
 
     def _turns(self, tensor: Tensor) -> bool:

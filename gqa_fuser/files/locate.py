@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path, PurePath
 
 from gqa_fuser.errors import InputError, UsageError
@@ -50,6 +51,16 @@ def is_model_name(path: PurePath) -> bool:
 def top_models(folder: Path) -> list[Path]:
     """Those in the folder itself and in its `onnx` subfolder."""
     return sorted([*_models_in(folder), *_models_in(folder / "onnx")])
+
+
+def models_below(folder: Path) -> list[Path]:
+    """The top models of each other subfolder that can be read."""
+    found = []
+    for child in sorted(folder.iterdir()):
+        if child.name != "onnx" and not child.name.startswith("."):
+            with suppress(OSError):
+                found += top_models(child)
+    return found
 
 
 def _only_model_in(folder: Path) -> Path:

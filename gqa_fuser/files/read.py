@@ -31,8 +31,9 @@ from gqa_fuser.graph.weights import (
     raw_size,
     tensors_in,
 )
+from gqa_fuser.ort import record
 
-__all__ = ["Model", "Source", "data_locations", "load"]
+__all__ = ["Model", "Source", "data_locations", "is_fused", "load"]
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 
@@ -68,6 +69,15 @@ def data_locations(path: Path) -> set[str]:
     external = [tensor for tensor in tensors_in(proto) if is_stub(tensor) and not weights.owns(tensor)]
     entries = [entry for tensor in external for entry in tensor.external_data if entry.key == "location"]
     return {entry.value for entry in entries if isinstance(entry.value, str)}
+
+
+def is_fused(path: Path) -> bool | None:
+    """Whether it has gqa-fuser's record, without checking anything else. None for what is no model."""
+    try:
+        proto = _parse(path, Weights())
+    except (DecodeError, InputError, ValueError, OSError):
+        return None
+    return any(entry.key == record.KEY for entry in proto.metadata_props) if proto.graph.output else None
 
 
 def _from_proto(original: onnx.ModelProto) -> Model:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from gqa_fuser.errors import InputError
+from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files import commit, serialize
 from gqa_fuser.files.destination import STAGE, Claim, Destination, data_names
 from gqa_fuser.files.signals import uninterrupted
@@ -71,6 +71,10 @@ class Stage:
 
     def add(self, name: str, source: Path | bytes) -> None:
         """A copy of a file, or a file with that content."""
+        if isinstance(source, Path) and not source.exists():
+            raise InputError(
+                f"{source} is a link to a file that does not exist. Restore that file, or remove the link."
+            )
         if isinstance(source, Path) and not os.access(source, os.R_OK):
             raise InputError(f"Cannot read {source}. Check its permissions, or give an output that ends in .onnx.")
         with self._writing(name) as path:
@@ -82,7 +86,10 @@ class Stage:
 
     def add_model(self, name: str, model: Model, data: str | None, chunk_bytes: int | None = None) -> None:
         """Its data is in the model's own folder."""
-        self.data_files[name] = data_names(model, data, chunk_bytes)
+        names = data_names(model, data, chunk_bytes)
+        for taken in sorted({name, *names}.intersection(self.names)):
+            raise UsageError(f"Two files of the output would be named {taken}. Rename one of the input's graphs.")
+        self.data_files[name] = names
         with self._writing(name) as path:
             if data:
                 external = serialize.write_data(model, self.path / data, chunk_bytes)

@@ -11,6 +11,7 @@ from gqa_fuser.facts.derive import derive
 from gqa_fuser.facts.signature import Signature
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import Folder, listing
+from gqa_fuser.files.locate import top_models
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.genai.files import is_named_decoder
@@ -51,6 +52,9 @@ def one_for_genai(folder: Folder) -> Folder | Path:
     paths = [folder.root / name for name in folder.selected]
     if any(is_named_decoder(Config.beside(path), path) for path in paths):
         return folder
+    top = top_models(folder.root)
+    if len(top) == 1 and top[0] in paths:
+        return top[0]
     if len(paths) > 1:
         raise UsageError(
             f"--layout genai writes one decoder, and {folder.root} holds several graphs: {listing(folder.selected)}. "

@@ -90,7 +90,7 @@ class _Run:
         self._roles.require_all_used()
         self._read_the_ends_of_the_others()
         reports = {name: visit.report if visit.is_rewritten else None for name, visit in self._visits.items()}
-        for name, reason in list(partners.disagreements(self._ends, reports)):
+        for name, reason in partners.disagreements(self._ends, reports).items():
             self._leave(name, reason)
         if not any(visit.is_rewritten for visit in self._visits.values()):
             self._raise_any_usage_error()
@@ -123,12 +123,12 @@ class _Run:
     def _read_the_ends_of_the_others(self) -> None:
         """Of the graphs that --only leaves out, where that can matter."""
         forms = [layer.form for visit in self._visits.values() for layer in visit.report.layers if layer.form]
-        if all(form.padding == "any" for form in forms):
+        had_right_padding = any(ends.closes_gaps for ends in self._ends.values())
+        if all(form.padding == "any" for form in forms) and not had_right_padding:
             return
-        families = {ends.family for ends in self._ends.values()}
         for name in self._folder.graphs:
             path = self._folder.root / name
-            if name not in self._ends and partners.family(path) in families:
+            if name not in self._ends:
                 with suppress(InputError):  # what cannot be loaded takes no cache
                     self._ends[name] = partners.Ends.of(derive(load(path)), path)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,7 @@ Kind = tuple[object, ...]
 
 
 def family(path: Path) -> tuple[Path, str]:
-    """Graphs are used together only if they have one folder and one precision."""
+    """Graphs are as a rule used with those of their own folder and precision."""
     return path.parent, split_name(path)[1]
 
 
@@ -34,6 +34,7 @@ class Ends:
     outputs: frozenset[str]  # those that could be a cache
     takes: Counter[Kind]  # its states, whatever their names
     gives: Counter[Kind]  # and those outputs
+    closes_gaps: bool  # an earlier run has given it right padding
     is_merged: bool  # it has a branch for the prompt
     is_complete: bool  # it can take a whole generation
 
@@ -50,15 +51,14 @@ class Ends:
             outputs=frozenset(output.name for output in shaped if output is not signature.logits),
             takes=Counter(_kind(facts[state.input]) for state in signature.states),
             gives=Counter(_kind(facts[output]) for output in shaped if output is not signature.logits),
+            closes_gaps=any(layer.form and layer.form.padding == "right" for layer in facts.recorded.layers.values()),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
         )
 
     def fills(self, other: Ends) -> bool:
         """Whether the other graph goes on from a cache that this one gives: one of the same names, or of that kind."""
-        if self.family != other.family or not other.presents:
-            return False
-        if not (other.presents <= self.outputs or other.takes <= self.gives):
+        if not other.presents or not (other.presents <= self.outputs or other.takes <= self.gives):
             return False
         if not self.presents:  # a prompt's graph
             return not other.is_merged
@@ -69,32 +69,51 @@ def _kind(info: TensorInfo) -> Kind:
     return info.dtype, *(size for size in info.shape or () if isinstance(size, int))
 
 
+def fillers(name: str, ends: Mapping[str, Ends]) -> list[str]:
+    """The graphs whose cache this one may be given: those of its family or, if it needs one and has none, any."""
+    found = [other for other in sorted(ends) if other != name and ends[other].fills(ends[name])]
+    own = [other for other in found if ends[other].family == ends[name].family]
+    return own if own or ends[name].is_complete else found
+
+
 def groups(ends: Mapping[str, Ends]) -> list[set[str]]:
     """Of two graphs or more."""
     found = {name: {name} for name in ends}
     for first, second in itertools.permutations(ends, 2):
-        if ends[first].fills(ends[second]):
+        if ends[first].family == ends[second].family and ends[first].fills(ends[second]):
             joined = found[first] | found[second]
             found |= dict.fromkeys(joined, joined)
     return [group for name, group in found.items() if len(group) > 1 and name == min(group)]
 
 
-def disagreements(ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> Iterator[tuple[str, str]]:
+def disagreements(ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> dict[str, str]:
     """Each rewritten graph that has to be left after all, and why.
 
     `reports` has each graph that was chosen, with None if it is not rewritten.
     """
+    left: dict[str, str] = {}
     for group in groups(ends):
-        for name in sorted(group):
+        for name, other in itertools.permutations(sorted(group), 2):
             report = reports.get(name)
-            others = [other for other in sorted(group - {name}) if report and not _agrees(report, other, reports)]
-            if others:
-                yield name, _reason(others[0], reports)
+            if report and not _agrees(report, other, ends, reports):
+                left.setdefault(name, _reason(other, reports))
+    # Across families, only what would be wrong: a cache with gaps that nothing has checked, in a graph that has none.
+    final = {**reports, **dict.fromkeys(left)}
+    for name, report in final.items():
+        for other in fillers(name, ends) if report and "right" in _paddings(report) else ():
+            if not _closes_gaps(other, ends, final):
+                left.setdefault(name, _reason(other, reports))
+    return left
 
 
-def _agrees(report: FuseReport, other: str, reports: Mapping[str, FuseReport | None]) -> bool:
+def _closes_gaps(name: str, ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> bool:
+    report = reports.get(name)
+    return "right" in _paddings(report) if report else ends[name].closes_gaps
+
+
+def _agrees(report: FuseReport, other: str, ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> bool:
     if other not in reports:  # the user has left it out. With any padding, the cache is as the original's
-        return "right" not in _paddings(report)
+        return ("right" in _paddings(report)) == ends[other].closes_gaps
     theirs = reports[other]
     return theirs is not None and _paddings(theirs) == _paddings(report)
 
@@ -106,5 +125,7 @@ def _paddings(report: FuseReport) -> list[str | None]:
 
 def _reason(other: str, reports: Mapping[str, FuseReport | None]) -> str:
     if other not in reports:
-        return f"it shares its cache with {other}, which --only leaves out. Choose both, or pass --padding any"
+        return (
+            f"it shares its cache with {other}, which --only leaves out. Choose both, or keep the padding that it has"
+        )
     return f"it shares its cache with {other}, which cannot be given the same form"

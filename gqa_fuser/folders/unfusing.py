@@ -72,15 +72,16 @@ def _configs(path: Path, report: UnfuseReport) -> dict[str, bytes]:
 def _require_agreeing_caches(folder: Folder, reports: Mapping[str, UnfuseReport]) -> None:
     """A kernel that counts tokens closes the gaps in its cache, and standard nodes do not."""
     changed = [name for name, report in reports.items() if CACHE_HISTORY in report.restrictions]
-    families = {partners.family(folder.root / name) for name in changed}
-    related = [name for name in folder.graphs if partners.family(folder.root / name) in families]
-    kept = [name for name in related if _keeps_the_kernel(folder.root / name, reports.get(name))]
+    others = folder.graphs if changed else []
+    kept = [name for name in others if _keeps_the_kernel(folder.root / name, reports.get(name))]
     if not kept:
         return
-    paths = {name: folder.root / name for name in (*changed, *kept)}
-    ends = {name: partners.Ends.of(derive(load(path)), path) for name, path in paths.items()}
+    ends: dict[str, partners.Ends] = {}
+    for name in folder.graphs:
+        with suppress(InputError):
+            ends[name] = partners.Ends.of(derive(load(folder.root / name)), folder.root / name)
     for name, other in itertools.product(changed, kept):
-        if ends[name].fills(ends[other]) or ends[other].fills(ends[name]):
+        if name in partners.fillers(other, ends) or other in partners.fillers(name, ends):
             raise UsageError(
                 f"{name} shares its cache with {other}, which would keep GroupQueryAttention and lay that cache out "
                 "in another way. Unfuse both, or neither."

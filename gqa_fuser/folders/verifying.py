@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import gc
 import hashlib
+import os
 import posixpath
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +14,8 @@ import onnx
 
 from gqa_fuser import pipeline
 from gqa_fuser.errors import UsageError
-from gqa_fuser.files.folder import Folder, listing
-from gqa_fuser.files.locate import find_model
+from gqa_fuser.files.folder import Folder, find, listing, whole
+from gqa_fuser.files.locate import find_model, top_models
 from gqa_fuser.files.read import Source, load
 from gqa_fuser.folders.choosing import decoders_of, naming
 from gqa_fuser.folders.totals import named_scenarios
@@ -21,6 +23,26 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
 from gqa_fuser.options import Progress
 from gqa_fuser.report import Graph, Scenario, VerifyReport
+
+
+def find_both(original: Source, fused: Source, only: Sequence[str]) -> tuple[Folder | Source, Folder | Source]:
+    """Either may lie inside the other, and is then no part of it."""
+    root = _path(fused)
+    is_folder = root is not None and os.path.isdir(root)
+    before = find(original, only, root, is_one_wanted=not is_folder)
+    after = find(fused, (), _path(original), is_one_wanted=False)
+    if isinstance(before, Folder) and len(before.selected) > 1 and root and is_folder:
+        if isinstance(after, Folder):
+            return before, after
+        written = whole(root)
+        top = top_models(before.root)
+        stood_alone = len(top) == len(written.graphs) == 1 and not only  # as it does for --layout genai
+        return (top[0], after) if stood_alone else (before, written)
+    return before, after
+
+
+def _path(source: Source) -> Path | None:
+    return None if isinstance(source, onnx.ModelProto) else Path(source)
 
 
 def verify_folders(before: Folder | Source, after: Folder | Source, provider: str, progress: Progress) -> VerifyReport:
@@ -66,7 +88,7 @@ def _graph(name: str, original: Source, fused: Source | None, provider: str, pro
 
 
 def _digest(model: Model) -> bytes:
-    """Of all that it computes, wherever its weights are stored and however its sizes are declared."""
+    """Of all that it computes, wherever its weights are stored and whatever its sizes are called."""
     digest = hashlib.sha256()
     proto = model.copy().proto
     for tensor in filter(is_stub, tensors_in(proto)):
@@ -75,7 +97,10 @@ def _digest(model: Model) -> bytes:
         tensor.ClearField("data_location")
     for graph in (proto.graph, *graphs_in(proto.graph.node)):
         graph.ClearField("value_info")
-        for value in (*graph.input, *graph.output):
+        for value in graph.input:
+            for dim in value.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+        for value in graph.output:
             for dim in value.type.tensor_type.shape.dim:
                 dim.Clear()
     digest.update(proto.SerializeToString())

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gqa_fuser.errors import UsageError
 from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.destination import Claim
@@ -23,7 +24,8 @@ from gqa_fuser.layouts import transformers_js, web_config
 @contextmanager
 def writing(folder: Folder, output: Path, force: bool, for_the_web: bool = False) -> Iterator[FolderWriter]:
     """Nothing appears until `finish`. With `for_the_web`, the graphs move to where transformers.js looks for them."""
-    claim = Claim(output, True, folder.files, [folder.root / name for name in folder.files])
+    inputs = {*folder.files, *(name for names in folder.data.values() for name in names)}
+    claim = Claim(output, True, folder.files, [folder.root / name for name in sorted(inputs)])
     with write.staged(claim, force) as stage:
         yield FolderWriter(folder, output, stage, for_the_web)
 
@@ -36,6 +38,13 @@ class FolderWriter:
         self._moves = moves
         self._configs: dict[str, dict[str, bytes]] = {}  # by a graph, the files that were edited for it
         self._half_caches: set[str] = set()  # the graphs whose caches the layout announces as float16
+        self._require_a_place_for_each()
+
+    def _require_a_place_for_each(self) -> None:
+        graphs = self._folder.graphs
+        for graph in graphs:
+            if self.place(graph) != graph and self.place(graph) in graphs:
+                raise UsageError(f"{graph} would take the place of {self.place(graph)}. Rename or remove one of them.")
 
     def home(self, graph: str) -> str:
         """The subfolder that has the graph's config files, with a slash at its end if it is not the root."""
@@ -78,6 +87,7 @@ class FolderWriter:
             return None
         data = self._folder.data
         others = {name for other, names in data.items() if other != graph for name in names}
+        others |= {f"{other}_data" for other in data if other != graph}
         own = [name for name in data[graph] - others if posixpath.dirname(name) == posixpath.dirname(graph)]
         return own[0] if len(own) == len(data[graph]) == 1 else f"{graph}_data"
 

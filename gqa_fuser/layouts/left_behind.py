@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gqa_fuser.files.folder import listing
-from gqa_fuser.files.locate import export_folder, top_models
+from gqa_fuser.files.locate import export_folder, models_below, top_models
 from gqa_fuser.files.write import Destination
 
 
@@ -21,12 +21,18 @@ def left_behind(source: Path | None, destination: Destination) -> Iterator[str]:
         return
     try:
         others = [*top_models(folder), *sorted(folder.glob("*.onnx_adapter"))]
+        below = [path for path in models_below(folder) if destination.is_folder and not _is_in(path, destination)]
     except OSError:  # a folder may let a file be opened, and not be listed
         return
-    written = {Path(name).name for name in destination.extras} | {source.name}
-    names = [path.relative_to(folder).as_posix() for path in others if path.name not in written]
+    written = {*destination.extras, os.path.relpath(source, folder).replace(os.sep, "/")}
+    names = [path.relative_to(folder).as_posix() for path in (*others, *below)]
+    names = [name for name in names if name not in written]
     if names:
         yield (
             f"Only {source.name} was written. Its folder also holds {listing(names)}. If the model needs them, give "
-            "the whole folder as the input, and a folder as the output."
+            "the whole folder as the input, a folder as the output, and --only '*'."
         )
+
+
+def _is_in(path: Path, destination: Destination) -> bool:
+    return Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(destination.root))

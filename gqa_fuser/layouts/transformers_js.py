@@ -42,7 +42,7 @@ def package(job: Job) -> Package:
     extras = side_files(job.config.folder)
     extras[web_config.NAME] = web_config.with_counts(config, web_config.counts_in(job.output) | counts)
     destination = Destination(job.output, name, data, is_folder=True, extras=extras, chunk_bytes=CHUNK_BYTES)
-    return Package(model, destination, tuple(warnings(job)), consumer=NAME, keeps=KEEPS)
+    return Package(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME, keeps=KEEPS)
 
 
 def require_config(config: Config) -> web_config.Content:
@@ -69,6 +69,18 @@ def warnings(job: Job) -> Iterator[str]:
     largest = max(data_sizes(job.model, CHUNK_BYTES))
     if largest > CHUNK_BYTES:
         yield f"One weight has {largest:,} bytes, which is more than a browser can load. Quantize it."
+
+
+def _other_name(job: Job) -> Iterator[str]:
+    """In a folder of several graphs each keeps its name, which may not be the one that is looked for."""
+    if job.name is None or _is_part_of_a_larger_model(job):
+        return
+    signature = job.facts.signature
+    stem, _ = split_name(Path(job.name))
+    if not signature.caches or isinstance(signature.new, int):
+        yield f"transformers.js cannot generate with {job.name}: it needs one graph for the prompt and later steps."
+    elif stem != "model":
+        yield f"transformers.js finds {job.name} only if it is given the option model_file_name: '{stem}'."
 
 
 def _with_usual_names(job: Job) -> Model:

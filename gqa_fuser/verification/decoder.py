@@ -17,7 +17,7 @@ from gqa_fuser.facts.tensor_info import FLOATS, HALVES
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, LOOKUPS
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.ort.session import Session, model_session
+from gqa_fuser.ort.session import CannotRun, Session, model_session
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.odd_feeds import OddStep, made_odd
 from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States
@@ -70,6 +70,9 @@ class Decoder:
         self.session = model_session(model.path or model.whole().SerializeToString(), provider, threads)
 
     def feeds(self, step: Step, tokens_bs: Array, states: States) -> dict[str, Array]:
+        for size, fed in ((self.signature.batch, step.batch), (self.signature.new, step.new)):
+            if isinstance(size, int) and size != fed:
+                raise CannotRun(f"it is fixed at {self.signature.batch} rows of {self.signature.new} tokens")
         feeds = dict(states)
         for tensor in self.signature.roles:
             if tensor.name not in feeds:

@@ -156,3 +156,27 @@ def test_a_role_is_for_the_graphs_that_have_the_input(published):
     assert gqa_fuser.inspect(published, Options(roles={"position_ids": "positions"})).ok
     with pytest.raises(UsageError, match="no input of any graph"):
         gqa_fuser.inspect(published, Options(roles={"places": "positions"}))
+
+
+def test_an_output_folder_that_holds_the_inputs_data_is_refused(tmp_path):
+    (tmp_path / "in/weights").mkdir(parents=True)
+    save_external(onnx.load(fixture("optimum-llama")), tmp_path / "in/a.onnx", "weights/a.onnx_data")
+    shutil.copy(tmp_path / "in/a.onnx", tmp_path / "in/b.onnx")
+    before = contents(tmp_path)
+    with pytest.raises(UsageError, match="part of the input"):
+        gqa_fuser.fuse(tmp_path / "in", tmp_path / "in/weights", QUICK, force=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_renamed_graph_does_not_take_the_data_file_of_another(tmp_path):
+    save_external(onnx.load(fixture("optimum-llama")), tmp_path / "in/base.onnx", "model.onnx_data")
+    model = onnx.load(fixture("optimum-mistral"))
+    onnx.save(model, tmp_path / "in/model.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    gqa_fuser.fuse(tmp_path / "in", tmp_path / "out", QUICK)
+    assert gqa_fuser.verify(tmp_path / "in", tmp_path / "out").ok
+
+
+def test_a_link_to_nothing_is_named(pair, tmp_path):
+    (pair / "tokenizer.json").symlink_to("missing")
+    with pytest.raises(InputError, match=r"tokenizer\.json is a link to a file that does not exist"):
+        gqa_fuser.fuse(pair, tmp_path / "out", QUICK)

@@ -37,10 +37,34 @@ def test_verify_finds_the_graph_that_is_wrong_or_missing(published, tmp_path):
     assert gqa_fuser.verify(published, out, only=["*q4*"]).ok
 
 
-def test_verify_takes_one_model_beside_a_folder(published):
-    assert gqa_fuser.verify(published, published / "onnx/model_q4.onnx").ok
+def test_verify_takes_one_model_beside_a_folder(published, tmp_path):
+    assert gqa_fuser.verify(published, shutil.copy(published / "onnx/model_q4.onnx", tmp_path)).ok
     with pytest.raises(UsageError, match="several models"):
         gqa_fuser.verify(published, onnx.load(fixture("optimum-llama")))
+
+
+@pytest.mark.parametrize("name", ["other.onnx", "fused/other.onnx"])
+def test_verify_never_compares_a_file_with_itself(name, tmp_path):
+    (tmp_path / "fused").mkdir()
+    shutil.copy(fixture("optimum-llama"), tmp_path)
+    shutil.copy(fixture("optimum-mistral"), tmp_path / name)
+    assert not gqa_fuser.verify(tmp_path, tmp_path / name).ok
+
+
+def test_verify_takes_an_output_inside_the_input_and_misses_no_graph(pair, tmp_path):
+    gqa_fuser.fuse(pair, pair / "fused", Options(verify=False))
+    assert [graph.status for graph in gqa_fuser.verify(pair, pair / "fused").graphs] == ["compared"] * 2
+    (pair / "fused/prefill.onnx").unlink()
+    assert [graph.status for graph in gqa_fuser.verify(pair, pair / "fused").graphs] == ["compared", "missing"]
+
+
+def test_verify_tells_a_copy_with_fixed_sizes(pair, tmp_path):
+    out = shutil.copytree(pair, tmp_path / "out")
+    model = onnx.load(out / "prefill.onnx")
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[1].dim_value = 5
+    onnx.save(model, out / "prefill.onnx")
+    assert [graph.ok for graph in gqa_fuser.verify(pair, out).graphs] == [True, False]
 
 
 def test_dims_repairs_and_renames_in_each_graph(whisper, tmp_path):

@@ -77,3 +77,23 @@ def test_other_precisions_and_whole_decoders_are_no_partners(pair, tmp_path):
 def test_one_of_a_pair_can_be_chosen_only_if_its_cache_stays_as_it_was(padding, nodes, pair):
     result = gqa_fuser.fuse(pair, None, Options(only=("decode.onnx",), padding=padding, verify=False))
     assert len(gqa_nodes(result.model)) == nodes and result.report.ok == bool(nodes)
+
+
+def test_one_of_a_fused_pair_cannot_get_another_padding(pair, tmp_path):
+    gqa_fuser.fuse(pair, fused := tmp_path / "fused", Options(padding="right", verify=False))
+    assert not gqa_fuser.inspect(fused, Options(only=("prefill.onnx",), padding="any")).fused
+    assert gqa_fuser.inspect(fused, Options(only=("prefill.onnx",), padding="right")).ok
+    assert gqa_fuser.inspect(fused, Options(padding="any")).ok
+
+
+@pytest.mark.parametrize("name", ["decode_q4.onnx", "steps/model.onnx"])
+def test_a_graph_for_later_steps_finds_its_partner_under_any_name(name, pair):
+    (pair / "steps").mkdir()
+    (pair / "decode.onnx").rename(pair / name)
+    right = Options(padding="right", only=("*",))
+    assert gqa_fuser.inspect(pair, right).ok
+    expose_the_weights(pair / "prefill.onnx")
+    assert gqa_fuser.inspect(pair, right).fused == 3  # the prompt's other layer still has the guard
+    report = gqa_fuser.inspect(pair, Options(padding="right", only=(name,)))
+    assert {layer.refusal.code for layer in report.layers} == {"cache_partner"}
+    assert gqa_fuser.inspect(pair, Options(only=(name,))).ok

@@ -84,3 +84,18 @@ def test_the_summary_leaves_out_what_its_loop_cannot_run_into(tmp_path):
     assert web.restrictions == plain.restrictions and "mask_width" in web.kept_by_consumer
     assert "one column for each" in " ".join(fuse_lines(plain))
     assert "one column for each" not in " ".join(fuse_lines(web))
+
+
+def test_two_graphs_cannot_take_one_place(tmp_path):
+    source = export(tmp_path / "in", model="optimum-llama")
+    shutil.copy(fixture("optimum-mistral"), source)
+    with pytest.raises(gqa_fuser.UsageError, match=r"model\.onnx would take the place of onnx/model\.onnx"):
+        gqa_fuser.fuse(source, tmp_path / "out", WEB)
+
+
+def test_a_name_that_it_does_not_look_for_gets_a_warning(tmp_path):
+    source = export(tmp_path / "in", model_q8="optimum-llama", model_q4="optimum-llama-q4")
+    (warning,) = gqa_fuser.fuse(source, tmp_path / "out", WEB).report.warnings
+    assert "model_file_name: 'model_q8'" in warning
+    warnings = gqa_fuser.fuse(folder_fixture("hf-llama"), tmp_path / "pair", WEB).report.warnings
+    assert len(warnings) == 2 and all("cannot generate with" in each for each in warnings)

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError, VerificationError
+from gqa_fuser.facts.signature import BATCH, NEW, Role, lengths_in
+from gqa_fuser.facts.size import Size, symbols
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.ort.gqa import Gqa, Lengths
@@ -161,6 +163,30 @@ class _Pair:
     def failure(self, message: str) -> VerificationError:
         evidence.offer(message, original=self.before.evaluator.last_run, fused=self.after.evaluator.last_run)
         return VerificationError(message)
+
+
+def require_feedable(original: Evaluator, plan: Plan) -> None:
+    """Raises Refuse if the layer reads inputs of unknown size, and does not run on what is guessed for them."""
+    signature = plan.signature
+    unknown = [tensor for tensor, role in signature.roles.items() if role is Role.UNKNOWN]
+    unsized = [tensor for tensor in unknown if any(map(_is_guessed, signature.infos[tensor].shape or ()))]
+    if not unsized:
+        return
+    block = plan.block
+    mode = Mode(faithful=False, widened=True)
+    layer = LayerCut(original, block.scope, block, frontier_of(original.facts, block), mode, Activations())
+    read = [f"'{tensor.name}'" for tensor in unsized if tensor in layer.cut.fed]
+    try:
+        if read:
+            layer.player.play(_fitted(PLAIN, plan))
+    except CannotRun as error:
+        raise Refuse(Code.LAYOUT, f"it reads {' and '.join(read)}, of sizes that cannot be derived") from error
+    finally:
+        layer.cut.loaded.clear()
+
+
+def _is_guessed(size: Size | None) -> bool:
+    return size is None or not symbols(size) <= {BATCH, NEW, *lengths_in(size)}
 
 
 def _require_runnable(plan: Plan) -> None:

@@ -39,7 +39,7 @@ class Faults:
 
     def unequal_caches(self) -> str:
         inputs = self.inputs
-        lengths = [inputs.length_of(state.input) for state in inputs.signature.assumed_equal(self.plan.block.past)]
+        lengths = [inputs.length_of(state.input) for state in self.plan.caches_to_compare]
         return self._count(self._differ(inputs.b.concat(lengths, axis=0), lengths[0]))
 
     def wrong_mask_shape(self) -> str:

@@ -17,7 +17,7 @@ from gqa_fuser.ort.releases import show
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention import describe
 from gqa_fuser.passes.attention.block import AttentionBlock
-from gqa_fuser.passes.attention.check import LayerVerifier
+from gqa_fuser.passes.attention.check import LayerVerifier, require_feedable
 from gqa_fuser.passes.attention.config_check import disagreements
 from gqa_fuser.passes.attention.hazards import find_hazards
 from gqa_fuser.passes.attention.lift.model import lift_model
@@ -63,6 +63,7 @@ class AttentionPass(Pass):
         attention = describe.describe(found)
         try:
             plan = self._plan(found)
+            require_feedable(self._evaluator, plan)
         except Refuse as refuse:
             _logger.debug("layer '%s' is left [%s]: %s", found.label, refuse.code, refuse.found)
             return Layer(index, found.label, "refused", attention, refusal=refuse.at(found.label))

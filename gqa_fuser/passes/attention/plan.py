@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.signature import Signature
+from gqa_fuser.facts.signature import Signature, State
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Padding
@@ -48,6 +48,19 @@ class Plan:
     @property
     def lengths(self) -> Lengths:
         return Lengths.TOKENS if self.form.padding == "right" and self.block.mask.padded else Lengths.SLOTS
+
+    @property
+    def caches_to_compare(self) -> list[State]:
+        """Those whose lengths could differ unnoticed, since the kernel takes a longer cache for a shared buffer.
+
+        Where buffers are allowed, that has a restriction of its own, and one cache stands for those declared alike.
+        """
+        distinct = self.signature.assumed_equal(self.block.past)
+        if self.takes_buffers or isinstance(self.block.past, int):
+            return distinct
+        by_layer = {state.readers: state for state in self.signature.caches.values() if state.length == self.block.past}
+        seen = {state.readers for state in distinct}
+        return distinct + [state for readers, state in by_layer.items() if readers not in seen]
 
 
 def plan_layer(block: AttentionBlock, signature: Signature, settings: Settings, configured: int | None) -> Plan:

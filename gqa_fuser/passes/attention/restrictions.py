@@ -95,7 +95,7 @@ BINARY_MASK = Restriction(
 CACHE_LENGTHS = Restriction(
     code="cache_lengths",
     message=lambda plan: "the caches of layers that share a mask or positions must be equally long",
-    applies=lambda plan: plan.block.has_past and len(plan.signature.assumed_equal(plan.block.past)) > 1,
+    applies=lambda plan: plan.block.has_past and len(plan.caches_to_compare) > 1,
     count_faults=Faults.unequal_caches,
     trips=lambda step, bounds: is_odd(step, Oddity.UNEQUAL_CACHES),
 )
