@@ -14,7 +14,7 @@ from gqa_fuser.graph.ops import GQA
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai.values import CONFIG
-from gqa_fuser.layouts.growing_cache import edited_config
+from gqa_fuser.layouts.growing_cache import ENGINE, edited_config
 from gqa_fuser.layouts.left_behind import left_behind
 from gqa_fuser.options import Progress
 from gqa_fuser.passes.base import Subject
@@ -88,6 +88,8 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
         warnings=tuple(differences.warnings(rewritten.grouped)),
         dims=repaired.findings,
     )
+    if rewritten.grouped and config.folder and (config.folder / CONFIG).is_file():
+        report = replace(report, warnings=(*report.warnings, f"{ENGINE}. A Generator takes them."))
     if not job.verify:
         return unfused, report
     compared = check(original.facts, original.rewritten_as(unfused).facts, bool(rewritten.grouped), job.progress)

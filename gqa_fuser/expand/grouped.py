@@ -61,6 +61,7 @@ def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
         "causal=0": not gqa.causal,
         "the attribute smooth_softmax": gqa.smooth_softmax == 1,
         "local_window_size=0": gqa.local_window_size == 0,
+        "a negative scale or softcap": min(gqa.scale, gqa.softcap) < 0,
     }
     for what, present in unreadable.items():
         if present:

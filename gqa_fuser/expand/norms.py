@@ -12,6 +12,7 @@ from gqa_fuser.graph.index import Tensor
 LAYER_NORM_SINCE = 17  # before this opset, LayerNormalization is onnxruntime's own
 _EPSILON = 1e-5  # the defaults of the attribute
 _SKIP_EPSILON = 1e-12
+_SUM = 3  # among the outputs
 _FLOAT = TensorProto.FLOAT
 
 
@@ -67,11 +68,13 @@ def _read(e: Expansion, is_centred: bool) -> _Norm:
 def _expand_skip(e: Expansion, shift: Tensor | None, bias: Tensor | None, is_centred: bool) -> None:
     """The norm of input + skip + bias. That sum is the fourth output."""
     node = e.node
-    total = e.b.op("Add", node.required(0), node.required(1))
+    gives_the_sum = len(node.outputs) > _SUM and node.outputs[_SUM] is not None
+    dtype = e.dtype if gives_the_sum else _FLOAT  # the norm of a sum that overflows float16 need not
+    total = e.b.op("Add", *(e.b.convert(node.required(slot), e.dtype, dtype) for slot in (0, 1)))
     if bias:
-        total = e.b.op("Add", total, bias)
+        total = e.b.op("Add", total, e.b.convert(bias, e.dtype, dtype))
     epsilon = node.get("epsilon", _SKIP_EPSILON)
-    normed = _normed(e, _Norm(total, e.dtype, node.required(2), shift, -1, epsilon, is_centred))
+    normed = _normed(e, _Norm(total, dtype, node.required(2), shift, -1, epsilon, is_centred))
     e.finish(normed.result, normed.mean, normed.inverse_deviation, total)
 
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
-from gqa_fuser.errors import InputError
+from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
-from gqa_fuser.layouts.genai.values import CONFIG
+from gqa_fuser.layouts.genai.values import CONFIG, encoded
 
 # Graph capture needs a shared buffer, and only GroupQueryAttention reads a cache that the provider quantizes.
 _NEED_THE_KERNEL = ("enable_cuda_graph", "enable_graph_capture", "enableGraphCapture", "kvCacheQuantizationBits")
 _CAPTURES_BY_DEFAULT = "dml"
+ENGINE = "With requests of different lengths, onnxruntime-genai's Engine gives wrong tokens on the unfused model"
 
 
 def edited_config(config: Config, grows: bool, decoder_file: str | None = None) -> bytes:
     """The folder's own, with the decoder under that name if one is given."""
     settings = config.read(CONFIG) or {}
+    if grows and settings.get("engine"):
+        raise UsageError(f"{ENGINE}, and {CONFIG} sets that Engine up. Remove its `engine`, or write an .onnx file.")
     try:
         decoder = settings["model"]["decoder"]
         if decoder_file:
@@ -26,7 +28,7 @@ def edited_config(config: Config, grows: bool, decoder_file: str | None = None) 
             _do_without_the_kernel(decoder)
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{CONFIG} lacks the usual model and decoder entries. Repair or remove it.") from error
-    return json.dumps(settings, indent=4).encode() + b"\n"
+    return encoded(settings)
 
 
 def _do_without_the_kernel(decoder: dict[str, Any]) -> None:

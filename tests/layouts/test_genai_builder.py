@@ -184,3 +184,16 @@ def test_names_outside_ascii_stay_readable_to_genai(tokens, tmp_path):
     onnx.save(renamed(onnx.load(folder / "model.onnx"), {"logits": "résultat"}), folder / "model.onnx")
     packaged(folder, tmp_path / "out", layout=None)
     assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
+
+
+def test_nulls_and_quoted_threads_do_not_reach_genai(tokens, tmp_path):
+    options = "model.decoder.session_options"
+    entries = {
+        f"{options}.log_id": None,
+        f"{options}.intra_op_num_threads": "1",
+        "model.decoder.inputs.position_ids": None,
+    }
+    packaged(built(tmp_path, entries), tmp_path / "out")
+    assert genai_tokens(tmp_path / "out", PROMPTS, 6) == tokens
+    with pytest.raises(InputError, match="has None as type"):
+        packaged(edited(tmp_path / "in", {"model.type": None}), tmp_path / "refused")

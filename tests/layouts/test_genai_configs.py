@@ -111,3 +111,18 @@ def test_configs_saved_on_windows_give_the_same_folder(encoding, tmp_path):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert packaged(tmp_path / "export", tmp_path / "again")[1] == clean
     assert json.loads((tmp_path / "again/tokenizer_config.json").read_text("utf-8")) == NAMED
+
+
+def test_tokenizer_files_that_only_add_an_end_token_do_not_stop_the_run(tmp_path):
+    odd = NAMED | {"model_max_length": float("inf"), "unk_token": "\ud83d"}
+    export = copy_of("optimum-llama", tmp_path / "export", tokenizer_config=odd)
+    (export / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    report, config = packaged(export, tmp_path / "out")
+    assert config["model"]["eos_token_id"] == 2 and warned(report, "tokenizer.json is not readable")
+    assert json.loads((tmp_path / "out/tokenizer_config.json").read_bytes()) == NAMED | {"unk_token": "\ud83d"}
+
+
+@pytest.mark.parametrize(("padding", "outcome"), [("any", "gives other tokens"), ("right", "raises")])
+def test_a_window_that_counts_padding_is_a_warning(padding, outcome, tmp_path):
+    report, _ = packaged(fixture("optimum-mistral").parent, tmp_path / "out", padding=padding)
+    assert warned(report, f"window of 8 counts padding, so past it a batch {outcome}")

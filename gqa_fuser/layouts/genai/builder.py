@@ -14,6 +14,7 @@ from gqa_fuser.layouts.genai.values import CONFIG, Entries, Warn, put, section
 
 _FED_NAMES = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
 _SIZES = ("head_size", "hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
+_THREADS = ("intra_op_num_threads", "inter_op_num_threads")
 
 
 def decoder_of(settings: dict[str, Any]) -> dict[str, Any]:
@@ -27,6 +28,9 @@ def decoder_of(settings: dict[str, Any]) -> dict[str, Any]:
 def convert_sizes(decoder: dict[str, Any]) -> None:
     for key in _SIZES:
         put(decoder, key, Entries(CONFIG, decoder).whole(key))
+    options = section(decoder, "session_options")
+    for key in _THREADS:
+        put(options, key, Entries(CONFIG, options).whole(key))
 
 
 def configured_names(settings: dict[str, Any], facts: Facts) -> Fed:
@@ -35,7 +39,7 @@ def configured_names(settings: dict[str, Any], facts: Facts) -> Fed:
     if decoder.get("pipeline"):
         raise UsageError(f"{CONFIG} runs the decoder as a pipeline of graphs. Give an output that ends in .onnx.")
     names = section(dict(decoder), "inputs") | section(dict(decoder), "outputs")
-    own = {usual: str(names.get(usual, usual)) for usual in (*_FED_NAMES.values(), "logits")}
+    own = {usual: str(names.get(usual) or usual) for usual in (*_FED_NAMES.values(), "logits")}
     for role, usual in _FED_NAMES.items():
         tensor = facts.signature.having(role)
         if tensor and tensor.name != own[usual] and tensor not in facts.signature.likely:
@@ -51,7 +55,7 @@ def configured_names(settings: dict[str, Any], facts: Facts) -> Fed:
 
 
 def _require_named_caches(names: dict[str, Any], facts: Facts) -> None:
-    patterns = [str(names.get(key, usual)) for key, usual in CACHE_NAMES.items()]
+    patterns = [str(names.get(key) or usual) for key, usual in CACHE_NAMES.items()]
     patterns += [str(names[key]) for key in ("past_names", "present_names") if key in names]
     expression = "|".join(re.escape(pattern).replace("%d", r"\d+") for pattern in patterns)
     for pair in facts.signature.presents.items():

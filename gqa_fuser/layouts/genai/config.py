@@ -69,6 +69,8 @@ def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
     loop.check_engine(job, driven, bool(settings.get("engine")), warn)
 
     entries = settings["model"]
+    if not isinstance(entries.get("type"), str) or not entries["type"]:
+        raise InputError(f"{CONFIG} has {entries.get('type')!r} as type. Make it one of genai's, such as decoder.")
     context = _required_length(entries, "context_length")
     entries["context_length"] = min(context, job.report.max_positions or context)
     entries["vocab_size"] = _required_length(entries, "vocab_size")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
+from typing import Any
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.inference import Facts
@@ -14,7 +14,7 @@ from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.layouts.genai.config import configure
 from gqa_fuser.layouts.genai.files import other_files
 from gqa_fuser.layouts.genai.providers import PROVIDERS
-from gqa_fuser.layouts.genai.values import CONFIG
+from gqa_fuser.layouts.genai.values import CONFIG, encoded, without_nulls
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.layouts.plain import MODEL, side_files
 from gqa_fuser.probe.step import Step
@@ -38,9 +38,9 @@ def package(job: Job) -> Package:
     extras = side_files(job.config.folder) | other_files(job.config)
     name = job.name or (_SPARE_NAME if MODEL in extras else MODEL)
     settings["model"]["decoder"]["filename"] = name
-    extras[CONFIG] = _encoded(settings)
+    extras[CONFIG] = encoded(without_nulls(settings))
     if _TOKENIZER_CONFIG in extras and job.config.read(CONFIG) is None:
-        extras[_TOKENIZER_CONFIG] = _encoded(job.config.read(_TOKENIZER_CONFIG))
+        extras[_TOKENIZER_CONFIG] = encoded(_with_finite_numbers(job.config.read(_TOKENIZER_CONFIG) or {}))
     missing = [file for file in _TOKENIZER_FILES if file not in extras]
     if missing:
         warnings.append(f"The export has no {' or '.join(missing)}, which onnxruntime-genai needs to tokenize.")
@@ -50,9 +50,9 @@ def package(job: Job) -> Package:
     return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", _KEEPS)
 
 
-def _encoded(content: object) -> bytes:
-    """genai reads UTF-8 only, and takes no escaped character codes in its own config."""
-    return json.dumps(content, indent=4, ensure_ascii=False).encode() + b"\n"
+def _with_finite_numbers(content: dict[str, Any]) -> dict[str, Any]:
+    """Python writes an endless model_max_length as Infinity, which genai's parser rejects."""
+    return {key: value for key, value in content.items() if not isinstance(value, float) or math.isfinite(value)}
 
 
 def _cache_bytes_per_token(facts: Facts) -> int:

@@ -100,4 +100,8 @@ def _batch_problem(job: Job, driven: Driven) -> str | None:
     if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):
         outcome = "raises" if _has(job, POSITIONS) and job.options.guard else "gives other tokens"
         return f"{equal}: the model counts padding among its positions, so a padded batch {outcome}"
+    for block, form in zip(job.blocks, (layer.form for layer in job.report.layers if layer.form), strict=True):
+        if block.mask.window_counts_padding and (form.padding == "any" or form.guard):
+            outcome = "gives other tokens" if form.padding == "any" else "raises"
+            return f"{equal}: the model's window of {block.mask.window} counts padding, so past it a batch {outcome}"
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gqa_fuser.errors import UsageError
+from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files import tokenizer
 from gqa_fuser.files.config import Config
 from gqa_fuser.layouts.genai.search import GENERATION_CONFIG
@@ -39,8 +39,12 @@ def _first(ids: Sequence[int]) -> int | None:
 
 
 def _turn_end(config: Config, warn: Warn) -> int | None:
-    token = tokenizer.end_token(config)
-    found = None if token is None else tokenizer.token_id(config, token)
+    try:
+        token = tokenizer.end_token(config)
+        found = None if token is None else tokenizer.token_id(config, token)
+    except InputError as error:
+        warn(f"{error} The tokenizer's end token is not known, so a chat may run past its turn.")
+        return None
     if token is not None and found is None:
         warn(
             f"The tokenizer's files give no id for its end token {token!r}, so a chat may run past its turn. {_ADVICE}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,3 +91,13 @@ def put(entries: dict[str, Any], key: str, value: object) -> None:
         entries.pop(key, None)
     else:
         entries[key] = value
+
+
+def without_nulls(content: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in content.items() if value is not None}
+    return {key: without_nulls(value) if isinstance(value, dict) else value for key, value in given.items()}
+
+
+def encoded(content: object) -> bytes:
+    """genai reads UTF-8 only, and takes no escaped character codes in its own config. Half a character stays one."""
+    return json.dumps(content, indent=4, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

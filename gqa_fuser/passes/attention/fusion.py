@@ -55,6 +55,9 @@ class AttentionPass(Pass):
             self._layers.append(replace(self._layer(index, found), branch="/".join(anchor.scope.branch) or None))
         if describe.can_share_buffers(self._facts, list(self._plans.values())):
             self._plans = {index: replace(plan, takes_buffers=True) for index, plan in self._plans.items()}
+        for index, plan in self._plans.items():
+            if is_kept(plan):
+                self._layers[index] = replace(self._layers[index], status="kept")
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
 
     def _layer(self, index: int, found: AttentionBlock | Refusal) -> Layer:
@@ -68,7 +71,7 @@ class AttentionPass(Pass):
             _logger.debug("layer '%s' is left [%s]: %s", found.label, refuse.code, refuse.found)
             return Layer(index, found.label, "refused", attention, refusal=refuse.at(found.label))
         self._plans[index] = plan
-        return Layer(index, found.label, "kept" if is_kept(plan) else "fused", attention, plan.form, notes=plan.notes)
+        return Layer(index, found.label, "fused", attention, plan.form, notes=plan.notes)
 
     def _plan(self, block: AttentionBlock) -> Plan:
         require_one_rotary_table(self.request.config, self._facts)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.ort.record import LayerRecord, Trait
 from gqa_fuser.passes.attention.plan import Plan
-from gqa_fuser.passes.attention.restrictions import guards_of
+from gqa_fuser.passes.attention.restrictions import CACHE_LENGTHS, guards_of
 
 
 def layer_record(plan: Plan, output: str) -> LayerRecord:
@@ -19,6 +21,9 @@ def is_kept(plan: Plan) -> bool:
     if existing is None or existing.record is None:
         return False
     planned = layer_record(plan, existing.record.output)
+    is_declared_alike = len(plan.signature.assumed_equal(plan.block.past)) == 1
+    if is_declared_alike and CACHE_LENGTHS.code not in existing.record.guards:  # as no model of format 1 has
+        planned = replace(planned, guards=tuple(code for code in planned.guards if code != CACHE_LENGTHS.code))
     return existing.record == planned and existing.assertions >= len(planned.guards)
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.options import Progress
 from gqa_fuser.ort.session import CannotRun
-from gqa_fuser.passes.unfuse.differences import MASK_WIDTH, reads_one_position
+from gqa_fuser.passes.unfuse.differences import MASK_WIDTH, PADDED_STATE, carries_padding, reads_one_position
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.compare import largest_error
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
@@ -23,7 +23,13 @@ def check(original: Facts, unfused: Facts, had_grouped: bool, progress: Progress
     if original.signature.tokens is None:
         return Compared((), "the whole model was NOT compared: no input holds a batch of tokens or embeddings")
     risks = [Risk(MASK_WIDTH.message, MASK_WIDTH.enforced, _has_another_width)]
+    if had_grouped and carries_padding(original):
+        risks.append(Risk(PADDED_STATE.message, PADDED_STATE.enforced, _is_padded))
     return check_whole(original, unfused, risks, progress, _WithItsInput if had_grouped else Comparison)
+
+
+def _is_padded(step: Step) -> bool:
+    return not step.mask.all()
 
 
 def _has_another_width(step: Step) -> bool:

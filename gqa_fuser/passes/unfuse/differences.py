@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gqa_fuser.expand.grouped import Grouped
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Node
 from gqa_fuser.ort.gqa import Gqa, Lengths
 from gqa_fuser.report import Restriction
@@ -15,6 +16,11 @@ SHARED_BUFFER = Restriction("shared_buffer", "each past must hold just the token
 CACHE_HISTORY = Restriction(
     "cache_history",
     "the cache must come from this model, and the new tokens must be the last columns of attention_mask",
+    enforced=False,
+)
+PADDED_STATE = Restriction(
+    "padded_state",
+    "no row may be padded: a recurrent state takes in the padded tokens, whose values change",
     enforced=False,
 )
 # What the guards checked, and the standard nodes still count on.
@@ -33,9 +39,18 @@ def restrictions(facts: Facts, replaced: Sequence[Grouped]) -> Iterator[Restrict
         yield SHARED_BUFFER
     if signature.caches and any(each.lengths is Lengths.TOKENS for each in replaced):
         yield CACHE_HISTORY
+    if carries_padding(facts):
+        yield PADDED_STATE
     for each in facts.recorded.record.restrictions if facts.recorded.record else ():
         if each.code in _NO_LONGER_GUARDED or (each.code in _INHERITED and not each.enforced):
             yield Restriction(each.code, each.message, enforced=False)
+
+
+def carries_padding(facts: Facts) -> bool:
+    """gqa-fuser fuses no layer whose padded tokens reach a state. Other tools do."""
+    signature = facts.signature
+    is_recurrent = any(state.kind is StateKind.RECURRENT for state in signature.states)
+    return is_recurrent and signature.mask is not None and facts.recorded.record is None
 
 
 def warnings(replaced: Sequence[Grouped]) -> Iterator[str]:

@@ -6,14 +6,13 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
-import ml_dtypes
+import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.expand.expansion import Angles, Bias, Expansion, Heads, Visible
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.passes.inputs import Inputs
 
 OPERATORS_SINCE = 23  # the opset of Attention, RotaryEmbedding and RMSNormalization
@@ -59,15 +58,15 @@ class Written(Expansion):
 
     def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
         """The scores are float32, as inside the kernels: a product of queries and keys can overflow float16."""
-        mask = self._mask(biases, _FLOAT)
+        mask = self._mask(biases)
         return self._weighted(given, [mask] if mask else [], sinks, _FLOAT)
 
-    def _mask(self, biases: Sequence[Bias], dtype: int) -> str | None:
-        """All the biases as one float32 tensor, whose values are finite in `dtype`."""
+    def _mask(self, biases: Sequence[Bias]) -> str | None:
+        """All the biases as one float32 tensor, whose values are finite."""
         b = self.b
         if not biases:
             return None
-        lowest = float(ml_dtypes.finfo(numpy_type(dtype)).min)
+        lowest = float(np.finfo(np.float32).min)
         added = [b.convert(bias, self.dtype, _FLOAT) for bias in biases if not isinstance(bias, Visible)]
         visible = [bias.name for bias in biases if isinstance(bias, Visible)]
         mask = self._joined("Add", added) if added else b.number(0, _FLOAT)
@@ -137,14 +136,16 @@ class WrittenWithOperators(Written):
         return self.b.concat([self.b.along("Unsqueeze", size, [0]) for size in sizes], axis=0)
 
     def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
-        """The operator has no sinks, and runtimes differ on whether its softcap comes before its mask."""
+        """The operator has no sinks, and runtimes differ on whether its softcap comes before its mask.
+
+        It is given float32, since softmax_precision does not keep the product of queries and keys from overflowing.
+        """
         b = self.b
         if sinks or self.node.get("softcap"):
             return super()._context(given, biases, sinks)
-        mask = self._mask(biases, self.dtype)
+        mask = self._mask(biases)
         if mask and self._distance_st is None:  # onnxruntime does not broadcast a mask over the queries
             mask = b.op("Expand", mask, self._shape([self.length(self.node.required(0), 1), 1]))
-        narrow = b.convert(mask, _FLOAT, self.dtype) if mask else None
+        operands = [b.convert(each, self.dtype, _FLOAT) for each in (given.query, given.key, given.value)]
         scale = self.node.get("scale") or given.size**-0.5
-        precision = {} if self.dtype == _FLOAT else {"softmax_precision": _FLOAT}
-        return b.op("Attention", given.query, given.key, given.value, narrow, scale=scale, **precision)
+        return b.convert(b.op("Attention", *operands, mask, scale=scale), _FLOAT, self.dtype)

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from support import command, fixture, gqa_nodes
 from support.consumers import genai_tokens
+from support.genai import copy_of, edited
 from support.standard import assert_standard, builder_model
 
 import gqa_fuser
@@ -120,3 +121,13 @@ def test_a_standard_model_is_not_written(tmp_path):
 def test_an_argument_of_the_wrong_type_is_named(wrong):
     with pytest.raises(UsageError, match=f"^{next(iter(wrong))} must be"):
         gqa_fuser.unfuse(**{"model": BUILT} | wrong)
+
+
+def test_the_engine_is_warned_of_and_a_config_for_it_is_refused(tmp_path):
+    folder = copy_of("genai-llama", tmp_path / "in")
+    edited(folder, {"model.decoder.session_options.log_id": "modèle"})
+    assert any("Engine" in each for each in gqa_fuser.unfuse(folder, tmp_path / "out").report.warnings)
+    assert genai_tokens(tmp_path / "out", PROMPTS, 3) == genai_tokens(BUILT, PROMPTS, 3)
+    edited(folder, {"engine": {"static_batching": {"max_batch_size": 4}}})
+    with pytest.raises(UsageError, match="sets that Engine up"):
+        gqa_fuser.unfuse(folder, tmp_path / "refused")

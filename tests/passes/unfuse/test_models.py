@@ -9,7 +9,8 @@ from onnx.reference import ReferenceEvaluator
 from support import FIXTURES, fixture, having, op_counts, verdicts
 from support.compare import SCENARIOS, logits, outcomes
 from support.decoder import Decoder, Step, open_session, script
-from support.standard import assert_standard
+from support.edits import add_input, add_node
+from support.standard import assert_standard, builder_model
 
 import gqa_fuser
 from gqa_fuser import Options
@@ -125,3 +126,25 @@ def test_the_reference_runtime_agrees(opset):
     for step in SCENARIOS["batch"]:
         (found,) = ReferenceEvaluator(model).run(["logits"], decoder.feeds(step))
         np.testing.assert_allclose(found, decoder.run(step), atol=1e-4)
+
+
+@pytest.mark.parametrize("opset", [None, 23])
+def test_scores_beyond_float16_stay_finite(opset, tmp_path):
+    model = gqa_fuser.fuse(fixture("optimum-llama-fp16"), options=Options(packed_qkv=False, verify=False)).model
+    first = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    first.input[:2] = [add_node(model, "Mul", name, np.float16(200)) for name in first.input[:2]]
+    result = gqa_fuser.unfuse(model, path := tmp_path / "unfused.onnx", opset=opset, verify=False)
+    assert not result.report.remaining and np.isfinite(logits(open_session(path), SCENARIOS["single"])).all()
+
+
+def test_a_recurrent_state_rules_padding_out():
+    model = builder_model("genai-llama")
+    head = next(node for node in model.graph.node if "logits" in node.output)
+    state = add_input(model, "state", onnx.TensorProto.FLOAT, ["batch_size", 1, 64])
+    hidden = head.input[0]
+    head.input[0] = add_node(model, "Add", hidden, state)
+    last = add_node(model, "Slice", head.input[0], [-1], [2**31], [1])
+    model.graph.output.append(onnx.helper.make_tensor_value_info(last, onnx.TensorProto.FLOAT, ["batch_size", 1, 64]))
+    report = gqa_fuser.unfuse(model).report
+    assert report.verified and "padded_state" in {each.code for each in report.restrictions if not each.enforced}
+    assert "padded_state" not in {each.code for each in gqa_fuser.unfuse(fixture("genai-llama")).report.restrictions}

@@ -36,6 +36,7 @@ def reasons(model, **options):
         ({"smooth_softmax": 1}, "the attribute smooth_softmax"),
         ({"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}, "a quantized cache"),
         ({"causal": 0}, "causal=0"),
+        ({"softcap": -2.0}, "a negative scale or softcap"),
         ({"local_window_size": 0}, "local_window_size=0"),
         ({"rotary_interleaved": 2}, "rotary_interleaved=2"),
         ({"sliding_window_cache": 1, "local_window_size": 8}, "the attribute sliding_window_cache"),
