@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import onnx
 
 from gqa_fuser.errors import InputError, VerificationError
-from gqa_fuser.facts.derive import derive
+from gqa_fuser.facts.derive import derive, derive_rewritten
 from gqa_fuser.facts.describe import describe_inputs
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.validate import validate
@@ -20,6 +20,7 @@ from gqa_fuser.layouts.choose import lay_out
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.ort.kernel import find_target
+from gqa_fuser.ort.record import Trait
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.fusion import AttentionPass
 from gqa_fuser.passes.attention.restrictions import model_risks
@@ -131,6 +132,9 @@ def verify_graph(original: Model, fused: Model, provider: str, progress: Progres
     after = derive(fused)
     record = after.recorded.record
     before = derive(original, remembered=record.roles if record else None)
+    is_final = any(Trait.FINAL in layer.traits for layer in after.recorded.layers.values())
+    if is_final and fused.interface == original.interface:  # its own nodes no longer show what each input is for
+        after = derive_rewritten(fused, before)
     return compare_models(before, after, model_risks(after), provider, progress)
 
 

@@ -40,6 +40,9 @@ class Attention:
     sinks: bool
     mask: Literal["causal", "causal+padding", "custom"]
     cache: bool
+    causal: bool = True  # False if a token can attend to later ones
+    cache_kind: Literal["growing", "trimmed", "windowed", "static", "latent", "shared"] | None = None
+    value_size: int | None = None  # of a head's values, if that is not `head_size`
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class Form:
     qk_norm: bool  # the operator applies the RMS norm of Q and K
     query_seqlens: bool
     guard: bool
+    causal: bool = True  # False is causal=0
+    verbatim: bool = False  # the graph's own mask is the bias, and every token keeps its values, padded or not
+    borrowed: bool = False  # K and V are empty, and the past is another layer's present
+    window_cache: bool = False  # sliding_window_cache
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from gqa_fuser.expand.expansion import Bias, Expansion, Heads
+from gqa_fuser.expand.expansion import Bias, Expansion, Heads, Visible
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Tensor
 
@@ -24,7 +24,7 @@ _CONTRIB_HIDDEN = -10000.0  # the default of mask_filter_value
 
 def expand_standard_attention(e: Expansion) -> None:
     node = e.node
-    e.understands(6, _STANDARD_ATTRIBUTES, {"right_window_size": -1})
+    e.understands(7, _STANDARD_ATTRIBUTES, {"right_window_size": -1})
     e.gives_only(3)
     query, key, value = map(node.required, range(3))
     is_flat = len(e.dims(query)) == 3
@@ -50,6 +50,13 @@ def _standard_biases(e: Expansion, given: Heads) -> list[Bias]:
     node = e.node
     distance = _distance(e, given, node.input(4))
     biases: list[Bias] = []
+    filled_b = node.input(6)
+    if filled_b:  # the last query of each row is then the last key that is in use
+        if node.input(4):
+            raise e.refuse("both a past and nonpad_kv_seqlen")
+        filled_b111 = e.b.op("Reshape", filled_b, [-1, 1, 1, 1])
+        distance = e.b.op("Add", distance, e.b.op("Sub", filled_b111, e.length(given.query, 2)))
+        biases.append(Visible(e.b.op("Less", e.b.op("Range", 0, e.length(given.key, 2), 1), filled_b111)))
     if node.get("is_causal"):
         biases.append(e.causal(distance))
     if node.get("left_window_size", -1) >= 0:

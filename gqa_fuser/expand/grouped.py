@@ -14,6 +14,7 @@ from onnx import TensorProto
 
 from gqa_fuser.expand.expansion import Angles, Bias, Expansion, Heads
 from gqa_fuser.expand.lengths import LengthsReader
+from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.assertion import assertions_before
@@ -37,6 +38,11 @@ class Grouped:
         return self.record is not None and code in self.record.guards
 
 
+def is_borrowing(facts: Facts, gqa: Gqa[Tensor]) -> bool:
+    """Whether it has no keys of its own, so that its past, another node's present, holds the new tokens too."""
+    return gqa.key is not None and (facts[gqa.key].shape or ())[1:2] == (0,)
+
+
 def expand_grouped(e: Expansion, reader: LengthsReader) -> Grouped:
     gqa = Gqa.read(e.node)
     _require_readable(e, gqa)
@@ -57,8 +63,10 @@ def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
         raise e.refuse(what)
     unreadable = {
         "a quantized cache": gqa.has_quantized_cache,
-        "the attribute sliding_window_cache": gqa.sliding_window_cache,
-        "causal=0": not gqa.causal,
+        "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa),
+        "a form that cannot be read back from the nodes around it": e.facts.recorded.has(e.node, Trait.FINAL),
+        "causal=0 and a window": not gqa.causal and gqa.local_window_size > 0,
+        "empty keys and no past": is_borrowing(e.facts, gqa) and gqa.past_key is None,
         "the attribute smooth_softmax": gqa.smooth_softmax == 1,
         "local_window_size=0": gqa.local_window_size == 0,
         "a negative scale or softcap": min(gqa.scale, gqa.softcap) < 0,
@@ -68,13 +76,22 @@ def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
             raise e.refuse(what)
 
 
+def _is_a_plain_window(e: Expansion, gqa: Gqa[Tensor]) -> bool:
+    """Such a cache is read as the growing one that it stands for. That holds if nothing else sees the buffer."""
+    states = [e.facts.signature.caches.get(past) if past else None for past in (gqa.past_key, gqa.past_value)]
+    for state in states:
+        if state is None or state.output is None or state.output.consumers or state.input.consumers != [e.node]:
+            return False
+    return not e.is_written and e.facts.signature.ruler is not None and gqa.local_window_size > 0
+
+
 def _past_length(e: Expansion, gqa: Gqa[Tensor]) -> Size:
     """0 in a branch without a cache, where a past input is only room to write in."""
     scope = e.node.scope
     if e.facts.past(scope) == 0 or gqa.past_key is None:
         return 0
     length: Size = e.dims(gqa.past_key)[2]
-    return length
+    return length - e.facts.signature.new if is_borrowing(e.facts, gqa) else length
 
 
 class _Speller:
@@ -86,25 +103,28 @@ class _Speller:
         self._has_past = has_past
         self._size = e.fixed(e.node.output, -1) // max(gqa.num_heads, 1)
         self._new = e.length(gqa.query, 1)
+        self._borrows = is_borrowing(e.facts, gqa)
         self._past = e.length(gqa.past_key, 2) if has_past else e.b.argument(0)
+        if self._borrows and has_past:
+            self._past = e.b.op("Sub", self._past, self._new)
         self._total = e.b.op("Add", self._past, self._new)
 
     def spell(self) -> None:
         e = self._e
         gqa = self._gqa
-        query_bshd, key_bsgd, value_bsgd = self._operands()
+        query_bshd, *news_bsgd = self._operands()
         query_bhsd = self._rotated(self._normed(query_bshd, gqa.q_norm_weight))
-        key_bgsd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
-        given = Heads(
-            query=query_bhsd,
-            key=self._appended(gqa.past_key, key_bgsd),
-            value=self._appended(gqa.past_value, e.heads_first(value_bsgd)),
-            heads=gqa.num_heads,
-            kv_heads=gqa.kv_num_heads,
-            size=self._size,
-        )
+        key, value = self._all_keys_and_values(*news_bsgd)
+        given = Heads(query_bhsd, key, value, heads=gqa.num_heads, kv_heads=gqa.kv_num_heads, size=self._size)
         context = e.attend(given, self._biases(), self._sinks())
         e.finish(e.merge_heads(context), given.key, given.value)
+
+    def _all_keys_and_values(self, key_bsgd: str, value_bsgd: str) -> tuple[str, str]:
+        gqa = self._gqa
+        if self._borrows:
+            return self._b.argument(gqa.past_key), self._b.argument(gqa.past_value)
+        key_bgsd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
+        return self._appended(gqa.past_key, key_bgsd), self._appended(gqa.past_value, self._e.heads_first(value_bsgd))
 
     def _has(self, trait: Trait) -> bool:
         """A node without guards runs what the graph before it did otherwise, and what replaces it has to agree."""
@@ -175,7 +195,7 @@ class _Speller:
         distance = e.distance(self._past, self._new, self._total)
         # The guard let only a causal bias pass. Once it is gone, the bias alone is the mask that the export had.
         is_left_to_the_bias = e.is_written and self._found.was_guarded("causal_bias")
-        biases: list[Bias] = [] if is_left_to_the_bias else [e.causal(distance)]
+        biases: list[Bias] = [] if is_left_to_the_bias or not self._gqa.causal else [e.causal(distance)]
         if self._gqa.attention_bias:
             biases.append(self._gqa.attention_bias)
         counts_tokens = self._found.lengths is Lengths.TOKENS

@@ -13,6 +13,7 @@ from gqa_fuser.facts.roles import Found
 from gqa_fuser.facts.signature import (
     APPENDED,
     BATCH,
+    COUNTING,
     NEW,
     PAST,
     MaskInput,
@@ -46,8 +47,11 @@ def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Ro
     for state in found.states:
         known[state.input] = _state_axes(state, found, batch, lengths)
     total = past + new if _counts_every_token(found, groups) else None
+    keys = total if total is not None else _capacity(found)
     for tensor, role in found.roles.items():
-        known.setdefault(tensor, _role_axes(role, found.declared[tensor], batch, new, total))
+        if role is Role.SCORE_MASK and tensor in found.scored:
+            known[tensor] = _score_mask_axes(found.declared[tensor], batch, new, _common(keys, groups))
+        known.setdefault(tensor, _role_axes(role, found.declared[tensor], batch, new, keys))
 
     infos = _infos(found.declared, known)
     states = tuple(_with_length(state, infos[state.input]) for state in found.states)
@@ -59,6 +63,7 @@ def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Ro
         likely=found.likely,
         states=states,
         masks=masks,
+        scored=found.scored,
         tokens=found.tokens,
         logits=found.logits,
         batch=batch,
@@ -93,11 +98,32 @@ def _lengths(found: Found, groups: Sequence[Group]) -> dict[Tensor, Size]:
 def _counts_every_token(found: Found, groups: Sequence[Group]) -> bool:
     """Whether the tokens so far are the first cache's and the new ones. Not so if every cache forgets, or has room."""
     if groups:
-        return groups[0][0].kind is StateKind.GROWING
+        return groups[0][0].kind in COUNTING
     return all(state.kind is StateKind.CROSS for state in found.states)
 
 
+def _capacity(found: Found) -> Size | None:
+    """The length that all static caches are declared with."""
+    lengths = {state.declared_length for state in found.states if state.kind is StateKind.STATIC}
+    length = lengths.pop() if len(lengths) == 1 else None
+    return symbol(length) if isinstance(length, str) else length
+
+
+def _common(keys: Size | None, groups: Sequence[Group]) -> Size | None:
+    """The number of keys, unless some layers have fewer."""
+    return None if any(group[0].kind is StateKind.TRIMMED for group in groups) else keys
+
+
+def _score_mask_axes(declared: Declaration, batch: Size, new: Size, keys: Size | None) -> Axes:
+    """An axis that is declared as a number may be broadcast, and the first of three may hold the heads."""
+    rank = len(declared.dims)
+    axes: dict[int, Size | None] = {0: batch if rank == 4 else None, rank - 2: new, rank - 1: keys}
+    return {axis: size for axis, size in axes.items() if size is not None and not isinstance(declared.dims[axis], int)}
+
+
 def _state_axes(state: State, found: Found, batch: Size, lengths: Mapping[Tensor, Size]) -> Axes:
+    if state.kind is StateKind.STATIC and not isinstance(found.declared[state.input].dims[0], int):
+        return {0: batch}
     if state.kind not in APPENDED or state.time_axis is None:
         return {}
     dims = found.declared[state.input].dims
@@ -132,6 +158,8 @@ def _role_axes(role: Role, declared: Declaration, batch: Size, new: Size, total:
         return {rank - 2: batch, rank - 1: new}
     if role is Role.SLOTS:
         return {0: new}
+    if role in (Role.OFFSET, Role.FILLED) and rank and not isinstance(declared.dims[0], int):
+        return {0: batch}
     return {}
 
 

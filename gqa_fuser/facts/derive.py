@@ -12,8 +12,9 @@ from gqa_fuser.facts.axes import with_sizes
 from gqa_fuser.facts.flow import Flow
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.roles import Found, find_roles
-from gqa_fuser.facts.signature import Role, State
+from gqa_fuser.facts.signature import COUNTING, Role, State
 from gqa_fuser.facts.stated import check_stated
+from gqa_fuser.facts.states import kind_of_growing
 from gqa_fuser.graph.assertion import open_assertions
 from gqa_fuser.graph.index import Index, Tensor
 from gqa_fuser.graph.model import Model
@@ -68,7 +69,9 @@ def derive_rewritten(model: Model, before: Facts) -> Facts:
 
     def own_state(state: State) -> State:
         output = own(state.output) if state.output else None
-        return replace(state, input=own(state.input), output=output, readers=flow.readers(own(state.input)))
+        past = own(state.input)
+        kind = kind_of_growing(past) if state.kind in COUNTING else state.kind
+        return replace(state, input=past, output=output, kind=kind, readers=flow.readers(past))
 
     signature = replace(
         old,
@@ -76,6 +79,7 @@ def derive_rewritten(model: Model, before: Facts) -> Facts:
         infos={own(tensor): before[tensor] for tensor in old.infos},
         stated={own(tensor): role for tensor, role in old.stated.items()},
         likely=frozenset(map(own, old.likely)),
+        scored=frozenset(map(own, old.scored)),
         states=tuple(map(own_state, old.states)),
         masks=tuple(replace(mask, input=own(mask.input)) for mask in old.masks),
         tokens=own(old.tokens) if old.tokens else None,

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from gqa_fuser.graph.index import Index, Node, Tensor
-from gqa_fuser.graph.ops import COMPARISONS, CONVOLUTIONS, LOOKUPS, MATRIX_PRODUCTS, MOVES, MS, ROTARY
+from gqa_fuser.graph.ops import COMPARISONS, CONVOLUTIONS, LOOKUPS, MATRIX_PRODUCTS, MOVES, MS, ROTARY, SCATTERS
+from gqa_fuser.graph.scatter import scatter_indices
 from gqa_fuser.ort.attention_ops import ATTENTION, is_attention_op
 
 InputSet = int
@@ -65,6 +66,9 @@ class Flow:
         self.counted: InputSet = 0  # are summed as they are
         self.tested: InputSet = 0  # are tested for being 0
         self.self_compared: InputSet = 0
+        self.paired: InputSet = 0  # go into both sides of a comparison
+        self.placing: InputSet = 0  # say where something is written into a copy of an input
+        self.filling: InputSet = 0  # tell an attention operator how many keys are in use
         self.measured: InputSet = 0  # have their shape read
         self.conditions: InputSet = 0  # of an If
         self._visit_all(index.main.leaves())
@@ -154,6 +158,8 @@ class Flow:
                 self.projected |= query.rows
             if op.positions is not None:
                 self.angles |= self[node.input(op.positions)].plain
+            if op.filled is not None:
+                self.filling |= self[node.input(op.filled)].plain
         self.sites.append(Site(node, (query, keys), cached, joined.direct))
         return Origins(joined.depends)
 
@@ -195,6 +201,10 @@ class Flow:
         if site:
             self._weights |= dict.fromkeys(filter(None, node.outputs), site)
         self._note_tests(node, joined)
+        if node.op in COMPARISONS:
+            self.paired |= self[node.input(0)].direct & self[node.input(1)].direct
+        if node.op in SCATTERS and self[node.input(0)].copies:
+            self.placing |= self[scatter_indices(node)].plain
         if node.op in MOVES:
             moved = joined if node.op == "Concat" else self[node.input(0)]
             is_test = node.op == "Cast" and node.get("to") == TensorProto.BOOL

@@ -10,7 +10,7 @@ from onnx import TensorProto, ValueInfoProto
 from gqa_fuser.facts.apply import CANNOT_TELL, apply_rule
 from gqa_fuser.facts.declared import declaration
 from gqa_fuser.facts.shapes import Call, slice_ranges
-from gqa_fuser.facts.signature import PAST, Signature
+from gqa_fuser.facts.signature import PAST, Role, Signature
 from gqa_fuser.facts.size import Size, substitute, symbols, within
 from gqa_fuser.facts.tensor_info import FLOATS, TensorInfo, tracks_values
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
@@ -53,7 +53,9 @@ class Facts:
         signature = self.signature
         if tensor is signature.tokens or tensor in signature.caches:
             return True
-        return signature.infos[tensor].dtype in FLOATS and tensor not in (signature.mask, signature.positions)
+        is_mask = signature.roles[tensor] is Role.SCORE_MASK and tensor in signature.scored
+        is_float = signature.infos[tensor].dtype in FLOATS
+        return is_float and not is_mask and tensor not in (signature.mask, signature.positions)
 
     def __getitem__(self, tensor: Tensor) -> TensorInfo:
         return self._infos.get(tensor, _UNKNOWN)
@@ -195,6 +197,8 @@ class Facts:
         joined = self[present].shape
         if joined is None or len(joined) != len(dims):
             return
+        if joined[self.signature.time_axis(past)] == dims[self.signature.time_axis(past)]:
+            return  # it is joined with something along another axis
         for axis, size in enumerate(joined):
             if axis != self.signature.time_axis(past) and size is not None and symbols(size) <= symbols(dims[axis]):
                 dims[axis] = size

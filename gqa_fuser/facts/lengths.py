@@ -13,7 +13,7 @@ from dataclasses import replace
 from gqa_fuser.facts.axes import Group
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.roles import Found
-from gqa_fuser.facts.signature import APPENDED, State, StateKind, lengths_in
+from gqa_fuser.facts.signature import APPENDED, COUNTING, State, StateKind, lengths_in
 from gqa_fuser.facts.size import Expr
 from gqa_fuser.facts.states import is_sliced
 from gqa_fuser.facts.tensor_info import TensorInfo
@@ -38,7 +38,7 @@ def group_caches(found: Found, meetings: Iterable[Sequence[Tensor]] = ()) -> lis
 
 
 def _is_growing(state: State) -> bool:
-    return state.kind is StateKind.GROWING
+    return state.kind in COUNTING
 
 
 def _declared_alike(caches: Sequence[State]) -> Iterable[list[Tensor]]:
@@ -63,7 +63,7 @@ def _join(groups: dict[Tensor, list[State]], inputs: Sequence[Tensor]) -> None:
     for tensor in inputs:
         own = groups[tensor]
         fixed = own[0].declared_length if isinstance(own[0].declared_length, int) else None
-        first = firsts.setdefault((own[0].kind, fixed), own)
+        first = firsts.setdefault((_is_growing(own[0]), fixed), own)
         if first is not own:
             first += own
             groups |= {state.input: first for state in own}
@@ -73,7 +73,7 @@ def with_trimming(found: Found, facts: Facts) -> Found:
     """Tell the caches whose output is not their input and the new tokens."""
     states = []
     for state in found.states:
-        is_trimmed = _is_growing(state) and _drops_tokens(facts, facts.signature.caches[state.input])
+        is_trimmed = state.kind is StateKind.GROWING and _drops_tokens(facts, facts.signature.caches[state.input])
         states.append(replace(state, kind=StateKind.TRIMMED) if is_trimmed else state)
     return replace(found, states=states)
 

@@ -12,7 +12,7 @@ from onnx import TensorProto
 from gqa_fuser.facts.declared import Declaration, declarations
 from gqa_fuser.facts.flow import Flow, InputSet, Site
 from gqa_fuser.facts.outputs import find_main_output, weight_behind
-from gqa_fuser.facts.signature import Role, State
+from gqa_fuser.facts.signature import Role, State, StateKind
 from gqa_fuser.facts.states import cross_state, find_caches, recurrent_state
 from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.assertion import passed_through
@@ -34,6 +34,7 @@ class Found:
     tokens: Tensor | None
     logits: Tensor
     masked: Sequence[Site]  # those that the mask reaches
+    scored: frozenset[Tensor]  # the inputs that go directly into the scores of self-attention
     likely: frozenset[Tensor]  # inputs whose role rests on their sizes, or those of their tables
 
 
@@ -81,6 +82,8 @@ class _Finder:
         self._choose(Role.MASK, self._may_be_mask, self._mask_evidence)
         self._choose(Role.POSITIONS, self._may_be_positions, self._is_angle)
         self._assign(Role.SLOTS, self._is_slots)
+        self._assign(Role.OFFSET, lambda tensor: self._is_count(tensor, self._flow.placing))
+        self._assign(Role.FILLED, lambda tensor: self._is_count(tensor, self._flow.filling))
         self._assign(Role.ENCODER_MASK, self._is_encoder_mask)
         self._find_other_states()
         self._assign(Role.ENCODER_STATES, self._is_encoder_states)
@@ -93,7 +96,10 @@ class _Finder:
         positions = self._having(Role.POSITIONS)
         if positions and positions not in self._given and not self._turns(positions):
             self._likely.add(positions)
-        return Found(self._declared, roles, states, self._tokens, self._main.tensor, masked, frozenset(self._likely))
+        reach = score_reach(self._flow, self._tokens, own=True)
+        scored = frozenset(tensor for tensor in self._declared if self._flow.has(reach, tensor))
+        likely = frozenset(self._likely)
+        return Found(self._declared, roles, states, self._tokens, self._main.tensor, masked, scored, likely)
 
     def _having(self, role: Role) -> Tensor | None:
         return next((tensor for tensor, own in self._roles.items() if own is role), None)
@@ -204,9 +210,11 @@ class _Finder:
         numbers_tokens = self._selects_rows(tensor) or self._is_angle(tensor)
         return not numbers_tokens and not is_grouping(flow, tensor)
 
-    def _mask_evidence(self, tensor: Tensor) -> tuple[bool, bool]:
+    def _mask_evidence(self, tensor: Tensor) -> tuple[bool, ...]:
+        """Token types are tested for 0 as well, and then compared between queries and keys."""
+        flow = self._flow
         covers_the_past = bool(self._states) and not self._has_the_tokens_length(tensor, axis=1)
-        return self._flow.has(self._flow.tested, tensor), covers_the_past
+        return flow.has(flow.tested, tensor), covers_the_past, not flow.has(flow.paired, tensor)
 
     def _may_be_positions(self, tensor: Tensor) -> bool:
         own = self._declared[tensor]
@@ -267,6 +275,12 @@ class _Finder:
         if own.dtype not in INTEGERS or own.rank != 1 or not self._has_the_tokens_length(tensor, axis=0):
             return False
         return own.dims != (1,) or self._is_angle(tensor) or self._selects_rows(tensor)
+
+    def _is_count(self, tensor: Tensor, uses: InputSet) -> bool:
+        """One number for the batch or for each row, in a model with a static cache."""
+        own = self._declared[tensor]
+        is_static = any(state.kind is StateKind.STATIC for state in self._states)
+        return is_static and own.dtype in INTEGERS and own.rank in (0, 1) and self._flow.has(uses, tensor)
 
     def _has_the_tokens_length(self, tensor: Tensor, axis: int) -> bool:
         length = self._declared[tensor].dims[axis]

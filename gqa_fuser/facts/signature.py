@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cached_property
@@ -24,6 +24,8 @@ class Role(StrEnum):
     MASK = auto()  # [batch, past + new]: 0 hides a token
     POSITIONS = auto()  # [batch, new], or several such planes
     SLOTS = auto()  # [new]: where in the cache the new tokens go
+    OFFSET = auto()  # [] or [batch]: the slot of a static cache in which the first new token goes
+    FILLED = auto()  # [batch]: how many slots of a static cache are in use, with the new tokens
     STATE = auto()  # carried from step to step
     BRANCH = auto()  # chooses the branch of a merged decoder
     SCORE_MASK = auto()  # [batch, heads, new, keys]: goes into the scores as it is
@@ -36,7 +38,7 @@ class Role(StrEnum):
 class StateKind(StrEnum):
     GROWING = auto()  # the new tokens are appended
     TRIMMED = auto()  # and old ones dropped
-    WINDOWED = auto()  # GroupQueryAttention's own buffer of one window
+    WINDOWED = auto()  # GroupQueryAttention's own buffer of one window. Its length counts all the tokens so far
     STATIC = auto()  # the new tokens are written in place
     CROSS = auto()  # read by attention, and never added to
     RECURRENT = auto()  # anything else that comes back as an output
@@ -49,6 +51,7 @@ class MaskKind(StrEnum):
 
 
 APPENDED = (StateKind.GROWING, StateKind.TRIMMED, StateKind.WINDOWED)
+COUNTING = (StateKind.GROWING, StateKind.WINDOWED)  # their length is that of the sequence
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Signature:
     likely: frozenset[Tensor]  # inputs whose role rests on sizes alone, so that the user may overrule it
     states: tuple[State, ...]
     masks: tuple[MaskInput, ...]
+    scored: frozenset[Tensor]  # the inputs that go directly into the scores of self-attention
     # The input that has the batch and the new tokens on its first axes. If nothing tells two inputs of one shape
     # apart, this is the first of them, and both have the role UNKNOWN.
     tokens: Tensor | None
@@ -98,6 +102,13 @@ class Signature:
         return self.having(Role.MASK)
 
     @cached_property
+    def ruler(self) -> Tensor | None:
+        """The mask whose last axis has an entry for each past and each new token."""
+        own = [mask for mask in self.masks if mask.input in self.scored or mask.input is self.mask]
+        rulers = [mask.input for mask in own if mask.keys == self.total]
+        return self.mask if self.mask in rulers else next(iter(rulers), None)
+
+    @cached_property
     def positions(self) -> Tensor | None:
         return self.having(Role.POSITIONS)
 
@@ -115,8 +126,27 @@ class Signature:
         """Each cache input that the model continues, with the output in which it does."""
         return {past: state.output for past, state in self.caches.items() if state.output}
 
+    @cached_property
+    def static(self) -> dict[Tensor, State]:
+        """The states in which keys or values are written in place."""
+        return {state.input: state for state in self.states if state.kind is StateKind.STATIC}
+
+    @cached_property
+    def buffers(self) -> dict[Tensor, Tensor]:
+        """As `presents`, with the static caches."""
+        return self.presents | {past: state.output for past, state in self.static.items() if state.output}
+
+    def of_kind(self, *kinds: StateKind) -> list[State]:
+        return [state for state in self.states if state.kind in kinds]
+
+    @cached_property
+    def unsized(self) -> list[Tensor]:
+        """Inputs such as token types, whose axes have names of their own, and may be those of a mask."""
+        unknown = [tensor for tensor, role in self.roles.items() if role is Role.UNKNOWN and tensor in self.scored]
+        return [tensor for tensor in unknown if len(self.infos[tensor].shape or ()) == 2]
+
     def time_axis(self, past: Tensor) -> int:
-        axis = self.caches[past].time_axis
+        axis = (self.caches.get(past) or self.static[past]).time_axis
         assert axis is not None
         return axis
 
@@ -126,12 +156,17 @@ class Signature:
 
     def assumed_equal(self, length: Size) -> list[State]:
         """One state for each way in which this length is declared. With several, a caller may well make them differ."""
-        distinct: dict[object, State] = {}
-        for state in self.caches.values():
-            if state.length == length:
-                declared = state.input if state.declared_length is None else state.declared_length
-                distinct.setdefault(declared, state)
-        return list(distinct.values())
+        return declared_apart(
+            state for state in self.of_kind(StateKind.GROWING, StateKind.TRIMMED) if state.length == length
+        )
+
+
+def declared_apart(states: Iterable[State]) -> list[State]:
+    """The first of those that are declared with each length."""
+    distinct: dict[object, State] = {}
+    for state in states:
+        distinct.setdefault(state.input if state.declared_length is None else state.declared_length, state)
+    return list(distinct.values())
 
 
 def length_symbol(name: str) -> Size:

@@ -160,12 +160,25 @@ def minimum(a: Size, b: Size) -> Size:
 
 def maximum(a: Size, b: Size) -> Size:
     """max(a, b), for which the lower bound of either holds."""
+    a = _as_minimum(a)
+    b = _as_minimum(b)
     if at_least(a, b):
         return a
     if at_least(b, a):
         return b
     low = max(_known_lower_bounds(a, b), default=None)
     return _function_of("max", low, *sorted((a, b), key=str))
+
+
+def _as_minimum(size: Size) -> Size:
+    """x - max(0, x - n) as min(x, n). It is how the length of x[-n:] comes out."""
+    for monomial, coefficient in terms(size).items():
+        if coefficient == -1 and len(monomial) == 1 and monomial[0].function == "max" and 0 in monomial[0].arguments:
+            whole = size + Expr({monomial: 1})
+            limit = whole - sum(monomial[0].arguments)
+            if isinstance(limit, int):
+                return minimum(whole, limit)
+    return size
 
 
 def floordiv(a: Size, b: Size) -> Size:

@@ -118,6 +118,12 @@ def _kind(update: Node) -> StateKind:
     return StateKind.GROWING
 
 
+def kind_of_growing(past: Tensor) -> StateKind:
+    """Of a cache that stands for all tokens so far, which a rewrite may have made a buffer of one window, or back."""
+    update = _update_of(past)
+    return StateKind.WINDOWED if update and _kind(update.node) is StateKind.WINDOWED else StateKind.GROWING
+
+
 def _open_axes(own: Declaration, batches: Collection[Dim]) -> list[int]:
     """Those that may count tokens, the likeliest first."""
     rank = len(own.dims)

@@ -28,6 +28,12 @@ class Model:
     def node_count(self) -> int:
         return sum(len(graph.node) for graph in (self.proto.graph, *graphs_in(self.proto.graph.node)))
 
+    @property
+    def interface(self) -> list[tuple[str, int]]:
+        """The name and type of each input and output."""
+        graph = self.proto.graph
+        return [(value.name, value.type.tensor_type.elem_type) for value in (*graph.input, *graph.output)]
+
     def copy(self) -> Model:
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)

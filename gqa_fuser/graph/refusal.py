@@ -40,14 +40,14 @@ class Code(StrEnum):
 
 
 ADVICE = {
-    Code.NOT_CAUSAL: "GroupQueryAttention is causal. Leave encoders and bidirectional prefixes to another optimizer.",
-    Code.MASK_INPUT: "Export with a 2-D attention_mask, so that the graph builds the causal mask itself.",
-    Code.CROSS_ATTENTION: "Nothing to do: only causal self-attention can become GroupQueryAttention.",
-    Code.LATENT_ATTENTION: "The operator needs one head size for keys and values. Pad the values before exporting.",
+    Code.NOT_CAUSAL: "Name a release that has causal=0 with --ort-version, or leave the layer to another optimizer.",
+    Code.MASK_INPUT: "Or export with a 2-D attention_mask in which 0 is padding, so that the graph builds the rest.",
+    Code.CROSS_ATTENTION: "Nothing to do: only self-attention can become GroupQueryAttention.",
+    Code.LATENT_ATTENTION: "Export with a cache of the keys and values themselves, and values no wider than the keys.",
     Code.HEAD_SIZE: "The kernels need a head size that is a multiple of 8. Pad the heads before exporting.",
     Code.HEAD_MAPPING: "Reorder the query heads before exporting, so that neighbouring heads share a KV head.",
     Code.SHARED_KV: "Export with a cache of its own for each layer.",
-    Code.CACHE_UPDATE: "Export with a growing cache that holds every key, after rotary, as attention reads it.",
+    Code.CACHE_UPDATE: "Export with a cache that holds the keys after rotary, as attention reads them.",
     Code.WEIGHTS_USED: "Export without attention weights as outputs (output_attentions=False).",
     Code.SCORE_FUNCTION: "Only a scale, a softcap, additive masks and sinks fit the operator. Export without the rest.",
     Code.LAYOUT: "Export with dynamic batch and sequence axes. If the model has them, report it as a fault.",

@@ -17,11 +17,12 @@ class AttentionOp:
     pasts: tuple[int, ...]
     time_axis: int = 2  # of the pasts
     positions: int | None = None
+    filled: int | None = None  # how many of each row's keys are in use
     projects: bool = False  # whether it applies weights to its first input
 
 
 ATTENTION = {
-    "Attention": AttentionOp(keys=(1, 2), pasts=(4, 5)),
+    "Attention": AttentionOp(keys=(1, 2), pasts=(4, 5), filled=6),
     MS + "Attention": AttentionOp(keys=(), pasts=(4,), time_axis=3, projects=True),
     MS + "QAttention": AttentionOp(keys=(), pasts=(8,), time_axis=3, projects=True),
     MS + "MultiHeadAttention": AttentionOp(keys=(1, 2), pasts=(6, 7)),

@@ -110,8 +110,8 @@ class Gqa(_Slots[T], _Attributes):
         unquantized = self.k_quant_type == self.v_quant_type == _DEFAULTS["k_quant_type"]
         return not unquantized or self.k_scale is not None or self.v_scale is not None
 
-    def features(self, *, partial_rotary: bool, padded: bool) -> list[Feature]:
-        """What a kernel has to get right for this node. The two arguments cannot be seen in the node alone."""
+    def features(self, *, partial_rotary: bool, padded: bool, borrowed: bool = False) -> list[Feature]:
+        """What a kernel has to get right for this node. The arguments cannot be seen in the node alone."""
         rotates = bool(self.do_rotary)
         used = {
             Feature.OPERATOR: True,
@@ -132,6 +132,8 @@ class Gqa(_Slots[T], _Attributes):
             Feature.WINDOW_CACHE: bool(self.sliding_window_cache),
             Feature.WINDOW_CACHE_BIAS: bool(self.sliding_window_cache) and self.attention_bias is not None,
             Feature.QUANTIZED_CACHE: self.has_quantized_cache,
+            Feature.BORROWED: borrowed,
+            Feature.BORROWED_WINDOW: borrowed and self.local_window_size > 0,
         }
         return [feature for feature, is_used in used.items() if is_used]
 

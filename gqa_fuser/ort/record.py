@@ -36,6 +36,8 @@ class Trait(StrEnum):
     POSITIONS_COUNT_PADDING = auto()  # the original's do, and those of do_rotary do not
     POSITIONS_SKIP_PADDING = auto()  # the original's do, and those of do_rotary do not
     NO_PAST = auto()  # the past inputs are only room to write in, in the no-cache branch of a merged decoder
+    STATIC = auto()  # its present is as long as its past
+    FINAL = auto()  # the nodes around it belong to its form, and the original cannot be read back from them
 
 
 @dataclass(frozen=True)

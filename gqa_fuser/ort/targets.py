@@ -42,6 +42,11 @@ class Feature(StrEnum):
     WINDOW_CACHE = auto()
     WINDOW_CACHE_BIAS = auto()
     QUANTIZED_CACHE = auto()
+    BORROWED = auto()
+    BORROWED_WINDOW = auto()
+    BORROWED_NO_PRESENT = auto()
+    STATIC_CACHE = auto()
+    HALF_SHARED = auto()
 
 
 FEATURES = {
@@ -71,6 +76,11 @@ FEATURES = {
     Feature.WINDOW_CACHE: "sliding_window_cache",
     Feature.WINDOW_CACHE_BIAS: "attention_bias with sliding_window_cache",
     Feature.QUANTIZED_CACHE: "a quantized cache",
+    Feature.BORROWED: "empty K and V, with another layer's cache",
+    Feature.BORROWED_WINDOW: "local_window_size with empty K and V",
+    Feature.BORROWED_NO_PRESENT: "empty K and V, and no presents",
+    Feature.STATIC_CACHE: "a present as long as its past, in another buffer",
+    Feature.HALF_SHARED: "a shared buffer for the keys alone",
 }
 
 _run = partial(Support, evidence="run")
@@ -99,6 +109,10 @@ CPU = Target(
         window_cache=_run("right", since="1.29"),
         window_cache_bias=_run("right", since="1.30"),
         quantized_cache=_run("right", since="1.27"),
+        borrowed=_run("right", since="1.27"),
+        borrowed_window=_run("right", since="1.27"),
+        borrowed_no_present=_run("right", since="1.31"),
+        half_shared=_run("right", since="1.30", before="wrong"),
     ),
     padding="any",
     packed_qkv=True,
@@ -106,6 +120,7 @@ CPU = Target(
     notes=(
         "Before 1.24, local_window_size=W shows W + 1 keys.",
         "On a first prompt, only the first element of position_ids is read.",
+        "With empty K and V and no presents, 1.27 to 1.30 crash the process.",
     ),
 )
 
@@ -128,6 +143,10 @@ CUDA = Target(
         window_cache=_read("right", since="1.32", before="unknown"),
         window_cache_bias=_read("error"),
         quantized_cache=_read("right", since="1.32", before="unknown"),
+        borrowed=_read("right", since="1.32", before="unknown"),
+        borrowed_window=_read("right", since="1.32", before="unknown"),
+        borrowed_no_present=_read("right", since="1.32", before="unknown"),
+        half_shared=_read("unknown"),
     ),
     padding="right",
     packed_qkv=True,
@@ -161,6 +180,11 @@ DML = Target(
         window_cache=_read("unknown"),
         window_cache_bias=_read("unknown"),
         quantized_cache=_read("unknown"),
+        borrowed=_read("unknown"),
+        borrowed_window=_read("unknown"),
+        borrowed_no_present=_read("unknown"),
+        static_cache=_read("wrong"),
+        half_shared=_read("wrong"),
     ),
     padding="right",
     packed_qkv=False,
@@ -215,6 +239,11 @@ WEBGPU = Target(
         window_cache=_run("error"),
         window_cache_bias=_run("error"),
         quantized_cache=_run("error"),
+        borrowed=_run("right", since="1.32", before="unknown"),
+        borrowed_window=_run("ignored"),
+        borrowed_no_present=_read("unknown"),
+        static_cache=_run("right", since="1.32", before="unknown"),
+        half_shared=_read("unknown"),
     ),
     padding="any",
     packed_qkv=True,
@@ -249,6 +278,11 @@ JSEP = Target(
         window_cache=_read("error"),
         window_cache_bias=_read("error"),
         quantized_cache=_read("unknown"),
+        borrowed=_read("unknown"),
+        borrowed_window=_read("unknown"),
+        borrowed_no_present=_read("unknown"),
+        static_cache=_run("wrong"),
+        half_shared=_read("unknown"),
     ),
     padding="right",
     packed_qkv=False,

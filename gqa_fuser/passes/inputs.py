@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.signature import BATCH, NEW, PAST, State, lengths_in
+from gqa_fuser.facts.signature import BATCH, NEW, PAST, State, StateKind, lengths_in
 from gqa_fuser.facts.size import Atom, Monomial, Size, symbols, terms
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Scope, Tensor
@@ -33,9 +33,11 @@ class Inputs:
         self._from_mask = from_mask
         self._sizes: dict[Size, str] = {}
         self._holders: dict[str, State] = {}  # by a length's symbol, the first cache that has it
-        for state in self.signature.caches.values():
+        for state in sorted(self.signature.caches.values(), key=lambda state: state.kind is StateKind.WINDOWED):
             for name in lengths_in(state.length or 0):
                 self._holders.setdefault(name, state)
+        for state in self.signature.static.values():
+            self._holders |= dict.fromkeys(symbols(state.length or 0), state)
 
     # Sizes
 
@@ -45,6 +47,13 @@ class Inputs:
     def length_of(self, past: Tensor) -> str:
         """The slots that a cache input really has."""
         return self.axis(past, self.signature.time_axis(past))
+
+    @property
+    def width(self) -> str:
+        """Of the mask that has an entry for each past and each new token."""
+        ruler = self.signature.ruler
+        assert ruler
+        return self.axis(ruler, len(self.signature.infos[ruler].dims) - 1)
 
     def can_build(self, sizes: Sequence[Size | None]) -> bool:
         return all(size is not None and symbols(size) <= {BATCH, NEW, *self._holders} for size in sizes)
@@ -67,7 +76,7 @@ class Inputs:
         if isinstance(size, int):
             return self.b.argument([size])
         if self._from_mask and PAST in lengths_in(size) and size == self.signature.past + self.signature.new:
-            return self.axis(self.signature.mask, 1)
+            return self.width
         return self._folded("Add", [self._term(monomial, factor) for monomial, factor in terms(size).items()])
 
     def _term(self, monomial: Monomial, coefficient: int) -> str:
@@ -85,7 +94,7 @@ class Inputs:
         if atom.name in (BATCH, NEW):
             return self.axis(self.signature.tokens, 0 if atom.name == BATCH else 1)
         if atom.name == PAST and self._from_mask:
-            return self.b.op("Sub", self.axis(self.signature.mask, 1), self.size(self.signature.new))
+            return self.b.op("Sub", self.width, self.size(self.signature.new))
         return self.length_of(self._holders[atom.name].input)
 
     def _function(self, name: str, first: str, second: str) -> str:

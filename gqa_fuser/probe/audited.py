@@ -42,10 +42,11 @@ UNIFORM = Audit(_checks(proofs.require_uniform))
 # For a cut in which each condition that reads the mask has passed MASK on its own.
 UNIFORM_BUT_FOR_PADDING = Audit(_checks(proofs.require_uniform), (Role.MASK,))
 CACHE = Audit(_checks(proofs.require_uniform), code=Code.CACHE_UPDATE)
+LINEAR_BY_TOKEN = Audit(_checks(proofs.require_uniform, proofs.require_no_length), code=Code.LATENT_ATTENTION)
 PER_TOKEN = Audit(_checks(proofs.require_uniform, proofs.require_no_length))
 CONSTANT = Audit(_checks(proofs.require_constant))
 POINTWISE = Audit(_checks(proofs.require_pointwise), (Role.POSITIONS, Role.MASK))
-CHANNELS = Audit(proofs.channel_labels, (Role.POSITIONS, Role.MASK, Role.SLOTS, Role.BRANCH))
+CHANNELS = Audit(proofs.channel_labels, (Role.POSITIONS, Role.MASK, Role.SLOTS, Role.OFFSET, Role.BRANCH))
 MASK = Audit(proofs.mask_distances, (Role.MASK,))
 LENGTHS = Audit(_checks(proofs.require_plain_count), (Role.MASK, Role.BRANCH))
 # Weaker than the others: it gives the lengths near which the caller has to probe, and does not prove that there are no

@@ -24,6 +24,7 @@ class Evaluator:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self.past: Size | None = None  # see `for_past`
+        self.is_guarded = False  # see `for_guarded`
         self.last_run: evidence.Run | None = None  # kept only if someone wants the evidence
         self._sessions: dict[Hashable, Session] = {}
         self._numbers: dict[Hashable, int] = {}
@@ -36,6 +37,12 @@ class Evaluator:
         """
         view = copy.copy(self)
         view.past = past
+        return view
+
+    def for_guarded(self) -> Evaluator:
+        """One that runs a cut whichever caches it depends on. That proves nothing, so the cut has to stay."""
+        view = copy.copy(self)
+        view.is_guarded = True
         return view
 
     def unaudited_cut(
@@ -82,7 +89,7 @@ class Evaluator:
         new = max(_fixed_or(signature.new, new), 1)
         past = _fixed_or(signature.past if self.past is None else self.past, past)
         checked_shape((batch, past + new))
-        return Step.plain(batch, new, past)
+        return Step.plain(batch, new, past).sized(signature, {})
 
     def padded_steps(self, sizes: Sizes = MASK_SIZES) -> Iterator[Step]:
         """Steps with no padding and, if the model has a mask, with every kind of it."""
@@ -108,6 +115,7 @@ class Evaluator:
         return self._sessions[cut.key]
 
     def _feeds(self, cut: Cut, step: Step, given: Mapping[Tensor, Array]) -> dict[str, Array]:
+        step = step.sized(self.facts.signature, {tensor.name: array for tensor, array in given.items()})
         self._check_sizes(cut, step, given)
         feeds = {}
         for tensor in cut.fed:
@@ -143,7 +151,7 @@ class Evaluator:
         return np.array([step.size(size) for size in info.items]).reshape(info.dims)
 
     def _require_own_length(self, cut: Cut, tensor: Tensor) -> None:
-        if self.past is None:
+        if self.past is None or self.is_guarded:
             return
         if tensor is self.facts.signature.mask and self.facts.past(cut.scope) != self.past:
             raise CannotRun(f"the mask '{tensor.name}' belongs to another cache")

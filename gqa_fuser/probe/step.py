@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import BATCH, NEW, PAST, Role, lengths_in
-from gqa_fuser.facts.size import Size, substitute, symbols
-from gqa_fuser.facts.tensor_info import Shape
+from gqa_fuser.facts.signature import BATCH, NEW, PAST, Role, Signature, StateKind, lengths_in
+from gqa_fuser.facts.size import Size, substitute, symbol, symbols
+from gqa_fuser.facts.tensor_info import FLOATS, Shape
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_ELEMENTS
 from gqa_fuser.graph.weights import Array, numpy_type
@@ -29,12 +30,14 @@ _SHORTEST_PADDED = 3
 _SHARE_UNPADDED = 0.6
 _MASK_VALUES = (2, 3, 1, -1)
 _OTHER = 4  # the value of any other symbol, such as the length of an encoder's output
+SPARE_SLOTS = 3  # in a static cache or a shared buffer, so that it is never just full
 
 
 @dataclass(frozen=True)
 class Step:
     mask: Array  # [batch, past + new]
     positions: Array  # [batch, new]
+    lengths: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of symbols that these two do not give
 
     @staticmethod
     def of(mask: Array, new: int) -> Step:
@@ -92,13 +95,28 @@ class Step:
             rows = np.arange(first, first + self.batch) % len(kinds)
             yield Step.of(kinds[rows], self.new)
 
+    def sized(self, signature: Signature, states: Mapping[str, Array]) -> Self:
+        """With the lengths of the static and trimmed caches among `states`, and likely ones for other open axes."""
+        likely: dict[str, int] = {}
+        for tensor in signature.unsized:
+            for size, number in zip(signature.infos[tensor].dims, self.mask.shape, strict=True):
+                likely |= _own_symbol(size, number)
+        given: dict[str, int] = {}
+        for state in signature.of_kind(StateKind.STATIC, StateKind.TRIMMED):
+            if state.input.name in states:
+                length = states[state.input.name].shape[signature.time_axis(state.input)]
+                given |= dict.fromkeys(symbols(state.length or 0), int(length))
+            elif state.kind is StateKind.STATIC:
+                likely |= _own_symbol(state.length, self.total + SPARE_SLOTS)
+        return replace(self, lengths={**likely, **self.lengths, **given}) if likely or given else self
+
     def size(self, size: Size) -> int:
-        """Every cache is as long as the past."""
+        """Every cache is as long as the past, unless `lengths` has it."""
         if isinstance(size, int):
             return size
         values: dict[str, Size] = dict.fromkeys(symbols(size), _OTHER)
         values |= dict.fromkeys(lengths_in(size), self.past)
-        values |= {BATCH: self.batch, NEW: self.new, PAST: self.past}
+        values |= {BATCH: self.batch, NEW: self.new, PAST: self.past, **self.lengths}
         number = substitute(size, values)
         assert isinstance(number, int)
         return number
@@ -112,10 +130,14 @@ class Step:
         role = facts.signature.roles[tensor]
         dtype = numpy_type(facts[tensor].dtype or TensorProto.FLOAT)
         if role is Role.MASK:
-            return self.mask.astype(dtype)
+            return self._in_slots(facts, tensor, self.mask).astype(dtype)
         if role is Role.SLOTS:
             return np.arange(self.past, self.total, dtype=dtype)
         shape = self.shape(facts[tensor].shape or ())
+        if role in (Role.OFFSET, Role.FILLED):
+            return np.full(shape, self.past if role is Role.OFFSET else self.total, dtype)
+        if role is Role.SCORE_MASK and tensor in facts.signature.scored:
+            return as_score_mask(facts, tensor, self._causal(facts, tensor, shape))
         if role is Role.POSITIONS:
             return self._planes(shape).astype(dtype, order="C")
         if role is Role.BRANCH:
@@ -124,11 +146,37 @@ class Step:
             return np.ones(shape, dtype)
         return np.zeros(shape, dtype)
 
+    def _in_slots(self, facts: Facts, mask: Tensor, by_token: Array) -> Array:
+        """The mask of a static cache hides the slots that are not in use."""
+        spare = self.shape(facts[mask].dims)[-1] - self.total if facts.signature.static else 0
+        return np.pad(by_token, [*[(0, 0)] * (by_token.ndim - 1), (0, max(spare, 0))])
+
+    def _causal(self, facts: Facts, mask: Tensor, shape: tuple[int, ...]) -> Array:
+        """Which keys each query sees, in the mask's shape."""
+        earlier_st = np.arange(self.total) <= np.arange(self.past, self.total)[:, None]
+        visible_bst = self._in_slots(facts, mask, earlier_st & (self.mask[:, None] != 0))
+        rows = visible_bst[np.arange(shape[0]) * self.batch // shape[0]][:, -shape[-2] :, -shape[-1] :]
+        rows = np.resize(rows, (shape[0], *shape[-2:]))  # for sizes that are guessed
+        return np.broadcast_to(rows[:, None] if len(shape) == 4 else rows, shape)
+
     def _planes(self, shape: tuple[int, ...]) -> Array:
         """Planes of positions, as for the rows and columns of an image, must not pass for each other."""
         *planes, rows, _ = shape
         offsets = np.arange(math.prod(planes)).reshape(*planes, 1, 1)
         return np.broadcast_to(self.positions[:rows] + offsets, shape)
+
+
+def as_score_mask(facts: Facts, mask: Tensor, visible: Array) -> Array:
+    dtype = numpy_type(facts[mask].dtype)
+    if facts[mask].dtype not in FLOATS:
+        return visible.astype(dtype)
+    return np.where(visible, 0, float(ml_dtypes.finfo(dtype).min)).astype(dtype)
+
+
+def _own_symbol(size: Size | None, number: int) -> dict[str, int]:
+    """The number as the value of the size, if that is a symbol which stands for none of the step's own sizes."""
+    names = symbols(size or 0) - {BATCH, NEW}
+    return {name: number for name in names if size == symbol(name)}
 
 
 def checked_shape(dims: tuple[int, ...]) -> tuple[int, ...]:

@@ -23,11 +23,12 @@ def errors(expected: Played, found: Played) -> Iterator[tuple[str, Array]]:
         if name in found.pieces:
             yield name, _of_output(pieces, found.pieces[name])
     for (name, wanted), got in zip(expected.states.items(), found.states.values(), strict=False):
-        yield name, _differences(wanted, got)
+        if wanted is not None and got is not None:
+            yield name, _differences(wanted, got)
 
 
 def discrete_names(played: Played) -> set[str]:
-    names = {name for name, array in played.states.items() if is_discrete(array)}
+    names = {name for name, array in played.states.items() if array is not None and is_discrete(array)}
     for name, pieces in played.pieces.items():
         if any(is_discrete(piece.values_sc) for piece in pieces.values()):
             names.add(name)

@@ -20,7 +20,7 @@ from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.ort.session import CannotRun, Session, model_session
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.odd_feeds import OddStep, made_odd
-from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States
+from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States, windows_of
 from gqa_fuser.verification.scripts import Script
 
 LOGITS = ""  # the key of the main output, whatever each model calls it
@@ -47,13 +47,13 @@ class Decoder:
         self._most_channels = most_channels
         carried = [state for state in self.signature.states if state.kind is not StateKind.CROSS]
         self._pasts = {state.output.name: state.input.name for state in carried if state.output}
-        self._buffers = {present.name: past.name for past, present in self.signature.presents.items()}
+        self._buffers = {present.name: past.name for past, present in self.signature.buffers.items()}
         self._continues = all(state.output for state in carried)
         state_outputs = {state.output for state in self.signature.states}
         self._outputs = [tensor for tensor in dict.fromkeys(facts.index.main.outputs) if tensor not in state_outputs]
         self._vocabulary = _vocabulary(facts)
         types = {state.input: self._type(state.dtype) for state in carried}
-        self.player = Player(facts, types, self._forward, one_by_one=self.signature.new == 1)
+        self.player = Player(facts, types, self._forward, one_by_one=self.signature.new == 1, windows=windows_of(facts))
 
     @property
     def grouped_nodes(self) -> list[Node]:
@@ -73,6 +73,7 @@ class Decoder:
         for size, fed in ((self.signature.batch, step.batch), (self.signature.new, step.new)):
             if isinstance(size, int) and size != fed:
                 raise CannotRun(f"it is fixed at {self.signature.batch} rows of {self.signature.new} tokens")
+        step = step.sized(self.signature, states)
         feeds = dict(states)
         for tensor in self.signature.roles:
             if tensor.name not in feeds:
@@ -90,7 +91,7 @@ class Decoder:
         role = self.signature.roles[tensor]
         if tensor is self.signature.tokens:
             return self._tokens(step.shape(info.dims), tokens_bs, is_embedded=info.dtype in FLOATS)
-        if role is Role.SCORE_MASK:
+        if role is Role.SCORE_MASK and tensor not in self.signature.scored:
             return _score_mask(step, step.shape(info.dims), is_additive=info.dtype in FLOATS)
         if info.dtype in FLOATS and role not in (*_MASKS, Role.POSITIONS):
             shape = step.shape(info.shape or ())

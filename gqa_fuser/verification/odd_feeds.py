@@ -44,7 +44,9 @@ def is_possible(facts: Facts, oddity: Oddity) -> bool:
     if oddity is Oddity.UNEQUAL_CACHES:
         return bool(_caches_of_other_lengths(facts))
     if oddity is Oddity.OTHER_INPUTS:
-        return Role.UNKNOWN in facts.signature.roles.values() or bool(_overridable(facts))
+        return not {Role.UNKNOWN, Role.SCORE_MASK}.isdisjoint(facts.signature.roles.values()) or bool(
+            _overridable(facts)
+        )
     return facts.signature.mask is not None and (oddity is not Oddity.ONE_COLUMN or bool(facts.signature.caches))
 
 
@@ -94,9 +96,19 @@ def _other_values(
             usual = feeds[tensor.name]
             alternating = (np.arange(usual.size).reshape(usual.shape) + 1) % 2
             changed[tensor.name] = np.asarray(alternating, usual.dtype)
+        if role is Role.SCORE_MASK and tensor in facts.signature.scored:
+            changed[tensor.name] = _free_mask(feeds[tensor.name])
     for tensor in _overridable(facts):
         assert tensor.default is not None
         default = facts.index.model.weights.array(tensor.default).astype(np.float32)
         with np.errstate(over="ignore"):
             changed[tensor.name] = np.asarray(default * _OVERRIDE, numpy_type(tensor.default.data_type))
     return changed
+
+
+def _free_mask(causal: Array) -> Array:
+    """Each query sees what the last one does, less every third key, and in an additive mask with some weights."""
+    places = np.add.outer(np.arange(causal.shape[-2]), np.arange(causal.shape[-1]))
+    hidden = causal.min()
+    free = np.where(places % 3 == 0, hidden, causal[..., -1:, :])
+    return np.asarray(free - places % 2 if hidden < 0 else free, causal.dtype)

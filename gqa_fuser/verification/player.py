@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
+from gqa_fuser.facts.size import symbols
 from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.step import Step
+from gqa_fuser.probe.step import SPARE_SLOTS, Step
 from gqa_fuser.verification.scripts import Script, alone
 
 States = dict[str, Array]  # by the name of the input
@@ -22,7 +25,6 @@ Forward = Callable[[Step, Array, States, bool], tuple[Outputs, States]]
 VOCABULARY = 97  # token numbers are below this
 _FIRST_TOKEN = 3  # those before it are often special
 _LONGEST_COMPARED = 200  # tokens in a cache. A longer one is mostly the random values that it started with
-_SPARE_SLOTS = 3  # in a shared buffer, so that it is never just full
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Piece:
 @dataclass(frozen=True)
 class Played:
     pieces: dict[str, dict[tuple[int, int], Piece]] = field(default_factory=dict)  # by output, then step and row
-    states: States = field(default_factory=dict)  # after the last step, if no padding or spare room is in them
+    # After the last step, if no padding or spare room is in them. None is one that holds only some of the tokens.
+    states: dict[str, Array | None] = field(default_factory=dict)
 
     def add(self, outputs: Outputs, step: Step, number: int, rows: Sequence[int], whole: Step) -> None:
         """`step` was run, and has these `rows` of the script's step `whole`."""
@@ -75,6 +78,8 @@ class Player:
     states: Mapping[Tensor, np.dtype[Any]]  # those that it carries from step to step
     forward: Forward
     one_by_one: bool = False
+    windows: Mapping[Tensor, int] = field(default_factory=dict)  # the length of each state that is one window's buffer
+    keeps_padding: bool = False  # whether what it gives for padded tokens counts too
 
     def steps(self, script: Script) -> list[Step]:
         return script.steps(self.one_by_one)
@@ -83,14 +88,16 @@ class Player:
         steps = self.steps(script)
         tokens_bt = _tokens(steps)
         batch = steps[0].batch
-        length = script.length + _SPARE_SLOTS if script.shared else script.cached
-        states = self.first_states(batch, length, random=script.cached > 0)
+        length = script.length + SPARE_SLOTS if script.shared else script.cached
+        states = self.first_states(batch, length, script.cached, script.length + SPARE_SLOTS)
         played = Played()
         for number, step in enumerate(steps):
             outputs, states = self.forward(step, tokens_bt[:, step.past : step.total], states, script.shared)
-            played.add(outputs, step, number, range(batch), step)
+            counted = Step.plain(batch, step.new, step.past) if self.keeps_padding else step
+            played.add(outputs, counted, number, range(batch), counted)
         if not script.is_padded and not script.shared and script.length <= _LONGEST_COMPARED:
-            played.states.update(states)
+            windowed = {tensor.name for tensor in self.windows}
+            played.states.update({name: None if name in windowed else array for name, array in states.items()})
         return played
 
     def play_rows_alone(self, script: Script) -> Played:
@@ -99,7 +106,7 @@ class Player:
             return self.play(script)
         steps = self.steps(script)
         tokens_bt = _tokens(steps)
-        first_states = self.first_states(steps[0].batch, script.cached, random=script.cached > 0)
+        first_states = self.first_states(steps[0].batch, script.cached, script.cached, script.length + SPARE_SLOTS)
         played = Played()
         for row in range(steps[0].batch):
             states = {name: array[row : row + 1] for name, array in first_states.items()}
@@ -110,15 +117,37 @@ class Player:
                 played.add(outputs, step, number, [row], whole)
         return played
 
-    def first_states(self, batch: int, length: int, random: bool) -> States:
-        step = Step.plain(batch, 1, length)
+    def first_states(self, batch: int, length: int, cached: int, capacity: int) -> States:
+        """Caches of that length, or static ones of that capacity. They are random if any tokens are `cached`."""
+        static = self.facts.signature.static
+        names = {name for state in static.values() for name in symbols(state.length or 0)}
+        step = replace(Step.plain(batch, 1, length), lengths=dict.fromkeys(names, capacity))
         generator = np.random.default_rng(2)
         states = {}
         for tensor, dtype in self.states.items():
             shape = step.shape(self.facts[tensor].dims)
-            values = generator.standard_normal(shape, np.float32) if random else np.zeros(shape, np.float32)
+            values = generator.standard_normal(shape, np.float32) if cached else np.zeros(shape, np.float32)
+            if tensor in static:
+                np.moveaxis(values, self.facts.signature.time_axis(tensor), 0)[cached:] = 0
+            if tensor in self.windows:
+                values = _last_window(values[:, :, :cached], self.windows[tensor])
             states[tensor.name] = values.astype(dtype, copy=False)
         return states
+
+
+def windows_of(facts: Facts) -> dict[Tensor, int]:
+    """The least length of each window-sized cache."""
+    windows = {}
+    for state in facts.signature.of_kind(StateKind.WINDOWED):
+        nodes = [reader for reader in state.readers if reader.op == GQA]
+        windows[state.input] = max((facts.recorded.keys_seen(node) or 1 for node in nodes), default=1)
+    return windows
+
+
+def _last_window(cache_bgtd: Array, window: int) -> Array:
+    """The newest tokens, from slot 0 on."""
+    kept_bgtd = cache_bgtd[:, :, -window:]
+    return np.pad(kept_bgtd, [(0, 0), (0, 0), (0, window - kept_bgtd.shape[2]), (0, 0)])
 
 
 def _tokens(steps: Sequence[Step]) -> Array:

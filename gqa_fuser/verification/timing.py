@@ -140,11 +140,11 @@ def _warmed_up(entry: _Entry, past: int, new: int, provider: str) -> Callable[[]
     """One forward pass, which has been run once."""
     decoder = entry.decoder
     shared = entry.cache == "shared"
-    if past and not decoder.signature.caches:
+    if past and not decoder.signature.caches and not decoder.signature.static:
         raise CannotRun("the model has no cache")
     batch = decoder.signature.batch
     step = Step.plain(batch if isinstance(batch, int) else 1, new, past)
-    states = decoder.player.first_states(step.batch, past + new if shared else past, random=True)
+    states = decoder.player.first_states(step.batch, past + new if shared else past, past, past + new)
     tokens_bs = np.random.default_rng(0).integers(0, VOCABULARY, step.positions.shape)
     feeds = decoder.feeds(step, tokens_bs, states)
     if shared:

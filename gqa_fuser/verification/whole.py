@@ -42,6 +42,7 @@ _FAR = 4200  # past the most common window and LongRoPE's switch
 _FAR_ELEMENTS = 2**28  # of the whole cache
 _SHORT_WINDOW = 100  # the long generation outgrows one up to this size
 _PAST_THE_WINDOW = 8
+_ONE_TOKEN = "one_token"  # the code of the restriction
 
 
 def compare_models(
@@ -71,6 +72,11 @@ class Comparison:
         self.original_ignores_padding = any(map(_ignores_padding, before.grouped_nodes))
         self._risks = risks
         self._progress = progress
+        record = after.facts.recorded.record
+        codes = [each.code for each in record.restrictions] if record else []
+        if _ONE_TOKEN in codes and after.signature.branch is None:  # it has no branch for a prompt
+            before.player = replace(before.player, one_by_one=True)
+            after.player = replace(after.player, one_by_one=True)
 
     def far_scripts(self, most_elements: int) -> list[Script]:
         """Steps on a long cache of random values, as far as that many elements allow."""
@@ -104,7 +110,9 @@ class Comparison:
             return record is not None and record.shared_buffer
         if script.oddity:
             return is_possible(self.before.facts, script.oddity) and is_possible(self.after.facts, script.oddity)
-        return self.before.signature.mask is not None or not script.is_padded
+        signature = self.before.signature
+        takes_padding = signature.mask is not None or any(mask.input in signature.scored for mask in signature.masks)
+        return takes_padding or not script.is_padded
 
     def play(
         self, scripts: Sequence[Script], open_before: Callable[[Decoder], None], open_after: Callable[[Decoder], None]

@@ -50,7 +50,8 @@ def _grouped_attention(call: Call) -> list[TensorInfo]:
     gqa = Gqa.read(call.node)
     heads_in_width = gqa.num_heads + 2 * gqa.kv_num_heads if gqa.is_packed else gqa.num_heads
     size = floordiv(width, heads_in_width)
-    return _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, new, (size, size))
+    appended = new if gqa.is_packed else call[1].dims[1]  # none, in a layer that borrows its keys
+    return _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, appended, (size, size))
 
 
 @rule("Attention")

@@ -101,10 +101,10 @@ class Call:
         return None
 
     def _note_table_end(self, sliced: Size, whole: Size) -> None:
-        """min(whole, rows) only fits `whole` if the table is long enough, or has a single row to broadcast."""
-        for _, rows in clamps(sliced):
-            if rows > 1 and sliced == minimum(whole, rows):
-                self.bounds.add((whole, rows))
+        """min(x, rows) + y only fits x + y if the table is long enough, or has a single row to broadcast."""
+        for part, rows in clamps(sliced):
+            if rows > 1 and sliced - minimum(part, rows) == whole - part and at_least(whole, part):
+                self.bounds.add((part, rows))
 
 
 def _is_table_slice(sliced: Size, whole: Size) -> bool:

@@ -20,6 +20,12 @@ def _same(call: Call) -> TensorInfo:
     return TensorInfo(call[0].dtype, call[0].shape)
 
 
+@rule(microsoft="CausalConvWithState")
+def _causal_convolution(call: Call) -> TensorInfo:
+    """Its second output, the state, is left unknown."""
+    return TensorInfo(call[0].dtype, call[0].shape)
+
+
 @rule("Cast CastLike")
 def _cast(call: Call) -> TensorInfo:
     dtype = call[1].dtype if call.has(1) else int(call.node.get("to"))

@@ -6,10 +6,14 @@ t past and new tokens, d head size, c channels (all of one token's elements).
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from onnx import TensorProto
+
 from gqa_fuser.expand.grouped import Grouped
+from gqa_fuser.facts.signature import State, StateKind
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.weights import Array
@@ -19,6 +23,11 @@ from gqa_fuser.probe.step import Positions
 S = TypeVar("S", bound=Size)
 
 HIDDEN = -9900.0  # a bias that leaves a key no weight. Older exports add -10,000 rather than the lowest float
+
+
+def blind_below(dtype: int) -> float:
+    """A bias below this is the type's lowest value, beside which no score is left."""
+    return -6e4 if dtype == TensorProto.FLOAT16 else -1e30
 
 
 @dataclass(frozen=True)
@@ -116,8 +125,25 @@ class Bias:
 
 
 @dataclass(frozen=True)
+class Verbatim:
+    """A mask that is taken as the graph computes it, with no notion of padding: every token keeps its values.
+
+    A token is *blind* if its mask hides every key. It then gets the mean of some values, or zeros.
+    """
+
+    causal: bool  # no probe let a token see a later one
+    from_input: str | None  # the model input that it comes from, if that has an entry for each query and key
+    has_width: bool  # it reads the input that has an entry for each past and each new token
+    hides_zeros: bool  # a 0 in the model's padding mask hides that token, as other code may expect
+    blind: float  # the best bias of a blind token is at most this
+    averages: bool  # whether such a token gets the mean of the values with that bias, unless it is minus infinity
+    floors: bool  # the mask puts a constant in the place of scores, so a key that it hides has no score left
+    why_not: str = "a token can attend to later tokens"  # if it is not causal
+
+
+@dataclass(frozen=True)
 class Mask:
-    """Always causal."""
+    """Causal, unless it is verbatim."""
 
     padded: bool  # keys are hidden where the model's mask input is 0
     window: int | None = None  # keys that a token sees, its own included
@@ -125,6 +151,17 @@ class Mask:
     single_token: bool = False  # causal only because it is meant for one new token
     binary: bool = False  # mask values other than 0 and 1 mean something else
     bias: Bias | None = None
+    opened_by: str | None = None  # an input, such as token types, with which the bias lets a token see later ones
+    verbatim: Verbatim | None = None
+
+    @property
+    def has_width(self) -> bool:
+        """Whether the number of tokens so far can be taken from an input that the mask reads."""
+        return self.verbatim.has_width if self.verbatim else self.padded
+
+    @property
+    def is_causal(self) -> bool:
+        return self.verbatim is None or self.verbatim.causal
 
     @property
     def window_counts_padding(self) -> bool:
@@ -132,13 +169,42 @@ class Mask:
 
 
 @dataclass(frozen=True)
+class Write:
+    """The indices at which a static cache is written. Each of their components counts along one of their axes."""
+
+    indices: Tensor | None  # None if it is always written from slot 0
+    counters: tuple[int | None, ...] = ()  # that axis, or None for zeros. Empty if they are each row's first slot
+    slot: int = 0  # the component that is the slot, and so counts from the first one
+    rows_axis: int | None = None  # along which the first slot may differ
+    has_component_axis: bool = False  # as their last
+
+
+@dataclass(frozen=True)
 class CacheSide:
-    """Where a layer's keys, or its values, are kept. A present has the layout of its past."""
+    """Where a layer's keys, or its values, are kept. A present has the layout of its past.
+
+    They are an input and an output of the model, unless it trims or stacks its caches with nodes that stay.
+    """
 
     past: Selection | None
     present: Tensor | None
     standard: bool  # [batch, KV heads, tokens, head size], and nothing else in the tensor
     buffer: Tensor | None = None  # in the no-cache branch of a merged decoder, the input that the other branch extends
+    state: State | None = None  # that the past comes from
+    time_axis: int = 2  # of the past
+    write: Write | None = None
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Keys and values that are linear in one cached row for each token: keys = row @ K[head], and so the values.
+
+    The operator gets that row as the key and the value of one head, and the matrices move to the query and the output.
+    """
+
+    key_size: int  # of the original heads
+    value_rows: int  # the values depend on so many leading channels of the row
+    matrices: Callable[[], tuple[Array, Array]] = field(compare=False)  # [heads, row, size], computed when asked for
 
 
 @dataclass(frozen=True)
@@ -169,6 +235,7 @@ class AttentionBlock:
     heads: int
     kv_heads: int
     head_size: int
+    value_size: int  # of each head's context
     query: Selection  # each before rotary, if `rotary` is given
     key: Selection
     value: Selection
@@ -185,6 +252,15 @@ class AttentionBlock:
     heads_first: bool  # the context's memory order is bhsd rather than bshd
     past: Size  # the length of its cache
     existing: Grouped | None  # the GroupQueryAttention node that it was lifted from
+    keys: Size  # how many the scores have
+    latent: Latent | None = None  # if so, `key`, `value` and `caches` are the parts of that row
+    store: tuple[Tensor | None, ...] = ()  # equal for layers that attend to the same keys and values
+    products: frozenset[Node] = frozenset()  # its own two
+    other_readers: frozenset[Node] = frozenset()  # the products of other layers that read its cache
+    borrows: bool = False  # an earlier layer has the same store
+    lends: bool = False
+    leak: str | None = None  # how a later node may read its padded tokens
+    twin: AttentionBlock | None = None  # the same layer with a verbatim mask, if this one cannot be right for all input
 
     @property
     def lengths(self) -> Lengths:
@@ -194,8 +270,8 @@ class AttentionBlock:
     @property
     def context_arrangement(self) -> Arrangement:
         if self.heads_first:
-            return Arrangement(1, self.heads, self.head_size)
-        return Arrangement(1, 1, self.heads * self.head_size)
+            return Arrangement(1, self.heads, self.value_size)
+        return Arrangement(1, 1, self.heads * self.value_size)
 
     @property
     def operands(self) -> tuple[Selection, Selection, Selection]:
@@ -208,6 +284,19 @@ class AttentionBlock:
     @property
     def has_past(self) -> bool:
         return self.caches[0].past is not None
+
+    @property
+    def cache_kind(self) -> StateKind | None:
+        state = self.caches[0].state
+        return state.kind if state else None
+
+    @property
+    def is_static(self) -> bool:
+        return self.cache_kind is StateKind.STATIC
+
+    @property
+    def pads_values(self) -> bool:
+        return self.latent is None and self.value_size < self.head_size
 
     def needs_binary_mask(self, rebuilds_positions: bool) -> bool:
         counts_values = self.rotary is not None and self.rotary.binary

@@ -17,9 +17,10 @@ from gqa_fuser.facts.size import Size, symbols
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.ort.gqa import Gqa, Lengths
+from gqa_fuser.ort.kernel import Kernel
 from gqa_fuser.ort.releases import show
 from gqa_fuser.ort.session import INSTALLED, CannotLoad, CannotRun
-from gqa_fuser.ort.targets import Feature
+from gqa_fuser.ort.targets import CPU
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.layer_cut import Activations, LayerCut, frontier_of
 from gqa_fuser.passes.attention.plan import Plan
@@ -52,6 +53,9 @@ class LayerVerifier:
         self._scopes = {scope.path: scope for scope in fused.facts.index.main.walk()}
         self._activations = Activations()
         self._passed: set[object] = set()
+        self._owners: dict[
+            object, AttentionBlock
+        ] = {}  # by a store. The cut of a layer that borrows has the owner in it
         self._remarks: dict[str, None] = {}
 
     @property
@@ -102,7 +106,8 @@ class LayerVerifier:
         had_norm_inside = block.existing is not None and Gqa.read(block.existing.node).q_norm_weight is not None
         if plan.form.qk_norm or had_norm_inside:
             self._remarks["with the definition of the operator's Q/K norm, which the CPU provider lacks"] = None
-        frontier = frontier_of(self._original.facts, block)
+        owner = self._owners.setdefault((block.scope, block.store), block) if block.store else block
+        frontier = {**frontier_of(self._original.facts, owner), **frontier_of(self._original.facts, block)}
         old_mode = Mode(faithful=not had_norm_inside, widened=widened)
         new_mode = Mode(faithful=True, widened=widened)
         before = LayerCut(self._original, block.scope, block, frontier, old_mode, self._activations)
@@ -190,18 +195,19 @@ def _is_guessed(size: Size | None) -> bool:
 
 
 def _require_runnable(plan: Plan) -> None:
-    needed = plan.kernel.since(Feature.QUERY_SEQLENS)
-    if plan.form.query_seqlens and needed > INSTALLED:
+    cpu = Kernel(CPU, None)
+    needed = max(cpu.since(feature) for feature in plan.features)
+    if needed > INSTALLED:
         raise UsageError(
             f"The installed onnxruntime {show(INSTALLED)} cannot run a form for {show(needed)}, so it cannot be "
-            "verified. Upgrade onnxruntime, or leave --ort-version out."
+            "verified. Upgrade onnxruntime, or name an older release with --ort-version."
         )
 
 
 def _fitted(script: Script, plan: Plan) -> Script:
     block = plan.block
     fitted = script.fitted(plan.signature.batch, plan.signature.new, block.past)
-    if not block.mask.padded:
+    if not block.mask.padded and not block.mask.verbatim:
         fitted = fitted.unpadded()
     if block.has_past and not block.outputs_its_cache:
         fitted = fitted.one_step(fitted.cached or _SHORT_PAST)

@@ -13,6 +13,7 @@ _SOFTCAP_DIGITS = 3
 def disagreements(config: Config, blocks: Sequence[AttentionBlock]) -> Iterator[str]:
     if config.problem:
         yield config.problem
+    blocks = [block for block in blocks if block.latent is None]  # its heads are not the config's
     if not blocks:
         return
     for compare in (_softcap, _window, _rotary_switch, _head_counts):

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.ort.kernel import Kernel
 from gqa_fuser.ort.releases import Version, oldest_loader, show
 from gqa_fuser.ort.session import INSTALLED
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.block import AttentionBlock, Mask
+from gqa_fuser.passes.attention.lower.caches import is_direct
 from gqa_fuser.passes.attention.plan import DTYPES, Plan
+from gqa_fuser.passes.attention.settings import Settings
 from gqa_fuser.report import Attention
 
 
@@ -32,7 +35,16 @@ def describe(block: AttentionBlock) -> Attention:
         sinks=block.sinks is not None,
         mask=_mask_kind(block.mask),
         cache=block.has_past,
+        causal=block.mask.is_causal,
+        cache_kind=_cache_kind(block),
+        value_size=block.value_size if block.value_size != block.head_size else None,
     )
+
+
+def _cache_kind(block: AttentionBlock) -> Any:
+    if block.borrows or block.latent:
+        return "shared" if block.borrows else "latent"
+    return block.cache_kind.value if block.cache_kind else None
 
 
 def _rotary_kind(block: AttentionBlock) -> Literal["half", "interleaved", "unproven"] | None:
@@ -42,21 +54,39 @@ def _rotary_kind(block: AttentionBlock) -> Literal["half", "interleaved", "unpro
 
 
 def _mask_kind(mask: Mask) -> Literal["causal", "causal+padding", "custom"]:
-    if mask.bias:
+    if mask.bias or mask.verbatim:
         return "custom"
     return "causal+padding" if mask.padded else "causal"
 
 
-def can_share_buffers(facts: Facts, plans: Sequence[Plan]) -> bool:
+def can_share_buffers(facts: Facts, plans: Sequence[Plan], settings: Settings) -> bool:
     """Whether every cache is a fused layer's, and every length comes from the mask."""
     signature = facts.signature
     sides = [side for plan in plans for side in plan.block.caches]
     pasts = {side.past.tensor for side in sides if side.past and side.present}
     if not pasts or pasts != set(signature.presents) or isinstance(signature.past, int):
         return False
-    if not all(side.past or side.buffer for side in sides) or not all(plan.block.mask.padded for plan in plans):
+    if not all(side.past or side.buffer for side in sides) or not all(plan.block.mask.has_width for plan in plans):
+        return False
+    if any(_shares_keys_alone(facts, plan.block) for plan in plans) and not settings.has(Feature.HALF_SHARED):
+        return False
+    if signature.of_kind(StateKind.TRIMMED):
         return False
     return _are_measured_within(pasts, {plan.block.scope for plan in plans})
+
+
+def _shares_keys_alone(facts: Facts, block: AttentionBlock) -> bool:
+    """Or values. An older kernel then clears the buffer that it is about to read."""
+    if block.latent:
+        return len(set(block.caches)) == 1
+    key, value = (is_direct(facts, block, side) for side in block.caches)
+    return key != (value and not block.pads_values)
+
+
+def fills_static_caches(facts: Facts, plans: Sequence[Plan]) -> bool:
+    """Whether the operator writes every one of them, and the model has no other cache."""
+    pasts = {side.past.tensor for plan in plans for side in plan.block.caches if side.past}
+    return bool(pasts) and pasts == set(facts.signature.static) and not facts.signature.caches
 
 
 def _are_measured_within(pasts: set[Tensor], scopes: set[Scope]) -> bool:
@@ -78,6 +108,8 @@ def oldest_release(facts: Facts) -> Version:
 def warnings(facts: Facts, plans: Sequence[Plan], kernel: Kernel) -> Iterator[str]:
     if any(plan.block.dtype == TensorProto.BFLOAT16 for plan in plans) and not kernel.can(Feature.BFLOAT16):
         yield "The CPU provider runs no bfloat16 model, fused or not. For a GPU, pass --target cuda."
+    for opener in dict.fromkeys(plan.block.mask.opened_by for plan in plans if plan.block.mask.opened_by):
+        yield f"The fused model takes text only: it raises if '{opener}' marks an image or a bidirectional prefix."
     if plans and kernel.target.features[Feature.OPERATOR].evidence == "read":
         yield f"What {kernel.target.name} computes was read, not run. Check with `gqa-fuser verify --provider`."
     if any(plan.block.mask.padded for plan in plans) and quantizes_activations(facts):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,14 +12,13 @@ from onnx import TensorProto
 from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.signature import Role
 from gqa_fuser.ort.gqa import Lengths
-from gqa_fuser.passes.attention.block import HIDDEN
+from gqa_fuser.passes.attention.block import HIDDEN, blind_below
+from gqa_fuser.passes.attention.extent import Extent
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.probe.step import Positions
 
 _LEAST_MARGIN = 0.9 * HIDDEN  # by which a hidden key's bias is below the best visible one's
-_BLIND_IN_FLOAT16 = -6e4  # a best bias below these is the type's lowest value, so the token sees nothing
-_BLIND = -1e30
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Faults:
     inputs: Inputs
     plan: Plan
     bias_bhst: str | None = None
+    extent: Extent | None = None
 
     def further_tokens(self) -> str:
         return self.inputs.b.op("Sub", self.inputs.size(self.inputs.signature.new), 1)
@@ -44,6 +45,8 @@ class Faults:
 
     def wrong_mask_shape(self) -> str:
         inputs = self.inputs
+        if self.plan.block.mask.verbatim:  # its own nodes broadcast it, or raise
+            return self._count(inputs.b.op("Not", self._has_the_right_width()))
         other_rows = self._differ(inputs.axis(inputs.signature.mask, 0), inputs.size(inputs.signature.batch))
         return self._count(inputs.b.op("Or", other_rows, inputs.b.op("Not", self._has_the_right_width())))
 
@@ -51,12 +54,15 @@ class Faults:
         """The cache either grows to the mask's width, or is a buffer with room for it."""
         inputs = self.inputs
         b = inputs.b
-        width = inputs.axis(inputs.signature.mask, 1)
+        width = inputs.width
         new = inputs.size(inputs.signature.new)
         if not self.plan.block.has_past:
             return b.op("Equal", width, new)
-        # All caches of that length are as long, so the first stands for the others.
-        length = inputs.length_of(inputs.signature.assumed_equal(self.plan.block.past)[0].input)
+        # All caches of that length are as long, so the first stands for the others. A window's buffer always has room.
+        caches = self.plan.caches_to_compare
+        if not caches:
+            return self._may_be_a_buffer(width, width, new)
+        length = inputs.length_of(caches[0].input)
         grows = b.op("Equal", b.op("Add", length, new), width)
         return b.op("Or", grows, self._may_be_a_buffer(length, width, new)) if self.plan.takes_buffers else grows
 
@@ -64,10 +70,10 @@ class Faults:
         inputs = self.inputs
         b = inputs.b
         has_room = b.op("Not", b.op("Or", b.op("Less", length, width), b.op("Less", width, new)))
-        # A mask that ends in zeros in every row is one of fixed width, filled from the left.
-        last_column = b.op("ReduceSum", b.slice(inputs.ones_bt, -1, ENDLESS), keepdims=0)
-        is_filled = b.op("Or", b.op("Greater", last_column, 0), b.op("Equal", width, new))
-        may_be = b.op("And", has_room, is_filled)
+        may_be = has_room
+        if self._zeros_are_padding:  # a mask that ends in them in every row is one of fixed width, filled from the left
+            last_column = b.op("ReduceSum", b.slice(inputs.ones_bt, -1, ENDLESS), keepdims=0)
+            may_be = b.op("And", may_be, b.op("Or", b.op("Greater", last_column, 0), b.op("Equal", width, new)))
         for other_width in self._other_widths():
             may_be = b.op("And", may_be, b.op("Equal", other_width, width))
         positions = inputs.signature.positions
@@ -78,11 +84,18 @@ class Faults:
         is_broadcast = b.op("And", b.op("Equal", width, 1), b.op("Greater", later_tokens, 0))
         return b.op("And", may_be, b.op("Not", is_broadcast))
 
+    @property
+    def _zeros_are_padding(self) -> bool:
+        signature = self.inputs.signature
+        verbatim = self.plan.block.mask.verbatim
+        return signature.ruler is signature.mask and (verbatim is None or verbatim.hides_zeros)
+
     def _other_widths(self) -> Iterator[str]:
         """Of the other inputs that have an entry for each past and each new token."""
         signature = self.inputs.signature
         for tensor, info in signature.infos.items():
-            if signature.roles[tensor] is Role.UNKNOWN and signature.total in (info.shape or ()):
+            is_other = signature.roles[tensor] in (Role.UNKNOWN, Role.SCORE_MASK) and tensor is not signature.ruler
+            if is_other and signature.total in (info.shape or ()):
                 yield self.inputs.axis(tensor, info.dims.index(signature.total))
 
     def other_padding(self) -> str:
@@ -95,6 +108,13 @@ class Faults:
         adds_padding = b.op("Mul", is_later, new_padding)
         too_many_gaps = self._count(b.op("Greater", self._gaps_b(), is_later))
         return b.op("Add", b.op("Add", starts_padded, adds_padding), too_many_gaps)
+
+    def padding(self) -> str:
+        return self._count(self.inputs.b.op("Not", self.inputs.unpadded_bt))
+
+    def misplaced_writes(self) -> str:
+        assert self.extent
+        return functools.reduce(functools.partial(self.inputs.b.op, "Add"), map(self._count, self.extent.misplaced()))
 
     def gaps(self) -> str:
         return self._count(self.inputs.b.op("Greater", self._gaps_b(), 0))
@@ -135,13 +155,33 @@ class Faults:
         best_bhs = b.along("ReduceMax", b.op("Where", forbidden, nothing, bias_bhst), [3], keepdims=0)
         best_forbidden_bhs = b.along("ReduceMax", b.op("Where", forbidden, bias_bhst, nothing), [3], keepdims=0)
         ceiling_bhs = b.op("Add", best_bhs, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
-        blind = _BLIND_IN_FLOAT16 if block.dtype == TensorProto.FLOAT16 else _BLIND
-        is_blind_bhs = b.op("Less", best_bhs, b.number(blind, TensorProto.FLOAT))
+
+        is_blind_bhs = b.op("Less", best_bhs, b.number(blind_below(block.dtype), TensorProto.FLOAT))
         faulty_bhs = b.op("Or", b.op("Greater", best_forbidden_bhs, ceiling_bhs), is_blind_bhs)
         if block.mask.padded:
             unpadded_bs = b.cast(inputs.newest(inputs.ones_bt), TensorProto.BOOL)
             faulty_bhs = b.op("And", faulty_bhs, b.along("Unsqueeze", unpadded_bs, [1]))
         return self._count(faulty_bhs)
+
+    def keys_out_of_reach(self) -> str:
+        """For a verbatim mask. The kernel reads no slot after the last new token's or, if causal, a token's own."""
+        b = self.inputs.b
+        verbatim = self.plan.block.mask.verbatim
+        assert self.extent and verbatim
+        slots_k = b.op("Range", 0, b.along("Squeeze", self.extent.keys, [0]), 1)
+        lasts_b1s1 = (
+            self.extent.slots_b1s1 if self.plan.form.causal else b.slice(self.extent.slots_b1s1, -1, ENDLESS, 2)
+        )
+        bias_bhsk = self.bias_bhst or b.number(0, TensorProto.FLOAT)
+        unread_bhsk = b.op(
+            "Where", b.op("Greater", slots_k, lasts_b1s1), bias_bhsk, b.number(-np.inf, TensorProto.FLOAT)
+        )
+        best_unread_bhs1 = b.along("ReduceMax", unread_bhsk, [3], keepdims=1)
+        best_bhs1 = b.along("ReduceMax", bias_bhsk, [3], keepdims=1) if self.bias_bhst else bias_bhsk
+        margin_bhs1 = b.op("Sub", best_unread_bhs1, best_bhs1)
+        matters_bhs1 = b.op("Greater", margin_bhs1, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
+        sees_some_bhs1 = b.op("Greater", best_bhs1, b.number(verbatim.blind, TensorProto.FLOAT))
+        return self._count(b.op("And", matters_bhs1, sees_some_bhs1))
 
     def _count(self, condition: str) -> str:
         return self.inputs.b.op("ReduceSum", self.inputs.ones(condition), keepdims=0)

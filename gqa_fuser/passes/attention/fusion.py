@@ -9,6 +9,9 @@ from functools import cached_property
 from gqa_fuser.errors import UsageError
 from gqa_fuser.expand.stacked import require_one_rotary_table
 from gqa_fuser.expand.stage import expand
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
+from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.options import Options
@@ -20,12 +23,13 @@ from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.check import LayerVerifier, require_feedable
 from gqa_fuser.passes.attention.config_check import disagreements
 from gqa_fuser.passes.attention.hazards import find_hazards
-from gqa_fuser.passes.attention.lift.model import lift_model
+from gqa_fuser.passes.attention.lift.model import lift_model, with_role_advice
 from gqa_fuser.passes.attention.lower.emit import emit
 from gqa_fuser.passes.attention.plan import Plan, plan_layer
 from gqa_fuser.passes.attention.recording import is_kept, layer_record
 from gqa_fuser.passes.attention.restrictions import restrictions_of
 from gqa_fuser.passes.attention.settings import resolve
+from gqa_fuser.passes.attention.together import fit_together
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
@@ -45,33 +49,41 @@ class AttentionPass(Pass):
         super().__init__(subject, request)
         self._facts = subject.facts
         self._evaluator = Evaluator(subject.facts)
-        self._settings = resolve(request.options)
+        self._settings = resolve(_with_defaults(request.options, subject.facts))
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
         lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
-        self._lifted_blocks = [each for each in lifted.values() if isinstance(each, AttentionBlock)]
+        self._lifted = {anchor: each for anchor, each in lifted.items() if isinstance(each, AttentionBlock)}
+        planned = {anchor: self._planned(block) for anchor, block in self._lifted.items()}
+        planned = fit_together(self._facts, self._lifted, planned, self._settings)
         self._layers: list[Layer] = []
         for index, (anchor, found) in enumerate(lifted.items()):
-            self._layers.append(replace(self._layer(index, found), branch="/".join(anchor.scope.branch) or None))
-        if describe.can_share_buffers(self._facts, list(self._plans.values())):
-            self._plans = {index: replace(plan, takes_buffers=True) for index, plan in self._plans.items()}
+            if isinstance(found, Refusal):
+                layer = Layer(index, found.node, "refused", refusal=found)
+            else:
+                layer = self._layer(index, anchor, planned[anchor])
+            self._layers.append(replace(layer, branch="/".join(anchor.scope.branch) or None))
         for index, plan in self._plans.items():
             if is_kept(plan):
                 self._layers[index] = replace(self._layers[index], status="kept")
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
 
-    def _layer(self, index: int, found: AttentionBlock | Refusal) -> Layer:
-        if isinstance(found, Refusal):
-            return Layer(index, found.node, "refused", refusal=found)
-        attention = describe.describe(found)
+    def _planned(self, block: AttentionBlock) -> Plan | Refuse:
         try:
-            plan = self._plan(found)
+            plan = self._plan(block)
             require_feedable(self._evaluator, plan)
         except Refuse as refuse:
-            _logger.debug("layer '%s' is left [%s]: %s", found.label, refuse.code, refuse.found)
-            return Layer(index, found.label, "refused", attention, refusal=refuse.at(found.label))
+            return refuse
+        return plan
+
+    def _layer(self, index: int, anchor: Node, plan: Plan | Refuse) -> Layer:
+        block = self._lifted[anchor]
+        if isinstance(plan, Refuse):
+            _logger.debug("layer '%s' is left [%s]: %s", block.label, plan.code, plan.found)
+            refusal = with_role_advice(self._facts, anchor, plan)
+            return Layer(index, block.label, "refused", describe.describe(block), refusal=refusal)
         self._plans[index] = plan
-        return Layer(index, found.label, "fused", attention, plan.form, notes=plan.notes)
+        return Layer(index, block.label, "fused", describe.describe(plan.block), plan.form, notes=plan.notes)
 
     def _plan(self, block: AttentionBlock) -> Plan:
         require_one_rotary_table(self.request.config, self._facts)
@@ -126,7 +138,7 @@ class AttentionPass(Pass):
         plans = list(self._plans.values())
         errors = [layer.error for layer in self._layers if layer.error is not None]
         warnings = [
-            *disagreements(self.request.config, self._lifted_blocks),
+            *disagreements(self.request.config, list(self._lifted.values())),
             *describe.warnings(self._facts, plans, self._settings.kernel),
         ]
         return replace(
@@ -158,12 +170,13 @@ class AttentionPass(Pass):
         kernel = self._settings.kernel
         oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])
         newest = min((plan.newest for plan in plans if plan.newest), default=None)
+        takes_buffers = any(plan.takes_buffers for plan in plans) or describe.fills_static_caches(self._facts, plans)
         return record.Record(
             target=kernel.target.name,
             oldest_onnxruntime=show(oldest) if plans else None,
             newest_onnxruntime=show(newest) if newest else None,
             max_positions=self._tightest.form.max_positions if self._tightest else None,
-            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and any(plan.takes_buffers for plan in plans),
+            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and takes_buffers,
             restrictions=self._restrictions(),
             roles={tensor.name: role.value for tensor, role in self._facts.signature.stated.items()},
             layers=(),
@@ -180,3 +193,11 @@ class AttentionPass(Pass):
         for plan in plans.values():
             found += [restriction.describe(plan) for restriction in restrictions_of(plan)]
         return tuple(dict.fromkeys(found))
+
+
+def _with_defaults(options: Options, facts: Facts) -> Options:
+    """Another tool's window-sized cache counts unpadded tokens, which only the form for right padding does."""
+    has_windows = facts.signature.of_kind(StateKind.WINDOWED) and facts.recorded.record is None
+    if has_windows and options.padding is None and options.window_cache is not False:
+        return replace(options, padding="right")
+    return options

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gqa_fuser.expand.grouped import is_borrowing
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, MS
@@ -47,7 +48,14 @@ def _features(facts: Facts, node: Node, gqa: Gqa[Tensor]) -> Iterator[Feature]:
     if dtype in DTYPES:
         yield DTYPES[dtype]
     is_padded = facts.signature.mask is not None and facts.signature.batch != 1
-    yield from gqa.features(partial_rotary=_turns_part_of_each_head(facts, node, gqa), padded=is_padded)
+    borrows = is_borrowing(facts, gqa)
+    yield from gqa.features(
+        partial_rotary=_turns_part_of_each_head(facts, node, gqa), padded=is_padded, borrowed=borrows
+    )
+    if borrows and not any(node.outputs[1:]):
+        yield Feature.BORROWED_NO_PRESENT
+    if facts.recorded.has(node, Trait.STATIC):
+        yield Feature.STATIC_CACHE
     before = [tensor.producer.original for tensor in (gqa.query, gqa.key) if tensor and tensor.producer]
     rotaries = [each for each in before if each.op == MS + "RotaryEmbedding"]
     if rotaries:

@@ -6,17 +6,19 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from onnx import TensorProto
 
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.ort.session import CannotRun
-from gqa_fuser.passes.attention.block import Arrangement, AttentionBlock
+from gqa_fuser.passes.attention.block import Arrangement, AttentionBlock, CacheSide
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
-from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States
+from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States, windows_of
 
 # The tensors at which both cuts start, each with its arrangement unless that is [batch, new, channels].
 Frontier = Mapping[Tensor, Arrangement | None]
@@ -32,6 +34,13 @@ def frontier_of(facts: Facts, block: AttentionBlock) -> Frontier:
         assert virtual.producer
         starts |= dict.fromkeys(facts.data_inputs(virtual.producer))
     return starts
+
+
+def _ends_of(side: CacheSide) -> tuple[Tensor | None, Tensor | None]:
+    """The past and the present between which a layer is played. A trimmed cache is played with its trimming."""
+    if side.state and side.state.kind is StateKind.TRIMMED:
+        return side.state.input, side.state.output
+    return side.past.tensor if side.past else None, side.present
 
 
 class Activations:
@@ -63,18 +72,23 @@ class LayerCut:
         self._block = block
         self._activations = activations
         self._starts = {self._own(tensor): arrangement for tensor, arrangement in frontier.items()}
-        self._pasts = list(dict.fromkeys(self._own(side.past.tensor) for side in block.caches if side.past))
-        self._presents = {}  # by the name of the past or, without one, by its own name, only to be compared
-        for side in block.caches:
-            if side.present:
-                state = side.past.tensor if side.past else side.present
-                self._presents[state.name] = self._own(side.present)
-        self.cut = evaluator.unaudited_cut(
-            scope, [self._own(block.context), *self._presents.values()], self._starts, mode
-        )
+        ends = [_ends_of(side) for side in block.caches]
+        self._pasts = list(dict.fromkeys(self._own(past) for past, _ in ends if past))
+        # By the name of the past or, without one, by its own name, only to be compared.
+        self._presents = {(past or present).name: self._own(present) for past, present in ends if present}
+        inner = [past for past in self._pasts if not past.is_input]
+        outputs = [self._own(block.context), *self._presents.values()]
+        self.cut = evaluator.unaudited_cut(scope, outputs, [*self._starts, *inner], mode)
         types = {past: numpy_type(self.cut.dtype(past)) for past in self._pasts}
-        one_by_one = block.mask.single_token or evaluator.facts.signature.new == 1
-        self.player = Player(evaluator.facts, types, self._forward, one_by_one)
+        self.player = Player(
+            evaluator.facts,
+            types,
+            self._forward,
+            one_by_one=block.mask.single_token or evaluator.facts.signature.new == 1,
+            windows=windows_of(evaluator.facts) if mode.faithful else {},
+            # In half precision, what a blind token gets depends on where the provider rounds.
+            keeps_padding=bool(block.mask.verbatim) and block.dtype == TensorProto.FLOAT and not block.existing,
+        )
 
     def _own(self, tensor: Tensor) -> Tensor:
         found = self._scope.lookup(tensor.name)
@@ -106,6 +120,7 @@ class LayerCut:
         """Another layer's cache, of which only the shape is read, is a buffer of the same length."""
         facts = self.evaluator.facts
         own = self._pasts[0]
-        full = Step.plain(step.batch, 1, states[own.name].shape[facts.signature.time_axis(own)])
+        slots = step.total if own in self.player.windows else states[own.name].shape[facts.signature.time_axis(own)]
+        full = Step.plain(step.batch, 1, slots)
         others = [tensor for tensor in self.cut.fed if tensor in facts.signature.caches and tensor not in self._pasts]
         return {tensor: full.feed(facts, tensor) for tensor in others}

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.signature import Signature, State
+from gqa_fuser.facts.signature import Signature, State, StateKind, declared_apart
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Padding
@@ -17,6 +18,7 @@ from gqa_fuser.ort.kernel import Kernel
 from gqa_fuser.ort.releases import Version
 from gqa_fuser.ort.targets import CPU, FEATURES, Feature
 from gqa_fuser.passes.attention.block import AttentionBlock, Rotary
+from gqa_fuser.passes.attention.reading import choose_reading, is_non_causal
 from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, Settings
 from gqa_fuser.report import Form
 
@@ -44,6 +46,9 @@ class Plan:
     bound_source: str | None
     notes: tuple[str, ...]
     takes_buffers: bool = False  # whether the model as a whole lets each past and its present be one
+    windowed: frozenset[Tensor] = frozenset()  # the model's caches that are, or become, buffers of one window
+    gives_presents: bool = True  # the node has those outputs
+    features: tuple[Feature, ...] = ()
 
     @property
     def lengths(self) -> Lengths:
@@ -55,16 +60,24 @@ class Plan:
 
         Where buffers are allowed, that has a restriction of its own, and one cache stands for those declared alike.
         """
-        distinct = self.signature.assumed_equal(self.block.past)
+        caches = [state for state in self.signature.caches.values() if state.length == self.block.past]
+        counting = [state for state in caches if state.input not in self.windowed]
+        distinct = declared_apart(counting)
         if self.takes_buffers or isinstance(self.block.past, int):
             return distinct
-        by_layer = {state.readers: state for state in self.signature.caches.values() if state.length == self.block.past}
+        by_layer = {state.readers: state for state in counting}
         seen = {state.readers for state in distinct}
         return distinct + [state for readers, state in by_layer.items() if readers not in seen]
 
 
+def takes_query_lengths(form: Form) -> bool:
+    """The kernel rejects that input beside causal=0 or empty keys."""
+    return form.causal and not form.borrowed
+
+
 def plan_layer(block: AttentionBlock, signature: Signature, settings: Settings, configured: int | None) -> Plan:
     """Raises Refuse if the target cannot compute the layer. `configured` is config.json's context length."""
+    block = choose_reading(block, signature, settings)
     if block.head_size % _HEAD_SIZE_STEP:
         raise Refuse(Code.HEAD_SIZE, f"the head size is {block.head_size}")
     return _Planner(block, signature, settings, configured).plan()
@@ -82,10 +95,13 @@ class _Planner:
         self._notes: list[str] = []
         self._padding = self._choose_padding()
         self._operator = self._least_operator()
+        self._borrows = False
+        self._borrows = self._may_borrow()
 
     def plan(self) -> Plan:
         self._require_support()
         oldest, newest = self._fit_window()
+        self._add_window_cache()
         self._add_rotary()
         rows, bound_source = self._bound()
         packed = self._packs()
@@ -107,15 +123,21 @@ class _Planner:
             qk_norm=operator.q_norm_weight is not None,
             query_seqlens=operator.query_seqlens is not None,
             guard=self._settings.guard,
+            causal=bool(operator.causal),
+            verbatim=self._block.mask.verbatim is not None,
+            borrowed=self._borrows,
+            window_cache=bool(operator.sliding_window_cache),
         )
-        oldest = max(oldest, *map(self._kernel.since, self._features(operator)))
+        features = self._features(operator)
+        oldest = max(oldest, *map(self._kernel.since, features))
         notes = tuple(self._notes)
-        return Plan(self._block, self._signature, self._kernel, form, operator, oldest, newest, bound_source, notes)
+        plan = Plan(self._block, self._signature, self._kernel, form, operator, oldest, newest, bound_source, notes)
+        return replace(plan, gives_presents=Feature.BORROWED_NO_PRESENT not in features, features=tuple(features))
 
     def _choose_padding(self) -> Padding:
         bias = self._block.mask.bias
         if bias is None:
-            return self._settings.padding
+            return "any" if self._block.mask.verbatim else self._settings.padding
         if self._settings.padding != "any":
             self._notes.append("padding is any: the layer's own bias needs the cache as it is, with its gaps")
         self._notes.append(f"the original mask is kept as attention_bias: {bias.reason}")
@@ -141,10 +163,62 @@ class _Planner:
             scale=0.0 if has_usual_scale else float(block.scale),
             softcap=block.softcap or 0.0,
             local_window_size=window_size(keys, old_window=False),
+            causal=int(not is_non_causal(block, self._signature.new)),
         )
 
     def _features(self, operator: Gqa[str]) -> list[Feature]:
-        return operator.features(partial_rotary=self._is_partial(), padded=True)
+        block = self._block
+        features = operator.features(partial_rotary=self._is_partial(), padded=True, borrowed=self._borrows)
+        others = {
+            Feature.BORROWED_NO_PRESENT: self._borrows and self._settings.has(Feature.BORROWED_NO_PRESENT),
+            Feature.STATIC_CACHE: block.is_static,
+            Feature.HALF_SHARED: block.is_static and block.pads_values,
+            # Its presents are not the model's, so no caller can bind them to its pasts.
+            Feature.GROWING_CACHE: block.has_past and not self._borrows and _is_rebuilt(block),
+        }
+        return features + [feature for feature, is_used in others.items() if is_used]
+
+    def _may_borrow(self) -> bool:
+        """Otherwise the layer appends the owner's keys and values to the owner's past again, as any kernel can."""
+        if not self._block.borrows:
+            return False
+        for feature in self._operator.features(partial_rotary=False, padded=True, borrowed=True):
+            if feature in (Feature.BORROWED, Feature.BORROWED_WINDOW) and not self._kernel.can(feature):
+                self._notes.append(f"the shared keys and values are copied for it: {self._kernel.why_not(feature)}")
+                return False
+        return True
+
+    def _add_window_cache(self) -> None:
+        block = self._block
+        is_windowed = block.cache_kind is StateKind.WINDOWED
+        wanted = is_windowed if self._settings.window_cache is None else self._settings.window_cache
+        if not wanted or not (block.mask.window or is_windowed):
+            return
+        with attempt("a window-sized cache") as outcome:
+            self._operator = self._with_window_cache()
+        if outcome.refused and is_windowed:
+            found = f"its cache is a buffer of one window, and {outcome.reason}. --no-window-cache makes it a full one"
+            raise Refuse(Code.TARGET_FEATURE, found)
+        if outcome.refused:
+            self._notes.append(f"the cache keeps every token: {outcome.reason}")
+
+    def _with_window_cache(self) -> Gqa[str]:
+        block = self._block
+        is_standard = block.has_past and block.outputs_its_cache and all(side.standard for side in block.caches)
+        if not is_standard or _is_rebuilt(block) or block.lends or isinstance(block.past, int):
+            raise Refuse(Code.CACHE_UPDATE, "the operator does not have that cache to itself")
+        if any(side.state and side.state.dtype != block.dtype for side in block.caches):
+            raise Refuse(Code.CACHE_UPDATE, "the cache has another type than the layer")
+        if self._operator.local_window_size <= 0:
+            raise Refuse(Code.TARGET_FEATURE, "a window that skips padding needs --padding right")
+        operator = replace(self._operator, sliding_window_cache=1)
+        self._require(operator)
+        return operator
+
+    def _require(self, operator: Gqa[str]) -> None:
+        for feature in self._features(operator):
+            if not self._kernel.can(feature):
+                raise Refuse(Code.TARGET_FEATURE, self._kernel.why_not(feature))
 
     def _is_partial(self) -> bool:
         rotary = self._block.rotary
@@ -195,9 +269,7 @@ class _Planner:
         if not rotary.positions:
             raise Refuse(Code.TARGET_FEATURE, f"no table can hold the angles ({rotary.varies})")
         operator = replace(self._operator, do_rotary=1, rotary_interleaved=int(rotary.interleaved))
-        for feature in self._features(operator):
-            if not self._kernel.can(feature):
-                raise Refuse(Code.TARGET_FEATURE, self._kernel.why_not(feature))
+        self._require(operator)
         return operator
 
     def _uses_rotary_node(self) -> bool:
@@ -234,7 +306,7 @@ class _Planner:
         return self._configured + self._settings.spare_positions, "config.json"
 
     def _packs(self) -> bool:
-        if not self._settings.packed_qkv:
+        if not self._settings.packed_qkv or self._block.borrows or self._block.latent:
             return False
         with attempt("to pack Q, K and V") as outcome:
             _require_packable(self._block)
@@ -243,7 +315,9 @@ class _Planner:
         return not outcome.refused
 
     def _add_query_lengths(self) -> None:
-        if self._kernel.can(Feature.QUERY_SEQLENS) and self._block.has_past:
+        is_taken = self._operator.causal and not self._borrows
+
+        if self._kernel.can(Feature.QUERY_SEQLENS) and self._block.has_past and is_taken:
             self._operator = replace(self._operator, query_seqlens=_PLANNED)
 
     def _require_some_input(self) -> None:
@@ -259,7 +333,7 @@ class _Planner:
         if not (self._block.norms and self._operator.do_rotary and self._kernel.can(Feature.QK_NORM)):
             return
         query, key = self._block.norms
-        if query.epsilon != key.epsilon:
+        if query.epsilon != key.epsilon or self._block.borrows:
             return
         self._block = replace(self._block, query=query.source, key=key.source)
         self._operator = replace(
@@ -269,8 +343,15 @@ class _Planner:
     def _pack_slots(self, packed: bool) -> None:
         """The node takes one packed input only if nothing has to be done to the queries and keys before it."""
         rotates_outside = self._block.rotary is not None and not self._operator.do_rotary
-        if packed and not rotates_outside and not self._operator.q_norm_weight:
+        if packed and not rotates_outside and not self._operator.q_norm_weight and not self._block.pads_values:
             self._operator = replace(self._operator, key=None, value=None)
+
+
+def _is_rebuilt(block: AttentionBlock) -> bool:
+    """Whether what the operator keeps is more, or less, than the model's cache."""
+    is_inner = any(side.state and side.past and side.past.tensor is not side.state.input for side in block.caches)
+    is_other = block.cache_kind is StateKind.TRIMMED or block.pads_values or block.latent is not None
+    return is_inner or is_other or block.borrows
 
 
 def _require_packable(block: AttentionBlock) -> None:

@@ -14,7 +14,7 @@ from gqa_fuser.facts.tensor_info import FLOATS
 from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.faults import Faults
-from gqa_fuser.passes.attention.plan import Plan
+from gqa_fuser.passes.attention.plan import Plan, takes_query_lengths
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
@@ -63,12 +63,14 @@ def _counts_tokens(plan: Plan) -> bool:
     return plan.lengths is Lengths.TOKENS
 
 
+def _one_token_message(plan: Plan) -> str:
+    what = "the cached branch" if plan.block.scope.owner else "the graph"
+    return f"{what} takes one new token a step, as it has no causal mask. Export it again with a current exporter"
+
+
 ONE_TOKEN = Restriction(
     code="one_token",
-    message=lambda plan: (
-        "the cached branch takes one new token a step, as it has no causal mask. "
-        "Export it again with a current exporter"
-    ),
+    message=_one_token_message,
     applies=lambda plan: plan.block.mask.single_token,
     count_faults=Faults.further_tokens,
     trips=lambda step, bounds: step.past > 0 and step.new > 1,
@@ -103,7 +105,7 @@ CACHE_LENGTHS = Restriction(
 MASK_WIDTH = Restriction(
     code="mask_width",
     message=lambda plan: "attention_mask must have one column for each past and each new token, for each sequence",
-    applies=lambda plan: plan.block.mask.padded,
+    applies=lambda plan: plan.block.mask.has_width,
     count_faults=Faults.wrong_mask_shape,
     trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN, Oddity.WIDE_MASK),
 )
@@ -113,6 +115,15 @@ SPARE_SLOTS = Restriction(
     message=lambda plan: _SPARE_SLOTS,
     applies=lambda plan: plan.takes_buffers and plan.block.has_past,
     trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN),
+)
+
+
+NO_PADDING = Restriction(
+    code="no_padding",
+    message=lambda plan: "attention_mask may have no padding, since a later layer would read the padded tokens",
+    applies=lambda plan: plan.block.leak is not None,
+    count_faults=Faults.padding,
+    trips=lambda step, bounds: not step.mask.all(),
 )
 
 
@@ -199,14 +210,63 @@ def _may_upset_the_mask(step: Step, bounds: Bounds) -> bool:
     return (bounds.has_positions and not are_slots) or is_odd(step, Oddity.MASK_VALUES, Oddity.OTHER_INPUTS)
 
 
+def _causal_bias_message(plan: Plan) -> str:
+    opener = plan.block.mask.opened_by
+    if opener is None:
+        return "the model's own mask must hide later tokens and padding, and leave each token something to see"
+    remedy = "Fuse the original for the cpu with --ort-version 1.30 or later"
+    return f"'{opener}' must not let tokens see later ones, so an image or a bidirectional prefix raises. {remedy}"
+
+
 CAUSAL_BIAS = Restriction(
     code="causal_bias",
-    message=lambda plan: (
-        "the model's own mask must hide later tokens and padding, and leave each token something to see"
-    ),
-    applies=lambda plan: plan.block.mask.bias is not None,
+    message=_causal_bias_message,
+    applies=lambda plan: plan.block.mask.bias is not None and not plan.form.verbatim,
     count_faults=Faults.tokens_that_see_too_much,
     trips=_may_upset_the_mask,
+)
+WRITE_SLOTS = Restriction(
+    code="write_slots",
+    message=lambda plan: "each row's new tokens must be written to consecutive slots of the static cache",
+    applies=lambda plan: plan.block.is_static,
+    count_faults=Faults.misplaced_writes,
+    trips=_may_upset_the_mask,
+)
+
+
+def _leaves_keys_unread(plan: Plan) -> bool:
+    hides_later = plan.form.causal and plan.signature.new != 1
+    return plan.form.verbatim and (hides_later or plan.block.is_static)
+
+
+def _unread_keys_message(plan: Plan) -> str:
+    if not plan.block.is_static:
+        return "the model's own mask must hide later tokens"
+    return f"the mask must hide every slot after {'each token' if plan.form.causal else 'the last new token'}"
+
+
+UNREAD_KEYS = Restriction(
+    code="unread_keys",
+    message=_unread_keys_message,
+    applies=_leaves_keys_unread,
+    count_faults=Faults.keys_out_of_reach,
+    trips=_may_upset_the_mask,
+)
+LATER_SLOTS = Restriction(
+    code="later_slots",
+    message=lambda plan: (
+        "the static cache's slots after the new tokens come back as zeros, unless each past and its present are one "
+        "buffer, so they must be written again before they are read"
+    ),
+    applies=lambda plan: plan.block.is_static,
+)
+WINDOW_BUFFER = Restriction(
+    code="window_buffer",
+    message=lambda plan: (
+        f"each cache with a window of {plan.block.mask.window} must keep one length, of at least that, from the first "
+        "step on, and cannot be rewound"
+    ),
+    applies=lambda plan: plan.form.window_cache,
 )
 
 
@@ -218,7 +278,7 @@ def _lacks_batch_chunks(plan: Plan) -> bool:
 
 def _batch_chunk_message(plan: Plan) -> str:
     message = "several new tokens after a past need a batch of 1"
-    if plan.kernel.target.features[Feature.QUERY_SEQLENS].status == "right":
+    if plan.kernel.target.features[Feature.QUERY_SEQLENS].status == "right" and takes_query_lengths(plan.form):
         return f"{message}. From onnxruntime 1.32, --ort-version 1.32 lifts this"
     return message
 
@@ -251,15 +311,20 @@ RESTRICTIONS = (
     BINARY_MASK,
     CACHE_LENGTHS,
     MASK_WIDTH,
+    NO_PADDING,
     RIGHT_PADDING,
     PADDED_PAST,
     WINDOW_GAP,
     POSITIONS,
     MAX_POSITIONS,
     CAUSAL_BIAS,
+    WRITE_SLOTS,
+    UNREAD_KEYS,
     BATCH_CHUNK,
     SPARE_SLOTS,
     CACHE_HISTORY,
+    LATER_SLOTS,
+    WINDOW_BUFFER,
     GROWING_CACHE,
 )
 

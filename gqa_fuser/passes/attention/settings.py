@@ -25,6 +25,12 @@ class Settings:
     guard: bool
     max_positions: int | None  # as asked for
     spare_positions: int  # rows to add to a bound that was not asked for
+    window_cache: bool | None  # None keeps each cache as it is
+    reads_padding: bool  # a later pass or a consumer takes a 0 in the mask for padding
+
+    def has(self, feature: Feature) -> bool:
+        """For what only a release that is named may be relied on to have."""
+        return self.kernel.version is not None and self.kernel.can(feature)
 
 
 def resolve(options: Options) -> Settings:
@@ -42,6 +48,8 @@ def resolve(options: Options) -> Settings:
         guard=options.guard and not (options.layout == "genai" and kernel.target is TRT_RTX),
         max_positions=options.max_positions,
         spare_positions=1 if options.layout == "transformers.js" else 0,  # it numbers some families' tokens from 1
+        window_cache=options.window_cache,
+        reads_padding=options.last_token_logits or options.layout is not None,
     )
 
 
@@ -87,6 +95,10 @@ def _require_features(options: Options, kernel: Kernel) -> None:
             raise UsageError(f"--do-rotary cannot be exact: {kernel.why_not(feature)}. Use --no-do-rotary.")
     if options.packed_qkv and not kernel.can(Feature.PACKED_QKV):
         raise UsageError(f"--packed-qkv cannot be used: {kernel.why_not(Feature.PACKED_QKV)}. Use --no-packed-qkv.")
+    if options.window_cache and not kernel.can(Feature.WINDOW_CACHE):
+        raise UsageError(f"--window-cache cannot be used: {kernel.why_not(Feature.WINDOW_CACHE)}. Leave it out.")
+    if options.window_cache and options.layout == "transformers.js":
+        raise UsageError("--window-cache needs buffers of a fixed size, and transformers.js has none. Leave it out.")
 
 
 def _default_padding(options: Options, kernel: Kernel) -> Padding:

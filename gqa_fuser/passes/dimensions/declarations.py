@@ -28,13 +28,8 @@ class DimensionsPass(Pass):
 
     def check(self, rewritten: Subject) -> None:
         """Only declarations change, so the inputs and outputs have to be the same ones."""
-        if _interface(rewritten.model) != _interface(self.subject.model):
+        if rewritten.model.interface != self.subject.model.interface:
             raise VerificationError("Repairing the dimensions changed the interface. This is a fault in gqa-fuser.")
 
     def report(self, report: FuseReport) -> FuseReport:
         return replace(super().report(report), dims=self._repaired.findings)
-
-
-def _interface(model: Model) -> list[tuple[str, int]]:
-    graph = model.proto.graph
-    return [(value.name, value.type.tensor_type.elem_type) for value in (*graph.input, *graph.output)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gqa_fuser.facts.declared import Dim, declarations
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import State, length_symbol
+from gqa_fuser.facts.signature import State, StateKind, length_symbol
 from gqa_fuser.facts.size import Size, symbol, symbols
 from gqa_fuser.facts.tensor_info import TensorInfo
 from gqa_fuser.files.config import Config
@@ -30,13 +30,14 @@ def proven_facts(facts: Facts) -> Facts:
 
 
 def provider_sized_axes(facts: Facts, config: Config) -> Axes:
-    """A provider that quantizes the cache by itself makes its last axis narrower than the graph shows."""
-    if not config.provider_option(_NARROWS_CACHES):
-        return frozenset()
+    """A window-sized cache is shorter than the graph shows, and one that a provider quantizes by itself is narrower."""
+    is_narrowed = bool(config.provider_option(_NARROWS_CACHES))
     axes = set()
     for past, state in facts.signature.caches.items():
-        last = len(facts[past].dims) - 1
-        axes |= {(tensor.name, last) for tensor in (past, state.output) if tensor}
+        own = [len(facts[past].dims) - 1] if is_narrowed else []
+        if state.kind is StateKind.WINDOWED:
+            own.append(facts.signature.time_axis(past))
+        axes |= {(tensor.name, axis) for tensor in (past, state.output) if tensor for axis in own}
     return frozenset(axes)
 
 

@@ -68,6 +68,13 @@ def _require_the_right_token(facts: Facts) -> None:
 def _require_a_known_mask(facts: Facts) -> None:
     """Without a mask the last token is the last slot. That is wrong if the caller pads, and says so in some input."""
     signature = facts.signature
+    for mask in signature.masks:
+        has_other_columns = mask.input is not signature.mask or mask.keys != signature.total
+        if mask.input in signature.scored and has_other_columns and signature.new != 1:
+            raise UsageError(
+                f"--last-token-logits has to know where the padding is, and '{mask.input.name}' does not have just "
+                "one entry for each past and each new token. Leave that option out."
+            )
     if signature.mask or signature.tokens is None:
         return
     for tensor, role in signature.roles.items():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gqa_fuser.facts.size import Expr, is_polynomial
-from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
+from gqa_fuser.facts.size import Atom, Expr, atoms, is_polynomial
+from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS, Shape
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import MOVES, RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
@@ -19,17 +19,23 @@ def require_uniform(cut: Cut) -> None:
     """The cut moves its data in the same way at every size.
 
     A slice that starts to bite at some length, or a split into blocks, leaves a min, max or floordiv in a shape.
+    One that the data had from the start is a length like any other.
     """
+    given = {atom for tensor in cut.fed if cut.facts.is_data(tensor) for atom in _bounded(cut.info(tensor).shape or ())}
     for tensor in cut.names:
         if not cut.facts.is_data(tensor):
             continue
         shape = cut.info(tensor).shape
-        if shape is None or not all(map(is_polynomial, shape)):
+        if shape is None or None in shape or not _bounded(shape) <= given:
             raise Refuse(Code.LAYOUT, f"the shape of '{tensor.name}' has a bound or is not known")
     for node in cut.nodes:
         if _picks_tokens(cut, node):
             raise Refuse(Code.LAYOUT, f"'{node.label}' picks elements along an axis whose length varies")
     require_short_moves(cut)
+
+
+def _bounded(shape: Shape) -> set[Atom]:
+    return {atom for size in shape if size is not None for atom in atoms(size) if atom.function}
 
 
 def _picks_tokens(cut: Cut, node: Node) -> bool:

@@ -141,7 +141,7 @@ def common_factor(context: Context, nodes: Sequence[Node]) -> float:
 def _require_still_hidden(context: Context, biasing: Sequence[Node]) -> None:
     """A constant that replaces a score must hide its key after the later factors too."""
     for position, node in enumerate(biasing):
-        value = _replacement(context, node)
+        value = replacement(context, node)
         if value is not None and not _hides(value * common_factor(context, biasing[position:])):
             found = f"'{node.label}' replaces scores by a value that a later factor makes visible"
             raise Refuse(Code.SCORE_FUNCTION, found)
@@ -158,10 +158,10 @@ def _adds_bias(context: Context, node: Node) -> bool:
         return True
     if node.op == "Sub":
         return context.facts.is_data(node.required(0))
-    return _hides(_replacement(context, node))
+    return _hides(replacement(context, node))
 
 
-def _replacement(context: Context, node: Node) -> float | None:
+def replacement(context: Context, node: Node) -> float | None:
     """The constant that a Where puts in the place of some scores, or the floor that a Max or a Clip gives them."""
     facts = context.facts
     others = [tensor for tensor in node.reads if not facts.is_data(tensor)]

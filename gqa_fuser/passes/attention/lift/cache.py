@@ -13,14 +13,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from gqa_fuser.facts.tensor_info import HALVES
-from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.passes.attention.lift.cache_routes import Sources, find_sources, outputs_from_news, outputs_from_pasts
+from gqa_fuser.passes.attention.lift.cache_routes import Sources, find_sources, follow_pasts, outputs_from_news
 from gqa_fuser.passes.attention.lift.cache_side import Appended, Reading, read_side, require_rebuildable
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Product, Rows
 from gqa_fuser.passes.attention.lift.selection import as_indices
+from gqa_fuser.passes.attention.lift.static import StaticSide
 from gqa_fuser.probe.audited import CACHE
 from gqa_fuser.probe.step import Step
 
@@ -36,6 +37,7 @@ class KeysAndValues:
     kv_heads: int
     key_scale: float  # applied to the keys after they are stored
     dtype: int
+    other_readers: frozenset[Node]
 
 
 @dataclass(frozen=True)
@@ -65,26 +67,25 @@ def read_cache(context: Context, scoring: Product, mixing: Product, rows: Rows) 
     key_scale = probe.key_scale()
     runs = [probe.run(step, rows, key_scale) for step in context.steps]
     kv_heads = _count_kv_heads(runs)
-
     group = rows.heads // kv_heads
-    key = read_side(context, keys, [run.reading(run.keys_bhtd, group) for run in runs])
-    value = read_side(context, values, [run.reading(run.values_bhtd, group) for run in runs])
-    if keys.past:
-        for present in probe.presents:
-            require_rebuildable(context, present, (key.cache, value.cache))
+    key = probe.read(keys, [run.reading(run.keys_bhtd, group) for run in runs])
+    value = probe.read(values, [run.reading(run.values_bhtd, group) for run in runs])
+    for present in probe.presents if keys.past else ():
+        require_rebuildable(context, present, (key.cache, value.cache))
     _trace("keys", key, kv_heads)
     _trace("values", value, kv_heads)
-    return KeysAndValues(key, value, kv_heads, key_scale, dtype)
+    return KeysAndValues(key, value, kv_heads, key_scale, dtype, probe.other_readers)
 
 
 def _require_appended(context: Context, scoring: Product, keys: Sources, values: Sources) -> None:
     has_past = context.past != 0
-    reads_all_tokens = scoring.size(context, scoring.kept) == context.past + context.signature.new
     keys_count = scoring.size(context, scoring.kept)
+    all_tokens = keys.state.length if keys.state and keys.is_static else context.past + context.signature.new
     if not has_past and isinstance(keys_count, int) and not isinstance(context.signature.new, int):
         raise Refuse(Code.LAYOUT, f"the number of keys is fixed at {keys_count}, though that of the tokens is not")
     pasts_fit = all((side.past is not None) == has_past for side in (keys, values))
-    if not reads_all_tokens or not pasts_fit:
+    kinds = {side.state.kind if side.state else None for side in (keys, values)}
+    if keys_count != all_tokens or not pasts_fit or len(kinds) > 1:
         found = "the keys and values are not the cache with the new tokens appended to it"
         raise Refuse(Code.CACHE_UPDATE, found)
 
@@ -96,15 +97,30 @@ class _CacheProbe:
         self._context = context
         self._scoring = scoring
         self._mixing = mixing
-        pasts = [side.past for side in (keys, values) if side.past]
+        sides = (keys, values)
+        pasts = [side.past for side in sides if side.past]
         news = [keys.new, values.new]
+        self._static = {side: StaticSide(context, side) for side in sides if side.is_static}
+        self.other_readers: frozenset[Node] = frozenset()
         if pasts:
-            self.presents = outputs_from_pasts(context, pasts, (scoring.node, mixing.node))
+            updates = [side.update for side in sides if side.update]
+            reach = follow_pasts(context, pasts, (scoring.node, mixing.node), updates)
+            inner = [side.inner_present for side in sides if side.inner_present]
+            self.presents = list(dict.fromkeys(inner)) or reach.outputs
+            self.other_readers = reach.other_products
         else:
             self.presents = outputs_from_news(context, news)
         self._free = list(dict.fromkeys([*pasts, *news]))
+        indices = [side.write.indices for side in self._static.values() if side.write.indices]
         outputs = [scoring.right.tensor, mixing.right.tensor, *self.presents]
-        self._probe = context.probe(CACHE, outputs, self._free)
+        self._probe = context.probe(CACHE, outputs, [*self._free, *indices])
+        for side in self._static.values():
+            side.require_slots_alike(self._probe.cut.nodes)
+
+    def read(self, side: Sources, readings: Sequence[Reading]) -> Appended:
+        if side in self._static:
+            return self._static[side].read(readings)
+        return read_side(self._context, side, readings)
 
     def require_precision(self, dtype: int) -> None:
         facts = self._context.facts
@@ -115,24 +131,31 @@ class _CacheProbe:
     def key_scale(self) -> float:
         context = self._context
         step = context.steps[0]
-        ones = {tensor: np.ones_like(context.numbered(tensor, step)) for tensor in self._free}
-        keys, *_ = self._probe.run(step, ones)
+        ones = {tensor: np.ones(step.shape(context.dims(tensor)), np.float32) for tensor in self._free}
+        keys, *_ = self._probe.run(step, ones | self._indices(step))
         return float(keys.flat[0])
 
     def run(self, step: Step, rows: Rows, key_scale: float) -> _Run:
         context = self._context
-        given = {}
+        static = {side.past: own for side, own in self._static.items()}
+        given = self._indices(step)
         starts = {}
         count = 0
         for tensor in self._free:
             starts[tensor] = count
-            given[tensor] = context.numbered(tensor, step, first=count)
-            count += given[tensor].size
+            given[tensor] = (
+                static[tensor].numbered(step, count) if tensor in static else context.numbered(tensor, step, count)
+            )
+            count = int(given[tensor].max(initial=count - 1)) + 1
         keys, values, *presents = self._probe.run(step, given)
-        keys_bhdt = self._scoring.right_heads(context, step, rows, as_indices(keys, key_scale))
-        values_bhtd = self._mixing.right_heads(context, step, rows, as_indices(values))
+        numbered = StaticSide.numbered_slots(step) if static else slice(None)
+        keys_bhtd = self._scoring.right_heads(context, step, rows, keys).swapaxes(2, 3)[:, :, numbered]
+        values_bhtd = self._mixing.right_heads(context, step, rows, values)[:, :, numbered]
         outputs = dict(zip(self.presents, presents, strict=True))
-        return _Run(step, starts, keys_bhdt.swapaxes(2, 3), values_bhtd, outputs)
+        return _Run(step, starts, as_indices(keys_bhtd, key_scale), as_indices(values_bhtd), outputs)
+
+    def _indices(self, step: Step) -> dict[Tensor, Array]:
+        return {side.write.indices: side.indices(step) for side in self._static.values() if side.write.indices}
 
 
 def _count_kv_heads(runs: Sequence[_Run]) -> int:

@@ -2,20 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from gqa_fuser.facts.signature import State, StateKind
+from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import SCATTERS
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.scatter import scatter_updates
 from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.passes.attention.lift.product import is_product_of_activations
 
 
 @dataclass(frozen=True)
 class Sources:
-    """Keys or values are concat(past, new), or `new` alone."""
+    """Keys or values are concat(past, new), or the past with `new` written into it, or `new` alone."""
 
     past: Tensor | None
     new: Tensor
+    state: State | None = None
+    update: Node | None = None  # the Concat or the scatter
+
+    @property
+    def is_inner(self) -> bool:
+        """Whether nodes that stay make the past from an input, and an output from the update."""
+        return self.state is not None and self.past is not self.state.input
+
+    @property
+    def is_static(self) -> bool:
+        return self.state is not None and self.state.kind is StateKind.STATIC
+
+    @property
+    def inner_present(self) -> Tensor | None:
+        is_trimmed = self.state is not None and self.state.kind is StateKind.TRIMMED
+        return self.update.output if self.update and (self.is_inner or is_trimmed) else None
+
+    @property
+    def time_axis(self) -> int:
+        assert self.state and self.state.time_axis is not None
+        return int(self.update.get("axis")) if self.update and self.is_inner else self.state.time_axis
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Where a layer's pasts are copied to."""
+
+    outputs: list[Tensor]
+    other_products: frozenset[Node]
 
 
 def find_sources(context: Context, operand: Tensor, scaled: bool) -> Sources:
@@ -27,40 +61,63 @@ def find_sources(context: Context, operand: Tensor, scaled: bool) -> Sources:
         return context.moves(node)
 
     joined = context.cut_points(operand, passable)[-1]
+    return updated(context, joined) or Sources(None, joined)
+
+
+def updated(context: Context, joined: Tensor) -> Sources | None:
+    """If the tensor is a cache with the new tokens in it, its two parts."""
     node = joined.producer
+    signature = context.signature
     if node and node.op == "Concat" and len(node.reads) == 2:
-        past = _copied_from(context, node.required(0))
-        if past in context.signature.caches:
-            return Sources(past, node.required(1))
-    return Sources(None, joined)
+        state = signature.caches.get(_copied_from(context, node.required(0)))
+        if state:
+            is_inner = state.kind is StateKind.TRIMMED or _is_stacked(context, state)
+            return Sources(node.required(0) if is_inner else state.input, node.required(1), state, node)
+    if node and node.op in SCATTERS:
+        state = signature.static.get(_copied_from(context, node.required(0)))
+        if state:
+            return Sources(state.input, scatter_updates(node), state, node)
+    return None
 
 
-def outputs_from_pasts(context: Context, pasts: Sequence[Tensor], products: Sequence[Node]) -> list[Tensor]:
-    """The outputs that the pasts are copied to. Only the layer's two products may read them for anything else."""
-    _require_unstacked(context, pasts)
+def trimmed_length(context: Context, state: State) -> Size | None:
+    """Of the part of a trimmed cache that the new tokens are appended to."""
+    for part in _appended_parts(context, state.input):
+        shape = context.facts[part].shape or ()
+        if len(shape) == len(context.facts[state.input].dims):
+            length: Size | None = shape[context.signature.time_axis(state.input)]
+            return length
+    return None
+
+
+def follow_pasts(context: Context, pasts: Sequence[Tensor], own: Collection[Node], passed: Collection[Node]) -> Reach:
+    """Beside the layer's `own` products and the `passed` nodes, only copies and other products may read a cache."""
     reached = dict.fromkeys(pasts)
     pending = list(pasts)
+    others = set()
     while pending:
         for node in context.users(pending.pop()):
-            if node in products or not context.scope.is_within(node.scope):
+            if node in own or not context.scope.is_within(node.scope):
                 continue
-            if not context.moves(node) and not context.factor(node):
+            if is_product_of_activations(context, node):
+                others.add(node)
+                continue
+            if node not in passed and not context.moves(node) and not context.factor(node):
                 raise Refuse(Code.SHARED_KV, f"the cache '{pasts[0].name}' is also read by '{node.label}'")
             fresh = [tensor for tensor in filter(None, node.outputs) if tensor not in reached]
             reached |= dict.fromkeys(fresh)
             pending += fresh
-    return [tensor for tensor in reached if tensor.is_output]
+    return Reach([tensor for tensor in reached if tensor.is_output], frozenset(others))
 
 
-def _require_unstacked(context: Context, pasts: Sequence[Tensor]) -> None:
-    """An input may hold a layer's keys and its values. With more parts that are appended to, it is several layers'."""
-    for past in dict.fromkeys(pasts):
-        parts = _appended_parts(context, past)
-        if len(parts) > pasts.count(past) and all(
-            context.facts[part].shape != context.facts[past].shape for part in parts
-        ):
-            found = f"the input '{past.name}' stacks the caches of several layers, and each needs an input of its own"
-            raise Refuse(Code.CACHE_UPDATE, found)
+def _is_stacked(context: Context, state: State) -> bool:
+    """Whether the input holds the caches of several layers. One layer's keys and values have the same readers."""
+
+    def has_parts() -> bool:
+        parts = _appended_parts(context, state.input)
+        return len(parts) > 1 and all(context.facts[part].shape != context.facts[state.input].shape for part in parts)
+
+    return len(state.readers) > 1 and context.once(("stacked", state.input), has_parts)
 
 
 def _appended_parts(context: Context, past: Tensor) -> set[Tensor]:

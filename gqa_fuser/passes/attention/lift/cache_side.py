@@ -27,6 +27,11 @@ class Reading:
     read_bgtd: Array  # what attention reads
     outputs: Mapping[Tensor, Array]  # what each output that may be a present holds
 
+    @property
+    def past(self) -> int:
+        """Fewer than the step's, if the cache is cut short before it is read."""
+        return int(self.read_bgtd.shape[2]) - self.step.new
+
 
 @dataclass(frozen=True)
 class Appended:
@@ -45,20 +50,21 @@ def read_side(context: Context, sources: Sources, readings: Sequence[Reading]) -
     present = _find_present(past, readings)
     indices_bgsd = []
     for reading in readings:
-        numbers_bgsd = reading.read_bgtd[:, :, reading.step.past :]
-        indices_bgsd.append(_indices_in(context, sources.new, reading, numbers_bgsd))
-    return Appended(sources.new, indices_bgsd, CacheSide(past, present, standard))
+        numbers_bgsd = reading.read_bgtd[:, :, reading.past :]
+        indices_bgsd.append(indices_in(context, sources.new, reading, numbers_bgsd))
+    side = CacheSide(past, present, standard, state=sources.state, time_axis=sources.time_axis if past else 2)
+    return Appended(sources.new, indices_bgsd, side)
 
 
 def _select_past(context: Context, past: Tensor, readings: Sequence[Reading]) -> Selection:
     indices_bpc = []
     for reading in readings:
-        numbers_bgpd = reading.read_bgtd[:, :, : reading.step.past]
-        indices_bpc.append(tokens_of(_indices_in(context, past, reading, numbers_bgpd)))
+        numbers_bgpd = reading.read_bgtd[:, :, : reading.past]
+        indices_bpc.append(tokens_of(indices_in(context, past, reading, numbers_bgpd)))
     return select(context, past, indices_bpc)
 
 
-def _indices_in(context: Context, tensor: Tensor, reading: Reading, numbers: Array) -> Array:
+def indices_in(context: Context, tensor: Tensor, reading: Reading, numbers: Array) -> Array:
     """Element numbers as flat indices in the tensor, to which they must all belong."""
     indices = numbers - reading.starts[tensor]
     size = math.prod(reading.step.shape(context.dims(tensor)))
@@ -95,13 +101,15 @@ def _holds(output: Array, read_bgtd: Array, past: Selection | None) -> bool:
 
 def require_rebuildable(context: Context, present: Tensor, caches: Sequence[CacheSide]) -> None:
     """An output that is made from the cache must be rebuilt in full from the operator's presents."""
-    parts = [cache.past for cache in caches if cache.present is present and cache.past]
+    sides = [cache for cache in caches if cache.present is present]
+    parts = [side.past for side in sides if side.past]
     if not _cover_one_tensor(parts):
         raise Refuse(Code.CACHE_UPDATE, f"the output '{present.name}' is not the cache as attention reads it")
     past = parts[0].tensor
-    time_axis = context.signature.time_axis(past)
+
     grown = list(context.dims(past))
-    grown[time_axis] += context.signature.new
+    if sides[0].write is None:
+        grown[sides[0].time_axis] += context.signature.new
     if tuple(grown) != context.dims(present):
         raise Refuse(Code.CACHE_UPDATE, f"the output '{present.name}' has another shape than its past")
 

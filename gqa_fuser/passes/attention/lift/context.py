@@ -16,7 +16,7 @@ from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.audited import Audit, Probe, fingerprint_of
+from gqa_fuser.probe.audited import GUARDED, Audit, Probe, fingerprint_of
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import MASK_SIZES, Sizes, Step
 
@@ -40,6 +40,10 @@ class Context:
     def steps(self) -> list[Step]:
         """The steps at which layouts are identified."""
         return [self.step(*sizes) for sizes in _LAYOUT_SIZES]
+
+    def guarded_probe(self, outputs: Sequence[Tensor], free: Collection[Tensor] = ()) -> Probe[None]:
+        """For a cut that stays in the model, whichever inputs and caches it reads."""
+        return Probe(self.evaluator.for_guarded(), GUARDED, self.scope, outputs, free)
 
     def step(self, batch: int, new: int, past: int) -> Step:
         return self.evaluator.step(batch, new, past)

@@ -11,12 +11,22 @@ from onnx import TensorProto
 from gqa_fuser.expand.grouped import Grouped
 from gqa_fuser.facts.size import product, quotient
 from gqa_fuser.facts.tensor_info import HALVES
-from gqa_fuser.graph.index import Node
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
-from gqa_fuser.passes.attention.block import AttentionBlock, Mask, Norm, Projection, Selection
+from gqa_fuser.passes.attention.block import (
+    AttentionBlock,
+    CacheSide,
+    Latent,
+    Mask,
+    Norm,
+    Projection,
+    Rotary,
+    Selection,
+)
 from gqa_fuser.passes.attention.lift.cache import read_cache
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.encoder import refuse_encoder
+from gqa_fuser.passes.attention.lift.latent import LatentCache, find_latent_parts, read_latent
 from gqa_fuser.passes.attention.lift.linear import Target
 from gqa_fuser.passes.attention.lift.mask import read_mask
 from gqa_fuser.passes.attention.lift.norm import read_norm
@@ -44,6 +54,22 @@ class _Core:
 
 
 @dataclass(frozen=True)
+class _Operands:
+    """What the operator is to be given."""
+
+    pair: QueryAndKey
+    value: Selection
+    kv_heads: int
+    head_size: int
+    key_scale: float
+    dtype: int
+    caches: tuple[CacheSide, CacheSide]
+    store: tuple[Tensor | None, ...] = ()
+    other_readers: frozenset[Node] = frozenset()
+    latent: Latent | None = None
+
+
+@dataclass(frozen=True)
 class _Upstream:
     """What computes the operands. A layer is fused without either, so neither can refuse it."""
 
@@ -51,7 +77,7 @@ class _Upstream:
     norms: tuple[Norm, Norm] | None
 
 
-def lift_layer(context: Context, softmax: Node) -> AttentionBlock:
+def lift_layer(context: Context, softmax: Node, verbatim: bool = False) -> AttentionBlock:
     """context = softmax(scale * rotary(query) . keys + mask) . values. Raises Refuse."""
     _logger.debug("reading the layer at '%s'", softmax.label)
     if context.signature.tokens is None:
@@ -61,13 +87,13 @@ def lift_layer(context: Context, softmax: Node) -> AttentionBlock:
     mixing = Product.of_context(context, scores.context_product, scores.weights)
     core = _Core(softmax, scores, scoring, mixing)
     _require_self_attention(context, core)
-    _require_one_head_size(context, core)
+
     heads = _count_heads(context, core)
 
     refusals: list[Refuse] = []
     for order, heads_first in (("bhst", True), ("bsht", False)):
         with attempt(f"'{softmax.label}' with {heads} heads and scores in the order {order}") as outcome:
-            return _lift(context, core, Rows(heads, heads_first))
+            return _lift(context, core, Rows(heads, heads_first), verbatim)
         assert outcome.refused
         refusals.append(outcome.refused)
     raise _most_telling(refusals)
@@ -89,11 +115,11 @@ def _require_self_attention(context: Context, core: _Core) -> None:
         raise Refuse(Code.CROSS_ATTENTION, "the keys come from another input than the tokens")
 
 
-def _require_one_head_size(context: Context, core: _Core) -> None:
-    key_size = core.scoring.size(context, core.scoring.summed)
-    value_size = core.mixing.size(context, core.mixing.kept)
-    if key_size != value_size:
-        raise Refuse(Code.LATENT_ATTENTION, f"keys have head size {key_size} and values {value_size}")
+def _value_size(context: Context, core: _Core) -> int:
+    size = core.mixing.size(context, core.mixing.kept)
+    if not isinstance(size, int) or size < 1:
+        raise Refuse(Code.LAYOUT, "the values have no fixed head size")
+    return size
 
 
 def _count_heads(context: Context, core: _Core) -> int:
@@ -114,20 +140,48 @@ def _count_heads(context: Context, core: _Core) -> int:
     return heads
 
 
-def _lift(context: Context, core: _Core, rows: Rows) -> AttentionBlock:
-    scores = core.scores
+def _query(context: Context, core: _Core, rows: Rows, dtype: int) -> Target:
+    indices_bhsd = [core.scoring.left_rows(context, step, rows) for step in context.steps]
+    return Target(core.scoring.left.tensor, indices_bhsd, dtype)
+
+
+def _read_operands(context: Context, core: _Core, rows: Rows) -> _Operands:
+    parts = find_latent_parts(context, core.scoring, core.mixing) if context.past != 0 else {}
+    if parts:
+        return _latent_operands(context, core, rows, read_latent(context, core.scoring, core.mixing, rows, parts))
     stored = read_cache(context, core.scoring, core.mixing, rows)
     dtype = stored.dtype
-    _require_precision(context, scores, dtype)
+    _require_precision(context, core.scores, dtype)
+    query = _query(context, core, rows, dtype)
+    head_size = query.indices_bhsd[0].shape[-1]
+    if _value_size(context, core) > head_size:
+        raise Refuse(Code.LATENT_ATTENTION, f"keys have head size {head_size} and values {_value_size(context, core)}")
+    pair = read_query_and_key(context, query, Target(stored.key.new, stored.key.indices_bgsd, dtype))
+    value = trace_plain(context, Target(stored.value.new, stored.value.indices_bgsd, dtype), scaled=False).selection
+    caches = (stored.key.cache, stored.value.cache)
+    store = (stored.key.new, stored.value.new, *(side.past.tensor for side in caches if side.past))
+    return _Operands(
+        pair, value, stored.kv_heads, head_size, stored.key_scale, dtype, caches, store, stored.other_readers
+    )
 
-    query_indices_bhsd = [core.scoring.left_rows(context, step, rows) for step in context.steps]
-    head_size = query_indices_bhsd[0].shape[-1]
-    query = Target(core.scoring.left.tensor, query_indices_bhsd, dtype)
-    new_key = Target(stored.key.new, stored.key.indices_bgsd, dtype)
-    new_value = Target(stored.value.new, stored.value.indices_bgsd, dtype)
-    pair = read_query_and_key(context, query, new_key)
-    value = trace_plain(context, new_value, scaled=False).selection
-    scale = scores.scale * pair.query_scale * stored.key_scale
+
+def _latent_operands(context: Context, core: _Core, rows: Rows, found: LatentCache) -> _Operands:
+    """The rotary turns only a part of the query and of the row, and stays as it is."""
+    _require_precision(context, core.scores, found.dtype)
+    query = trace_plain(context, _query(context, core, rows, found.dtype), scaled=True)
+    first, last = found.news
+    pair = QueryAndKey(query.selection, first, query.scale, rotary=None)
+    return _Operands(pair, last, 1, found.width, found.key_scale, found.dtype, found.caches, latent=found.latent)
+
+
+def _lift(context: Context, core: _Core, rows: Rows, verbatim: bool) -> AttentionBlock:
+    scores = core.scores
+    operands = _read_operands(context, core, rows)
+    pair = operands.pair
+    value = operands.value
+    dtype = operands.dtype
+    head_size = operands.head_size
+    scale = scores.scale * pair.query_scale * operands.key_scale
     _logger.debug(
         "operands: query '%s', key '%s', value '%s', head size %d, scale %g in all",
         pair.query.tensor.name,
@@ -137,37 +191,53 @@ def _lift(context: Context, core: _Core, rows: Rows) -> AttentionBlock:
         scale,
     )
 
-    mask = read_mask(context, scores, rows, dtype)
+    state = operands.caches[0].state
+    mask = read_mask(context, scores, rows, dtype, state.kind if state else None, verbatim)
     output = read_output(context, core.mixing, rows, mask, dtype)
     if not 0 < np.float32(scale) < np.inf:
         raise Refuse(Code.SCORE_FUNCTION, f"the scores are scaled by {scale}")
     sinks = read_sinks(context, scores.sinks, rows) if scores.sinks else None
-    upstream = _read_upstream(context, pair, value, head_size)
+    upstream = _Upstream((), None) if operands.latent else _read_upstream(context, pair, value, head_size)
+    keys = (pair.key.tensor, value.tensor) if operands.latent else (pair.key.tensor,)
     existing = context.expanded.grouped.get(core.softmax.original)
     return AttentionBlock(
         scope=context.scope,
         label=core.softmax.label,
         dtype=dtype,
         heads=rows.heads,
-        kv_heads=stored.kv_heads,
+        kv_heads=operands.kv_heads,
         head_size=head_size,
+        value_size=_value_size(context, core),
         query=pair.query,
         key=pair.key,
         value=value,
         projections=upstream.projections,
         norms=upstream.norms,
-        rotary=pair.rotary,
-        rotary_left=pair.rotary is None and follows_positions(context, pair.key.tensor),
+        rotary=_for_padding_too(context, pair.rotary) if mask.verbatim and pair.rotary else pair.rotary,
+        rotary_left=pair.rotary is None and any(follows_positions(context, key) for key in keys),
         scale=scale,
         softcap=scores.softcap,
         sinks=sinks,
         mask=_as_before_fusion(mask, existing) if existing else mask,
-        caches=(stored.key.cache, stored.value.cache),
+        caches=operands.caches,
         context=output.tensor,
         heads_first=output.heads_first,
         past=context.past,
         existing=existing,
+        keys=core.scoring.size(context, core.scoring.kept),
+        latent=operands.latent,
+        store=operands.store,
+        products=frozenset({core.scoring.node, core.mixing.node}),
+        other_readers=operands.other_readers,
     )
+
+
+def _for_padding_too(context: Context, rotary: Rotary) -> Rotary:
+    """A table is proven to hold the angles of unpadded tokens, and those of padding only if nothing tells it apart."""
+    inputs = context.facts.reads(rotary.cos.tensor) | context.facts.reads(rotary.sin.tensor)
+    if inputs == {context.signature.positions} or rotary.positions is None:
+        return rotary
+    return replace(rotary, positions=None, varies="they are not taken from the positions alone", binary=False)
 
 
 def _require_precision(context: Context, scores: Scores, dtype: int) -> None:

@@ -1,7 +1,8 @@
 """What a layer adds to its scores, found by sending scores of zero through it.
 
 A bias that is proven to be just causality, padding and a window is rebuilt. Any other that is causal is kept, for the
-operator's attention_bias input.
+operator's attention_bias input. One that is not causal, or that belongs to a cache without a slot for each token so
+far, is kept verbatim.
 """
 
 from __future__ import annotations
@@ -12,19 +13,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.ops import MOVES
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.passes.attention.block import HIDDEN, Bias, Mask
+from gqa_fuser.passes.attention.block import HIDDEN, Bias, Mask, Verbatim
 from gqa_fuser.passes.attention.lift.before_softmax import REPLACING, common_factor
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.fill import fill_value
 from gqa_fuser.passes.attention.lift.product import Rows
 from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.scores import Scores
+from gqa_fuser.passes.attention.lift.verbatim import OwnMask
 from gqa_fuser.passes.attention.lift.visibility import SeenBias, is_edge_of_window
 from gqa_fuser.probe.audit import SMALL, landmarks
 from gqa_fuser.probe.audited import GUARDED, MASK
@@ -41,21 +44,55 @@ _MAX_REVALUED_STEPS = 8  # bounds the work. The first steps have a prompt and on
 _LARGE_SCORE = 1e3  # beyond any real score, and well short of a value that hides a key
 
 
-def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int) -> Mask:
-    """biased = unbiased + (0 where a key is visible, else hidden); or + any other bias that hides later keys."""
-    key = ("mask", context.fingerprint([scores.biased], [scores.unbiased]), rows)
-    mask = context.once(key, lambda: _MaskProbe(context, scores, rows).classify())
+def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int, kind: StateKind | None, verbatim: bool) -> Mask:
+    """biased = unbiased + (0 where a key is visible, else hidden); or + any other bias. `kind` is that of the cache."""
+    is_static = kind is StateKind.STATIC
+    verbatim = verbatim or is_static or kind is StateKind.TRIMMED
+    key = ("mask", context.fingerprint([scores.biased], [scores.unbiased]), rows, dtype, verbatim, scores.sinks is None)
+    mask = context.once(key, lambda: _classify(context, scores, rows, dtype, is_static, verbatim))
     if mask.bias and mask.bias.wide and scores.sinks and dtype in HALVES:
         found = "the bias is added in float32, and beside sinks it cannot be shifted to fit half precision"
         raise Refuse(Code.PRECISION, found)
     _logger.debug(
-        "mask: '%s' is causal, hides padding: %s, window: %s, kept as a bias: %s",
+        "mask: '%s' is causal: %s, hides padding: %s, window: %s, kept as a bias: %s",
         scores.biased.name,
+        mask.is_causal,
         mask.padded,
         mask.window,
         mask.bias is not None,
     )
     return mask
+
+
+def _classify(context: Context, scores: Scores, rows: Rows, dtype: int, is_static: bool, verbatim: bool) -> Mask:
+    own = OwnMask(context, scores, rows, is_static)
+    if verbatim or own.score_mask:
+        return _as_verbatim(context, scores, rows, own.read(dtype))
+    try:
+        mask = _MaskProbe(context, scores, rows).classify()
+    except Refuse as refuse:
+        if refuse.code is not Code.NOT_CAUSAL:
+            raise
+        with attempt(f"'{scores.biased.name}' as it is, causal or not"):
+            found = own.read(dtype)
+            # Only a mask in which 0 shows a token explains why a causal layer did not seem so.
+            found = replace(found, causal=found.causal and not found.hides_zeros, why_not=refuse.found)
+            return _as_verbatim(context, scores, rows, found)
+        raise
+    opener = own.opened_by() if mask.bias else None
+    return replace(mask, opened_by=opener.name) if opener else mask
+
+
+def _as_verbatim(context: Context, scores: Scores, rows: Rows, verbatim: Verbatim) -> Mask:
+    if scores.biasing and not rows.heads_first:
+        raise Refuse(Code.SCORE_FUNCTION, "the mask is unusual, and so is the order of the scores")
+    bias = _own_bias(context, scores, "it is taken as the graph computes it") if scores.biasing else None
+    return Mask(padded=False, bias=bias, verbatim=verbatim)
+
+
+def _own_bias(context: Context, scores: Scores, reason: str) -> Bias:
+    wide = any(_adds_wide_values(context, node) for node in scores.biasing)
+    return Bias(scores.unbiased, scores.biasing, reason, wide)
 
 
 class _MaskProbe:
@@ -74,10 +111,11 @@ class _MaskProbe:
             raise Refuse(Code.LAYOUT, "the mask cannot be computed at any of the sizes that were tried")
         mask = Mask(padded=self._reads_mask_input())
         if not all(bias.is_causal(mask.padded) for bias in seen):
+            is_for_one_token = self._may_be_for_one_token(seen)
             seen = _of_single_tokens(seen)
-            if not seen or not self._may_be_for_one_token():
+            if not seen or not is_for_one_token:
                 raise Refuse(Code.NOT_CAUSAL, "a token can attend to later tokens, or to none")
-            _logger.debug("mask: not causal, so the branch is taken to be for one new token")
+            _logger.debug("mask: not causal, so the graph is taken to be for one new token")
             mask = replace(mask, single_token=True)
         self._require_additive(seen)
         with attempt(f"'{self._scores.biased.name}' as no more than causality, padding and a window") as plain:
@@ -89,13 +127,14 @@ class _MaskProbe:
         inputs = [tensor for tensor in self.cut.fed if tensor.is_input]
         return any(context.signature.mask in context.facts.reads(tensor) for tensor in inputs)
 
-    def _may_be_for_one_token(self) -> bool:
-        """The cached branch of a merged decoder may have been traced for one token, with no causal mask at all."""
+    def _may_be_for_one_token(self, seen: list[SeenBias]) -> bool:
+        """A cached step may have been traced for one token. On its own, it shows that by having no causal mask."""
         context = self._context
         owner = context.scope.owner
         while owner and owner.input(0) is not context.signature.branch:
             owner = owner.scope.owner
-        return owner is not None and context.past != 0
+        only_padding = all(bias.shows_every_token(self._reads_mask_input()) for bias in seen)
+        return context.past != 0 and (owner is not None or only_padding)
 
     def _observe(self, steps: Iterable[Step]) -> list[SeenBias]:
         """At each step that the model can run."""
@@ -185,8 +224,7 @@ class _MaskProbe:
         if mask.padded and not all(bias.hides_padding() for bias in seen):
             found = "the layer reads the mask, but tokens can still attend to padding"
             raise Refuse(Code.PADDING_LEAK, found)
-        wide = any(_adds_wide_values(self._context, node) for node in self._scores.biasing)
-        bias = Bias(self._scores.unbiased, self._scores.biasing, reason, wide)
+        bias = _own_bias(self._context, self._scores, reason)
         return replace(mask, bias=bias, binary=mask.padded and not self._ignores_values(seen))
 
     def _steps_at_landmarks(self, mask: Mask) -> list[Step]:

@@ -8,27 +8,25 @@ from dataclasses import replace
 
 from gqa_fuser.expand.stage import Expanded, require_editable
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role, State, StateKind
+from gqa_fuser.facts.signature import Role, State, StateKind, length_symbol
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
-from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Progress
 from gqa_fuser.passes.attention.block import AttentionBlock, CacheSide
 from gqa_fuser.passes.attention.lift.anchors import find_anchors
+from gqa_fuser.passes.attention.lift.cache_routes import trimmed_length
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.layer import lift_layer
 from gqa_fuser.passes.attention.lift.padding import find_padding_leaks
+from gqa_fuser.passes.attention.lift.sharing import find_strangers, with_owners
 from gqa_fuser.probe import evidence
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import Refusal
 
 _logger = logging.getLogger(__name__)
 
-_OTHER_CACHES = {
-    StateKind.TRIMMED: "drops its oldest tokens",
-    StateKind.STATIC: "is written in place",
-    StateKind.WINDOWED: "is a buffer of one window",
-}
+_FILLED = length_symbol("filled_slots")  # stands for the past of a static cache, which no shape has
 
 
 def lift_model(evaluator: Evaluator, expanded: Expanded, progress: Progress) -> dict[Node, AttentionBlock | Refusal]:
@@ -41,8 +39,10 @@ def lift_model(evaluator: Evaluator, expanded: Expanded, progress: Progress) -> 
     for done, softmax in enumerate(anchors):
         progress("Reading layers", done, len(anchors))
         lifter.lift(softmax)
-    lifter.refuse_leaks()
-    blocks = _with_buffers(lifter.blocks)
+    lifter.refuse_strangers()
+    lifter.note_leaks()
+    lifter.add_twins()
+    blocks = with_owners(_with_buffers(lifter.blocks))
     layers: dict[Node, AttentionBlock | Refusal] = {**blocks, **lifter.refusals}
     return {node: layers[node] for node in in_order(layers)}
 
@@ -64,7 +64,7 @@ class _Lifter:
         self._anchors[softmax] = context
         try:
             require_editable(softmax.scope)
-            _require_growing(caches)
+
             block = lift_layer(context, softmax)
         except Refuse as refuse:
             if refuse.code is not Code.CROSS_ATTENTION:
@@ -76,30 +76,44 @@ class _Lifter:
 
     def _context(self, scope: Scope, caches: list[State]) -> Context:
         """Layers share one if their caches have one length."""
-        appended = [state.input for state in caches if state.input in self._facts.signature.caches]
-        past = self._facts.past(scope, appended[0] if appended else None)
+        appended = [state for state in caches if state.input in self._facts.signature.caches]
+        if not appended:
+            is_static = any(state.kind is StateKind.STATIC for state in caches)
+            return self._context_for(scope, _FILLED if is_static else self._facts.past(scope))
+        context = self._context_for(scope, self._facts.past(scope, appended[0].input))
+        if appended[0].kind is StateKind.TRIMMED and context.past != 0:
+            return self._context_for(scope, trimmed_length(context, appended[0]) or context.past)
+        return context
+
+    def _context_for(self, scope: Scope, past: Size) -> Context:
         if (scope, past) not in self._contexts:
             self._contexts[scope, past] = Context(self._evaluator, self._expanded, scope, past)
         return self._contexts[scope, past]
 
     def refuse(self, anchor: Node, refuse: Refuse) -> None:
         _logger.debug("the layer at '%s' is left [%s]: %s", anchor.label, refuse.code, refuse.found)
-        self.refusals[anchor] = _with_role_advice(self._facts, anchor, refuse)
+        self.refusals[anchor] = with_role_advice(self._facts, anchor, refuse)
 
-    def refuse_leaks(self) -> None:
+    def refuse_strangers(self) -> None:
+        for anchor, found in find_strangers(self.blocks).items():
+            del self.blocks[anchor]
+            self.refuse(anchor, Refuse(Code.SHARED_KV, found))
+
+    def note_leaks(self) -> None:
         """The layers whose padded tokens, which would get other values, a later node may read."""
         for anchor, found in find_padding_leaks(self._evaluator, self._anchors, self.blocks).items():
-            del self.blocks[anchor]
-            self.refuse(anchor, Refuse(Code.PADDING_LEAK, found))
+            self.blocks[anchor] = replace(self.blocks[anchor], leak=found)
+
+    def add_twins(self) -> None:
+        """An existing node has none: what it gives for padding is not specified."""
+        for anchor, block in self.blocks.items():
+            if (block.leak or block.mask.single_token or block.mask.opened_by) and not block.existing:
+                with attempt(f"the layer at '{anchor.label}' with its mask as it is"):
+                    twin = lift_layer(self._anchors[anchor], anchor, verbatim=True)
+                    self.blocks[anchor] = replace(block, twin=twin)
 
 
-def _require_growing(caches: list[State]) -> None:
-    for state in caches:
-        if state.kind in _OTHER_CACHES:
-            raise Refuse(Code.CACHE_UPDATE, f"the cache '{state.input.name}' {_OTHER_CACHES[state.kind]}")
-
-
-def _with_role_advice(facts: Facts, anchor: Node, refuse: Refuse) -> Refusal:
+def with_role_advice(facts: Facts, anchor: Node, refuse: Refuse) -> Refusal:
     """A layer may have been misread because an input that goes into it has no known role."""
     refusal = refuse.at(anchor.label)
     if refuse.code not in (Code.LAYOUT, Code.NOT_CAUSAL) or facts.signature.mask:

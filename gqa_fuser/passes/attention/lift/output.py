@@ -79,7 +79,7 @@ def _in_known_order(context: Context, chain: list[Tensor], mixing: Product, rows
 
 def _clears_padding(context: Context, node: Node, mask: Mask) -> bool:
     """Whether the node is Where(row sees nothing, constant, context), which changes only padded tokens."""
-    if node.op != "Where" or mask.bias or context.facts.data_inputs(node) != [node.input(2)]:
+    if node.op != "Where" or mask.bias or mask.verbatim or context.facts.data_inputs(node) != [node.input(2)]:
         return False
     condition = node.required(0)
     dims = context.dims(condition)

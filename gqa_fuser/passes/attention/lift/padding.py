@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from gqa_fuser.facts.signature import StateKind, lengths_in
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.facts.tokenwise import Mark, Place, Span, find_leaks, tokens_in
 from gqa_fuser.graph.index import Node, Scope, Tensor
@@ -61,7 +63,7 @@ def find_padding_leaks(
 
 
 def _tokens_of(context: Context, block: AttentionBlock) -> Mark:
-    inner = block.head_size if block.heads_first else block.heads * block.head_size
+    inner = block.value_size if block.heads_first else block.heads * block.value_size
     return tokens_in(context.dims(block.context), context.signature.batch, context.signature.new, inner)
 
 
@@ -135,10 +137,17 @@ class _Masking:
             probe = Probe(self._evaluator, LANDMARKS, scope, [tensor], free)
             steps = [*self._evaluator.padded_steps(), *self._far_steps(probe.proof)]
             padded = [step for step in steps if not step.mask.all()]
+            padded += self._with_short_caches(padded)
             answers = at_runnable_steps(what, padded, functools.partial(holds, probe))
             if not answers or not all(answers):
                 raise Refuse(Code.PADDING_LEAK, "some padding gets through")
         return outcome.refused is None
+
+    def _with_short_caches(self, steps: list[Step]) -> list[Step]:
+        """A trimmed cache has fewer tokens than the mask, and some exports then read the wrong columns."""
+        trimmed = self._facts.signature.of_kind(StateKind.TRIMMED)
+        names = {name for state in trimmed for name in lengths_in(state.length or 0)}
+        return [replace(step, lengths=dict.fromkeys(names, step.past // 2)) for step in steps if names]
 
     def _far_steps(self, landmarks: set[int]) -> list[Step]:
         """Just past each length at which the cut might change, with the padding both early and late."""

@@ -16,9 +16,9 @@ from gqa_fuser.probe.step import Step
 # A window may be written with < or <=, and with or without the token itself. Each moves its constant by one.
 _WINDOW_SLACK = 2
 # A token sees nothing if its best key is this low. One or two additions of HIDDEN to a whole row cancel in the Softmax.
-_SEES_NOTHING = 3 * HIDDEN
+SEES_NOTHING = 3 * HIDDEN
 # How far a later key must lie below the best earlier one. A little short of HIDDEN, to leave room for a relative bias.
-_LATER_KEY_GAP = 0.9 * HIDDEN
+LATER_KEY_GAP = 0.9 * HIDDEN
 _SUM_TOLERANCE = 1e-5  # relative: a few roundings in float32
 _SUM_FLOOR = 1e-2  # absolute: the same, of terms as large as HIDDEN that cancel
 
@@ -55,9 +55,14 @@ class SeenBias:
         best_earlier_bhs = np.where(earlier_b1st, self.bias_bhst, -np.inf).max(axis=-1)
         best_later_bhs = np.where(earlier_b1st, -np.inf, self.bias_bhst).max(axis=-1)
         with np.errstate(invalid="ignore", over="ignore"):
-            sees_some_bhs = best_earlier_bhs > _SEES_NOTHING
-            hides_later_bhs = best_later_bhs <= best_earlier_bhs + _LATER_KEY_GAP
+            sees_some_bhs = best_earlier_bhs > SEES_NOTHING
+            hides_later_bhs = best_later_bhs <= best_earlier_bhs + LATER_KEY_GAP
         return self._holds_for_queries(sees_some_bhs & hides_later_bhs, padded)
+
+    def shows_every_token(self, padded: bool) -> bool:
+        """Whether each token attends to all the others, padding aside."""
+        shown_bt = self.step.mask != 0 if padded else np.ones_like(self.step.mask, bool)
+        return bool(((self.bias_bhst > HIDDEN) == shown_bt[:, None, None]).all())
 
     def hides_padding(self) -> bool:
         """Whether no unpadded token attends to a padded one."""
@@ -77,7 +82,7 @@ class SeenBias:
         """Whether biased = scores + bias, for each key that an unpadded token attends to."""
         best_bhs1 = self.bias_bhst.max(axis=-1, keepdims=True)
         with np.errstate(invalid="ignore", over="ignore"):
-            matters_bhst = (self.bias_bhst > best_bhs1 + _LATER_KEY_GAP) & (best_bhs1 > _SEES_NOTHING)
+            matters_bhst = (self.bias_bhst > best_bhs1 + LATER_KEY_GAP) & (best_bhs1 > SEES_NOTHING)
             agrees_bhst = np.isclose(biased_bhst, scores_bhst + self.bias_bhst, rtol=_SUM_TOLERANCE, atol=_SUM_FLOOR)
         agrees_bhs = np.asarray((agrees_bhst | ~matters_bhst).all(axis=-1))
         return self._holds_for_queries(agrees_bhs, padded=True)

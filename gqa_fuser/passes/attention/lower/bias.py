@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.facts.tensor_info import HALVES
+from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import CASTS, RESHAPES
 from gqa_fuser.graph.weights import numpy_type
@@ -19,22 +20,29 @@ _SEES_NOTHING = -1e7
 
 
 def build_bias(inputs: Inputs, block: AttentionBlock) -> str:
-    """Hidden keys get the lowest finite value: with -inf, the rows of left padding would be NaN."""
     b = inputs.b
-    lowest = float(ml_dtypes.finfo(numpy_type(block.dtype)).min)
     if block.mask.bias:
-        dtype: int = TensorProto.FLOAT
-        own = _own_bias(inputs, block, block.mask.bias)
+        own = own_bias(inputs, block, block.mask.bias)
         if block.mask.bias.wide and block.dtype in HALVES:
             own = _shifted(inputs, own)
-        floor = b.number(lowest, dtype)
-        bias = b.op("Where", b.op("Less", own, floor), floor, own)
+        bias = in_layers_type(b, own, block.dtype)
     else:
         # Where has few kernels for bfloat16.
         dtype = TensorProto.FLOAT if block.dtype == TensorProto.BFLOAT16 else block.dtype
-        bias = b.op("Where", _visible(inputs, block.mask), b.number(0, dtype), b.number(lowest, dtype))
-    least_shape = inputs.shape([1, 1, inputs.signature.new, inputs.total])
-    return b.op("Expand", converted(b, bias, dtype, block.dtype), least_shape)
+        bias = b.op("Where", _visible(inputs, block.mask), b.number(0, dtype), b.number(lowest_of(block.dtype), dtype))
+        bias = converted(b, bias, dtype, block.dtype)
+    return b.op("Expand", bias, inputs.shape([1, 1, inputs.signature.new, inputs.total]))
+
+
+def lowest_of(dtype: int) -> float:
+    """The bias of a hidden key. With -inf, the rows of left padding would be NaN."""
+    return float(ml_dtypes.finfo(numpy_type(dtype)).min)
+
+
+def in_layers_type(b: Builder, bias: str, dtype: int) -> str:
+    """From float32, and finite."""
+    floor = b.number(lowest_of(dtype), TensorProto.FLOAT)
+    return converted(b, b.op("Where", b.op("Less", bias, floor), floor, bias), TensorProto.FLOAT, dtype)
 
 
 def _shifted(inputs: Inputs, bias_bhst: str) -> str:
@@ -67,7 +75,7 @@ def _unpadded_b11t(inputs: Inputs) -> str:
     return inputs.b.along("Unsqueeze", inputs.unpadded_bt, [1, 2])
 
 
-def _own_bias(inputs: Inputs, block: AttentionBlock, bias: Bias) -> str:
+def own_bias(inputs: Inputs, block: AttentionBlock, bias: Bias) -> str:
     """The layer's own nodes, applied to a zero, in float32. It is broadcast only as far as they need."""
     facts = inputs.facts
     scores = bias.scores
@@ -75,7 +83,7 @@ def _own_bias(inputs: Inputs, block: AttentionBlock, bias: Bias) -> str:
     for node in bias.nodes:
         name = _applied(inputs, node, scores, name)
         scores = node.output
-    full = (inputs.signature.batch, block.heads, inputs.signature.new, inputs.total)
+    full = (inputs.signature.batch, block.heads, inputs.signature.new, block.keys)
     if facts[scores].dims != full:
         name = inputs.b.op("Reshape", _broadcast(inputs, name, scores), inputs.shape(full))
     return converted(inputs.b, name, facts[scores].dtype, TensorProto.FLOAT)

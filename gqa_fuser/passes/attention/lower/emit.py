@@ -16,15 +16,20 @@ from gqa_fuser.graph.index import Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.ort.gqa import Gqa, Lengths
+from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.extent import Extent
 from gqa_fuser.passes.attention.faults import Faults
 from gqa_fuser.passes.attention.lower.bias import build_bias
-from gqa_fuser.passes.attention.lower.caches import past_of, present_names
+from gqa_fuser.passes.attention.lower.caches import padded_values, pasts_of, present_names
 from gqa_fuser.passes.attention.lower.guards import guarded
+from gqa_fuser.passes.attention.lower.latent import Absorbed
 from gqa_fuser.passes.attention.lower.pack import build_qkv
 from gqa_fuser.passes.attention.lower.rotary import Rotaries
 from gqa_fuser.passes.attention.lower.sizes import rebuild_sizes
 from gqa_fuser.passes.attention.lower.store import Store
+from gqa_fuser.passes.attention.lower.verbatim import VerbatimBias
 from gqa_fuser.passes.attention.lower.views import converted, from_tokens
+from gqa_fuser.passes.attention.lower.windows import declare_windows
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.attention.restrictions import restrictions_of
 from gqa_fuser.passes.inputs import Inputs
@@ -43,7 +48,7 @@ def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Em
     index = facts.index
     if not plans:
         return Emitted(index.model.copy(), [])
-    from_mask = all(plan.block.mask.padded for plan in plans)
+    from_mask = all(plan.block.mask.has_width for plan in plans)
     builders = {}
     for number, scope in enumerate(index.main.walk()):
         builders[scope] = Builder(index.model.opset, index.names, f"gqa_fuser/{number}" if number else "gqa_fuser")
@@ -59,7 +64,9 @@ def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Em
         outputs.append(emitters[scope, past].layer(plan))
     rebuild_sizes(facts, builders, [plan.block for plan in plans], from_mask)
     additions = {scope: builder.finish() for scope, builder in builders.items() if builder.taken_over}
-    return Emitted(splice(index, additions, store.tensors), outputs)
+    model = splice(index, additions, store.tensors)
+    declare_windows(model, plans)
+    return Emitted(model, outputs)
 
 
 class _Emitter:
@@ -72,23 +79,53 @@ class _Emitter:
         self._clear_padding = clear_padding
         self._assertions = Assertions(inputs.b)
         self._rotaries = Rotaries(evaluator, inputs, self._assertions, store)
+        self._presents: dict[object, list[str]] = {}  # by a store, the cache outputs of the node that owns it
 
     def layer(self, plan: Plan) -> str:
         """Add the node, and return its first output."""
         block = plan.block
-        key, value = block.caches
-        gqa = replace(
-            self._with_qkv(plan.operator, plan),
-            past_key=past_of(self._inputs, block, key),
-            past_value=past_of(self._inputs, block, value),
-        )
-        if gqa.attention_bias:
+        extent = Extent(self._inputs, block)
+        absorbed = Absorbed(self._inputs, self._store, block, block.latent) if block.latent else None
+        gqa = self._with_operands(plan, absorbed)
+        kept = None
+        if block.mask.verbatim and block.mask.bias:
+            kept = VerbatimBias(self._inputs, block, block.mask.verbatim, extent)
+            gqa = replace(gqa, attention_bias=kept.for_the_operator())
+        elif gqa.attention_bias:
             gqa = replace(gqa, attention_bias=build_bias(self._inputs, block))
-        gqa = self._with_lengths(self._with_constants(gqa, plan), plan)
-        output = self._context(plan)
+        faults = Faults(self._inputs, plan, kept.own_bhsk if kept else gqa.attention_bias, extent)
+        gqa = self._with_lengths(self._with_constants(gqa, plan), faults, extent)
+        presents = self._present_names(plan, absorbed)
+        output = result = self._b.name("context")
+        if kept:
+            result = kept.with_blind_tokens(result, self._presents[block.store][1])
+        result = absorbed.context(result) if absorbed else self._without_padded_values(block, result)
+        output = self._context(plan, output, result)
         name = block.label if block.existing else f"{block.label}/GroupQueryAttention"
-        gqa.write(self._b, [output, *present_names(self._inputs, block)], name)
+        gqa.write(self._b, [output, *presents], name)
         return output
+
+    def _with_operands(self, plan: Plan, absorbed: Absorbed | None) -> Gqa[str]:
+        block = plan.block
+        if absorbed:
+            rows = absorbed.rows()
+            past = absorbed.past()
+            return replace(plan.operator, query=absorbed.query(), key=rows, value=rows, past_key=past, past_value=past)
+        gqa = self._with_qkv(plan.operator, plan)
+        if not plan.form.borrowed:
+            past_key, past_value = pasts_of(self._inputs, block)
+            return replace(gqa, past_key=past_key, past_value=past_value)
+        shape = self._inputs.shape([self._inputs.signature.batch, 0, block.kv_heads * block.head_size])
+        empty = self._b.op("Expand", np.zeros((1, 0, 1), numpy_type(block.dtype)), shape)
+        past_key, past_value = self._presents[block.store]
+        return replace(gqa, key=empty, value=empty, past_key=past_key, past_value=past_value)
+
+    def _present_names(self, plan: Plan, absorbed: Absorbed | None) -> list[str]:
+        block = plan.block
+        if block.borrows:
+            return [self._b.name("unused_present") for _ in block.caches if plan.gives_presents]
+        self._presents[block.store] = absorbed.present_names() if absorbed else present_names(self._inputs, block)
+        return self._presents[block.store]
 
     def _with_qkv(self, gqa: Gqa[str], plan: Plan) -> Gqa[str]:
         block = plan.block
@@ -96,7 +133,7 @@ class _Emitter:
         if gqa.is_packed and qkv.packed:
             gqa = replace(gqa, query=qkv.packed)
         else:
-            gqa = replace(gqa, query=qkv.query, key=qkv.key, value=qkv.value)
+            gqa = replace(gqa, query=qkv.query, key=qkv.key, value=self._padded_values(block, qkv.value))
         if block.rotary is None:
             return gqa
         if gqa.do_rotary:
@@ -107,6 +144,20 @@ class _Emitter:
             query=self._rotaries.rotate(plan, block.rotary, qkv.query, block.heads),
             key=self._rotaries.rotate(plan, block.rotary, qkv.key, block.kv_heads),
         )
+
+    def _padded_values(self, block: AttentionBlock, value_bsc: str) -> str:
+        if not block.pads_values:
+            return value_bsc
+        b = self._b
+        value_bsgd = b.op("Reshape", value_bsc, [0, 0, block.kv_heads, block.value_size])
+        return b.op("Reshape", padded_values(b, block, value_bsgd), [0, 0, -1])
+
+    def _without_padded_values(self, block: AttentionBlock, context_bsc: str) -> str:
+        if not block.pads_values:
+            return context_bsc
+        b = self._b
+        context_bshd = b.op("Reshape", context_bsc, [0, 0, block.heads, block.head_size])
+        return b.op("Reshape", b.slice(context_bshd, 0, block.value_size), [0, 0, -1])
 
     def _with_constants(self, gqa: Gqa[str], plan: Plan) -> Gqa[str]:
         block = plan.block
@@ -121,39 +172,35 @@ class _Emitter:
             gqa = replace(gqa, q_norm_weight=constant(query.weight), k_norm_weight=constant(key.weight))
         return gqa
 
-    def _with_lengths(self, gqa: Gqa[str], plan: Plan) -> Gqa[str]:
+    def _with_lengths(self, gqa: Gqa[str], faults: Faults, extent: Extent) -> Gqa[str]:
+        plan = faults.plan
         inputs = self._inputs
         b = self._b
         if plan.lengths is Lengths.TOKENS:
             totals_b = inputs.row_sums(inputs.ones_bt)
             news_b = inputs.row_sums(inputs.newest(inputs.ones_bt))
         else:
-            totals_b = self._for_each_row(inputs.total)
-            news_b = self._for_each_row(inputs.signature.new)
-        faults = Faults(inputs, plan, gqa.attention_bias)
+            totals_b = extent.totals_b
+            news_b = extent.for_each_row(inputs.size(inputs.signature.new))
         last_b = guarded(self._assertions, b.op("Sub", totals_b, 1), restrictions_of(plan), faults)
         return replace(
             gqa,
             seqlens_k=b.cast(last_b, TensorProto.INT32),
-            total_sequence_length=b.cast(inputs.scalar(inputs.total), TensorProto.INT32),
+            total_sequence_length=b.cast(b.along("Squeeze", extent.total, [0]), TensorProto.INT32),
             query_seqlens=b.cast(news_b, TensorProto.INT32) if gqa.query_seqlens else None,
         )
 
-    def _for_each_row(self, size: Size) -> str:
-        return self._b.op("Expand", self._inputs.size(size), self._inputs.size(self._inputs.signature.batch))
-
-    def _context(self, plan: Plan) -> str:
-        """The operator's first output. Adds any nodes between it and the tensor that it replaces."""
+    def _context(self, plan: Plan, output: str, result: str) -> str:
+        """The name of the operator's first output. Adds any nodes between `result` and the tensor that it replaces."""
         inputs = self._inputs
         b = self._b
         block = plan.block
         wanted = inputs.facts.seen_from(block.scope, block.context)
-        output = b.name("context")
-        result = output
+
         if self._clear_padding and plan.lengths is Lengths.TOKENS:
             unpadded_bs1 = b.cast(b.along("Unsqueeze", inputs.newest(inputs.ones_bt), [2]), TensorProto.BOOL)
             result = b.op("Where", unpadded_bs1, result, b.number(0, block.dtype))
-        flat = (inputs.signature.batch, inputs.signature.new, block.heads * block.head_size)
+        flat = (inputs.signature.batch, inputs.signature.new, block.heads * block.value_size)
         if block.heads_first or wanted.dims != flat:
             result = from_tokens(inputs, result, block.context_arrangement, wanted.dims)
         result = converted(b, result, block.dtype, wanted.dtype)

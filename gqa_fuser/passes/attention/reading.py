@@ -1,0 +1,56 @@
+"""Which reading of a layer to write: the one with a notion of padding, or its twin with a verbatim mask."""
+
+from __future__ import annotations
+
+from onnx import TensorProto
+
+from gqa_fuser.facts.signature import Signature, StateKind
+from gqa_fuser.facts.size import Size
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.ort.releases import show
+from gqa_fuser.ort.targets import Feature
+from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.settings import Settings
+
+
+def choose_reading(block: AttentionBlock, signature: Signature, settings: Settings) -> AttentionBlock:
+    """Raises Refuse if the target can compute neither."""
+    if block.twin and _twin_is_better(block, block.twin, signature, settings):
+        block = block.twin
+    if block.leak and not signature.of_kind(StateKind.RECURRENT):
+        raise Refuse(Code.PADDING_LEAK, block.leak)
+    verbatim = block.mask.verbatim
+    if verbatim and is_non_causal(block, signature.new) and not settings.has(Feature.NON_CAUSAL):
+        needs = _causal_0(settings)
+        if verbatim.from_input:
+            found = f"the mask or bias comes from the input '{verbatim.from_input}', so it need not be causal. {needs}"
+            raise Refuse(Code.MASK_INPUT, found)
+        raise Refuse(Code.NOT_CAUSAL, f"{verbatim.why_not}. {needs}")
+    if verbatim and not verbatim.hides_zeros and settings.reads_padding:
+        found = "a 0 in the mask does not hide a token, as --layout and --last-token-logits take it to"
+        raise Refuse(Code.MASK_INPUT, found)
+    return block
+
+
+def is_non_causal(block: AttentionBlock, new: Size) -> bool:
+    """A single new token has no later ones."""
+    return not block.mask.is_causal and new != 1
+
+
+def _twin_is_better(block: AttentionBlock, twin: AttentionBlock, signature: Signature, settings: Settings) -> bool:
+    """It is exact where the other has a guard, but it needs a bias."""
+    takes_a_bias = settings.padding == "any" or block.mask.bias is not None
+    if not takes_a_bias or (is_non_causal(twin, signature.new) and not settings.has(Feature.NON_CAUSAL)):
+        return False
+    if block.mask.single_token or block.mask.opened_by:
+        return True
+    # In half precision, what a blind token gets depends on where the provider rounds.
+    has_other_states = bool(signature.of_kind(StateKind.RECURRENT, StateKind.TRIMMED, StateKind.STATIC))
+    return has_other_states and block.dtype != TensorProto.FLOAT16
+
+
+def _causal_0(settings: Settings) -> str:
+    kernel = settings.kernel
+    if kernel.target.features[Feature.NON_CAUSAL].status != "right":
+        return f"That takes causal=0, and {kernel.why_not(Feature.NON_CAUSAL)}"
+    return f"That takes causal=0, which needs --ort-version {show(kernel.since(Feature.NON_CAUSAL))} or later"

@@ -1,0 +1,63 @@
+"""What the plans of a model's layers must agree on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.describe import can_share_buffers
+from gqa_fuser.passes.attention.lift.sharing import groups_of
+from gqa_fuser.passes.attention.plan import Plan
+from gqa_fuser.passes.attention.settings import Settings
+
+Planned = dict[Node, Plan | Refuse]
+
+
+def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: Planned, settings: Settings) -> Planned:
+    planned = planned | _sharing_refusals(blocks, planned)
+    takes_buffers = can_share_buffers(facts, list(_plans(planned).values()), settings)
+    if not takes_buffers:
+        planned |= _window_refusals(_plans(planned), settings)
+    plans = _plans(planned)
+    windowed = _windowed(facts, plans)
+    return planned | {
+        node: replace(plan, takes_buffers=takes_buffers, windowed=windowed) for node, plan in plans.items()
+    }
+
+
+def _plans(planned: Planned) -> dict[Node, Plan]:
+    return {anchor: plan for anchor, plan in planned.items() if isinstance(plan, Plan)}
+
+
+def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -> Planned:
+    """Layers that share a cache have to lay it out alike, so they are fused together or not at all."""
+    plans = _plans(planned)
+    refusals: Planned = {}
+    for group in groups_of(blocks):
+        fused = [anchor for anchor in group if anchor in plans]
+        if len(fused) < len(group) or len({plans[anchor].lengths for anchor in fused}) > 1:
+            found = "it shares its keys and values with a layer that cannot be given the same form"
+            refusals |= dict.fromkeys(fused, Refuse(Code.SHARED_KV, found))
+    return refusals
+
+
+def _window_refusals(plans: Mapping[Node, Plan], settings: Settings) -> Planned:
+    """A buffer of one window does not say how many tokens there have been, so no node may ask it."""
+    windowed = [anchor for anchor, plan in plans.items() if plan.form.window_cache]
+    needs = "needs every layer fused, with its lengths from a mask"
+    if windowed and settings.window_cache:
+        raise UsageError(f"--window-cache {needs}. `inspect` without it shows why this model is not.")
+    return dict.fromkeys(windowed, Refuse(Code.CACHE_UPDATE, f"its cache is a buffer of one window, which {needs}"))
+
+
+def _windowed(facts: Facts, plans: Mapping[Node, Plan]) -> frozenset[Tensor]:
+    is_windowed = {state.input: True for state in facts.signature.of_kind(StateKind.WINDOWED)}
+    for plan in plans.values():
+        is_windowed |= {side.past.tensor: plan.form.window_cache for side in plan.block.caches if side.past}
+    return frozenset(past for past, holds in is_windowed.items() if holds)
