@@ -11,7 +11,8 @@ from typing import Generic, TypeVar
 import onnx
 
 from gqa_fuser.errors import InputError, VerificationError
-from gqa_fuser.facts.derive import derive, derive_rewritten
+from gqa_fuser.expand.stacked import unstacked
+from gqa_fuser.facts.derive import derive
 from gqa_fuser.facts.describe import describe_inputs
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.validate import validate
@@ -20,7 +21,6 @@ from gqa_fuser.layouts.choose import lay_out
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.ort.kernel import find_target
-from gqa_fuser.ort.record import Trait
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.fusion import AttentionPass
 from gqa_fuser.passes.attention.restrictions import model_risks
@@ -78,12 +78,14 @@ def wanted_passes(options: Options) -> list[type[Pass]]:
 
 def inspect_graph(subject: Subject, options: Options, progress: Progress) -> InspectReport:
     first, *_ = wanted_passes(options)
+    subject = _unstacked(subject, options)
     request = Request(options, Config.beside(subject.model.path), progress, writes=False)
     report = first(subject, request).report(blank_report(subject, options))
     return InspectReport(**vars(report))
 
 
 def fuse_graph(original: Subject, options: Options, progress: Progress) -> Fused:
+    original = _unstacked(original, options)
     request = Request(options, Config.beside(original.model.path), progress)
     subject = original
     report = blank_report(subject, options)
@@ -104,6 +106,11 @@ def fuse_graph(original: Subject, options: Options, progress: Progress) -> Fused
     if report.verification:
         report = _compared(original, subject, report, progress)
     return Fused(original, request, report, subject.model, blocks)
+
+
+def _unstacked(subject: Subject, options: Options) -> Subject:
+    model = unstacked(subject.model, Config.beside(subject.model.path))
+    return subject if model is subject.model else Subject.given(model, options.roles)
 
 
 def packaged(job: Job) -> tuple[Package, FuseReport]:
@@ -129,12 +136,12 @@ def repair_graph(
 
 
 def verify_graph(original: Model, fused: Model, provider: str, progress: Progress) -> VerifyReport:
+    switching = unstacked(original, Config.beside(original.path))
+    if switching is not original:
+        original = replace(switching, path=None)  # its file is not what is to be run
     after = derive(fused)
     record = after.recorded.record
     before = derive(original, remembered=record.roles if record else None)
-    is_final = any(Trait.FINAL in layer.traits for layer in after.recorded.layers.values())
-    if is_final and fused.interface == original.interface:  # its own nodes no longer show what each input is for
-        after = derive_rewritten(fused, before)
     return compare_models(before, after, model_risks(after), provider, progress)
 
 

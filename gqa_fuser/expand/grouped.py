@@ -61,10 +61,11 @@ def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
         raise e.refuse(f"a form that only the metadata entry '{KEY}' explained, which another tool has dropped")
     for what in beyond_the_schema(e.node):
         raise e.refuse(what)
+    record = e.facts.recorded.record
     unreadable = {
         "a quantized cache": gqa.has_quantized_cache,
         "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa),
-        "a form that cannot be read back from the nodes around it": e.facts.recorded.has(e.node, Trait.FINAL),
+        "nodes around it from which the original cannot be read back": bool(record and record.is_final),
         "causal=0 and a window": not gqa.causal and gqa.local_window_size > 0,
         "empty keys and no past": is_borrowing(e.facts, gqa) and gqa.past_key is None,
         "the attribute smooth_softmax": gqa.smooth_softmax == 1,

@@ -11,6 +11,7 @@ from gqa_fuser.facts import lengths
 from gqa_fuser.facts.axes import with_sizes
 from gqa_fuser.facts.flow import Flow
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.remembered import as_recorded
 from gqa_fuser.facts.roles import Found, find_roles
 from gqa_fuser.facts.signature import COUNTING, Role, State
 from gqa_fuser.facts.stated import check_stated
@@ -42,6 +43,8 @@ def derive(
     given = _still_fitting(earlier, found, flow) | check_stated(stated or {}, found, flow)
     if given:
         found = find_roles(index, flow, given)
+    if recorded.record and recorded.record.inputs:
+        found = as_recorded(found, index, flow, recorded.record.inputs)
 
     # Shapes need a signature, and can then show that it was too simple: a cache is trimmed, or two lengths meet.
     signature = with_sizes(found, lengths.group_caches(found), given)

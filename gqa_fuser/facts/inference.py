@@ -14,6 +14,7 @@ from gqa_fuser.facts.signature import PAST, Role, Signature
 from gqa_fuser.facts.size import Size, substitute, symbols, within
 from gqa_fuser.facts.tensor_info import FLOATS, TensorInfo, tracks_values
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.ort.attention_ops import ATTENTION, cache_slots
 from gqa_fuser.ort.record import Recorded, Trait
@@ -150,6 +151,9 @@ class Facts:
         if node.bodies:
             return self._of_bodies(node)
         inputs = tuple([self.seen_from(node.scope, tensor) if tensor else None for tensor in node.inputs])
+        if node.op == GQA and self.recorded.has(node, Trait.STATIC):
+            context = apply_rule(Call(node, inputs, self._optimistic, self._bounds))[:1] or [_UNKNOWN]
+            return [*context, *(self[past] for past, _ in cache_slots(node))]
         key = (node.op, node.attribute_key(), inputs, len(node.outputs))
         if key not in self._memo:
             results = apply_rule(Call(node, inputs, self._optimistic, self._bounds))

@@ -61,6 +61,10 @@ def _leaves(content: object) -> Iterator[tuple[str, object]]:
             yield key, value
 
 
+def is_spelling_of(key: str, name: str) -> bool:
+    return _plain(key) == _plain(name)
+
+
 def _plain(option: str) -> str:
     """Providers write one option as aName or a_name, and a session's entries as ep.provider.aName."""
     return option.rpartition(".")[2].replace("_", "").lower()
@@ -97,7 +101,7 @@ class Config:
     def provider_option(self, name: str) -> str | None:
         """The value that genai_config.json gives the decoder's provider, in either spelling. None if it is off."""
         for key, value in _leaves(self._session_options):
-            if _plain(key) == _plain(name) and not is_unset(value) and truth(value) is not False:
+            if is_spelling_of(key, name) and not is_unset(value) and truth(value) is not False:
                 return str(value)
         return None
 

@@ -167,6 +167,17 @@ class Builder:
         self.node(node.op, inputs, [output], **attributes)
         return output
 
+    def choose(self, condition: Argument, first: Sequence[str], second: Sequence[str], dtype: int) -> list[str]:
+        """An If that gives the `first` tensors or the `second`. They are the model's, and not the fragment's own."""
+        branches = {}
+        for attribute, names in (("then_branch", first), ("else_branch", second)):
+            copies = [helper.make_node("Identity", [name], [self.name("chosen")]) for name in names]
+            outputs = [helper.make_tensor_value_info(copy.output[0], dtype, None) for copy in copies]
+            branches[attribute] = helper.make_graph(copies, attribute, [], outputs)
+        results = [self.name("If") for _ in first]
+        self.node("If", [condition], results, **branches)
+        return results
+
     def rotate(self, x: str, cos: str, sin: str, dims: int, head_size: int, interleaved: bool) -> str:
         """Rotary in standard operators, on the first `dims` of the last of four axes."""
         if interleaved:

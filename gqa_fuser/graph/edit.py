@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
@@ -25,6 +25,19 @@ def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights
     wanted = {name for node in added for name in node.input}
     _Splice(additions, wanted).rebuild(index.main, model.proto.graph, weights)
     _import_new_domains(model.proto)
+    return model
+
+
+def without_outputs(model: Model, names: Collection[str]) -> Model:
+    """A copy without these outputs, and without the nodes and inputs that only they needed."""
+    model = model.copy()
+    _keep(model.proto.graph.output, [value for value in model.proto.graph.output if value.name not in names])
+    before = Index(model)
+    model = splice(before, {})
+    after = Index(model).main
+    unread = {tensor.name for tensor in after.inputs if not tensor.consumers and not tensor.is_output}
+    gone = {tensor.name for tensor in before.main.inputs if tensor.consumers and tensor.name in unread}
+    _keep(model.proto.graph.input, [value for value in model.proto.graph.input if value.name not in gone])
     return model
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role
+from gqa_fuser.facts.signature import Role, StateKind
 from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ort import record
-from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.block import AttentionBlock, CacheSide
 
 _INPUT_NAMES = {
     Role.TOKENS: "input_ids",
@@ -46,7 +46,7 @@ class _LayerPasts:
 
 def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str) -> Interface:
     presents = facts.signature.presents
-    is_standard = all(cache.standard for block in blocks for cache in block.caches)
+    is_standard = all(_is_standard(cache) for block in blocks for cache in block.caches)
     if not is_standard or len(presents) % 2 != 0:
         raise UsageError(
             f"{consumer} needs a key and a value cache of shape [batch, heads, tokens, size] for each layer. "
@@ -59,6 +59,13 @@ def read_interface(facts: Facts, blocks: Sequence[AttentionBlock], consumer: str
             cache[f"past_key_values.{number}.{kind}"] = past.name
             cache[f"present.{number}.{kind}"] = presents[past].name
     return Interface(_input_names(facts), _logits_name(facts), cache, len(layers))
+
+
+def _is_standard(side: CacheSide) -> bool:
+    if side.state is None or side.past is None:
+        return side.standard
+    is_own = side.past.tensor is side.state.input or side.state.kind is StateKind.TRIMMED
+    return side.standard and is_own and side.write is None
 
 
 def _logits_name(facts: Facts) -> str:
@@ -100,9 +107,9 @@ def _layers(pasts: list[Tensor], blocks: Sequence[AttentionBlock]) -> list[_Laye
     paired: set[Tensor] = set()
     for block in blocks:
         keys, values = block.caches
-        if keys.past is None or values.past is None:
+        if keys.state is None or values.state is None or block.borrows:
             continue
-        layer = _LayerPasts(keys.past.tensor, values.past.tensor)
+        layer = _LayerPasts(keys.state.input, values.state.input)
         if layer.key in pasts and layer.value in pasts:
             layers.append(layer)
             paired |= {layer.key, layer.value}

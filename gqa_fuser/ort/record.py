@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any
@@ -50,6 +50,15 @@ class LayerRecord:
 
 
 @dataclass(frozen=True)
+class InputRecord:
+    role: str
+    scored: bool
+    kind: str | None = None  # these three are a state's
+    output: str | None = None
+    time_axis: int | None = None
+
+
+@dataclass(frozen=True)
 class Record:
     target: str | None
     oldest_onnxruntime: str | None
@@ -59,6 +68,11 @@ class Record:
     restrictions: tuple[Restriction, ...]
     roles: dict[str, str]  # those that the user stated, by the input's name
     layers: tuple[LayerRecord, ...]  # in the order of the graph
+    inputs: dict[str, InputRecord] = field(default_factory=dict)  # by name, if the new nodes may hide what each is for
+
+    @property
+    def is_final(self) -> bool:
+        return any(Trait.FINAL in layer.traits for layer in self.layers)
 
 
 class Recorded:
@@ -116,6 +130,9 @@ def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
     if content is None:
         return
     content["roles"] = {names.get(name, name): role for name, role in content["roles"].items()}
+    content["inputs"] = {names.get(name, name): entry for name, entry in content.get("inputs", {}).items()}
+    for entry in content["inputs"].values():
+        entry["output"] = names.get(entry["output"], entry["output"])
     for layer in content["layers"]:
         layer["output"] = names.get(layer["output"], layer["output"])
     _store(model, content)
@@ -163,6 +180,7 @@ def _record(content: Mapping[str, Any]) -> Record:
         restrictions=tuple(_restriction(entry) for entry in content["restrictions"]),
         roles={name: str(role) for name, role in content["roles"].items()},
         layers=tuple(_layer(entry) for entry in content["layers"]),
+        inputs={name: InputRecord(**entry) for name, entry in content.get("inputs", {}).items()},
     )
 
 

@@ -47,6 +47,7 @@ class Feature(StrEnum):
     BORROWED_NO_PRESENT = auto()
     STATIC_CACHE = auto()
     HALF_SHARED = auto()
+    ROTARY_SWITCH = auto()
 
 
 FEATURES = {
@@ -81,6 +82,7 @@ FEATURES = {
     Feature.BORROWED_NO_PRESENT: "empty K and V, and no presents",
     Feature.STATIC_CACHE: "a present as long as its past, in another buffer",
     Feature.HALF_SHARED: "a shared buffer for the keys alone",
+    Feature.ROTARY_SWITCH: "do_rotary with tables that an If chooses",
 }
 
 _run = partial(Support, evidence="run")
@@ -282,6 +284,7 @@ JSEP = Target(
         borrowed_window=_read("unknown"),
         borrowed_no_present=_read("unknown"),
         static_cache=_run("wrong"),
+        rotary_switch=_read("unknown"),
         half_shared=_read("unknown"),
     ),
     padding="right",

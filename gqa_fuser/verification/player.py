@@ -125,7 +125,7 @@ class Player:
         generator = np.random.default_rng(2)
         states = {}
         for tensor, dtype in self.states.items():
-            shape = step.shape(self.facts[tensor].dims)
+            shape = self._shape(tensor, step)
             values = generator.standard_normal(shape, np.float32) if cached else np.zeros(shape, np.float32)
             if tensor in static:
                 np.moveaxis(values, self.facts.signature.time_axis(tensor), 0)[cached:] = 0
@@ -133,6 +133,19 @@ class Player:
                 values = _last_window(values[:, :, :cached], self.windows[tensor])
             states[tensor.name] = values.astype(dtype, copy=False)
         return states
+
+    def _shape(self, state: Tensor, step: Step) -> tuple[int, ...]:
+        """A trimmed cache is as the step before would have left it."""
+        cache = self.facts.signature.caches.get(state)
+        if (
+            cache
+            and cache.output
+            and cache.kind is StateKind.TRIMMED
+            and step.past
+            and self.facts[cache.output].is_sized
+        ):
+            return Step.plain(step.batch, 1, step.past - 1).shape(self.facts[cache.output].dims)
+        return step.shape(self.facts[state].dims)
 
 
 def windows_of(facts: Facts) -> dict[Tensor, int]:

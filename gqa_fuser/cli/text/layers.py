@@ -46,8 +46,12 @@ def features_of(attention: Attention) -> Iterator[str]:
         yield f"softcap {attention.softcap:g}"
     if attention.sinks:
         yield "sinks"
+    if attention.value_size:
+        yield f"value size {attention.value_size}"
+    if attention.cache_kind not in (None, "growing"):
+        yield f"{attention.cache_kind} cache"
     if attention.mask == "custom":
-        yield "custom mask"
+        yield "custom mask" if attention.causal else "not causal"
     if attention.mask == "causal":
         yield "no padding mask"
     if not attention.cache:
@@ -68,6 +72,12 @@ def form_text(form: Form, attention: Attention) -> str:
         parts.append("do_rotary" if form.do_rotary else "rotary outside the node")
     if form.qk_norm:
         parts.append("Q/K norm inside")
+    if not form.causal:
+        parts.append("causal=0")
+    if form.borrowed:
+        parts.append("borrowed K and V")
+    if form.window_cache:
+        parts.append("window-sized cache")
     if form.query_seqlens:
         parts.append("query_seqlens")
     if not form.guard:

@@ -7,10 +7,10 @@ from typing import Any
 
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role, StateKind
+from gqa_fuser.facts.signature import Role
 from gqa_fuser.layouts.genai.interface import Fed, refusal
 from gqa_fuser.layouts.genai.names import CACHE_NAMES
-from gqa_fuser.layouts.genai.values import CONFIG, Entries, Warn, put, section
+from gqa_fuser.layouts.genai.values import CONFIG, Entries, put, section
 
 _FED_NAMES = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
 _SIZES = ("head_size", "hidden_size", "num_attention_heads", "num_hidden_layers", "num_key_value_heads")
@@ -66,17 +66,3 @@ def _require_named_caches(names: dict[str, Any], facts: Facts) -> None:
 
 def _other_name(key: str, configured: str, found: str) -> UsageError:
     return UsageError(f"{CONFIG} has '{configured}' as {key}, but the graph has '{found}'. Repair or remove that file.")
-
-
-def drop_windowed_caches(decoder: dict[str, Any], facts: Facts, warn: Warn) -> None:
-    for state in facts.signature.states:
-        if state.kind is StateKind.WINDOWED:
-            raise UsageError(
-                f"'{state.input.name}' is a window-sized cache, for which onnxruntime-genai needs a shared buffer, and "
-                "a partly fused model cannot take one. Build the model with --extra_options windowed_kv_cache=false."
-            )
-    if decoder.pop("sliding_window", None):
-        warn(
-            f"sliding_window is taken out of {CONFIG}: the fused layers need caches that hold every token. They attend "
-            "as the graph did, and the caches take more memory."
-        )

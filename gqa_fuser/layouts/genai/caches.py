@@ -18,18 +18,13 @@ _TYPES = HALVES | {TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, Tenso
 _GROWING = "Export it with caches that keep every token"
 _OTHER_KINDS = {
     StateKind.TRIMMED: ("allocates each present as long as all tokens so far, and '{}' drops old ones", _GROWING),
-    StateKind.WINDOWED: ("needs config entries for a window-sized cache such as '{}'", _GROWING),
     StateKind.STATIC: ("does not say where to write in a cache, and '{}' is written in place", _GROWING),
     StateKind.CROSS: ("runs no encoder for a text decoder, and '{}' holds an encoder's output", "Export a decoder"),
-    StateKind.RECURRENT: (
-        "needs config entries for a convolution or recurrent state such as '{}', and this layout does not write them",
-        "Use genai's model builder",
-    ),
 }
 
 
 def require_growing_states(facts: Facts) -> None:
-    if not facts.signature.states:
+    if not facts.signature.caches and not facts.signature.static:
         raise refusal("needs logits and a cache, since it feeds each token once")
     for state in facts.signature.states:
         name = state.input.name

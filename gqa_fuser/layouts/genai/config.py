@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.facts.signature import NEW
+from gqa_fuser.facts.signature import NEW, StateKind
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.genai import builder, caches, longrope, loop, providers
-from gqa_fuser.layouts.genai.interface import Driven, Fed
+from gqa_fuser.layouts.genai.hybrid import Hybrid, read_hybrid, without_counters
+from gqa_fuser.layouts.genai.interface import Driven, Fed, refusal
 from gqa_fuser.layouts.genai.names import CACHE_NAMES, cache_patterns, with_sizes
 from gqa_fuser.layouts.genai.search import convert_search, fit_search, new_search
 from gqa_fuser.layouts.genai.tokens import new_token_ids, update_token_ids
 from gqa_fuser.layouts.genai.values import CONFIG, LARGEST_INTEGER, Entries, Warn, section
+from gqa_fuser.layouts.genai.windows import fit_windows, windows_in
 from gqa_fuser.layouts.naming import Interface, read_interface, with_names
 from gqa_fuser.layouts.package import Job
 from gqa_fuser.options import names_a_target
@@ -40,30 +43,37 @@ def configure(job: Job, warn: Warn) -> tuple[Model, Settings]:
 def _new_folder(job: Job, warn: Warn) -> tuple[Model, Settings]:
     caches.require_growing_states(job.facts)
     interface = read_interface(job.facts, job.blocks, "onnxruntime-genai")
+    hybrid = read_hybrid(job.facts, interface.layers)
+    model, counters = without_counters(job.model, job.facts)
+    if counters:
+        warn(f"onnxruntime-genai cannot feed what only goes to {', '.join(map(repr, counters))}, so that is left out.")
+    job = replace(job, model=model)
     inputs = {usual: own for usual, own in interface.inputs.items() if usual in _FED_INPUTS}
     driven = Driven(job, Fed(inputs, interface.logits))
-    driven.require_all_fed(interface.cache)
+    driven.require_all_fed(interface.cache | hybrid.names)
     _require_drivable(job, driven)
-    model, patterns = _model_and_patterns(job, driven, interface)
+    model, patterns = _model_and_patterns(job, driven, interface, hybrid)
 
     context = _new_context(job, driven)
     entries = {
         "context_length": context,
-        "decoder": _decoder(job, driven.fed, interface.layers, patterns),
+        "decoder": _decoder(job, driven.fed, interface.layers, patterns, hybrid),
         **new_token_ids(job.config, job.options, driven.vocabulary, warn),
-        "type": longrope.GENERIC_TYPE,
+        "type": hybrid.type or longrope.GENERIC_TYPE,
         "vocab_size": driven.vocabulary,
     }
+    if driven.has_planes and hybrid.type:
+        raise refusal("has no model type with both three planes of positions and convolution states alone")
     if driven.has_planes:
         _feed_planes(entries, warn)
     settings = {"model": entries, "search": new_search(job.config)}
-    _fit_to_form(job, driven, settings, warn)
+    _fit_to_form(job, driven, settings, windows_in(model), warn)
     return model, settings
 
 
 def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
     decoder = builder.decoder_of(settings)
-    builder.drop_windowed_caches(decoder, job.facts, warn)
+
     driven = Driven(job, builder.configured_names(settings, job.facts))
     _require_drivable(job, driven)
     loop.check_engine(job, driven, bool(settings.get("engine")), warn)
@@ -81,7 +91,7 @@ def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
     builder.convert_sizes(decoder)
     update_token_ids(entries, job.options, driven.vocabulary, warn)
     convert_search(section(settings, "search"))
-    _fit_to_form(job, driven, settings, warn)
+    _fit_to_form(job, driven, settings, windows_in(job.model), warn)
 
 
 def _required_length(entries: dict[str, Any], key: str) -> int:
@@ -96,14 +106,16 @@ def _require_drivable(job: Job, driven: Driven) -> None:
     loop.require_drivable_form(job, driven)
 
 
-def _model_and_patterns(job: Job, driven: Driven, interface: Interface) -> tuple[Model, dict[str, str]]:
+def _model_and_patterns(job: Job, driven: Driven, interface: Interface, hybrid: Hybrid) -> tuple[Model, dict[str, str]]:
     block = _first_cached(job)
     sizes = dict(caches.cache_sizes(job.facts, driven, interface, (block.kv_heads, block.head_size)))
     sizes[interface.logits, 1] = 1 if driven.has_one_token else NEW
+    for state in job.facts.signature.of_kind(StateKind.RECURRENT):
+        sizes |= {(state.input.name, axis): size for axis, size in enumerate(job.facts[state.input].dims) if axis}
     model = with_sizes(job.model, sizes)
     patterns = cache_patterns(interface, [value.name for value in model.proto.graph.input])
-    if patterns is None:
-        return with_names(model, interface.cache, job.facts.index.names), CACHE_NAMES
+    if patterns is None or hybrid.names:
+        return with_names(model, interface.cache | hybrid.names, job.facts.index.names), CACHE_NAMES
     return model, patterns
 
 
@@ -118,7 +130,7 @@ def _new_context(job: Job, driven: Driven) -> int:
     return min(bound for bound in bounds if bound)
 
 
-def _decoder(job: Job, fed: Fed, layers: int, patterns: dict[str, str]) -> dict[str, Any]:
+def _decoder(job: Job, fed: Fed, layers: int, patterns: dict[str, str], hybrid: Hybrid) -> dict[str, Any]:
     block = _first_cached(job)
     pasts = {key: pattern for key, pattern in patterns.items() if key.startswith("past")}
     presents = {key: pattern for key, pattern in patterns.items() if key.startswith("present")}
@@ -126,11 +138,12 @@ def _decoder(job: Job, fed: Fed, layers: int, patterns: dict[str, str]) -> dict[
         "session_options": {"log_id": "onnxruntime-genai"},
         "head_size": block.head_size,
         "hidden_size": _hidden_size(job),
-        "inputs": {**fed.inputs, **pasts},
-        "outputs": {"logits": fed.logits} | presents,
+        "inputs": {**fed.inputs, **pasts, **hybrid.inputs},
+        "outputs": {"logits": fed.logits} | presents | hybrid.outputs,
         "num_attention_heads": block.heads,
         "num_hidden_layers": layers,
         "num_key_value_heads": block.kv_heads,
+        **hybrid.decoder,
     }
 
 
@@ -153,7 +166,7 @@ def _feed_planes(entries: dict[str, Any], warn: Warn) -> None:
     )
 
 
-def _fit_to_form(job: Job, driven: Driven, settings: Settings, warn: Warn) -> None:
+def _fit_to_form(job: Job, driven: Driven, settings: Settings, windows: dict[str, int], warn: Warn) -> None:
     """What depends on the fused form, in a new config or an existing one."""
     entries = settings["model"]
     is_on_target = _fit_providers(job, entries["decoder"], warn)
@@ -163,7 +176,9 @@ def _fit_to_form(job: Job, driven: Driven, settings: Settings, warn: Warn) -> No
     # A draft model is copied as it is, and the one setting is for both.
     suits_the_draft = "draft" not in entries or bool(Entries(CONFIG, search).flag(_SHARED))
     search[_SHARED] = job.report.shared_buffer and is_on_target and suits_the_draft
-    fit_search(search, driven.vocabulary, loop.why_no_beams(job, driven), warn)
+    fit_windows(entries["decoder"], windows, search[_SHARED], warn)
+    why_no_beams = "a window-sized cache needs the shared buffer" if windows else loop.why_no_beams(job, driven)
+    fit_search(search, driven.vocabulary, why_no_beams, warn)
     if "encoder" not in entries:  # with one, the prompts are a few fixed tokens
         loop.warn_of_batches(job, driven, warn)
     longrope.fit_type(entries, longrope.find_switch(job, context), job.report.target, warn)
@@ -181,4 +196,5 @@ def _fit_providers(job: Job, decoder: dict[str, Any], warn: Warn) -> bool:
             "is written for the CPU, and will run there. Build the model in float16, or pass --target cpu."
         )
     providers.turn_capture_off(decoder, warn)
+    providers.drop_table_offset(decoder)
     return is_on_target

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.inference import Facts
 from gqa_fuser.files.serialize import needs_data_file
 from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.functions import unique
@@ -15,6 +14,7 @@ from gqa_fuser.layouts.genai.config import configure
 from gqa_fuser.layouts.genai.files import other_files
 from gqa_fuser.layouts.genai.providers import PROVIDERS
 from gqa_fuser.layouts.genai.values import CONFIG, encoded, without_nulls
+from gqa_fuser.layouts.genai.windows import CPU_SLACK, windows_in
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.layouts.plain import MODEL, side_files
 from gqa_fuser.probe.step import Step
@@ -22,7 +22,7 @@ from gqa_fuser.probe.step import Step
 # The restrictions that its Generator keeps to, within the context that its config gives.
 _KEEPS = (
     *("binary_mask", "cache_lengths", "mask_width", "right_padding", "positions", "max_positions"),
-    *("batch_chunk", "spare_slots", "cache_history"),
+    *("batch_chunk", "spare_slots", "cache_history", "window_buffer"),
 )
 _SPARE_NAME = "decoder.onnx"  # if the config has another graph under the usual one
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -44,7 +44,7 @@ def package(job: Job) -> Package:
     missing = [file for file in _TOKENIZER_FILES if file not in extras]
     if missing:
         warnings.append(f"The export has no {' or '.join(missing)}, which onnxruntime-genai needs to tokenize.")
-    cache_bytes = _cache_bytes_per_token(job.facts) * settings["search"]["max_length"]
+    cache_bytes = _cache_bytes(job, settings["search"]["max_length"])
     data = unique(f"{name}.data", set(extras)) if needs_data_file(model) else None
     destination = Destination(job.output, name, data, is_folder=True, extras=extras)
     return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", _KEEPS)
@@ -55,10 +55,12 @@ def _with_finite_numbers(content: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in content.items() if not isinstance(value, float) or math.isfinite(value)}
 
 
-def _cache_bytes_per_token(facts: Facts) -> int:
-    step = Step.plain(1, 1, 1)
+def _cache_bytes(job: Job, length: int) -> int:
+    windows = windows_in(job.model)
+    slack = CPU_SLACK if job.report.target == "cpu" else 0
     total = 0
-    for past in facts.signature.caches:
-        info = facts[past]
-        total += math.prod(step.shape(info.dims)) * numpy_type(info.dtype).itemsize
+    for past in job.facts.signature.caches:
+        info = job.facts[past]
+        slots = min(windows[past.name] + slack, length) if past.name in windows else length
+        total += math.prod(Step.plain(1, 1, 1).shape(info.dims)) * slots * numpy_type(info.dtype).itemsize
     return total

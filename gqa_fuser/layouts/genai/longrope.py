@@ -28,7 +28,7 @@ _LONGEST_PROMPT = 2**17  # that the angles are computed for
 
 def find_switch(job: Job, context: int) -> int | None:
     """The most tokens that get the first set of angles, if a sequence can have more and then gets one other set."""
-    varying = [(block, block.rotary) for block in job.blocks if block.rotary and not block.rotary.positions]
+    varying = [(block, block.rotary) for block in job.blocks if block.rotary and _varies(block.rotary)]
     if varying:
         try:
             return _Angles(job, *varying[0]).switch(min(context, _LONGEST_PROMPT))
@@ -36,6 +36,10 @@ def find_switch(job: Job, context: int) -> int | None:
             return _configured_switch(job, context)
     is_shown = any(block.rotary for block in job.blocks)
     return None if is_shown else _configured_switch(job, context)
+
+
+def _varies(rotary: Rotary) -> bool:
+    return rotary.positions is None or rotary.switch is not None
 
 
 def _configured_switch(job: Job, context: int) -> int | None:

@@ -10,7 +10,7 @@ from gqa_fuser.layouts.genai.values import CONFIG, Warn
 from gqa_fuser.layouts.package import Job
 from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.ort.targets import TRT_RTX
-from gqa_fuser.passes.attention.restrictions import GROWING_CACHE, ONE_TOKEN, POSITIONS, Restriction
+from gqa_fuser.passes.attention.restrictions import GROWING_CACHE, NO_PADDING, ONE_TOKEN, POSITIONS, Restriction
 
 
 def require_drivable_form(job: Job, driven: Driven) -> None:
@@ -95,6 +95,9 @@ def _batch_problem(job: Job, driven: Driven) -> str | None:
     equal = "one prompt at a time, or prompts of one length"
     if job.facts.signature.mask is None:
         return f"{equal}: the model reads no mask, so it attends to padding"
+    if _has(job, NO_PADDING):
+        outcome = "raises" if job.options.guard else "gives other tokens"
+        return f"{equal}: a later layer would read padded tokens, so a padded batch {outcome}"
     if driven.picks_the_last_slot:
         return f"{equal}: the logits are those of the last slot, which is padding in a shorter prompt"
     if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):

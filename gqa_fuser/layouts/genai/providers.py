@@ -7,7 +7,8 @@ import json
 from typing import Any
 
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.files.config import truth
+from gqa_fuser.expand.stacked import STACKS_TABLES
+from gqa_fuser.files.config import is_spelling_of, truth
 from gqa_fuser.layouts.genai.values import CONFIG, Warn, section
 
 _ProviderOptions = dict[str, dict[str, Any]]  # by the provider's name
@@ -83,6 +84,13 @@ def select_provider(decoder: dict[str, Any], target: str, warn: Warn) -> None:
         )
     added = copy.deepcopy(PROVIDERS[target]) if accelerators(kept) != wanted else []
     decoder["session_options"]["provider_options"] = added + kept
+
+
+def drop_table_offset(decoder: dict[str, Any]) -> None:
+    """The fused model chooses between its rotary tables itself."""
+    for entry in listed_providers(decoder):
+        for name, options in entry.items():
+            entry[name] = {key: value for key, value in options.items() if not is_spelling_of(key, STACKS_TABLES)}
 
 
 def turn_capture_off(decoder: dict[str, Any], warn: Warn) -> None:

@@ -6,7 +6,7 @@ t past and new tokens, d head size, c channels (all of one token's elements).
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -90,6 +90,26 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """One of the two sets of constants from which a rotary computes its angles."""
+
+    given: Mapping[Tensor, Array] = field(compare=False)
+    rows: int | None  # the positions that it has angles for, or is worth a table for
+
+
+@dataclass(frozen=True)
+class Switch:
+    """As LongRoPE has. On either side of it, the angles are a function of the position alone."""
+
+    condition: Tensor  # one boolean for the step
+    is_long: bool  # its value for long sequences
+    short: Choice
+    long: Choice
+    positions: Positions
+    binary: bool
+
+
+@dataclass(frozen=True)
 class Rotary:
     """(x, y) -> (x cos - y sin, y cos + x sin) on pairs of the first `dims` channels of each head."""
 
@@ -103,6 +123,7 @@ class Rotary:
     varies: str  # if so, why not
     rows: int | None  # the length of the graph's own table, if it has one
     binary: bool = False  # the positions count the mask's values, so they can be rebuilt only for 0 and 1
+    switch: Switch | None = None  # if that is all that keeps the angles out of a table
 
 
 @dataclass(frozen=True)

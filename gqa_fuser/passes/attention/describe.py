@@ -10,6 +10,7 @@ from onnx import TensorProto
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Scope, Tensor
+from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.ort.kernel import Kernel
 from gqa_fuser.ort.releases import Version, oldest_loader, show
 from gqa_fuser.ort.session import INSTALLED
@@ -19,6 +20,8 @@ from gqa_fuser.passes.attention.lower.caches import is_direct
 from gqa_fuser.passes.attention.plan import DTYPES, Plan
 from gqa_fuser.passes.attention.settings import Settings
 from gqa_fuser.report import Attention
+
+_MIB = 2**20
 
 
 def describe(block: AttentionBlock) -> Attention:
@@ -93,6 +96,23 @@ def _are_measured_within(pasts: set[Tensor], scopes: set[Scope]) -> bool:
     """A size that is read off the cache above the fused layers' branch is not rewritten."""
     readers = [node for past in pasts for node in past.consumers if node.op == "Shape"]
     return all(any(map(node.scope.is_within, scopes)) for node in readers)
+
+
+def window_savings(plans: Sequence[Plan], context: int) -> Iterator[str]:
+    owners = [plan for plan in plans if plan.block.has_past and not plan.block.borrows]
+    windowed = [plan for plan in owners if plan.form.window_cache]
+    if not windowed:
+        return
+    full = sum(_bytes_per_token(plan.block) * context for plan in owners)
+    saved = sum(_bytes_per_token(plan.block) * max(context - (plan.block.mask.window or 0), 0) for plan in windowed)
+    yield (
+        f"Window-sized caches, in {len(windowed)} of {len(owners)} layers, save {saved / _MIB:,.1f} of "
+        f"{full / _MIB:,.1f} MiB a sequence at {context:,} tokens."
+    )
+
+
+def _bytes_per_token(block: AttentionBlock) -> int:
+    return block.kv_heads * (block.head_size + block.value_size) * numpy_type(block.dtype).itemsize
 
 
 def quantizes_activations(facts: Facts) -> bool:

@@ -10,6 +10,7 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.expand.stacked import require_one_rotary_table
 from gqa_fuser.expand.stage import expand
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.remembered import to_record
 from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
@@ -28,13 +29,15 @@ from gqa_fuser.passes.attention.lower.emit import emit
 from gqa_fuser.passes.attention.plan import Plan, plan_layer
 from gqa_fuser.passes.attention.recording import is_kept, layer_record
 from gqa_fuser.passes.attention.restrictions import restrictions_of
-from gqa_fuser.passes.attention.settings import resolve
+from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, resolve
+from gqa_fuser.passes.attention.settled import settled_record
 from gqa_fuser.passes.attention.together import fit_together
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
 
 _logger = logging.getLogger(__name__)
+_UNDESCRIBED = (Code.NOT_CAUSAL, Code.MASK_INPUT, Code.PADDING_LEAK, Code.SHARED_KV)  # as JSON schema 1 has them
 
 
 class AttentionPass(Pass):
@@ -52,13 +55,16 @@ class AttentionPass(Pass):
         self._settings = resolve(_with_defaults(request.options, subject.facts))
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
+        self._settled = settled_record(subject.facts, request.options, self._settings.kernel)
         lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
         self._lifted = {anchor: each for anchor, each in lifted.items() if isinstance(each, AttentionBlock)}
         planned = {anchor: self._planned(block) for anchor, block in self._lifted.items()}
         planned = fit_together(self._facts, self._lifted, planned, self._settings)
         self._layers: list[Layer] = []
         for index, (anchor, found) in enumerate(lifted.items()):
-            if isinstance(found, Refusal):
+            if self._settled and anchor in self._facts.recorded.layers:
+                layer = Layer(index, anchor.label, "kept", form=self._facts.recorded.layers[anchor].form)
+            elif isinstance(found, Refusal):
                 layer = Layer(index, found.node, "refused", refusal=found)
             else:
                 layer = self._layer(index, anchor, planned[anchor])
@@ -81,12 +87,16 @@ class AttentionPass(Pass):
         if isinstance(plan, Refuse):
             _logger.debug("layer '%s' is left [%s]: %s", block.label, plan.code, plan.found)
             refusal = with_role_advice(self._facts, anchor, plan)
-            return Layer(index, block.label, "refused", describe.describe(block), refusal=refusal)
+            attention = None if plan.code in _UNDESCRIBED else describe.describe(block)
+            return Layer(index, block.label, "refused", attention, refusal=refusal)
         self._plans[index] = plan
         return Layer(index, block.label, "fused", describe.describe(plan.block), plan.form, notes=plan.notes)
 
     def _plan(self, block: AttentionBlock) -> Plan:
         require_one_rotary_table(self.request.config, self._facts)
+        earlier = self._facts.recorded.record
+        if earlier and earlier.is_final:
+            raise Refuse(Code.OPERATOR_FORM, "the model's other layers have a form that cannot be read back")
         try:
             return plan_layer(block, self._facts.signature, self._settings, self.request.config.max_positions)
         except UsageError as error:
@@ -102,7 +112,7 @@ class AttentionPass(Pass):
 
     @property
     def stops(self) -> bool:
-        return not self._plans or bool(self._hazards)
+        return not (self._plans or self._settled) or bool(self._hazards)
 
     @cached_property
     def _hazards(self) -> tuple[Hazard, ...]:
@@ -116,6 +126,8 @@ class AttentionPass(Pass):
 
     def rewrite(self) -> Model:
         self.request.progress("Rewriting", 0, 1)
+        if self._settled:
+            return self.subject.model
         others_read_padding = len(self._plans) < len(self._layers) or describe.quantizes_activations(self._facts)
         emitted = emit(self._evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
         outputs = dict(zip(self._to_write, emitted.outputs, strict=True))
@@ -124,7 +136,10 @@ class AttentionPass(Pass):
             existing = plan.block.existing
             output = existing.node.output.name if existing and index not in outputs else outputs[index]
             layers.append(layer_record(plan, output))
-        record.write(emitted.model.proto, replace(self._record, layers=tuple(layers)))
+        written = replace(self._record, layers=tuple(layers))
+        if written.is_final or any(plan.block.rotary and plan.block.rotary.switch for plan in self._plans.values()):
+            written = replace(written, inputs=to_record(self._facts.signature))
+        record.write(emitted.model.proto, written)
         return emitted.model
 
     def check(self, rewritten: Subject) -> None:
@@ -133,6 +148,10 @@ class AttentionPass(Pass):
             self.request.progress("Verifying", done, len(self._to_write))
             self._layers[index] = replace(self._layers[index], error=verifier.verify(plan))
             self._verification = verifier.method
+
+    def summary(self) -> tuple[str, ...]:
+        context = self._record.max_positions or self.request.config.max_positions or DEFAULT_POSITIONS
+        return tuple(describe.window_savings(list(self._plans.values()), context))
 
     def report(self, report: FuseReport) -> FuseReport:
         plans = list(self._plans.values())
@@ -166,6 +185,8 @@ class AttentionPass(Pass):
     @cached_property
     def _record(self) -> record.Record:
         """What holds of the model as a whole."""
+        if self._settled:
+            return self._settled
         plans = list(self._plans.values())
         kernel = self._settings.kernel
         oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])

@@ -256,8 +256,12 @@ class _Planner:
             self._notes.append("rotary stays as the original nodes: its form is not proven")
         if rotary is None or not self._settings.do_rotary or self._padding != "right":
             return
+        if rotary.switch and self._kernel.can(Feature.ROTARY_SWITCH):
+            switch = rotary.switch
+            rotary = replace(rotary, positions=switch.positions, rows=switch.long.rows, binary=switch.binary)
         with attempt("do_rotary") as outcome:
             self._operator = self._with_rotary_inside(rotary)
+            self._block = replace(self._block, rotary=rotary)
         if outcome.refused:
             self._notes.append(f"rotary stays outside the node: {outcome.reason}")
 

@@ -7,7 +7,13 @@ operators and constants of a cut, and pass it only if nothing in it can change b
 from gqa_fuser.probe.audit.channels import channel_labels
 from gqa_fuser.probe.audit.lengths import require_plain_count
 from gqa_fuser.probe.audit.mask_audit import mask_distances
-from gqa_fuser.probe.audit.pointwise import require_constant, require_no_length, require_pointwise, require_uniform
+from gqa_fuser.probe.audit.pointwise import (
+    require_constant,
+    require_no_length,
+    require_no_size,
+    require_pointwise,
+    require_uniform,
+)
 from gqa_fuser.probe.audit.thresholds import SMALL, landmarks
 
 __all__ = [
@@ -17,6 +23,7 @@ __all__ = [
     "mask_distances",
     "require_constant",
     "require_no_length",
+    "require_no_size",
     "require_plain_count",
     "require_pointwise",
     "require_uniform",

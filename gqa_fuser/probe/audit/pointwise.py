@@ -91,6 +91,14 @@ def require_constant(cut: Cut) -> None:
             raise Refuse(Code.LAYOUT, "it depends on the length")
 
 
+def require_no_size(cut: Cut) -> None:
+    """No size goes into the cut at all, not even through a subgraph that measures a tensor."""
+    for tensor in cut.fed:
+        shape = cut.info(tensor).shape
+        if _holds_length(cut, tensor) or shape is None or not all(isinstance(dim, int) for dim in shape):
+            raise Refuse(Code.LAYOUT, "it depends on the length")
+
+
 def require_no_length(cut: Cut) -> None:
     """A length may give a shape, a range or an offset to positions. It may not go into the values."""
     lengths = {tensor for tensor in cut.fed if _holds_length(cut, tensor)}

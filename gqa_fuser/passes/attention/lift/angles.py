@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.block import Selection
@@ -32,9 +33,12 @@ class Angles:
 
 
 class AngleProbe(Generic[T]):
-    def __init__(self, context: Context, turn: Turn, audit: Audit[T]) -> None:
+    def __init__(
+        self, context: Context, turn: Turn, audit: Audit[T], given: Mapping[Tensor, Array] | None = None
+    ) -> None:
+        self._given = given or {}
         self.context = context
-        self._probe = context.probe(audit, [turn.cos.tensor, turn.sin.tensor])
+        self._probe = context.probe(audit, [turn.cos.tensor, turn.sin.tensor], self._given)
         self.cut = self._probe.cut
         self.proof = self._probe.proof
         self.inputs = context.facts.reads(turn.cos.tensor) | context.facts.reads(turn.sin.tensor)
@@ -48,7 +52,7 @@ class AngleProbe(Generic[T]):
         return bool(self.observe([step]))
 
     def _run(self, step: Step) -> Angles:
-        cos, sin = self._probe.run(step)
+        cos, sin = self._probe.run(step, self._given)
         cos_bsd = self._selected(self._turn.cos, cos, step)
         sin_bsd = self._selected(self._turn.sin, sin, step)
         return Angles(step, cos_bsd, sin_bsd * np.array(self._turn.signs, np.float32))

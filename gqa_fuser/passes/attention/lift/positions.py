@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,9 +55,9 @@ def _positions_end_at(probe: AngleProbe[Any], rows: int) -> bool:
     return context.past == 0 and not probe.can_run(context.step(1, rows + 1, 0))
 
 
-def read_positions(context: Context, turn: Turn) -> Numbering:
+def read_positions(context: Context, turn: Turn, given: Mapping[Tensor, Array] | None = None) -> Numbering:
     """angles[row, token] = angles of a plain prompt[position], for which numbering of the tokens?"""
-    probe = AngleProbe(context, turn, POINTWISE)
+    probe = AngleProbe(context, turn, POINTWISE, given)
     prompt = _prompt_angles(probe)
     numberings = _possible_numberings(probe)
     seen = probe.observe(_scrambled_steps(context))

@@ -14,6 +14,7 @@ from gqa_fuser.passes.attention.lift.angles import AngleProbe
 from gqa_fuser.passes.attention.lift.coefficients import coefficient_id
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.positions import read_positions, table_rows
+from gqa_fuser.passes.attention.lift.switch import read_switch
 from gqa_fuser.passes.attention.lift.turn import Turn, partners
 from gqa_fuser.probe.audit.labels import label_shape
 from gqa_fuser.probe.audited import CHANNELS
@@ -40,6 +41,10 @@ def _describe(context: Context, turn: Turn) -> Rotary:
     numbering = None
     with attempt(f"'{turn.cos.tensor.name}' as a function of the position alone") as by_position:
         numbering = read_positions(context, turn)
+    switch = None
+    if numbering is None:
+        with attempt(f"'{turn.cos.tensor.name}' as one of two such functions"):
+            switch = read_switch(context, turn)
 
     channels = np.arange(turn.dims)
     second_of_pair = channels[channels > partners(turn.dims, turn.interleaved)].tolist()
@@ -54,6 +59,7 @@ def _describe(context: Context, turn: Turn) -> Rotary:
         varies=by_position.reason,
         rows=table_rows(probe),
         binary=numbering is not None and numbering.binary,
+        switch=switch,
     )
 
 

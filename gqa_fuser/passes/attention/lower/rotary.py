@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from gqa_fuser.graph.assertion import Assertions
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.graph.weights import numpy_type
-from gqa_fuser.passes.attention.block import Rotary, Selection
+from gqa_fuser.graph.weights import Array, numpy_type
+from gqa_fuser.passes.attention.block import Rotary, Selection, Switch
 from gqa_fuser.passes.attention.faults import Faults
 from gqa_fuser.passes.attention.lower.guards import guarded
 from gqa_fuser.passes.attention.lower.store import Store
@@ -84,16 +85,31 @@ class Rotaries:
 
     def _table(self, plan: Plan, rotary: Rotary) -> Angles:
         assert rotary.positions
-        cos = self._stored("cos", plan, rotary.cos, [1] * len(rotary.signs))
-        sin = self._stored("sin", plan, rotary.sin, rotary.signs)
+        rows = plan.form.max_positions
+        assert rows
+        if rotary.switch:
+            return self._switched(plan, rotary, rotary.switch, rows)
+        cos, sin = self._stored(plan, rotary, rows, {})
         if plan.form.do_rotary:
             return Angles(cos, sin, "")
         positions_bs = self._inputs.positions_bs(rotary.positions, plan.block.mask.padded)
         # Some kernels read past the table without a word, so they must not run before the guard.
         return Angles(cos, sin, guarded(self._assertions, positions_bs, [MAX_POSITIONS], Faults(self._inputs, plan)))
 
-    def _stored(self, stem: str, plan: Plan, selection: Selection, signs: Sequence[int]) -> str:
-        assert plan.form.max_positions
+    def _switched(self, plan: Plan, rotary: Rotary, switch: Switch, rows: int) -> Angles:
+        """The kernel raises if a table is shorter than the sequence."""
+        short = self._stored(plan, rotary, min(switch.short.rows or rows, rows), switch.short.given)
+        long = self._stored(plan, rotary, rows, switch.long.given)
+        sides = (long, short) if switch.is_long else (short, long)
+        cos, sin = self._b.choose(switch.condition, *sides, plan.block.dtype)
+        return Angles(cos, sin, "")
+
+    def _stored(self, plan: Plan, rotary: Rotary, rows: int, chosen: Mapping[Tensor, Array]) -> list[str]:
+        """The cosines and the sines."""
         dtype = plan.block.dtype
-        table = evaluate_table(self._evaluator, plan.block, selection, signs, plan.form.max_positions)
-        return self._store.add_blob((table.shape, dtype, table.digest), f"{stem}_cache", dtype, table.shape, table.blob)
+        names = []
+        for stem, selection, signs in (("cos", rotary.cos, [1] * len(rotary.signs)), ("sin", rotary.sin, rotary.signs)):
+            table = evaluate_table(self._evaluator, plan.block, selection, signs, rows, chosen)
+            key = (table.shape, dtype, table.digest)
+            names.append(self._store.add_blob(key, f"{stem}_cache", dtype, table.shape, table.blob))
+        return names

@@ -31,10 +31,15 @@ class Table:
 
 
 def evaluate_table(
-    evaluator: Evaluator, block: AttentionBlock, selection: Selection, signs: Sequence[int], rows: int
+    evaluator: Evaluator,
+    block: AttentionBlock,
+    selection: Selection,
+    signs: Sequence[int],
+    rows: int,
+    chosen: Mapping[Tensor, Array] | None = None,
 ) -> Table:
-    """table[position] = signs * the selection, for that token of a plain prompt."""
-    angles = _Angles(evaluator, block, selection, rows)
+    """table[position] = signs * the selection, for that token of a plain prompt. `chosen` is one side of a switch."""
+    angles = _Angles(evaluator, block, selection, rows, chosen or {})
     ways = {"in one prompt": angles.at_once}
     if rows > PIECE_ROWS:
         ways = {"in steps": angles.in_steps, "from the positions": angles.from_positions, **ways}
@@ -50,7 +55,15 @@ def evaluate_table(
 class _Angles:
     """Each way gives pieces of [tokens, pairs], of which each starts with the last row of the one before."""
 
-    def __init__(self, evaluator: Evaluator, block: AttentionBlock, selection: Selection, rows: int) -> None:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        block: AttentionBlock,
+        selection: Selection,
+        rows: int,
+        chosen: Mapping[Tensor, Array],
+    ) -> None:
+        self._chosen = chosen
         self._evaluator = evaluator
         self._block = block
         self._selection = selection
@@ -102,12 +115,12 @@ class _Angles:
 
     def _cut(self, outputs: Sequence[Tensor], free: Sequence[Tensor] = ()) -> Cut:
         mode = Mode(faithful=False, widened=self._block.dtype == TensorProto.BFLOAT16)
-        return self._evaluator.unaudited_cut(self._block.scope, outputs, free, mode)
+        return self._evaluator.unaudited_cut(self._block.scope, outputs, [*free, *self._chosen], mode)
 
     def _run(self, cut: Cut, new: int, past: int, given: Mapping[Tensor, Array]) -> tuple[Step, list[Array]]:
         try:
             step = self._evaluator.step(1, new, past)
-            return step, self._evaluator.run(cut, step, given)
+            return step, self._evaluator.run(cut, step, {**self._chosen, **given})
         except TooLarge as error:
             found = "the angles of all positions are computed at once, which is over gqa-fuser's memory limit"
             raise Refuse(Code.LAYOUT, found) from error
