@@ -102,11 +102,15 @@ class Signature:
         return self.having(Role.MASK)
 
     @cached_property
-    def ruler(self) -> Tensor | None:
-        """The mask whose last axis has an entry for each past and each new token."""
+    def rulers(self) -> list[Tensor]:
+        """The masks whose last axis has an entry for each past and each new token. The padding mask comes first."""
         own = [mask for mask in self.masks if mask.input in self.scored or mask.input is self.mask]
-        rulers = [mask.input for mask in own if mask.keys == self.total]
-        return self.mask if self.mask in rulers else next(iter(rulers), None)
+        return sorted((mask.input for mask in own if mask.keys == self.total), key=lambda each: each is not self.mask)
+
+    @property
+    def ruler(self) -> Tensor | None:
+        """The one that says how many tokens there are."""
+        return next(iter(self.rulers), None)
 
     @cached_property
     def positions(self) -> Tensor | None:

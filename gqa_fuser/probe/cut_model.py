@@ -30,7 +30,10 @@ def to_model(cut: Cut) -> bytes:
     for position, tensor in enumerate(cut.outputs):
         nodes.append(helper.make_node("Identity", [cut.names[tensor]], [output_name(position)]))
         outputs.append(onnx.ValueInfoProto(name=output_name(position), doc_string=tensor.name))
-    inputs = [helper.make_tensor_value_info(cut.names[each], cut.dtype(each), None, each.name) for each in cut.fed]
+    inputs = [
+        helper.make_tensor_value_info(cut.names[each], cut.dtype(each), _rank_of(cut, each), each.name)
+        for each in cut.fed
+    ]
     constants = [_constant(cut, tensor) for tensor in cut.fixed]
     versions = {opset.domain: opset.version for opset in source.proto.opset_import} | {"": source.opset}
     domains = sorted({"", *(node.domain for node in nodes)})
@@ -45,6 +48,12 @@ def to_model(cut: Cut) -> bytes:
         if cut.mode.widened and stored.data_type in HALVES:
             stored.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(stored).astype(np.float32), stored.name))
     return bytes(model.SerializeToString())
+
+
+def _rank_of(cut: Cut, tensor: Tensor) -> list[None] | None:
+    """Given a cache of no known rank, onnxruntime infers that its present has only the new tokens."""
+    is_cache = tensor in cut.facts.signature.buffers
+    return [None] * len(cut.facts[tensor].dims) if is_cache else None
 
 
 def _constant(cut: Cut, tensor: Tensor) -> TensorProto:

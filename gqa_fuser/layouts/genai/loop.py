@@ -97,7 +97,7 @@ def _batch_problem(job: Job, driven: Driven) -> str | None:
         return f"{equal}: the model reads no mask, so it attends to padding"
     if _has(job, NO_PADDING):
         outcome = "raises" if job.options.guard else "gives other tokens"
-        return f"{equal}: a later layer would read padded tokens, so a padded batch {outcome}"
+        return f"{equal}: the model takes no padding, so a padded batch {outcome}"
     if driven.picks_the_last_slot:
         return f"{equal}: the logits are those of the last slot, which is padding in a shorter prompt"
     if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):

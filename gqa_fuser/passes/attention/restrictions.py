@@ -118,10 +118,16 @@ SPARE_SLOTS = Restriction(
 )
 
 
+def _no_padding_message(plan: Plan) -> str:
+    if plan.block.leak:
+        return "attention_mask may have no padding, since a later layer would read the padded tokens"
+    return "attention_mask may have no padding beside a window-sized cache. Fuse the original with --no-window-cache"
+
+
 NO_PADDING = Restriction(
     code="no_padding",
-    message=lambda plan: "attention_mask may have no padding, since a later layer would read the padded tokens",
-    applies=lambda plan: plan.block.leak is not None,
+    message=_no_padding_message,
+    applies=lambda plan: plan.block.leak is not None or (plan.form.window_cache and _counts_tokens(plan)),
     count_faults=Faults.padding,
     trips=lambda step, bounds: not step.mask.all(),
 )

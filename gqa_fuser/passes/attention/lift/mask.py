@@ -29,6 +29,7 @@ from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.scores import Scores
 from gqa_fuser.passes.attention.lift.verbatim import OwnMask
 from gqa_fuser.passes.attention.lift.visibility import SeenBias, is_edge_of_window
+from gqa_fuser.probe import evidence
 from gqa_fuser.probe.audit import SMALL, landmarks
 from gqa_fuser.probe.audited import GUARDED, MASK
 from gqa_fuser.probe.step import Step
@@ -73,6 +74,7 @@ def _classify(context: Context, scores: Scores, rows: Rows, dtype: int, is_stati
     except Refuse as refuse:
         if refuse.code is not Code.NOT_CAUSAL:
             raise
+        evidence.offer(f"'{scores.biased.name}' is not causal: {refuse.found}.", cut=context.evaluator.last_run)
         with attempt(f"'{scores.biased.name}' as it is, causal or not"):
             found = own.read(dtype)
             # Only a mask in which 0 shows a token explains why a causal layer did not seem so.

@@ -90,7 +90,7 @@ class OwnMask:
         return Verbatim(
             causal=not any(each.sees_later for each in seen) and self.opened_by() is None,
             from_input=self.score_mask.name if self.score_mask else None,
-            has_width=signature.ruler in self._inputs and has_the_rulers_cache,
+            has_width=not set(signature.rulers).isdisjoint(self._inputs) and has_the_rulers_cache,
             hides_zeros=signature.mask not in self._inputs or all(each.hides_zeros for each in seen),
             blind=float(ml_dtypes.finfo(numpy_type(dtype)).min) if clears else blind_below(dtype),
             averages=not clears and self._scores.sinks is None,
