@@ -25,6 +25,7 @@ from gqa_fuser.facts.signature import (
     length_symbol,
 )
 from gqa_fuser.facts.size import Size, symbol
+from gqa_fuser.facts.states import convolved_length
 from gqa_fuser.facts.tensor_info import FLOATS, TensorInfo
 from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Tensor
@@ -45,7 +46,7 @@ def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Ro
     if found.tokens:
         known[found.tokens] = {0: batch, 1: new}
     for state in found.states:
-        known[state.input] = _state_axes(state, found, batch, lengths)
+        known[state.input] = _state_axes(state, found, batch, lengths) | _convolved_axes(state, found, new)
     total = past + new if _counts_every_token(found, groups) else None
     keys = total if total is not None else _capacity(found)
     for tensor, role in found.roles.items():
@@ -136,6 +137,15 @@ def _state_axes(state: State, found: Found, batch: Size, lengths: Mapping[Tensor
     # No axis is declared as the tokens' batch is, so it is the first open one. Inference corrects a multiple of it.
     axis = next((axis for axis in others if not isinstance(dims[axis], int)), others[0])
     return {state.time_axis: lengths[state.input], axis: batch}
+
+
+def _convolved_axes(state: State, found: Found, new: Size) -> Axes:
+    """An exporter may leave the length of such a state open. With the new tokens, it has to fill the kernel."""
+    dims = found.declared[state.input].dims
+    if state.kind is not StateKind.RECURRENT or not isinstance(dims[-1], str) or not isinstance(new, int):
+        return {}
+    kernel = convolved_length(state.input)
+    return {len(dims) - 1: symbol(dims[-1], kernel - new)} if kernel and kernel > new else {}
 
 
 def _multiple_of(dim: Dim, batch: Dim) -> int | None:

@@ -171,3 +171,15 @@ def _copies(tensor: Tensor) -> Iterator[Tensor | None]:
             yield from node.outputs
         if node.op in SCATTERS and node.input(0) is tensor:
             yield node.output
+
+
+def convolved_length(state: Tensor) -> int | None:
+    """The kernel's length, if the state and the new tokens go into a convolution without padding."""
+    for join in state.consumers:
+        is_appended = join.op == "Concat" and join.input(0) is state and len(join.reads) == 2
+        for node in join.output.consumers if is_appended and join.get("axis") in (-1, 2) else ():
+            kernel = node.required(1).stored if node.op == "Conv" and node.input(0) is join.output else None
+            is_padded = any(node.get("pads", ())) or node.get("auto_pad", b"NOTSET") not in (b"NOTSET", b"VALID")
+            if kernel is not None and len(kernel.dims) == 3 and not is_padded:
+                return int(kernel.dims[2])
+    return None
