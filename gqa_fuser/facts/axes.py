@@ -38,13 +38,14 @@ def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Ro
     """`groups` hold every cache. The first is the one that the mask belongs to, if it is a growing one."""
     leading = found.declared[found.tokens].dims if found.tokens else (None, None)
     batch = _fixed_or(leading[0], BATCH)
-    new = _fixed_or(leading[1], NEW)
+    tokens = _fixed_or(leading[1], NEW)
+    new = tokens + found.front
     lengths = _lengths(found, groups)
     past = lengths[groups[0][0].input] if groups else 0
 
     known: dict[Tensor, Axes] = {}
     if found.tokens:
-        known[found.tokens] = {0: batch, 1: new}
+        known[found.tokens] = {0: batch, 1: tokens}
     for state in found.states:
         known[state.input] = _state_axes(state, found, batch, lengths) | _convolved_axes(state, found, new)
     total = past + new if _counts_every_token(found, groups) else None
@@ -52,6 +53,8 @@ def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Ro
     for tensor, role in found.roles.items():
         if role is Role.SCORE_MASK and tensor in found.scored:
             known[tensor] = _score_mask_axes(found.declared[tensor], batch, new, _common(keys, groups))
+        if found.front and found.declared[tensor].dims[-1:] == leading[1:2]:  # the graph extends it itself
+            known.setdefault(tensor, _role_axes(role, found.declared[tensor], batch, tokens, tokens))
         known.setdefault(tensor, _role_axes(role, found.declared[tensor], batch, new, keys))
 
     infos = _infos(found.declared, known)
@@ -70,6 +73,7 @@ def with_sizes(found: Found, groups: Sequence[Group], stated: Mapping[Tensor, Ro
         batch=batch,
         new=new,
         past=past,
+        front=found.front,
     )
 
 

@@ -10,6 +10,7 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.facts import lengths
 from gqa_fuser.facts.axes import with_sizes
 from gqa_fuser.facts.flow import Flow
+from gqa_fuser.facts.front import find_front
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.remembered import as_recorded
 from gqa_fuser.facts.roles import Found, find_roles
@@ -49,6 +50,9 @@ def derive(
     # Shapes need a signature, and can then show that it was too simple: a cache is trimmed, or two lengths meet.
     signature = with_sizes(found, lengths.group_caches(found), given)
     facts = Facts(index, signature, recorded, optimistic=optimistic)
+    found = replace(found, front=find_front(facts))
+    if found.front:
+        facts = Facts(index, with_sizes(found, lengths.group_caches(found), given), recorded, optimistic=optimistic)
     found = lengths.with_trimming(found, facts)
     signature = with_sizes(found, lengths.group_caches(found), given)
     if signature != facts.signature:

@@ -13,6 +13,7 @@ from gqa_fuser.facts.declared import Declaration, declarations
 from gqa_fuser.facts.flow import Flow, InputSet, Site
 from gqa_fuser.facts.outputs import find_main_output, weight_behind
 from gqa_fuser.facts.signature import Role, State, StateKind
+from gqa_fuser.facts.size import Size
 from gqa_fuser.facts.states import cross_state, find_caches, recurrent_state
 from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.assertion import passed_through
@@ -36,6 +37,7 @@ class Found:
     masked: Sequence[Site]  # those that the mask reaches
     scored: frozenset[Tensor]  # the inputs that go directly into the scores of self-attention
     likely: frozenset[Tensor]  # inputs whose role rests on their sizes, or those of their tables
+    front: Size = 0  # see `Signature`. It takes shapes to tell
 
 
 def find_roles(index: Index, flow: Flow, given: Mapping[Tensor, Role]) -> Found:

@@ -87,8 +87,9 @@ class Signature:
     tokens: Tensor | None
     logits: Tensor  # the output of the model's head or, without one, the first that is no state
     batch: Size
-    new: Size
+    new: Size  # as the layers see them, with the `front`
     past: Size  # the length of the first growing cache, which is the one that the mask belongs to
+    front: Size = 0  # the rows that the model puts before the tokens' own
 
     @property
     def total(self) -> Size:

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.signature import BATCH, NEW, PAST, State, StateKind, lengths_in
-from gqa_fuser.facts.size import Atom, Monomial, Size, symbols, terms
+from gqa_fuser.facts.size import Atom, Monomial, Size, symbol, symbols, terms
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.probe.step import Positions
@@ -56,7 +56,10 @@ class Inputs:
         return self.axis(ruler, len(self.signature.infos[ruler].dims) - 1)
 
     def can_build(self, sizes: Sequence[Size | None]) -> bool:
-        return all(size is not None and symbols(size) <= {BATCH, NEW, *self._holders} for size in sizes)
+        return all(
+            size is not None and symbols(size) <= {BATCH, NEW, *self._holders, *symbols(self.signature.front)}
+            for size in sizes
+        )
 
     def size(self, size: Size) -> str:
         if size not in self._sizes:
@@ -93,6 +96,10 @@ class Inputs:
             return self._function(atom.function, *map(self.size, atom.arguments))
         if atom.name in (BATCH, NEW):
             return self.axis(self.signature.tokens, 0 if atom.name == BATCH else 1)
+        if atom.name in symbols(self.signature.front):
+            own = symbol(atom.name)
+            tensor, info = next(each for each in self.signature.infos.items() if own in (each[1].shape or ()))
+            return self.axis(tensor, info.dims.index(own))
         if atom.name == PAST and self._from_mask:
             return self.b.op("Sub", self.width, self.size(self.signature.new))
         return self.length_of(self._holders[atom.name].input)

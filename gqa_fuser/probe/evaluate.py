@@ -10,7 +10,7 @@ import numpy as np
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import lengths_in
-from gqa_fuser.facts.size import Expr, Size
+from gqa_fuser.facts.size import Expr, Size, constant_term
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.ort.session import CannotRun, Session, small_session
@@ -86,7 +86,7 @@ class Evaluator:
         """An unpadded step of these sizes, apart from any that the model fixes."""
         signature = self.facts.signature
         batch = max(_fixed_or(signature.batch, batch), 1)
-        new = max(_fixed_or(signature.new, new), 1)
+        new = max(_fixed_or(signature.new, new), 1) + constant_term(signature.front)
         past = _fixed_or(signature.past if self.past is None else self.past, past)
         checked_shape((batch, past + new))
         return Step.plain(batch, new, past).sized(signature, {})

@@ -31,6 +31,7 @@ _SHARE_UNPADDED = 0.6
 _MASK_VALUES = (2, 3, 1, -1)
 _OTHER = 4  # the value of any other symbol, such as the length of an encoder's output
 SPARE_SLOTS = 3  # in a static cache or a shared buffer, so that it is never just full
+_FRONT = 2  # rows of an input that goes in front of the tokens
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Step:
     def revalued(self) -> Step:
         """With other numbers than 1 for the unpadded tokens, to show whether more than "not 0" matters."""
         values_t = np.resize(_MASK_VALUES, self.total)
-        return Step(self.mask * values_t, self.positions)
+        return Step(self.mask * values_t, self.positions, lengths=self.lengths)
 
     def paddings(self) -> Iterator[Step]:
         """Steps of the same sizes whose rows are padded on the left, on the right, in the middle and at random."""
@@ -93,7 +94,7 @@ class Step:
         scattered[:-1] = np.random.default_rng(total).random(total - 1) < _SHARE_UNPADDED
         for first in range(0, len(kinds), self.batch):
             rows = np.arange(first, first + self.batch) % len(kinds)
-            yield Step.of(kinds[rows], self.new)
+            yield replace(Step.of(kinds[rows], self.new), lengths=self.lengths)
 
     def sized(self, signature: Signature, states: Mapping[str, Array]) -> Self:
         """With the lengths of the static and trimmed caches among `states`, and likely ones for other open axes."""
@@ -101,7 +102,8 @@ class Step:
         for tensor in signature.unsized:
             for size, number in zip(signature.infos[tensor].dims, self.mask.shape, strict=True):
                 likely |= _own_symbol(size, number)
-        given: dict[str, int] = {}
+        given = self._front_lengths(signature)
+
         for state in signature.of_kind(StateKind.STATIC, StateKind.TRIMMED):
             if state.input.name in states:
                 length = states[state.input.name].shape[signature.time_axis(state.input)]
@@ -109,6 +111,16 @@ class Step:
             elif state.kind is StateKind.STATIC:
                 likely |= _own_symbol(state.length, self.total + SPARE_SLOTS)
         return replace(self, lengths={**likely, **self.lengths, **given}) if likely or given else self
+
+    def _front_lengths(self, signature: Signature) -> dict[str, int]:
+        """The new tokens are those in front and the input's own. A step of one has nothing in front, if it can."""
+        if not signature.front:
+            return {}
+        names = symbols(signature.front)
+        lengths = dict.fromkeys(names, min(_FRONT, (self.new - 1) // max(len(names), 1)))
+        front = substitute(signature.front, lengths)
+        assert isinstance(front, int)
+        return lengths | {NEW: max(self.new - front, 0)}
 
     def size(self, size: Size) -> int:
         """Every cache is as long as the past, unless `lengths` has it."""
@@ -148,7 +160,10 @@ class Step:
 
     def _in_slots(self, facts: Facts, mask: Tensor, by_token: Array) -> Array:
         """The mask of a static cache hides the slots that are not in use."""
-        spare = self.shape(facts[mask].dims)[-1] - self.total if facts.signature.static else 0
+        signature = facts.signature
+        spare = self.shape(facts[mask].dims)[-1] - self.total if signature.static or signature.front else 0
+        if spare < 0 and signature.front:  # the graph extends it
+            return by_token[..., -spare:]
         return np.pad(by_token, [*[(0, 0)] * (by_token.ndim - 1), (0, max(spare, 0))])
 
     def _causal(self, facts: Facts, mask: Tensor, shape: tuple[int, ...]) -> Array:
@@ -161,9 +176,9 @@ class Step:
 
     def _planes(self, shape: tuple[int, ...]) -> Array:
         """Planes of positions, as for the rows and columns of an image, must not pass for each other."""
-        *planes, rows, _ = shape
+        *planes, rows, tokens = shape
         offsets = np.arange(math.prod(planes)).reshape(*planes, 1, 1)
-        return np.broadcast_to(self.positions[:rows] + offsets, shape)
+        return np.broadcast_to(self.positions[:rows, -tokens:] + offsets, shape)
 
 
 def as_score_mask(facts: Facts, mask: Tensor, visible: Array) -> Array:

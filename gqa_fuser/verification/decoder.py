@@ -62,7 +62,7 @@ class Decoder:
     def fitted(self, script: Script) -> Script:
         """The nearest script that the model can play."""
         signature = self.signature
-        script = script.fitted(signature.batch, signature.new, signature.past)
+        script = script.fitted(signature.batch, signature.new, signature.past, signature.front)
         return script if self._continues else script.one_step(script.cached or _SHORT_PAST)
 
     def open(self, provider: str, threads: int = 0) -> None:
@@ -100,6 +100,7 @@ class Decoder:
 
     def _tokens(self, shape: tuple[int, ...], tokens_bs: Array, is_embedded: bool) -> Array:
         channels = shape[2:]
+        tokens_bs = tokens_bs[:, tokens_bs.shape[1] - shape[1] :]
         if is_embedded:
             table: Array = np.random.default_rng(0).normal(0, _SPREAD, (VOCABULARY, *channels))
             return table[tokens_bs]
@@ -127,7 +128,7 @@ class Decoder:
                 continue
             array = self._sampled(array, axis)
             if axis:
-                outputs[key] = np.moveaxis(array, axis, 1)
+                outputs[key] = _with_front(np.moveaxis(array, axis, 1), step.new if self.signature.front else 0)
             elif step.mask.all() or key == LOGITS or self._is_pooled(tensor):
                 outputs[key] = array  # in any other, there is no telling which values are those of padding
         return outputs, states | following
@@ -141,13 +142,19 @@ class Decoder:
     def _token_axis(self, output: Tensor) -> int | None:
         dims = self.facts[output].shape or ()
         new = self.signature.new
-        if isinstance(new, int) or dims[:1] != (self.signature.batch,) or new not in dims:
+        if isinstance(new, int) or dims[:1] != (self.signature.batch,):
             return None
-        return dims.index(new)
+        return next((dims.index(size) for size in (new, new - self.signature.front) if size in dims), None)
 
     def _is_pooled(self, output: Tensor) -> bool:
         info = self.facts[output]
         return info.is_sized and NEW in symbols(self.signature.new) and not any(NEW in symbols(d) for d in info.dims)
+
+
+def _with_front(array_bsc: Array, new: int) -> Array:
+    """An output that has dropped the rows in front of the tokens gets zeros for them."""
+    missing = new - array_bsc.shape[1]
+    return np.pad(array_bsc, [(0, 0), (missing, 0), *[(0, 0)] * (array_bsc.ndim - 2)]) if missing > 0 else array_bsc
 
 
 def _score_mask(step: Step, shape: tuple[int, ...], is_additive: bool) -> Array:

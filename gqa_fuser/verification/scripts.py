@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from gqa_fuser.facts.size import Size
+from gqa_fuser.facts.size import Size, constant_term
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.odd_feeds import Oddity, OddStep
@@ -53,12 +53,15 @@ class Script:
         """Its prompt alone, after that many tokens."""
         return replace(self, cached=cached, chunks=())
 
-    def fitted(self, batch: Size, new: Size, past: Size) -> Script:
+    def fitted(self, batch: Size, new: Size, past: Size, front: Size = 0) -> Script:
         """With the sizes that the model fixes, if it fixes any."""
         script = self
         if isinstance(batch, int):
             rows = sorted(self.prompt)  # the most padded first
             script = replace(script, prompt=tuple(rows[row % len(rows)] for row in range(batch)))
+        if fixed := constant_term(front):  # every step starts with those rows
+            prompt = tuple("1" * fixed + row for row in script.prompt)
+            script = replace(script, prompt=prompt, chunks=tuple(fixed + size for size in script.chunks))
         if isinstance(new, int) and (new > 1 or isinstance(past, int)):
             script = replace(script, prompt=tuple(_stretched(row, new) for row in script.prompt), chunks=(new,))
         if isinstance(past, int):

@@ -80,6 +80,8 @@ def _can_share(decoder: Decoder) -> bool:
     record = decoder.facts.recorded.record
     if record:
         return record.shared_buffer
+    if decoder.signature.static:
+        return not decoder.signature.caches
     presents = decoder.signature.presents
     return bool(presents and decoder.signature.mask) and 2 * len(decoder.grouped_nodes) == len(presents)
 

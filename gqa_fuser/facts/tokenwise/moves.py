@@ -92,8 +92,14 @@ def _latest(visit: Visit, marks: Marks, axis: int, from_the_end: bool) -> Marks:
         # The caller says how many. As with a router's list, nothing else may then vary along the axis.
         kept = Listing(visit.node, symbol("kept_tokens"))
         return frozenset(replace(mark, token=Place(axis, 1, kept.length), listing=kept) for mark in marks)
-    is_cached = dims[axis] != visit.facts.signature.new
-    if size is None or not (from_the_end or is_cached) or not all(mark.fills(axis, dims) for mark in marks):
+    signature = visit.facts.signature
+    is_cached = dims[axis] != signature.new
+    drops_the_front = size == signature.new - signature.front
+    if (
+        size is None
+        or not (from_the_end or is_cached or drops_the_front)
+        or not all(mark.fills(axis, dims) for mark in marks)
+    ):
         raise unsafe("shifts the tokens")
     return frozenset(replace(mark, token=Place(axis, 1, size)) for mark in marks)
 

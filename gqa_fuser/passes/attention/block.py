@@ -159,6 +159,7 @@ class Verbatim:
     blind: float  # the best bias of a blind token is at most this
     averages: bool  # whether such a token gets the mean of the values with that bias, unless it is minus infinity
     floors: bool  # the mask puts a constant in the place of scores, so a key that it hides has no score left
+    plain: Mask | None  # what it was without padding, for a target that takes no bias
     why_not: str = "a token can attend to later tokens"  # if it is not causal
 
 

@@ -206,7 +206,7 @@ def _require_runnable(plan: Plan) -> None:
 
 def _fitted(script: Script, plan: Plan) -> Script:
     block = plan.block
-    fitted = script.fitted(plan.signature.batch, plan.signature.new, block.past)
+    fitted = script.fitted(plan.signature.batch, plan.signature.new, block.past, plan.signature.front)
     if not block.mask.padded and not block.mask.verbatim:
         fitted = fitted.unpadded()
     if block.has_past and not block.outputs_its_cache:

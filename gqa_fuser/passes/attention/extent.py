@@ -50,6 +50,10 @@ class Extent:
         counter_s = b.op("Range", 0, self._inputs.scalar(self._inputs.signature.new), 1)
         return b.op("Add", b.op("Reshape", first, [-1, 1, 1, 1]), b.op("Reshape", counter_s, [-1, 1]))
 
+    @functools.cached_property
+    def slots_k(self) -> str:
+        return self._b.op("Range", 0, self._b.along("Squeeze", self.keys, [0]), 1)
+
     def for_each_row(self, size: str) -> str:
         return self._b.op("Expand", size, self._inputs.size(self._inputs.signature.batch))
 

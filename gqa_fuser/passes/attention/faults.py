@@ -168,7 +168,7 @@ class Faults:
         b = self.inputs.b
         verbatim = self.plan.block.mask.verbatim
         assert self.extent and verbatim
-        slots_k = b.op("Range", 0, b.along("Squeeze", self.extent.keys, [0]), 1)
+        slots_k = self.extent.slots_k
         lasts_b1s1 = (
             self.extent.slots_b1s1 if self.plan.form.causal else b.slice(self.extent.slots_b1s1, -1, ENDLESS, 2)
         )
@@ -182,6 +182,21 @@ class Faults:
         matters_bhs1 = b.op("Greater", margin_bhs1, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
         sees_some_bhs1 = b.op("Greater", best_bhs1, b.number(verbatim.blind, TensorProto.FLOAT))
         return self._count(b.op("And", matters_bhs1, sees_some_bhs1))
+
+    def entries_that_are_not_plain(self) -> str:
+        """Of a verbatim mask that the operator is not given: it has to be what the kernel does by itself."""
+        b = self.inputs.b
+        verbatim = self.plan.block.mask.verbatim
+        assert self.extent and verbatim and verbatim.plain
+        distance_b1sk = b.op("Sub", self.extent.slots_b1s1, self.extent.slots_k)
+        visible_b1sk = b.op("Greater", distance_b1sk, -1)
+        if verbatim.plain.window:
+            visible_b1sk = b.op("And", visible_b1sk, b.op("Less", distance_b1sk, verbatim.plain.window))
+        is_zero_bhsk = b.op("Equal", self.bias_bhst, b.number(0, TensorProto.FLOAT))
+        is_hidden_bhsk = b.op("Less", self.bias_bhst, b.number(HIDDEN, TensorProto.FLOAT))
+        shows_bhsk = b.op("And", visible_b1sk, is_zero_bhsk)
+        hides_bhsk = b.op("And", b.op("Not", visible_b1sk), is_hidden_bhsk)
+        return self._count(b.op("Not", b.op("Or", shows_bhsk, hides_bhsk)))
 
     def _count(self, condition: str) -> str:
         return self.inputs.b.op("ReduceSum", self.inputs.ones(condition), keepdims=0)

@@ -97,6 +97,7 @@ class LayerCut:
         return found
 
     def _forward(self, step: Step, tokens_bs: Array, states: States, shared: bool) -> tuple[Outputs, States]:
+        step = step.sized(self.evaluator.facts.signature, states)
         given = {tensor: self._start(tensor, seed, step, tokens_bs) for seed, tensor in enumerate(self._starts)}
         given |= {past: states[past.name] for past in self._pasts}
         if shared and self._pasts:

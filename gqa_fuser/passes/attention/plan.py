@@ -17,7 +17,7 @@ from gqa_fuser.ort.gqa import WINDOW_INCLUDES_SELF, Gqa, Lengths, has_old_window
 from gqa_fuser.ort.kernel import Kernel
 from gqa_fuser.ort.releases import Version
 from gqa_fuser.ort.targets import CPU, FEATURES, Feature
-from gqa_fuser.passes.attention.block import AttentionBlock, Rotary
+from gqa_fuser.passes.attention.block import AttentionBlock, Mask, Rotary
 from gqa_fuser.passes.attention.reading import choose_reading, is_non_causal
 from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, Settings
 from gqa_fuser.report import Form
@@ -93,6 +93,7 @@ class _Planner:
         self._kernel = settings.kernel
         self._configured = configured
         self._notes: list[str] = []
+        self._plain = self._plain_mask()
         self._padding = self._choose_padding()
         self._operator = self._least_operator()
         self._borrows = False
@@ -134,9 +135,16 @@ class _Planner:
         plan = Plan(self._block, self._signature, self._kernel, form, operator, oldest, newest, bound_source, notes)
         return replace(plan, gives_presents=Feature.BORROWED_NO_PRESENT not in features, features=tuple(features))
 
+    def _plain_mask(self) -> Mask | None:
+        """In place of a verbatim one, where the kernel takes no bias. A guard then checks that the two agree."""
+        mask = self._block.mask
+        if mask.verbatim is None or not mask.is_causal or self._kernel.can(Feature.ATTENTION_BIAS):
+            return None
+        return mask.verbatim.plain
+
     def _choose_padding(self) -> Padding:
         bias = self._block.mask.bias
-        if bias is None:
+        if bias is None or self._plain:
             return "any" if self._block.mask.verbatim else self._settings.padding
         if self._settings.padding != "any":
             self._notes.append("padding is any: the layer's own bias needs the cache as it is, with its gaps")
@@ -145,9 +153,9 @@ class _Planner:
 
     def _least_operator(self) -> Gqa[str]:
         block = self._block
-        mask = block.mask
+        mask = self._plain or block.mask
         # A window goes into the bias as well, which makes the layer right under either meaning of local_window_size.
-        has_bias = self._padding == "any" and bool(mask.padded or mask.window or mask.bias)
+        has_bias = self._padding == "any" and not self._plain and bool(mask.padded or mask.window or mask.bias)
         keys = None if has_bias and mask.window_skips_padding else mask.window
         has_usual_scale = math.isclose(block.scale, block.head_size**-0.5, rel_tol=_SAME_SCALE)
         return Gqa(

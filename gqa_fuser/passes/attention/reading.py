@@ -39,7 +39,7 @@ def is_non_causal(block: AttentionBlock, new: Size) -> bool:
 
 def _twin_is_better(block: AttentionBlock, twin: AttentionBlock, signature: Signature, settings: Settings) -> bool:
     """It is exact where the other has a guard, but it needs a bias."""
-    takes_a_bias = settings.padding == "any" or block.mask.bias is not None
+    takes_a_bias = settings.padding == "any" or (block.mask.bias and settings.kernel.can(Feature.ATTENTION_BIAS))
     if not takes_a_bias or (is_non_causal(twin, signature.new) and not settings.has(Feature.NON_CAUSAL)):
         return False
     if block.mask.single_token or block.mask.opened_by:

@@ -240,9 +240,24 @@ WRITE_SLOTS = Restriction(
 )
 
 
+def _drops_the_mask(plan: Plan) -> bool:
+    return plan.form.verbatim and plan.block.mask.bias is not None and not plan.form.attention_bias
+
+
+PLAIN_MASK = Restriction(
+    code="plain_mask",
+    message=lambda plan: (
+        f"the mask must be causal with no padding, since {plan.kernel.target.name} is given no bias for this cache"
+    ),
+    applies=_drops_the_mask,
+    count_faults=Faults.entries_that_are_not_plain,
+    trips=lambda step, bounds: not step.mask.all() or _may_upset_the_mask(step, bounds),
+)
+
+
 def _leaves_keys_unread(plan: Plan) -> bool:
     hides_later = plan.form.causal and plan.signature.new != 1
-    return plan.form.verbatim and (hides_later or plan.block.is_static)
+    return plan.form.verbatim and not _drops_the_mask(plan) and (hides_later or plan.block.is_static)
 
 
 def _unread_keys_message(plan: Plan) -> str:
@@ -270,9 +285,10 @@ WINDOW_BUFFER = Restriction(
     code="window_buffer",
     message=lambda plan: (
         f"each cache with a window of {plan.block.mask.window} must keep one length, of at least that, from the first "
-        "step on, and cannot be rewound"
+        "step on, and the mask must count just the tokens that it has had"
     ),
     applies=lambda plan: plan.form.window_cache,
+    trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN, Oddity.WIDE_MASK),
 )
 
 
@@ -326,6 +342,7 @@ RESTRICTIONS = (
     CAUSAL_BIAS,
     WRITE_SLOTS,
     UNREAD_KEYS,
+    PLAIN_MASK,
     BATCH_CHUNK,
     SPARE_SLOTS,
     CACHE_HISTORY,

@@ -191,8 +191,7 @@ def _lift(context: Context, core: _Core, rows: Rows, verbatim: bool) -> Attentio
         scale,
     )
 
-    state = operands.caches[0].state
-    mask = read_mask(context, scores, rows, dtype, state.kind if state else None, verbatim)
+    mask = read_mask(context, scores, rows, dtype, operands.caches[0].state, verbatim)
     output = read_output(context, core.mixing, rows, mask, dtype)
     if not 0 < np.float32(scale) < np.inf:
         raise Refuse(Code.SCORE_FUNCTION, f"the scores are scaled by {scale}")

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gqa_fuser.facts.signature import StateKind
+from gqa_fuser.facts.signature import State, StateKind
+from gqa_fuser.facts.size import clamps
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
@@ -45,12 +46,25 @@ _MAX_REVALUED_STEPS = 8  # bounds the work. The first steps have a prompt and on
 _LARGE_SCORE = 1e3  # beyond any real score, and well short of a value that hides a key
 
 
-def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int, kind: StateKind | None, verbatim: bool) -> Mask:
-    """biased = unbiased + (0 where a key is visible, else hidden); or + any other bias. `kind` is that of the cache."""
-    is_static = kind is StateKind.STATIC
-    verbatim = verbatim or is_static or kind is StateKind.TRIMMED
-    key = ("mask", context.fingerprint([scores.biased], [scores.unbiased]), rows, dtype, verbatim, scores.sinks is None)
-    mask = context.once(key, lambda: _classify(context, scores, rows, dtype, is_static, verbatim))
+@dataclass(frozen=True)
+class _Keeping:
+    """What a layer's cache means for its mask."""
+
+    verbatim: bool
+    is_static: bool
+    window: int | None
+
+
+def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int, cache: State | None, verbatim: bool) -> Mask:
+    """biased = unbiased + (0 where a key is visible, else hidden); or + any other bias."""
+    kind = cache.kind if cache else None
+    keeping = _Keeping(
+        verbatim=verbatim or kind in (StateKind.STATIC, StateKind.TRIMMED),
+        is_static=kind is StateKind.STATIC,
+        window=_window_of(context, cache) if cache and kind is StateKind.TRIMMED else None,
+    )
+    key = ("mask", context.fingerprint([scores.biased], [scores.unbiased]), rows, dtype, keeping, scores.sinks is None)
+    mask = context.once(key, lambda: _classify(context, scores, rows, dtype, keeping))
     if mask.bias and mask.bias.wide and scores.sinks and dtype in HALVES:
         found = "the bias is added in float32, and beside sinks it cannot be shifted to fit half precision"
         raise Refuse(Code.PRECISION, found)
@@ -65,10 +79,17 @@ def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int, kind: St
     return mask
 
 
-def _classify(context: Context, scores: Scores, rows: Rows, dtype: int, is_static: bool, verbatim: bool) -> Mask:
-    own = OwnMask(context, scores, rows, is_static)
-    if verbatim or own.score_mask:
-        return _as_verbatim(context, scores, rows, own.read(dtype))
+def _window_of(context: Context, trimmed: State) -> int | None:
+    """One more than the tokens that the cache keeps."""
+    shape = context.facts[trimmed.output].shape if trimmed.output else None
+    length = shape[context.signature.time_axis(trimmed.input)] if shape else None
+    return None if length is None else max((limit + 1 for _, limit in clamps(length)), default=None)
+
+
+def _classify(context: Context, scores: Scores, rows: Rows, dtype: int, keeping: _Keeping) -> Mask:
+    own = OwnMask(context, scores, rows, keeping.is_static)
+    if keeping.verbatim or own.score_mask:
+        return _as_verbatim(context, scores, rows, own.read(dtype, keeping.window))
     try:
         mask = _MaskProbe(context, scores, rows).classify()
     except Refuse as refuse:

@@ -70,7 +70,7 @@ class _Lifter:
             if refuse.code is not Code.CROSS_ATTENTION:
                 last_run = context.evaluator.last_run
                 evidence.offer(f"The layer at '{softmax.label}' was left: {refuse.found}.", cut=last_run)
-            self.refuse(softmax, refuse)
+            self.refuse(softmax, _of_the_cache(caches, refuse))
             return
         self.blocks[softmax] = block
 
@@ -111,6 +111,14 @@ class _Lifter:
                 with attempt(f"the layer at '{anchor.label}' with its mask as it is"):
                     twin = lift_layer(self._anchors[anchor], anchor, verbatim=True)
                     self.blocks[anchor] = replace(block, twin=twin)
+
+
+def _of_the_cache(caches: list[State], refuse: Refuse) -> Refuse:
+    """Where a cache does not just grow, it is the likeliest cause of shapes that make no sense."""
+    odd = [state for state in caches if state.kind in (StateKind.STATIC, StateKind.TRIMMED)]
+    if refuse.code is not Code.LAYOUT or not odd:
+        return refuse
+    return Refuse(Code.CACHE_UPDATE, f"the {odd[0].kind} cache '{odd[0].input.name}' is not read whole: {refuse.found}")
 
 
 def with_role_advice(facts: Facts, anchor: Node, refuse: Refuse) -> Refusal:

@@ -147,7 +147,9 @@ class _Masking:
         """A trimmed cache has fewer tokens than the mask, and some exports then read the wrong columns."""
         trimmed = self._facts.signature.of_kind(StateKind.TRIMMED)
         names = {name for state in trimmed for name in lengths_in(state.length or 0)}
-        return [replace(step, lengths=dict.fromkeys(names, step.past // 2)) for step in steps if names]
+        return [
+            replace(step, lengths={**step.lengths, **dict.fromkeys(names, step.past // 2)}) for step in steps if names
+        ]
 
     def _far_steps(self, landmarks: set[int]) -> list[Step]:
         """Just past each length at which the cut might change, with the padding both early and late."""
@@ -155,7 +157,8 @@ class _Masking:
         for landmark in sorted(each for each in landmarks if each < MAX_POSITIONS)[-_MAX_LANDMARKS:]:
             plain = self._evaluator.step(1, _AROUND_LANDMARK, landmark)
             for parity in (0, 1):
-                steps.append(Step.of(plain.mask * (np.arange(plain.total) % 2 == parity), plain.new))
+                step = Step.of(plain.mask * (np.arange(plain.total) % 2 == parity), plain.new)
+                steps.append(replace(step, lengths=plain.lengths))
         return steps
 
 

@@ -17,7 +17,7 @@ from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.ops import RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.passes.attention.block import HIDDEN, Verbatim, blind_below
+from gqa_fuser.passes.attention.block import HIDDEN, Mask, Verbatim, blind_below
 from gqa_fuser.passes.attention.lift.before_softmax import REPLACING, replacement
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Rows
@@ -45,6 +45,11 @@ class _Seen:
         best_later_bhs = np.where(later_sk, self.bias_bhsk, -np.inf).max(axis=-1)
         with np.errstate(invalid="ignore", over="ignore"):
             return bool(((best_bhs > SEES_NOTHING) & (best_later_bhs - best_bhs > LATER_KEY_GAP)).any())
+
+    def is_plain(self, window: int | None) -> bool:
+        distance_sk = self.first + np.arange(self.step.new)[:, None] - np.arange(self.bias_bhsk.shape[-1])
+        visible_sk = (distance_sk >= 0) & (distance_sk < (window or np.inf))
+        return bool(np.where(visible_sk, self.bias_bhsk == 0, self.bias_bhsk <= HIDDEN).all())
 
     @property
     def hides_zeros(self) -> bool:
@@ -80,11 +85,13 @@ class OwnMask:
                     return tensor
         return None
 
-    def read(self, dtype: int) -> Verbatim:
+    def read(self, dtype: int, window: int | None = None) -> Verbatim:
+        """`window` is the one that the layer's cache suggests."""
         seen = self._observe({})
         if not seen:
             raise Refuse(Code.LAYOUT, "the mask cannot be computed at any of the sizes that were tried")
         signature = self._context.signature
+        unpadded = [each for each in seen if each.step.mask.all()]
         has_the_rulers_cache = self._context.past == self._context.facts.past(self._context.scope)
         clears = self._scores.product.original.op == "Attention"  # the standard operator, and only at the lowest value
         return Verbatim(
@@ -95,6 +102,7 @@ class OwnMask:
             blind=float(ml_dtypes.finfo(numpy_type(dtype)).min) if clears else blind_below(dtype),
             averages=not clears and self._scores.sinks is None,
             floors=self._floors(dtype),
+            plain=Mask(padded=False, window=window) if all(each.is_plain(window) for each in unpadded) else None,
         )
 
     def _floors(self, dtype: int) -> bool:

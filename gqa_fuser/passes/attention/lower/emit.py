@@ -90,14 +90,14 @@ class _Emitter:
         kept = None
         if block.mask.verbatim and block.mask.bias:
             kept = VerbatimBias(self._inputs, block, block.mask.verbatim, extent)
-            gqa = replace(gqa, attention_bias=kept.for_the_operator())
+            gqa = replace(gqa, attention_bias=gqa.attention_bias and kept.for_the_operator())
         elif gqa.attention_bias:
             gqa = replace(gqa, attention_bias=build_bias(self._inputs, block))
         faults = Faults(self._inputs, plan, kept.own_bhsk if kept else gqa.attention_bias, extent)
         gqa = self._with_lengths(self._with_constants(gqa, plan), faults, extent)
         presents = self._present_names(plan, absorbed)
         output = result = self._b.name("context")
-        if kept:
+        if kept and gqa.attention_bias:
             result = kept.with_blind_tokens(result, self._presents[block.store][1])
         result = absorbed.context(result) if absorbed else self._without_padded_values(block, result)
         output = self._context(plan, output, result)
