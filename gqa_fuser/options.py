@@ -47,6 +47,9 @@ class Options:
     packed_qkv: Annotated[bool | None, About("One projection for Q, K and V.", inspects=True)] = None
     do_rotary: Annotated[bool | None, About("Rotary inside the node. Needs right padding.", inspects=True)] = None
     max_positions: Annotated[int | None, About("Rows of the rotary table.", "N", inspects=True)] = None
+    pad_values: Annotated[
+        bool | None, About("Fuse layers whose values are narrower than their keys.", inspects=True)
+    ] = None
     window_cache: Annotated[
         bool | None, About("Sliding layers keep one window, in a buffer of fixed size.", inspects=True)
     ] = None

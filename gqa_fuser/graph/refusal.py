@@ -43,7 +43,7 @@ ADVICE = {
     Code.NOT_CAUSAL: "Name a release that has causal=0 with --ort-version, or leave the layer to another optimizer.",
     Code.MASK_INPUT: "Or export with a 2-D attention_mask in which 0 is padding, so that the graph builds the rest.",
     Code.CROSS_ATTENTION: "Nothing to do: only self-attention can become GroupQueryAttention.",
-    Code.LATENT_ATTENTION: "Export with a cache of the keys and values themselves, and values no wider than the keys.",
+    Code.LATENT_ATTENTION: "Export with a latent cache, or with values as wide as the keys.",
     Code.HEAD_SIZE: "The kernels need a head size that is a multiple of 8. Pad the heads before exporting.",
     Code.HEAD_MAPPING: "Reorder the query heads before exporting, so that neighbouring heads share a KV head.",
     Code.SHARED_KV: "Export with a cache of its own for each layer.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +11,13 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import lengths_in
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.index import Index, Node
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
 from gqa_fuser.ort.gqa import Gqa
@@ -36,7 +38,7 @@ def stand_in(facts: Facts, narrow: bool) -> bytes:
     """In float32 throughout. Raises Refuse if it would still be large."""
     model = facts.index.model
     if narrow or any(node.op == GQA for scope in facts.index.main.walk() for node in scope.originals()):
-        model = _with_other_nodes(model, narrow)
+        model = _with_other_nodes(model, narrow, _of_cached_tokens(facts) if narrow else ())
     else:
         model = model.copy()
     if narrow:
@@ -54,7 +56,14 @@ def _weight_bytes(model: Model) -> int:
     return sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
 
 
-def _with_other_nodes(model: Model, narrow: bool) -> Model:
+def _of_cached_tokens(facts: Facts) -> set[str]:
+    """The products that project a latent cache. A fused model has their weights in another form, so they stay whole."""
+    products = [node for node in facts.index.nodes() if node.op in MATRIX_PRODUCTS]
+    sizes = {node.output.name: facts[node.required(0)].shape or () for node in products}
+    return {name for name, shape in sizes.items() if any(lengths_in(size or 0) for size in shape)}
+
+
+def _with_other_nodes(model: Model, narrow: bool, whole: Container[str]) -> Model:
     index = Index(model)  # one without expansions
     recorded = Recorded(index)
     narrower = Narrower(index)
@@ -64,7 +73,7 @@ def _with_other_nodes(model: Model, narrow: bool) -> Model:
         for node in scope.leaves():
             if node.op == GQA:
                 _grouped(b, node, recorded.keys_seen(node), narrower if narrow else None)
-            elif narrow:
+            elif narrow and not any(name in whole for name in node.proto.output):
                 narrower.narrow(b, node)
         if b.taken_over:
             additions[scope] = b.finish()

@@ -19,6 +19,8 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
         block = block.twin
     if block.leak and not signature.of_kind(StateKind.RECURRENT):
         raise Refuse(Code.PADDING_LEAK, block.leak)
+    if block.pads_values:
+        _require_gain(block, settings)
     verbatim = block.mask.verbatim
     if verbatim and is_non_causal(block, signature.new) and not settings.has(Feature.NON_CAUSAL):
         needs = _causal_0(settings)
@@ -47,6 +49,16 @@ def _twin_is_better(block: AttentionBlock, twin: AttentionBlock, signature: Sign
     # In half precision, what a blind token gets depends on where the provider rounds.
     has_other_states = bool(signature.of_kind(StateKind.RECURRENT, StateKind.TRIMMED, StateKind.STATIC))
     return has_other_states and block.dtype != TensorProto.FLOAT16
+
+
+def _require_gain(block: AttentionBlock, settings: Settings) -> None:
+    """Padding copies the cached values twice more a step. That only pays if the export repeats them for its heads."""
+    sizes = f"keys have head size {block.head_size} and values {block.value_size}"
+    if settings.pad_values is False:
+        raise Refuse(Code.LATENT_ATTENTION, f"{sizes}, and --no-pad-values leaves such layers")
+    if settings.pad_values is None and block.has_past and block.heads == block.kv_heads:
+        found = f"{sizes}, and padding them would slow decoding down. --pad-values does it anyway"
+        raise Refuse(Code.LATENT_ATTENTION, found)
 
 
 def _causal_0(settings: Settings) -> str:

@@ -25,6 +25,7 @@ class Settings:
     guard: bool
     max_positions: int | None  # as asked for
     spare_positions: int  # rows to add to a bound that was not asked for
+    pad_values: bool | None  # None is where it is faster
     window_cache: bool | None  # None keeps each cache as it is
     reads_padding: bool  # a later pass or a consumer takes a 0 in the mask for padding
 
@@ -48,6 +49,7 @@ def resolve(options: Options) -> Settings:
         guard=options.guard and not (options.layout == "genai" and kernel.target is TRT_RTX),
         max_positions=options.max_positions,
         spare_positions=1 if options.layout == "transformers.js" else 0,  # it numbers some families' tokens from 1
+        pad_values=options.pad_values,
         window_cache=options.window_cache,
         reads_padding=options.last_token_logits or options.layout is not None,
     )
