@@ -37,6 +37,7 @@ class Trait(StrEnum):
     POSITIONS_SKIP_PADDING = auto()  # the original's do, and those of do_rotary do not
     NO_PAST = auto()  # the past inputs are only room to write in, in the no-cache branch of a merged decoder
     STATIC = auto()  # its present is as long as its past
+    SHOWS_ZEROS = auto()  # a 0 in the model's mask does not hide a token from it
     FINAL = auto()  # the nodes around it belong to its form, and the original cannot be read back from them
 
 

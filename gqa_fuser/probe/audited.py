@@ -38,6 +38,11 @@ def _checks(*checks: Callable[[Cut], None]) -> Callable[[Evaluator, Cut], None]:
     return prove
 
 
+def _landmarks_of_the_mask(_: Evaluator, cut: Cut) -> set[int]:
+    proofs.require_no_length(cut)
+    return proofs.landmarks(cut)
+
+
 UNIFORM = Audit(_checks(proofs.require_uniform))
 # For a cut in which each condition that reads the mask has passed MASK on its own.
 UNIFORM_BUT_FOR_PADDING = Audit(_checks(proofs.require_uniform), (Role.MASK,))
@@ -53,6 +58,8 @@ LENGTHS = Audit(_checks(proofs.require_plain_count), (Role.MASK, Role.BRANCH))
 # Weaker than the others: it gives the lengths near which the caller has to probe, and does not prove that there are no
 # more. For the masks of later nodes, which stay in the model as they are.
 LANDMARKS = Audit(lambda _, cut: proofs.landmarks(cut), (Role.MASK, Role.POSITIONS, Role.SLOTS, Role.BRANCH))
+# For a factor that clears the padding. Neither a size nor the positions may decide whether it does.
+CLEARING = Audit(_landmarks_of_the_mask, (Role.MASK, Role.SLOTS, Role.BRANCH))
 GUARDED = Audit(_checks(), is_guarded=True)
 
 

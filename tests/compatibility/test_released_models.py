@@ -33,8 +33,8 @@ def test_it_is_read_as_it_was_written(model):
     report = gqa_fuser.inspect(model.path, Options(**options)).to_dict()
     assert report["ok"] and report["restrictions"] == model.report["restrictions"]
     for layer, written in zip(report["layers"], model.report["layers"], strict=True):
-        assert (layer["status"], layer["form"]) == ("kept", written["form"])
-        assert layer["attention"] == pytest.approx(written["attention"])
+        assert (layer["status"], {key: layer["form"][key] for key in written["form"]}) == ("kept", written["form"])
+        assert {key: layer["attention"][key] for key in written["attention"]} == pytest.approx(written["attention"])
 
 
 @each_model

@@ -113,14 +113,11 @@ def test_each_kind_of_state(make, name, kind):
     assert (entry.role, entry.kind) == ("state", kind) and entry.output
 
 
-def test_a_trimmed_cache_has_its_own_length_and_its_own_refusal():
+def test_a_trimmed_cache_has_its_own_length():
     report = gqa_fuser.inspect(trimmed(build(Variant(layers=2))))
     lengths = {entry.kind: entry.length for entry in report.signature if entry.role == "state"}
     assert lengths["trimmed"] != lengths["growing"]
-    assert (report.layers[0].refusal.code, report.layers[0].refusal.found[-23:]) == (
-        "cache_update",
-        "drops its oldest tokens",
-    )
+    assert report.layers[0].refusal.code == "cache_update"  # its mask has the other cache's length
 
 
 def two_decoders():

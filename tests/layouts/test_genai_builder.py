@@ -126,10 +126,11 @@ def test_a_window_that_no_node_keeps_leaves_the_config(tmp_path):
     assert genai_tokens(tmp_path / "out", PROMPTS[:1], 30) == genai_tokens(BUILT, PROMPTS[:1], 30)
 
 
-def test_window_sized_caches_are_refused(tmp_path):
-    with pytest.raises(UsageError, match="windowed_kv_cache=false"):
-        packaged(fixture("interfaces/windowed-cache").parent, tmp_path / "out", layout=None)
-    assert not (tmp_path / "out").exists()
+def test_window_sized_caches_can_be_given_up(tmp_path):
+    folder = fixture("interfaces/windowed-cache").parent
+    report, config = packaged(folder, tmp_path, layout=None, window_cache=False)
+    assert warned(report, "sliding_window is taken out") and "sliding_window" not in config["model"]["decoder"]
+    assert genai_tokens(tmp_path, PROMPTS[:1], 30) == genai_tokens(folder, PROMPTS[:1], 30)
 
 
 @pytest.mark.parametrize(("options", "outcome"), [({}, "Engine raises"), ({"padding": "any"}, "Engine gives wrong")])

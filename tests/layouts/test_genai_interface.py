@@ -115,11 +115,13 @@ def with_planes(planes):
 
 def with_state():
     model = llama()
-    state = add_input(model, "state", TensorProto.FLOAT, [B, 1, 128])
+    state = add_input(model, "state", TensorProto.FLOAT, [B, 1, 1, 128])
     model.graph.node[-1].output[0] = "plain"
-    model.graph.node.append(helper.make_node("Add", ["plain", state], ["logits"]))
+    model.graph.node.append(
+        helper.make_node("Add", ["plain", add_node(model, "Reshape", state, [0, 1, 128])], ["logits"])
+    )
     model.graph.node.append(helper.make_node("Tanh", [state], ["next_state"]))
-    model.graph.output.append(helper.make_tensor_value_info("next_state", TensorProto.FLOAT, [B, 1, 128]))
+    model.graph.output.append(helper.make_tensor_value_info("next_state", TensorProto.FLOAT, [B, 1, 1, 128]))
     return model
 
 
@@ -146,7 +148,7 @@ REFUSED = {
     "another input": (lambda: with_temperature("heat", TensorProto.FLOAT, [1]), "cannot feed the input 'heat'"),
     "merged": (lambda: fixture("optimum116-llama-merged"), "the branch of a merged decoder"),
     "cross attention": (lambda: fixture("optimum-whisper"), "runs no encoder"),
-    "recurrent state": (with_state, "recurrent state such as 'state'"),
+    "recurrent state": (with_state, "the same convolution state"),
     "int32 count": (with_int32_count, r"feeds 'num_logits_to_keep' as int64 \[1\]"),
     "an unproven count": (lambda: counting(plus_a_token_id), "does not show that this keeps every token"),
     "two cache types": (with_half_values, "gives all caches one type"),

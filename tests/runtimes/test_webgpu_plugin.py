@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import command, fixture, require, require_modules
 from support.compare import SCENARIOS, outcome, outcomes
-from support.decoder import open_session, webgpu_device
+from support.decoder import open_session, script, webgpu_device
+from support.recent import verdicts
 
 import gqa_fuser
 from gqa_fuser import Options
@@ -84,3 +86,18 @@ def test_verify_runs_on_the_provider(tmp_path):
     gqa_fuser.fuse(fixture("optimum-llama"), path := tmp_path / "fused.onnx", Options(target="webgpu"))
     done = command("verify", fixture("optimum-llama"), path, "--provider", "webgpu")
     assert done.returncode == 0 and "agree on WebGpuExecutionProvider" in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize("name", ["dynamo-gemma4-trimmed", "dynamo-llama-static", "dynamo-deepseek_v3"])
+def test_shared_trimmed_static_and_latent_caches(name, tmp_path):
+    report, session = fused(f"recent/{name}", tmp_path)
+    assert [layer.form.borrowed for layer in report.layers[2:]] in ([], [True, True])
+    assert verdicts(name, session, ["gap-in-prompt"]) == {"gap-in-prompt": "ok"}
+    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+
+
+def test_longrope_with_rotary_inside_the_node(tmp_path):
+    report, session = fused("dynamo-phi3-longrope", tmp_path, do_rotary=True)
+    assert report.layers[0].form.do_rotary
+    steps = script(np.ones((1, 12), np.int64), [12, 12, 1])  # past the switch at 32
+    assert outcome(fixture("dynamo-phi3-longrope"), session, steps) == "ok"

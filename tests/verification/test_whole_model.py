@@ -42,7 +42,7 @@ def test_a_leak_that_recognition_missed_stops_fuse(monkeypatch, tmp_path):
     model = build()
     shifted = add_node(model, "CumSum", "logits", np.int64(1))
     model.graph.output.append(helper.make_tensor_value_info(shifted, TensorProto.FLOAT, None))
-    monkeypatch.setattr(lifting._Lifter, "refuse_leaks", lambda self: None)
+    monkeypatch.setattr(lifting._Lifter, "note_leaks", lambda self: None)
     with pytest.raises(VerificationError, match=rf"whole model, in the scenario '.*padded.*in '{shifted}'"):
         gqa_fuser.fuse(model, tmp_path / "out.onnx")
     assert not list(tmp_path.iterdir())

@@ -276,13 +276,14 @@ class AttentionBlock:
     existing: Grouped | None  # the GroupQueryAttention node that it was lifted from
     keys: Size  # how many the scores have
     latent: Latent | None = None  # if so, `key`, `value` and `caches` are the parts of that row
-    store: tuple[Tensor | None, ...] = ()  # equal for layers that attend to the same keys and values
+    store: tuple[object, ...] = ()  # equal for layers that attend to the same keys and values
     products: frozenset[Node] = frozenset()  # its own two
     other_readers: frozenset[Node] = frozenset()  # the products of other layers that read its cache
     borrows: bool = False  # an earlier layer has the same store
     lends: bool = False
     leak: str | None = None  # how a later node may read its padded tokens
     twin: AttentionBlock | None = None  # the same layer with a verbatim mask, if this one cannot be right for all input
+    vouches: bool = False  # it is a twin whose mask only a guard shows to hide the padding of other layers
 
     @property
     def lengths(self) -> Lengths:
@@ -315,6 +316,14 @@ class AttentionBlock:
     @property
     def is_static(self) -> bool:
         return self.cache_kind is StateKind.STATIC
+
+    @property
+    def rounds_blind_tokens(self) -> bool:
+        """In float16, scores survive beside the lowest value if the provider adds in float32, and else do not."""
+        verbatim = self.mask.verbatim
+        if verbatim is None or self.mask.bias is None:
+            return False
+        return self.dtype == TensorProto.FLOAT16 and verbatim.averages and not verbatim.floors
 
     @property
     def pads_values(self) -> bool:

@@ -31,7 +31,7 @@ from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import TooLarge
 from gqa_fuser.verification.compare import largest_error
 from gqa_fuser.verification.player import Played
-from gqa_fuser.verification.risks import expectation
+from gqa_fuser.verification.risks import Risk, expectation
 from gqa_fuser.verification.scripts import PLAIN, SCRIPTS, Script, far_script
 
 _logger = logging.getLogger(__name__)
@@ -53,9 +53,7 @@ class LayerVerifier:
         self._scopes = {scope.path: scope for scope in fused.facts.index.main.walk()}
         self._activations = Activations()
         self._passed: set[object] = set()
-        self._owners: dict[
-            object, AttentionBlock
-        ] = {}  # by a store. The cut of a layer that borrows has the owner in it
+        self._owners: dict[object, Plan] = {}  # by a store. The cut of a layer that borrows has the owner in it
         self._remarks: dict[str, None] = {}
 
     @property
@@ -106,15 +104,15 @@ class LayerVerifier:
         had_norm_inside = block.existing is not None and Gqa.read(block.existing.node).q_norm_weight is not None
         if plan.form.qk_norm or had_norm_inside:
             self._remarks["with the definition of the operator's Q/K norm, which the CPU provider lacks"] = None
-        owner = self._owners.setdefault((block.scope, block.store), block) if block.store else block
-        frontier = {**frontier_of(self._original.facts, owner), **frontier_of(self._original.facts, block)}
+        owner = self._owners.setdefault((block.scope, block.store), plan) if block.store else plan
+        frontier = {**frontier_of(self._original.facts, owner.block), **frontier_of(self._original.facts, block)}
         old_mode = Mode(faithful=not had_norm_inside, widened=widened)
         new_mode = Mode(faithful=True, widened=widened)
         before = LayerCut(self._original, block.scope, block, frontier, old_mode, self._activations)
         after = LayerCut(self._fused, self._scopes[block.scope.path], block, frontier, new_mode, self._activations)
         if not any(node.op == GQA for node in after.cut.nodes):
             raise VerificationError(f"The layer at '{block.label}' was not replaced. This is a fault in gqa-fuser.")
-        return _Pair(plan, before, after)
+        return _Pair(plan, before, after, [*layer_risks(owner), *layer_risks(plan)])
 
     def _scripts(self, plan: Plan) -> Iterator[Script]:
         # What an original with such lengths does with a gap cannot be shown by running its rows alone.
@@ -129,11 +127,12 @@ class _Pair:
     plan: Plan
     before: LayerCut
     after: LayerCut
+    risks: list[Risk]
 
     def compare(self, script: Script) -> float:
         """The error. Raises Refuse if there is nothing to compare, and VerificationError if the two differ."""
         block = self.plan.block
-        expected = expectation(layer_risks(self.plan), self.before.player.steps(script))
+        expected = expectation(self.risks, self.before.player.steps(script))
         if expected.unguarded:
             raise Refuse(Code.LAYOUT, f"it runs into a restriction that has no guard ({expected.unguarded})")
         reference = self._reference(script)

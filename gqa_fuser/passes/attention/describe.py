@@ -73,9 +73,20 @@ def can_share_buffers(facts: Facts, plans: Sequence[Plan], settings: Settings) -
         return False
     if any(_shares_keys_alone(facts, plan.block) for plan in plans) and not settings.has(Feature.HALF_SHARED):
         return False
-    if signature.of_kind(StateKind.TRIMMED):
+    if signature.of_kind(StateKind.TRIMMED) or _others_read_presents(facts, [plan.block for plan in plans]):
         return False
     return _are_measured_within(pasts, {plan.block.scope for plan in plans})
+
+
+def _others_read_presents(facts: Facts, blocks: Sequence[AttentionBlock]) -> bool:
+    """They would be given the whole buffer."""
+    presents = {side.present for block in blocks if block.latent for side in block.caches if side.present}
+    if not presents:
+        return False
+    operands = {operand.tensor for block in blocks for operand in block.operands}
+    staying = facts.index.used(also=operands, replaced=presents | {block.context for block in blocks})
+    readers = [node for present in presents for node in present.consumers if present in node.value_reads]
+    return any(not staying.isdisjoint(node.outputs) for node in readers)
 
 
 def _shares_keys_alone(facts: Facts, block: AttentionBlock) -> bool:

@@ -110,6 +110,11 @@ class Faults:
         return b.op("Add", b.op("Add", starts_padded, adds_padding), too_many_gaps)
 
     def padding(self) -> str:
+        """A verbatim mask has no notion of it, and there it is the blind tokens."""
+        b = self.inputs.b
+        if verbatim := self.plan.block.mask.verbatim:
+            best_bhs1 = b.along("ReduceMax", self.bias_bhst, [3], keepdims=1)
+            return self._count(b.op("Not", b.op("Greater", best_bhs1, b.number(verbatim.blind, TensorProto.FLOAT))))
         return self._count(self.inputs.b.op("Not", self.inputs.unpadded_bt))
 
     def misplaced_writes(self) -> str:
@@ -143,25 +148,35 @@ class Faults:
 
         It must hide padding too, since earlier layers no longer give padded tokens their old values.
         """
-        inputs = self.inputs
-        b = inputs.b
+        b = self.inputs.b
+        is_later_st = b.op("Less", self.inputs.distance_st, 0)
+        if not self.plan.block.mask.padded:
+            return self._count(self._sees_bhs(is_later_st))
+        return self._count_unpadded(self._sees_bhs(b.op("Or", is_later_st, self._padding_b11t())))
+
+    def tokens_that_see_padding(self) -> str:
+        return self._count_unpadded(self._sees_bhs(self._padding_b11t()))
+
+    def _padding_b11t(self) -> str:
+        return self.inputs.b.along("Unsqueeze", self.inputs.b.op("Not", self.inputs.unpadded_bt), [1, 2])
+
+    def _count_unpadded(self, faulty_bhs: str) -> str:
+        b = self.inputs.b
+        unpadded_bs = b.cast(self.inputs.newest(self.inputs.ones_bt), TensorProto.BOOL)
+        return self._count(b.op("And", faulty_bhs, b.along("Unsqueeze", unpadded_bs, [1])))
+
+    def _sees_bhs(self, forbidden: str) -> str:
+        """Whether a token gives weight to one of those keys, or has no other."""
+        b = self.inputs.b
         block = self.plan.block
         bias_bhst = b.cast(self.bias_bhst, TensorProto.FLOAT)
         nothing = b.number(-np.inf, TensorProto.FLOAT)
-        forbidden = b.op("Less", inputs.distance_st, 0)
-        if block.mask.padded:
-            padding = b.along("Unsqueeze", b.op("Not", inputs.unpadded_bt), [1, 2])
-            forbidden = b.op("Or", forbidden, padding)
         best_bhs = b.along("ReduceMax", b.op("Where", forbidden, nothing, bias_bhst), [3], keepdims=0)
         best_forbidden_bhs = b.along("ReduceMax", b.op("Where", forbidden, bias_bhst, nothing), [3], keepdims=0)
         ceiling_bhs = b.op("Add", best_bhs, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
 
         is_blind_bhs = b.op("Less", best_bhs, b.number(blind_below(block.dtype), TensorProto.FLOAT))
-        faulty_bhs = b.op("Or", b.op("Greater", best_forbidden_bhs, ceiling_bhs), is_blind_bhs)
-        if block.mask.padded:
-            unpadded_bs = b.cast(inputs.newest(inputs.ones_bt), TensorProto.BOOL)
-            faulty_bhs = b.op("And", faulty_bhs, b.along("Unsqueeze", unpadded_bs, [1]))
-        return self._count(faulty_bhs)
+        return b.op("Or", b.op("Greater", best_forbidden_bhs, ceiling_bhs), is_blind_bhs)
 
     def keys_out_of_reach(self) -> str:
         """For a verbatim mask. The kernel reads no slot after the last new token's or, if causal, a token's own."""

@@ -28,7 +28,7 @@ from gqa_fuser.passes.attention.lift.model import lift_model, with_role_advice
 from gqa_fuser.passes.attention.lower.emit import emit
 from gqa_fuser.passes.attention.plan import Plan, plan_layer
 from gqa_fuser.passes.attention.recording import is_kept, layer_record
-from gqa_fuser.passes.attention.restrictions import restrictions_of
+from gqa_fuser.passes.attention.restrictions import restrictions_of, without_repeats
 from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, resolve
 from gqa_fuser.passes.attention.settled import settled_record
 from gqa_fuser.passes.attention.together import fit_together
@@ -213,7 +213,7 @@ class AttentionPass(Pass):
             plans = self._to_write
         for plan in plans.values():
             found += [restriction.describe(plan) for restriction in restrictions_of(plan)]
-        return tuple(dict.fromkeys(found))
+        return without_repeats(found)
 
 
 def _with_defaults(options: Options, facts: Facts) -> Options:

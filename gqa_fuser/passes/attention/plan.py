@@ -48,6 +48,7 @@ class Plan:
     takes_buffers: bool = False  # whether the model as a whole lets each past and its present be one
     windowed: frozenset[Tensor] = frozenset()  # the model's caches that are, or become, buffers of one window
     gives_presents: bool = True  # the node has those outputs
+    beside_padded: bool = False  # some layer of the model gives padded tokens other values
     features: tuple[Feature, ...] = ()
 
     @property

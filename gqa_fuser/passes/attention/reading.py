@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from onnx import TensorProto
-
 from gqa_fuser.facts.signature import Signature, StateKind
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.refusal import Code, Refuse
@@ -17,7 +15,7 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
     """Raises Refuse if the target can compute neither."""
     if block.twin and _twin_is_better(block, block.twin, signature, settings):
         block = block.twin
-    if block.leak and not signature.of_kind(StateKind.RECURRENT):
+    if block.leak and not block.mask.verbatim and not signature.of_kind(StateKind.RECURRENT):
         raise Refuse(Code.PADDING_LEAK, block.leak)
     if block.pads_values:
         _require_gain(block, settings)
@@ -28,6 +26,8 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
             found = f"the mask or bias comes from the input '{verbatim.from_input}', so it need not be causal. {needs}"
             raise Refuse(Code.MASK_INPUT, found)
         raise Refuse(Code.NOT_CAUSAL, f"{verbatim.why_not}. {needs}")
+    if verbatim and not verbatim.hides_zeros and block.rounds_blind_tokens:
+        raise Refuse(Code.MASK_INPUT, "a 0 in the mask does not hide a token, which cannot be verified in float16")
     if verbatim and not verbatim.hides_zeros and settings.reads_padding:
         found = "a 0 in the mask does not hide a token, as --layout and --last-token-logits take it to"
         raise Refuse(Code.MASK_INPUT, found)
@@ -46,9 +46,8 @@ def _twin_is_better(block: AttentionBlock, twin: AttentionBlock, signature: Sign
         return False
     if block.mask.single_token or block.mask.opened_by:
         return True
-    # In half precision, what a blind token gets depends on where the provider rounds.
     has_other_states = bool(signature.of_kind(StateKind.RECURRENT, StateKind.TRIMMED, StateKind.STATIC))
-    return has_other_states and block.dtype != TensorProto.FLOAT16
+    return has_other_states and not twin.rounds_blind_tokens
 
 
 def _require_gain(block: AttentionBlock, settings: Settings) -> None:

@@ -119,6 +119,8 @@ SPARE_SLOTS = Restriction(
 
 
 def _no_padding_message(plan: Plan) -> str:
+    if plan.block.leak and plan.form.verbatim:
+        return "in float16 each token must see some key, so there may be no padding on the left: a later layer reads it"
     if plan.block.leak:
         return "attention_mask may have no padding, since a later layer would read the padded tokens"
     return "attention_mask may have no padding beside a window-sized cache. Fuse the original with --no-window-cache"
@@ -210,6 +212,23 @@ MAX_POSITIONS = Restriction(
 )
 
 
+def _short_rows(plan: Plan) -> int | None:
+    """Of the table for a switch's short side, if it has fewer than the other."""
+    switch = plan.block.rotary.switch if plan.block.rotary and plan.form.do_rotary else None
+    rows = switch.short.rows if switch else None
+    return rows if rows and rows < (plan.form.max_positions or 0) else None
+
+
+SHORT_TABLE = Restriction(
+    code="short_table",
+    message=lambda plan: (
+        f"while the rotary has its factors for short sequences, the mask may be {_short_rows(plan)} wide at most"
+    ),
+    applies=lambda plan: _short_rows(plan) is not None,
+    kernel_raises=lambda plan: True,
+)
+
+
 def _may_upset_the_mask(step: Step, bounds: Bounds) -> bool:
     """A mask that is built from the positions is causal only while they number the slots."""
     are_slots = (step.positions == np.arange(step.past, step.total)).all()
@@ -230,6 +249,18 @@ CAUSAL_BIAS = Restriction(
     applies=lambda plan: plan.block.mask.bias is not None and not plan.form.verbatim,
     count_faults=Faults.tokens_that_see_too_much,
     trips=_may_upset_the_mask,
+)
+HIDDEN_PADDING = Restriction(
+    code="hidden_padding",
+    message=lambda plan: "the model's own mask must hide the padding, to which other layers give new values",
+    applies=lambda plan: plan.block.vouches and plan.beside_padded,
+    count_faults=Faults.tokens_that_see_padding,
+    trips=lambda step, bounds: not step.mask.all() and _may_upset_the_mask(step, bounds),
+)
+BLIND_TOKENS = Restriction(
+    code="blind_tokens",
+    message=lambda plan: "in float16, a token whose mask hides every key gets new values, so none may attend to it",
+    applies=lambda plan: plan.block.rounds_blind_tokens and plan.form.attention_bias and not plan.block.leak,
 )
 WRITE_SLOTS = Restriction(
     code="write_slots",
@@ -262,7 +293,7 @@ def _leaves_keys_unread(plan: Plan) -> bool:
 
 def _unread_keys_message(plan: Plan) -> str:
     if not plan.block.is_static:
-        return "the model's own mask must hide later tokens"
+        return "the model's own mask must hide later tokens, from padded tokens too"
     return f"the mask must hide every slot after {'each token' if plan.form.causal else 'the last new token'}"
 
 
@@ -340,10 +371,13 @@ RESTRICTIONS = (
     POSITIONS,
     MAX_POSITIONS,
     CAUSAL_BIAS,
+    HIDDEN_PADDING,
     WRITE_SLOTS,
     UNREAD_KEYS,
     PLAIN_MASK,
     BATCH_CHUNK,
+    SHORT_TABLE,
+    BLIND_TOKENS,
     SPARE_SLOTS,
     CACHE_HISTORY,
     LATER_SLOTS,
@@ -354,6 +388,12 @@ RESTRICTIONS = (
 
 def restrictions_of(plan: Plan) -> list[Restriction]:
     return [each for each in RESTRICTIONS if each.applies(plan)]
+
+
+def without_repeats(described: list[report.Restriction]) -> tuple[report.Restriction, ...]:
+    """Of several layers. A release lifts the limit on batch chunks only if it does so for each."""
+    chunks = sorted((each for each in described if each.code == BATCH_CHUNK.code), key=lambda each: len(each.message))
+    return tuple(each for each in dict.fromkeys(described) if each.code != BATCH_CHUNK.code or each == chunks[0])
 
 
 def guards_of(plan: Plan) -> list[Restriction]:

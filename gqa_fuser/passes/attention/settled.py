@@ -5,7 +5,7 @@ from __future__ import annotations
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.options import Options
 from gqa_fuser.ort.kernel import Kernel
-from gqa_fuser.ort.record import Record
+from gqa_fuser.ort.record import Record, Trait
 from gqa_fuser.ort.releases import parse_version
 
 
@@ -16,6 +16,8 @@ def settled_record(facts: Facts, options: Options, kernel: Kernel) -> Record | N
         return None
     choices = (options.padding, options.packed_qkv, options.do_rotary, options.max_positions, options.window_cache)
     if any(choice is not None for choice in (*choices, options.layout)) or record.target != kernel.target.name:
+        return None
+    if options.last_token_logits and any(Trait.SHOWS_ZEROS in layer.traits for layer in record.layers):
         return None
     if kernel.version and record.oldest_onnxruntime and kernel.version < parse_version(record.oldest_onnxruntime):
         return None

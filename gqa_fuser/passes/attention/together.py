@@ -26,9 +26,10 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
         planned |= _window_refusals(_plans(planned), settings)
     plans = _plans(planned)
     windowed = _windowed(facts, plans)
-    return planned | {
-        node: replace(plan, takes_buffers=takes_buffers, windowed=windowed) for node, plan in plans.items()
-    }
+    beside_padded = any(plan.block.mask.padded for plan in plans.values())
+    for node, plan in plans.items():
+        planned[node] = replace(plan, takes_buffers=takes_buffers, windowed=windowed, beside_padded=beside_padded)
+    return planned
 
 
 def _plans(planned: Planned) -> dict[Node, Plan]:

@@ -31,8 +31,8 @@ def _compare(head: Head, new: Head, last: Evaluator) -> None:
     if _recipe(head) != _recipe(new):
         raise _failure(last, "is not a copy of the original")
     signature = last.facts.signature
-    script = _SCRIPT.fitted(signature.batch, signature.new, last.facts.past(new.scope))
-    step = (script if signature.mask else script.unpadded()).steps()[0]
+    script = _SCRIPT.fitted(signature.batch, signature.new, last.facts.past(new.scope), signature.front)
+    step = (script if signature.mask else script.unpadded()).steps()[0].sized(signature, {})
     hidden = new.scope.lookup(head.hidden.name) or new.hidden
     values_bsc = np.random.default_rng(0).integers(0, _LARGEST_VALUE, step.shape(last.facts[hidden].dims))
     cut = last.unaudited_cut(new.scope, [new.hidden], [hidden], Mode(faithful=True, widened=True))

@@ -99,7 +99,11 @@ def test_cross_attention_is_left_and_is_no_finding():
     assert report.ok and report.fused == 4
 
 
-def test_longrope_keeps_its_switch():
-    (layer, _) = gqa_fuser.inspect(fixture("dynamo-phi3-longrope"), Options(do_rotary=True)).layers
-    assert not layer.form.do_rotary and layer.form.max_positions is None
-    assert "no table can hold the angles" in layer.notes[0]
+def test_longrope_keeps_its_switch_with_rotary_inside_the_node(tmp_path):
+    name, fused = "dynamo-phi3-longrope", tmp_path / "fused.onnx"
+    (layer, _) = gqa_fuser.fuse(fixture(name), fused, Options(do_rotary=True)).report.layers
+    assert layer.form.do_rotary and op_counts(onnx.load(fused))["If"] == 1
+    assert {"single", "long", "right-padded"} <= having("ok", verdicts(name, fused))  # which all cross the switch
+    assert {layer.status for layer in gqa_fuser.inspect(fused, Options(do_rotary=True)).layers} == {"kept"}
+    (layer, _) = gqa_fuser.inspect(fixture(name), Options(max_positions=64)).layers
+    assert layer.form.max_positions is None and "no table can hold the angles" in layer.notes[0]

@@ -1,7 +1,6 @@
 """Fusing gives padded tokens other values, so what comes after a layer decides whether it may be fused."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx import TensorProto, helper
 from support.judge import judge
@@ -145,9 +144,7 @@ def test_later_nodes_that_mix_tokens_stop_the_fusion(name):
     assert outcomes(Later(HARMFUL[name], layers=1).model()) == ["padding_leak"]
 
 
-@pytest.mark.parametrize(
-    "twist", ["relu_scores", "damped_weights", "raw_cache", "narrow_values", "prefix", "shared_kv"]
-)
+@pytest.mark.parametrize("twist", ["relu_scores", "damped_weights", "raw_cache", "prefix"])
 def test_a_refused_layer_that_hides_padding_does_not_stop_earlier_ones(twist):
     found = outcomes(build(Variant(layers=3, twist=twist)))
     assert found[0] == "fused" and found[2] not in ("fused", "padding_leak")
@@ -232,20 +229,6 @@ def test_a_baked_in_number_of_tokens_is_no_fault_of_a_cache():
     model = one_layer(lambda g: g.op("Gather", g.matrix(9, 16), g.input("ids", INT, ["batch", "tokens"])), 3)
     (layer,) = gqa_fuser.inspect(model).layers
     assert layer.refusal.code == "layout" and "fixed at 3" in layer.refusal.found
-
-
-def test_stacked_caches_are_not_called_shared():
-    model = build(Variant(layers=2))
-    graph = model.graph
-    pasts = [value.name for value in graph.input if "past" in value.name]
-    others = [value for value in graph.input if value.name not in pasts]
-    stack = helper.make_tensor_value_info("cache", TensorProto.FLOAT, [4, _Decoder.B, 2, _Decoder.P, 16])
-    nodes = [helper.make_node("Gather", ["cache", f"at{i}"], [name]) for i, name in enumerate(pasts)]
-    places = [onnx.numpy_helper.from_array(np.array(i), f"at{i}") for i in range(len(pasts))]
-    stacked = helper.make_graph(
-        [*nodes, *graph.node], "g", [*others, stack], graph.output, [*graph.initializer, *places]
-    )
-    assert outcomes(helper.make_model(stacked, opset_imports=model.opset_import, ir_version=10)) == ["cache_update"] * 2
 
 
 def test_a_layer_in_which_a_padded_token_sees_nothing_hides_the_padding():

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support import all_nodes, command, fixture, gqa_nodes, having, op_counts
+from support.edits import add_input, add_node
 from support.judge import judge
 from support.synthetic import Spelling, Variant, build, save
 
@@ -96,6 +97,19 @@ def with_lengths_from_an_input(model):
     return model
 
 
+def with_an_input_for_a_mask(model):
+    shape = ["batch_size", 1, "sequence_length", "total"]
+    softmax = last(model, "Softmax")
+    biasing = next(node for node in model.graph.node if node.output[0] == softmax.input[0])
+    biasing.input[1] = add_input(model, "bias", TensorProto.FLOAT, shape)
+    return model
+
+
+def with_another_reader_of_the_cache(model):
+    model.graph.output.append(helper.make_tensor_value_info(add_node(model, "Tanh", "present.1.key"), 1, None))
+    return model
+
+
 def with_values_from_another_batch_row(model):
     """The last layer reads its values with the batch in reverse."""
     node = last(model, "Softmax")
@@ -152,12 +166,12 @@ EINSUM = Spelling(product="einsum")
 NEAR_MISSES = [
     ("not_causal", twisted("prefix")),
     ("not_causal", twisted("far_lookahead")),
-    ("mask_input", twisted("mask_input")),
+    ("mask_input", edited(None, with_an_input_for_a_mask)),
     ("cross_attention", lambda: (build(PLAIN, EINSUM), with_keys_from_an_encoder(build(PLAIN, EINSUM)))),
-    ("latent_attention", twisted("narrow_values")),
+    ("latent_attention", lambda: (build(PLAIN), build(replace(PLAIN, kv_heads=4, twist="narrow_values")))),
     ("head_size", lambda: (build(PLAIN), build(replace(PLAIN, size=12)))),
     ("head_mapping", twisted("tiled_heads")),
-    ("shared_kv", twisted("shared_kv")),
+    ("shared_kv", edited(None, with_another_reader_of_the_cache)),
     ("cache_update", twisted("raw_cache")),
     ("weights_used", twisted("weights_output")),
     ("score_function", twisted("relu_scores")),

@@ -8,6 +8,7 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto
 from support import fixture, require_modules
+from support.caches import CAPACITY, CutShort, Spans, Static
 from support.decoder import open_session
 from support.edits import add_node, declare, redirect
 from support.synthetic import Variant, build, save
@@ -29,12 +30,14 @@ def feeds(session, mask, new, past=None, **given):
         "attention_mask": mask,
         "position_ids": np.maximum((mask != 0).cumsum(axis=1) - 1, 0)[:, -new:],
         "use_cache_branch": np.array([past > 0]),
+        "token_type_ids": mask * 0,
     }
     found = {}
     for each in session.get_inputs():
         value = given.get(each.name, values.get(each.name))
         if value is None or isinstance(value, int):
-            shape = (batch, each.shape[1], past if value is None else value, each.shape[3])
+            slots = each.shape[2] if isinstance(each.shape[2], int) else past
+            shape = (batch, each.shape[1], slots if value is None else value, each.shape[3])
             value = np.random.default_rng(len(found)).standard_normal(shape, np.float32)
         found[each.name] = np.asarray(value)
     return found
@@ -46,12 +49,25 @@ def without_presents():
     return model
 
 
-def with_a_mask_that_lifts_causality():
+def with_a_mask_that_lifts_causality(model=None):
     """Where the mask holds 7, a key is visible to all. No probe has that value."""
-    model = build(Variant(twist="alibi"))
+    model = model or build(Variant(twist="alibi"))
     causal = next(node for node in model.graph.node if node.op_type == "GreaterOrEqual")
-    lifted = add_node(model, "Unsqueeze", add_node(model, "Equal", "attention_mask", np.int64(7)), [1, 2])
+    mask = next(
+        node.input[0] for node in model.graph.node if node.op_type == "Cast" and node.attribute[0].i == TensorProto.BOOL
+    )
+    lifted = add_node(model, "Unsqueeze", add_node(model, "Equal", mask, np.int64(7)), [1, 2])
     return redirect(model, causal.output[0], lambda visible: add_node(model, "Or", visible, lifted))
+
+
+def written_at_its_positions():
+    class Written(Static):
+        def count(self):
+            self.total = self.constant([CAPACITY])
+            self.slots = self.op("Unsqueeze", self.positions, [1, 3])
+            self.mask = self.constant(np.ones((1, CAPACITY), np.int64))
+
+    return Written("ScatterElements", layers=1).model()
 
 
 def with_an_arithmetic_mask():
@@ -92,6 +108,15 @@ GUARDED = {
     "positions": Trip(build, RIGHT, FINE, 2, {"position_ids": [[7, 8]]}),
     "max_positions": Trip(build, Options(max_positions=8), FINE, 1, {"position_ids": [[8]]}),
     "causal_bias": Trip(with_a_mask_that_lifts_causality, Options(), [[1, 1, 7]], 3),
+    "hidden_padding": Trip(
+        lambda: Spans().model(), Options(ort_version="1.30"), [[0, 1, 1]], 3, {"token_type_ids": [[1, 1, 0]]}
+    ),
+    "no_padding": Trip(
+        lambda: build(Variant(window=3)), Options(padding="right", window_cache=True), [[1, 1, 0]], 3, {"past": 4}
+    ),
+    "unread_keys": Trip(lambda: with_a_mask_that_lifts_causality(CutShort().model()), Options(), [[1] * 6 + [7]], 3),
+    "plain_mask": Trip(lambda: CutShort(window=4).model(), Options(ort_version="1.21"), [[1] * 5 + [0, 1]], 3),
+    "write_slots": Trip(written_at_its_positions, Options(), FINE, 2, {"position_ids": [[4, 3]]}),
 }
 
 
@@ -109,6 +134,7 @@ def assert_trips(code, session, message=None):
 
 def test_every_restriction_has_a_test_here():
     others = {"batch_chunk", "spare_slots", "cache_history", "growing_cache"}
+    others |= {"later_slots", "blind_tokens", "window_buffer", "short_table"}  # in the tests of their forms
     assert {each.code for each in RESTRICTIONS if each.count_faults} == set(GUARDED)
     assert {each.code for each in RESTRICTIONS} == set(GUARDED) | others
 

@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from support import fixture
+from support.judge import judge
 from support.synthetic import Variant, build
 
 import gqa_fuser
@@ -70,14 +71,23 @@ def with_provider_options(folder, options):
     return folder
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"webgpu": {"multiRotaryCacheConcatOffset": "16"}}, {"NvTensorRtRtx": {"multi_rotary_cache_concat_offset": "16"}}],
-)
-def test_two_stacked_tables_are_not_read_as_one(options, tmp_path):
-    report = gqa_fuser.fuse(with_provider_options(tmp_path / "in", options), tmp_path / "out").report
-    assert [layer.refusal.code for layer in report.layers] == ["operator_form"] * 2
-    assert not (tmp_path / "out").exists()
+@pytest.mark.parametrize("target", ["cpu", "webgpu"])
+def test_two_stacked_tables_become_a_switch_in_the_graph(target, tmp_path):
+    stacked = fixture("interfaces/stacked-longrope")
+    report = gqa_fuser.fuse(stacked.parent, tmp_path, Options(target=target, ort_version="1.32")).report
+    assert report.ok and all(layer.form.do_rotary for layer in report.layers)
+    assert "multiRotaryCacheConcatOffset" not in (tmp_path / "genai_config.json").read_text()
+    found = judge(fixture("interfaces/stacked-longrope-for-cpu"), report.output, head_dim=16)
+    assert {found[name][0] for name in ("single", "chunked", "batch")} == {"ok"}
+    assert judge(fixture("interfaces/stacked-longrope-for-cpu"), stacked, head_dim=16)["single"][0] == "WRONG"
+    assert gqa_fuser.verify(stacked, report.output).ok
+
+
+@pytest.mark.parametrize("offset", ["256", "1.5"])
+def test_an_offset_that_no_table_fits_is_an_error(offset, tmp_path):
+    folder = with_provider_options(tmp_path / "in", {"NvTensorRtRtx": {"multi_rotary_cache_concat_offset": offset}})
+    with pytest.raises(gqa_fuser.InputError, match="multiRotaryCacheConcatOffset"):
+        gqa_fuser.fuse(folder, tmp_path / "out.onnx")
 
 
 def test_an_offset_of_zero_stacks_nothing(tmp_path):

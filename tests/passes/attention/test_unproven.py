@@ -213,8 +213,8 @@ def test_beside_sinks_a_float32_bias_is_refused(tmp_path):
     assert Fused(in_half_precision(sinks=True, slope=0), tmp_path).error() < 5e-3
 
 
-def test_only_the_cached_branch_of_a_merged_decoder_is_for_one_token():
-    model = decoder(twisted_causality=lambda self, queries, keys, distance: self.op("Equal", distance, distance))
+def test_only_the_cached_branch_of_a_merged_decoder_is_for_one_token_whatever_its_mask():
+    model = decoder(twisted_causality=lambda self, queries, keys, distance: self.op("Greater", distance, -2))
     graph = model.graph
     body = helper.make_graph(graph.node, "body", [], graph.output)
     for node in body.node:

@@ -35,7 +35,7 @@ def reasons(model, **options):
     [
         ({"smooth_softmax": 1}, "the attribute smooth_softmax"),
         ({"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 8}, "a quantized cache"),
-        ({"causal": 0}, "causal=0"),
+        ({"causal": 0, "local_window_size": 8}, "causal=0 and a window"),
         ({"softcap": -2.0}, "a negative scale or softcap"),
         ({"local_window_size": 0}, "local_window_size=0"),
         ({"rotary_interleaved": 2}, "rotary_interleaved=2"),
@@ -64,13 +64,15 @@ def test_lengths_that_are_no_count_of_the_mask_are_left():
     assert "seqlens_k" in reasons(model, verify=False)[0]
 
 
-def test_a_layer_that_borrows_another_layers_cache_is_left():
+def test_a_layer_that_borrows_another_layers_cache_is_spelled_out():
     model = builder_model()
     owner, borrower = gqa_nodes(model)
     packed = borrower.input[0]
     empty = add_node(model, "Slice", packed, [0, 0], [0, 32], [1, 2])
     borrower.input[:5] = [add_node(model, "Slice", packed, [0], [64], [2]), empty, empty, *owner.output[1:]]
-    assert "belongs to another cache" in reasons(model, verify=False)[0]
+    del borrower.output[1:], model.graph.output[2], model.graph.output[-1]
+    report = gqa_fuser.unfuse(model).report
+    assert report.ok and report.replaced["com.microsoft.GroupQueryAttention"] == 2
 
 
 def test_a_buffer_of_fixed_size_is_left():

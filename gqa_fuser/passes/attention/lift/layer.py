@@ -11,7 +11,7 @@ from onnx import TensorProto
 from gqa_fuser.expand.grouped import Grouped
 from gqa_fuser.facts.size import product, quotient
 from gqa_fuser.facts.tensor_info import HALVES
-from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.passes.attention.block import (
     AttentionBlock,
@@ -64,7 +64,7 @@ class _Operands:
     key_scale: float
     dtype: int
     caches: tuple[CacheSide, CacheSide]
-    store: tuple[Tensor | None, ...] = ()
+    store: tuple[object, ...] = ()
     other_readers: frozenset[Node] = frozenset()
     latent: Latent | None = None
 
@@ -159,7 +159,8 @@ def _read_operands(context: Context, core: _Core, rows: Rows) -> _Operands:
     pair = read_query_and_key(context, query, Target(stored.key.new, stored.key.indices_bgsd, dtype))
     value = trace_plain(context, Target(stored.value.new, stored.value.indices_bgsd, dtype), scaled=False).selection
     caches = (stored.key.cache, stored.value.cache)
-    store = (stored.key.new, stored.value.new, *(side.past.tensor for side in caches if side.past))
+    places = [side.indices_bgsd[0].tobytes() for side in (stored.key, stored.value)]  # a tensor may hold several
+    store = (stored.key.new, stored.value.new, *places, *(side.past.tensor for side in caches if side.past))
     return _Operands(
         pair, value, stored.kv_heads, head_size, stored.key_scale, dtype, caches, store, stored.other_readers
     )

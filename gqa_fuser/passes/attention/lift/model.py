@@ -110,7 +110,9 @@ class _Lifter:
             if (block.leak or block.mask.single_token or block.mask.opened_by) and not block.existing:
                 with attempt(f"the layer at '{anchor.label}' with its mask as it is"):
                     twin = lift_layer(self._anchors[anchor], anchor, verbatim=True)
-                    self.blocks[anchor] = replace(block, twin=twin)
+                    leak = block.leak if twin.rounds_blind_tokens else None
+                    vouches = block.mask.padded and block.mask.bias is not None
+                    self.blocks[anchor] = replace(block, twin=replace(twin, leak=leak, vouches=vouches))
 
 
 def _of_the_cache(caches: list[State], refuse: Refuse) -> Refuse:

@@ -23,12 +23,13 @@ from gqa_fuser.passes.attention.block import HIDDEN, AttentionBlock
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.gate import Gate, read_gate
 from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
-from gqa_fuser.probe.audited import LANDMARKS, Probe, fingerprint_of
+from gqa_fuser.probe.audited import CLEARING, LANDMARKS, Audit, Probe, fingerprint_of
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.probe.step import Step
+from gqa_fuser.probe.step import MASK_SIZES, Step
 
 _MAX_LANDMARKS = 4  # bounds the work. The farthest are probed, since the ordinary steps cover the nearest
 _AROUND_LANDMARK = 4  # new tokens in a step at one
+_SIZES = (*MASK_SIZES, (1, 5, 0))  # some models clear the padding only in a batch
 
 _Test = Callable[[Probe[set[int]], Step], bool]
 
@@ -38,12 +39,21 @@ def find_padding_leaks(
 ) -> dict[Node, str]:
     """For each block whose padded tokens may matter, why. `contexts` has every anchor, lifted or not."""
     padded = {anchor: block for anchor, block in blocks.items() if block.mask.padded}
+    rounded = {anchor: block for anchor, block in blocks.items() if block.rounds_blind_tokens}
+    # That no token attends to a blind one is a restriction of such layers, so their masks count as hiding them.
+    hiding = {*padded, *(anchor for anchor, block in blocks.items() if block.mask.verbatim)}
+    return _leaks(evaluator, contexts, padded, set(padded)) | _leaks(evaluator, contexts, rounded, hiding)
+
+
+def _leaks(
+    evaluator: Evaluator, contexts: Mapping[Node, Context], padded: Mapping[Node, AttentionBlock], hiding: set[Node]
+) -> dict[Node, str]:
     if not padded:
         return {}
     gates = []
     for anchor, context in contexts.items():
         with attempt(f"the way of the scores through '{anchor.label}'"):
-            gates.append(read_gate(context, anchor, proven=anchor in padded))
+            gates.append(read_gate(context, anchor, proven=anchor in hiding))
     sources = {}
     found = {}
     for anchor, block in padded.items():
@@ -92,7 +102,8 @@ class _Masking:
 
         key = (fingerprint_of(self._evaluator, node.scope, [tensor]), truth, mark, dims)
         if key not in self._answers:
-            self._answers[key] = self._always(f"'{tensor.name}' as clearing the padding", node.scope, tensor, [], holds)
+            what = f"'{tensor.name}' as clearing the padding"
+            self._answers[key] = self._always(what, CLEARING, node.scope, tensor, [], holds)
         return self._answers[key]
 
     def after_hiding(self, tensor: Tensor, marks: frozenset[Mark]) -> frozenset[Mark]:
@@ -129,13 +140,15 @@ class _Masking:
         key = (fingerprint_of(self._evaluator, gate.scope, [gate.biased], [gate.unbiased]), keys, queries, dims)
         if key not in self._answers:
             what = f"'{gate.biased.name}' as hiding the padding"
-            self._answers[key] = self._always(what, gate.scope, gate.biased, [gate.unbiased], holds)
+            self._answers[key] = self._always(what, LANDMARKS, gate.scope, gate.biased, [gate.unbiased], holds)
         return self._answers[key]
 
-    def _always(self, what: str, scope: Scope, tensor: Tensor, free: list[Tensor], holds: _Test) -> bool:
+    def _always(
+        self, what: str, audit: Audit[set[int]], scope: Scope, tensor: Tensor, free: list[Tensor], holds: _Test
+    ) -> bool:
         with attempt(what) as outcome:
-            probe = Probe(self._evaluator, LANDMARKS, scope, [tensor], free)
-            steps = [*self._evaluator.padded_steps(), *self._far_steps(probe.proof)]
+            probe = Probe(self._evaluator, audit, scope, [tensor], free)
+            steps = [*self._evaluator.padded_steps(_SIZES), *self._far_steps(probe.proof)]
             padded = [step for step in steps if not step.mask.all()]
             padded += self._with_short_caches(padded)
             answers = at_runnable_steps(what, padded, functools.partial(holds, probe))
