@@ -9,6 +9,7 @@ from pathlib import Path
 from gqa_fuser import arguments, pipeline, unfusing
 from gqa_fuser.arguments import PathLike
 from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.derive import derive
 from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import Folder, resolve
@@ -28,22 +29,34 @@ from gqa_fuser.passes.unfuse.opset import checked_opset
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import BenchReport, DimsReport, FuseReport, Graph, InspectReport, UnfuseReport, VerifyReport
 from gqa_fuser.verification import timing
+from gqa_fuser.verification.placement import find_placement
 
 __all__ = ["Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify"]
 
 
-def inspect(model: Source, options: Options | None = None, *, progress: Progress | None = None) -> InspectReport:
-    """What `fuse` would do, and what the target would get wrong in the model as it is. Writes nothing."""
+def inspect(
+    model: Source, options: Options | None = None, *, progress: Progress | None = None, provider: str | None = None
+) -> InspectReport:
+    """What `fuse` would do, and what the target would get wrong in the model as it is. Writes nothing.
+
+    With `provider`, one step is run there, to see where the nodes are placed. Of a folder, that is the main decoder.
+    """
     arguments.require_model("model", model)
     options = arguments.checked_options(options)
     progress = arguments.checked_progress(progress)
     pipeline.wanted_passes(options)
+    provider = arguments.checked("provider", provider, str | None)
+    provider = provider_name(provider) if provider else None
     source = resolve(model, options.only)
     if isinstance(source, Folder):
-        return inspect_folder(source, options, progress)
-    subject = Subject.given(load(source), options.roles)
-    report = pipeline.inspect_graph(subject, options, progress)
-    return replace(report, graphs=_alone(subject.model, bool(report.fused), report.ok))
+        report = inspect_folder(source, options, progress)
+        facts = derive(load(decoders_of(source)[0]), options.roles) if provider else None
+    else:
+        subject = Subject.given(load(source), options.roles)
+        facts = derive(subject.model, options.roles) if provider else None
+        report = pipeline.inspect_graph(subject, options, progress)
+        report = replace(report, graphs=_alone(subject.model, bool(report.fused), report.ok))
+    return replace(report, placement=find_placement(facts, provider)) if facts and provider else report
 
 
 def fuse(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-Padding = Literal["any", "right"]
+Padding = Literal["any", "compact", "right"]
 FolderLayout = Literal["genai", "transformers.js"]
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
@@ -42,16 +42,20 @@ class Options:
         str | None, About("The onnxruntime release that will run the model.", "X.Y", inspects=True)
     ] = None
     padding: Annotated[
-        Padding | None, About("any: exact for every mask. right: raises on other masks.", inspects=True)
+        Padding | None,
+        About("any and compact take every mask, with a bias and without. right raises on others.", inspects=True),
     ] = None
     packed_qkv: Annotated[bool | None, About("One projection for Q, K and V.", inspects=True)] = None
-    do_rotary: Annotated[bool | None, About("Rotary inside the node. Needs right padding.", inspects=True)] = None
+    do_rotary: Annotated[bool | None, About("Rotary inside the node. Not with --padding any.", inspects=True)] = None
     max_positions: Annotated[int | None, About("Rows of the rotary table.", "N", inspects=True)] = None
     pad_values: Annotated[
         bool | None, About("Fuse layers whose values are narrower than their keys.", inspects=True)
     ] = None
     window_cache: Annotated[
         bool | None, About("Sliding layers keep one window, in a buffer of fixed size.", inspects=True)
+    ] = None
+    graph_capture: Annotated[
+        bool | None, About("A graph that the provider can capture and replay. It has no guards.", inspects=True)
     ] = None
     roles: Annotated[
         Mapping[str, str],

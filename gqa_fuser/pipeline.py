@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -18,13 +19,17 @@ from gqa_fuser.files.config import Config
 from gqa_fuser.files.validate import validate
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.choose import lay_out
+from gqa_fuser.layouts.genai.options import captures
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.ort.kernel import find_target
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.fusion import AttentionPass
 from gqa_fuser.passes.attention.restrictions import model_risks
-from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.passes.base import CannotCapture, Pass, Request, Subject
+from gqa_fuser.passes.capture.rewrite import CapturePass
+from gqa_fuser.passes.compaction.moves import without_moves
+from gqa_fuser.passes.compaction.rewrite import CompactionPass
 from gqa_fuser.passes.dimensions.declarations import DimensionsPass
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
@@ -36,6 +41,8 @@ from gqa_fuser.verification.whole import compare_models
 PASSES: Sequence[type[Pass]] = (
     AttentionPass,
     LastTokenPass,
+    CompactionPass,
+    CapturePass,
     DimensionsPass,
 )
 
@@ -77,20 +84,38 @@ def wanted_passes(options: Options) -> list[type[Pass]]:
 
 
 def inspect_graph(subject: Subject, options: Options, progress: Progress) -> InspectReport:
+    if options.graph_capture is None and captures(subject, options):
+        with suppress(CannotCapture):
+            return inspect_graph(subject.afresh(), replace(options, graph_capture=True), progress)
     first, *_ = wanted_passes(options)
-    subject = _unstacked(subject, options)
+    subject = readable(_unstacked(subject, options), options.roles)
     request = Request(options, Config.beside(subject.model.path), progress, writes=False)
     report = first(subject, request).report(blank_report(subject, options))
     return InspectReport(**vars(report))
 
 
 def fuse_graph(original: Subject, options: Options, progress: Progress) -> Fused:
-    original = _unstacked(original, options)
+    """A model that is captured stays so if it can."""
+    if options.graph_capture is not None or not captures(original, options):
+        return _fuse_graph(original, options, progress)
+    try:
+        return _fuse_graph(original, replace(options, graph_capture=True), progress)
+    except CannotCapture as error:
+        warning = f"Graph capture is turned off: {error.reason}."
+    fused = _fuse_graph(original.afresh(), options, progress)
+    return replace(fused, report=replace(fused.report, warnings=(*fused.report.warnings, warning)))
+
+
+def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
+    given = _unstacked(given, options)
+    original = readable(given, options.roles)
     request = Request(options, Config.beside(original.model.path), progress)
     subject = original
-    report = blank_report(subject, options)
+    report = replace(blank_report(subject, options), nodes_before=given.model.node_count)
     blocks: list[AttentionBlock] = []
     for kind in wanted_passes(options):
+        if not kind.applies_to(subject.model):
+            continue
         step = kind(subject, request)
         if step.stops:
             return Fused(original, request, step.report(report))
@@ -104,13 +129,19 @@ def fuse_graph(original: Subject, options: Options, progress: Progress) -> Fused
     require_loadable(subject.model)
     report = replace(report, nodes_after=subject.model.node_count)
     if report.verification:
-        report = _compared(original, subject, report, progress)
+        report = _compared(given, subject, report, progress)
     return Fused(original, request, report, subject.model, blocks)
 
 
 def _unstacked(subject: Subject, options: Options) -> Subject:
     model = unstacked(subject.model, Config.beside(subject.model.path))
     return subject if model is subject.model else Subject.given(model, options.roles)
+
+
+def readable(subject: Subject, roles: Mapping[str, str]) -> Subject:
+    """Without the moves of compact padding, so that its layers can be read. It is then no model to run or to write."""
+    model = without_moves(subject.facts)
+    return subject if model is subject.model else Subject.given(model, roles)
 
 
 def packaged(job: Job) -> tuple[Package, FuseReport]:

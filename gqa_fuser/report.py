@@ -49,7 +49,7 @@ class Attention:
 class Form:
     """How a layer is written."""
 
-    padding: Literal["any", "right"]
+    padding: Literal["any", "compact", "right"]
     packed_qkv: bool  # one projection computes Q, K and V
     do_rotary: bool
     rotary_node: bool  # rotary is com.microsoft RotaryEmbedding, in front of the operator
@@ -63,6 +63,8 @@ class Form:
     verbatim: bool = False  # the graph's own mask is the bias, and every token keeps its values, padded or not
     borrowed: bool = False  # K and V are empty, and the past is another layer's present
     window_cache: bool = False  # sliding_window_cache
+    counted: bool = False  # zeros at the end of a row of the mask are spare room, as genai's Engine has them
+    graph_capture: bool = False
 
 
 @dataclass(frozen=True)
@@ -211,10 +213,22 @@ class FuseReport(_Report):
 
 
 @dataclass(frozen=True)
+class Placement:
+    """The nodes that ran in one step of a model as it is, after onnxruntime had optimized it."""
+
+    provider: str  # the one that was asked for
+    nodes: dict[str, dict[str, int]]  # by the provider that ran them, and then by operator
+    copies_to_host: int  # each waits for the device
+    copies_from_host: int
+
+
+@dataclass(frozen=True)
 class InspectReport(FuseReport):
     """What `fuse` would do. The fields that describe a written model are empty."""
 
     command: ClassVar[str] = "inspect"
+
+    placement: Placement | None = None  # if a provider was named
 
 
 @dataclass(frozen=True)
@@ -289,7 +303,7 @@ class Target:
     provider: str | None
     description: str
     features: dict[str, Support]
-    padding: Literal["any", "right"]  # this and the next two are its defaults
+    padding: Literal["any", "compact", "right"]  # this and the next two are its defaults
     packed_qkv: bool
     do_rotary: bool  # with right padding
     notes: tuple[str, ...] = ()

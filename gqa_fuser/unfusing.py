@@ -67,10 +67,11 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
     if not report.remaining:
         return model, report
     config = Config.beside(model.path)
-    original = Subject.given(opened(model), {})
+    given = Subject.given(opened(model), {})
+    original = pipeline.readable(given, {})
     rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress)
     left = tuple(LeftNode(node.label, node.op, reason) for node, reason in rewritten.left.items())
-    if rewritten.model is None:
+    if rewritten.model is None or (original is not given and not rewritten.grouped):
         return model, replace(report, left=left)
 
     pipeline.require_loadable(rewritten.model)
@@ -92,6 +93,6 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
         report = replace(report, warnings=(*report.warnings, f"{ENGINE}. A Generator takes them."))
     if not job.verify:
         return unfused, report
-    compared = check(original.facts, original.rewritten_as(unfused).facts, bool(rewritten.grouped), job.progress)
+    compared = check(given.facts, original.rewritten_as(unfused).facts, bool(rewritten.grouped), job.progress)
     is_verified = bool(compared.scenarios)
     return unfused, replace(report, verified=is_verified, verification=compared.summary, scenarios=compared.scenarios)

@@ -90,6 +90,9 @@ def inspect(
     context: typer.Context,
     model: Model,
     *,
+    provider: Annotated[
+        str | None, Option(metavar="NAME", help="Run one step there, and show where the nodes are placed.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
     debug: Debug = False,
@@ -100,7 +103,7 @@ def inspect(
     Example: gqa-fuser inspect model.onnx --target webgpu
     """
     with running(context, as_json, debug, verbose) as progress:
-        report = gqa_fuser.inspect(model, options_from(given), progress=progress)
+        report = gqa_fuser.inspect(model, options_from(given), progress=progress, provider=provider)
     finish(report, text.inspect_lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
 
 

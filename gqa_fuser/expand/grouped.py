@@ -51,7 +51,11 @@ def expand_grouped(e: Expansion, reader: LengthsReader) -> Grouped:
     past = _past_length(e, gqa)
     counted = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
     record = e.facts.recorded.layers.get(e.node)
-    found = Grouped(e.node, counted.lengths, record, len(assertions_before(gqa.seqlens_k)), counted.binary)
+    is_compact = record is not None and Trait.COMPACT in record.traits
+    if counted.compact and not is_compact:
+        raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{KEY}' could explain")
+    lengths = Lengths.TOKENS if is_compact else counted.lengths  # without a past, they look like those of all slots
+    found = Grouped(e.node, lengths, record, len(assertions_before(gqa.seqlens_k)), counted.binary)
     _Speller(e, gqa, found, has_past=past != 0).spell()
     return found
 
@@ -66,6 +70,7 @@ def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
         "a quantized cache": gqa.has_quantized_cache,
         "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa),
         "nodes around it from which the original cannot be read back": bool(record and record.is_final),
+        "nodes around it that compact the tokens, and that another tool has changed": bool(record and record.moves),
         "causal=0 and a window": not gqa.causal and gqa.local_window_size > 0,
         "empty keys and no past": is_borrowing(e.facts, gqa) and gqa.past_key is None,
         "the attribute smooth_softmax": gqa.smooth_softmax == 1,

@@ -16,6 +16,7 @@ from gqa_fuser.layouts.transformers_js import split_name
 from gqa_fuser.report import FuseReport
 
 _LOWEST_CACHE_RANK = 3
+_LAYOUTS = {"any": "any", "compact": "right", "right": "right"}  # the last two lay a cache out alike
 
 Kind = tuple[object, ...]
 
@@ -51,7 +52,7 @@ class Ends:
             outputs=frozenset(output.name for output in shaped if output is not signature.logits),
             takes=Counter(_kind(facts[state.input]) for state in signature.states),
             gives=Counter(_kind(facts[output]) for output in shaped if output is not signature.logits),
-            closes_gaps=any(layer.form and layer.form.padding == "right" for layer in facts.recorded.layers.values()),
+            closes_gaps=any(layer.form and layer.form.padding != "any" for layer in facts.recorded.layers.values()),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
         )
@@ -120,7 +121,7 @@ def _agrees(report: FuseReport, other: str, ends: Mapping[str, Ends], reports: M
 
 def _paddings(report: FuseReport) -> list[str | None]:
     own = [layer for layer in report.layers if not layer.refusal or layer.refusal.code != Code.CROSS_ATTENTION]
-    return [layer.form.padding if layer.form else None for layer in own]
+    return [_LAYOUTS[layer.form.padding] if layer.form else None for layer in own]
 
 
 def _reason(other: str, reports: Mapping[str, FuseReport | None]) -> str:

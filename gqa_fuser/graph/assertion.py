@@ -23,8 +23,25 @@ class Assertions:
 
     def __init__(self, builder: Builder) -> None:
         self._b = builder
+        self._on_host: dict[str, str] = {}
         self._checked: dict[tuple[str, str], str] = {}
         self._zeros: dict[str, str] = {}  # by a checked tensor, the zero that was added to it
+
+    def on_host(self, faults: str) -> str:
+        """The same count, for a provider that computes it on the device. `finish` has to follow."""
+        if faults not in self._on_host:
+            self._on_host[faults] = self._b.name("faults")
+        return self._on_host[faults]
+
+    def finish(self) -> None:
+        """Those counts become the sizes of one empty tensor. So they reach the host in one copy, and stay there."""
+        if not self._on_host:
+            return
+        b = self._b
+        sizes = b.op("Concat", [0], *(b.op("Reshape", faults, [1]) for faults in self._on_host), axis=0)
+        counts = b.op("Shape", b.op("ConstantOfShape", sizes))
+        for axis, name in enumerate(self._on_host.values(), start=1):
+            b.node("Gather", [counts, axis], [name])
 
     def check(self, tensor: str, faults: str, message: str) -> str:
         """`tensor`, which is int64, unless the one element of `faults` is positive."""

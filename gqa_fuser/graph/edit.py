@@ -28,6 +28,39 @@ def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights
     return model
 
 
+def rewired(
+    index: Index, additions: Mapping[Scope, Sequence[NodeProto]], renames: Mapping[Node, Mapping[str, str]]
+) -> Model:
+    """As `splice`, and each of those nodes reads and writes some of its tensors under other names."""
+    model = index.model.copy()
+    _Splice(additions, set(), renames).rebuild(index.main, model.proto.graph, ())
+    return model
+
+
+def merged(index: Index, copies: Collection[Node], names: Mapping[str, str]) -> Model:
+    """A copy without nodes that count as Identity. `names` gives the input or the output of each the other's name."""
+    model = index.model.copy()
+    gone = {node.output.name for node in copies}
+    for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)):
+        _keep(graph.node, [node for node in graph.node if gone.isdisjoint(node.output)])
+    for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)):
+        for node in graph.node:
+            _rename(node, names)
+    unspliced = Index(model)
+    return splice(unspliced, {scope: [] for scope in unspliced.main.walk()})
+
+
+def _rename(node: NodeProto, names: Mapping[str, str]) -> None:
+    for field in (node.input, node.output):
+        field[:] = [_final(name, names) for name in field]
+
+
+def _final(name: str, names: Mapping[str, str]) -> str:
+    while name in names:
+        name = names[name]
+    return name
+
+
 def without_outputs(model: Model, names: Collection[str]) -> Model:
     """A copy without these outputs, and without the nodes and inputs that only they needed."""
     model = model.copy()
@@ -50,7 +83,13 @@ def displaced(scope: Scope, name: str) -> str:
 
 
 class _Splice:
-    def __init__(self, additions: Mapping[Scope, Sequence[NodeProto]], wanted: set[str]) -> None:
+    def __init__(
+        self,
+        additions: Mapping[Scope, Sequence[NodeProto]],
+        wanted: set[str],
+        renames: Mapping[Node, Mapping[str, str]] | None = None,
+    ) -> None:
+        self._renames = renames or {}
         self._additions = additions
         self._wanted = wanted  # the tensors that new nodes read
 
@@ -90,10 +129,11 @@ class _Splice:
         return any(scope in self._additions for scope in body.walk())
 
     def _edited(self, node: Node, taken: set[str]) -> NodeProto:
-        if not node.bodies and taken.isdisjoint(node.proto.output):
+        if not node.bodies and taken.isdisjoint(node.proto.output) and not self._renames.get(node):
             return node.proto
         proto = NodeProto()
         proto.CopyFrom(node.proto)
+        _rename(proto, self._renames.get(node, {}))
         proto.output[:] = [displaced(node.scope, name) if name in taken else name for name in proto.output]
         for attribute in proto.attribute:
             body = node.bodies.get(attribute.name)

@@ -64,7 +64,7 @@ def warnings(job: Job) -> Iterator[str]:
     if any(each.code == "right_padding" for each in job.report.restrictions):
         yield (
             "transformers.js pads a batch on the left, which this form cannot take. Run one prompt at a time, or "
-            "fuse with --padding any for the cpu or webgpu target."
+            "fuse with --padding compact."
         )
     largest = max(data_sizes(job.model, CHUNK_BYTES))
     if largest > CHUNK_BYTES:

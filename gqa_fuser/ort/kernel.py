@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.ort.releases import OLDEST, Version, parse_version, show
-from gqa_fuser.ort.targets import CPU, FEATURES, TARGETS, Feature
+from gqa_fuser.ort.targets import CPU, FEATURES, INTEGERS_ON_DEVICE, TARGETS, Feature
 from gqa_fuser.report import Target
 
 _EFFECTS = {
@@ -36,6 +36,10 @@ class Kernel:
     def accepts(self, feature: Feature) -> bool:
         """As `can`. But the CPU provider runs no bfloat16 model at all, so there it stands for any provider."""
         return self.can(feature) or (feature is Feature.BFLOAT16 and self.target is CPU)
+
+    @property
+    def has_integers_on_device(self) -> bool:
+        return any(self.target is target for target in INTEGERS_ON_DEVICE)
 
     def since(self, feature: Feature) -> Version:
         since = self.target.features[feature].since

@@ -38,6 +38,7 @@ class Trait(StrEnum):
     NO_PAST = auto()  # the past inputs are only room to write in, in the no-cache branch of a merged decoder
     STATIC = auto()  # its present is as long as its past
     SHOWS_ZEROS = auto()  # a 0 in the model's mask does not hide a token from it
+    COMPACT = auto()  # it is right only if each row's unpadded tokens are moved to its front
     FINAL = auto()  # the nodes around it belong to its form, and the original cannot be read back from them
 
 
@@ -70,6 +71,15 @@ class Record:
     roles: dict[str, str]  # those that the user stated, by the input's name
     layers: tuple[LayerRecord, ...]  # in the order of the graph
     inputs: dict[str, InputRecord] = field(default_factory=dict)  # by name, if the new nodes may hide what each is for
+    moves: int = 0  # the Gather nodes that compact the tokens, or put them back
+
+    @property
+    def is_counted(self) -> bool:
+        return any(layer.form and layer.form.counted for layer in self.layers)
+
+    @property
+    def captures(self) -> bool:
+        return any(layer.form and layer.form.graph_capture for layer in self.layers)
 
     @property
     def is_final(self) -> bool:
@@ -117,6 +127,15 @@ def _may_have_traits(node: Node) -> bool:
 
 def write(model: onnx.ModelProto, record: Record) -> None:
     _store(model, {"format": FORMAT, "version": __version__, **dataclasses.asdict(record)})
+
+
+def has_trait(model: onnx.ModelProto, trait: Trait) -> bool:
+    """Of a record that `write` wrote."""
+    return any(trait in layer["traits"] for layer in (_content(model) or {}).get("layers", ()))
+
+
+def set_moves(model: onnx.ModelProto, count: int) -> None:
+    _store(model, _content(model) | {"moves": count})
 
 
 def remove(model: onnx.ModelProto) -> None:
@@ -182,6 +201,7 @@ def _record(content: Mapping[str, Any]) -> Record:
         roles={name: str(role) for name, role in content["roles"].items()},
         layers=tuple(_layer(entry) for entry in content["layers"]),
         inputs={name: InputRecord(**entry) for name, entry in content.get("inputs", {}).items()},
+        moves=int(content.get("moves", 0)),
     )
 
 

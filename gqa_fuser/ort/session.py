@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import importlib.util
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,12 +23,15 @@ from gqa_fuser.ort.releases import Version, oldest_loader, parse_version, show
 
 CPU = "CPUExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
+TRT_RTX = "NvTensorRTRTXExecutionProvider"
 INSTALLED: Version = parse_version(".".join(ort.__version__.split(".")[:2]))
 
 _FATAL_ONLY = 4  # a log severity
 _LONGEST_REASON = 400
 _SHORT_NAMES = {"trt-rtx": "nvtensorrtrtx", "directml": "dml"}
-_DEVICES = {"CUDAExecutionProvider": "cuda", "NvTensorRTRTXExecutionProvider": "cuda", "DmlExecutionProvider": "dml"}
+_DEVICES = {"CUDAExecutionProvider": "cuda", TRT_RTX: "cuda", "DmlExecutionProvider": "dml"}
+_PLUGINS = {WEBGPU: "onnxruntime_ep_webgpu", TRT_RTX: "onnxruntime_ep_nv_tensorrt_rtx"}
+_NOT_CAPTURED = "-1"  # as the id of a run's graph
 # How making a session ends, if the graph has resolved and no provider may take its nodes.
 _RESOLVED = re.compile("disabled fallback to the CPU|fallback to CPU EP has been|Could not find an implementation")
 
@@ -57,7 +63,7 @@ def _failures_as(kind: type[CannotRun]) -> Iterator[None]:
 class Session:
     """A session that raises CannotLoad and CannotRun, and never falls back to another provider."""
 
-    def __init__(self, model: Path | bytes, options: ort.SessionOptions, providers: Sequence[str] | None) -> None:
+    def __init__(self, model: Path | bytes, options: ort.SessionOptions, providers: Sequence[Any] | None) -> None:
         options.log_severity_level = _FATAL_ONLY
         source = model if isinstance(model, bytes) else os.fspath(model)
         with _failures_as(CannotLoad):
@@ -71,6 +77,11 @@ class Session:
         with _failures_as(CannotRun):
             return list(self._session.run(outputs, feeds))
 
+    def profile(self) -> list[dict[str, Any]]:
+        """The nodes that have run, if the session was made with a folder for that."""
+        events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        return [event["args"] for event in events if "provider" in event.get("args", {})]
+
     def run_in_place(self, feeds: Mapping[str, Any], outputs: Sequence[str], shared: Mapping[str, str]) -> list[Array]:
         """Run with each present (a key of `shared`) bound to the memory of its past."""
         with _failures_as(CannotRun):
@@ -82,7 +93,9 @@ class Session:
                 binding.bind_output(name)
             for present, past in shared.items():
                 binding.bind_ortvalue_output(present, values[past])
-            self._session.run_with_iobinding(binding)
+            options = ort.RunOptions()
+            options.add_run_config_entry("gpu_graph_id", _NOT_CAPTURED)  # the buffers differ from run to run
+            self._session.run_with_iobinding(binding, options)
             return [value.numpy() for value in binding.get_outputs()[: len(outputs)]]
 
 
@@ -104,17 +117,25 @@ def small_session(model: bytes) -> Session:
     return Session(model, _frugal_options(), [CPU])
 
 
-def model_session(model: Path | bytes, provider: str = CPU, threads: int = 0) -> Session:
-    """A session as a user would make it."""
+def model_session(
+    model: Path | bytes,
+    provider: str = CPU,
+    threads: int = 0,
+    settings: Mapping[str, str] | None = None,
+    profile: Path | None = None,
+) -> Session:
+    """A session as a user would make it. `settings` are the provider's, and `profile` is a folder."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if provider == WEBGPU and _register_webgpu():
-        devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
-        options.add_provider_for_devices(devices[:1], {})
+    if profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = os.fspath(profile / "profile")
+    if device := _plugin_device(provider):
+        options.add_provider_for_devices([device], dict(settings or {}))
         session = Session(model, options, None)
     else:
-        session = Session(model, options, [provider])
+        session = Session(model, options, [(provider, dict(settings or {}))])
     if provider not in session.providers:
         raise UsageError(f"{provider} is installed but could not start. Check its driver and libraries.")
     return session
@@ -153,31 +174,43 @@ def require_loadable(ir_version: int, opset: int) -> None:
 
 def provider_name(name: str) -> str:
     """onnxruntime's name for an installed provider, from that name or a short one such as `cuda`."""
-    short = name.lower().removesuffix("executionprovider")
-    short = _SHORT_NAMES.get(short, short)
-    if short == "webgpu":
-        _register_webgpu()
-    plugins = [device.ep_name for device in ort.get_ep_devices()]
-    installed = dict.fromkeys([*ort.get_available_providers(), *plugins])
+    short = _SHORT_NAMES.get(_short_name(name), _short_name(name))
+    plugin = next((provider for provider in _PLUGINS if _short_name(provider) == short), None)
+    if plugin:
+        _plugin_device(plugin)
+    installed = dict.fromkeys([*ort.get_available_providers(), *(device.ep_name for device in ort.get_ep_devices())])
     for provider in installed:
-        if provider.lower().removesuffix("executionprovider") == short:
+        if _short_name(provider) == short:
             return str(provider)
-    extra = " WebGPU needs the package onnxruntime-ep-webgpu and an adapter." if short == "webgpu" else ""
+    extra = f" It needs the package {_PLUGINS[plugin].replace('_', '-')}, and a device for it." if plugin else ""
     raise UsageError(f"The provider '{name}' is not installed. Choose one of: {', '.join(installed)}.{extra}")
 
 
+def _short_name(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
+
+
 @functools.cache
-def _register_webgpu() -> bool:
-    """Whether WebGPU comes from its plugin, which this registers."""
-    try:
-        import onnxruntime_ep_webgpu as plugin
-    except ImportError:
-        return False
-    if not any(device.ep_name == WEBGPU for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
-    return True
+def _plugin_device(provider: str) -> Any:
+    """The provider's first device, if it comes from a plugin. This registers the plugin."""
+    if provider not in _PLUGINS or importlib.util.find_spec(_PLUGINS[provider]) is None:
+        return None
+    if not any(device.ep_name == provider for device in ort.get_ep_devices()):
+        try:
+            library = importlib.import_module(_PLUGINS[provider]).get_library_path()
+            with _failures_as(CannotLoad):
+                ort.register_execution_provider_library(provider, library)
+        except (CannotLoad, ImportError, OSError) as error:
+            raise UsageError(f"{provider} is installed but could not start ({error}). Check its driver.") from error
+    return next((device for device in ort.get_ep_devices() if device.ep_name == provider), None)
 
 
 def on_device(array: Array, provider: str) -> Any:
-    """The array in the provider's own memory where Python can put it there, so that runs do not copy it."""
-    return ort.OrtValue.ortvalue_from_numpy(array, _DEVICES.get(provider, "cpu"))
+    """The array in the provider's own memory, so that runs do not copy it. On the CPU it is the same memory."""
+    device = _plugin_device(provider)
+    if device is None:
+        return ort.OrtValue.ortvalue_from_numpy(array, _DEVICES.get(provider, "cpu"))
+    memory = device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
+    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, memory_info=memory)
+    ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(array)], [value])
+    return value

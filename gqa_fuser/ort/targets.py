@@ -48,6 +48,9 @@ class Feature(StrEnum):
     STATIC_CACHE = auto()
     HALF_SHARED = auto()
     ROTARY_SWITCH = auto()
+    CHUNK = auto()
+    GRAPH_CAPTURE = auto()
+    CAPTURED_WINDOW = auto()
 
 
 FEATURES = {
@@ -83,6 +86,9 @@ FEATURES = {
     Feature.STATIC_CACHE: "a present as long as its past, in another buffer",
     Feature.HALF_SHARED: "a shared buffer for the keys alone",
     Feature.ROTARY_SWITCH: "do_rotary with tables that an If chooses",
+    Feature.CHUNK: "several new tokens after a past",
+    Feature.GRAPH_CAPTURE: "graph capture",
+    Feature.CAPTURED_WINDOW: "local_window_size under graph capture",
 }
 
 _run = partial(Support, evidence="run")
@@ -115,6 +121,8 @@ CPU = Target(
         borrowed_window=_run("right", since="1.27"),
         borrowed_no_present=_run("right", since="1.31"),
         half_shared=_run("right", since="1.30", before="wrong"),
+        graph_capture=_run("error"),
+        captured_window=_run("error"),
     ),
     padding="any",
     packed_qkv=True,
@@ -150,7 +158,7 @@ CUDA = Target(
         borrowed_no_present=_read("right", since="1.32", before="unknown"),
         half_shared=_read("unknown"),
     ),
-    padding="right",
+    padding="compact",
     packed_qkv=True,
     do_rotary=True,
     notes=(
@@ -166,7 +174,7 @@ DML = Target(
     _table(
         _read("ignored"),
         operator=_read("right"),
-        float32=_read("unknown"),
+        float32=_read("right"),
         float16=_read("right"),
         bfloat16=_read("unknown"),
         packed_qkv=_read("error"),
@@ -176,7 +184,9 @@ DML = Target(
         query_seqlens=_read("unknown"),
         non_causal=_read("unknown"),
         no_past=_read("unknown"),
-        batch_chunk=_read("unknown"),
+        batch_chunk=_read("wrong"),
+        chunk=_read("wrong"),
+        graph_capture=_read("right"),
         growing_cache=_read("wrong"),
         shared_buffer=_read("right"),
         window_cache=_read("unknown"),
@@ -188,10 +198,13 @@ DML = Target(
         static_cache=_read("wrong"),
         half_shared=_read("wrong"),
     ),
-    padding="right",
+    padding="compact",
     packed_qkv=False,
     do_rotary=False,
-    notes=("The kernel never reads its past inputs, so each present must be bound to the buffer of its past.",),
+    notes=(
+        "The kernel never reads its past inputs, so each present must be bound to the buffer of its past.",
+        "It writes several new tokens from slot 0, over any past.",
+    ),
 )
 
 TRT_RTX = Target(
@@ -211,8 +224,11 @@ TRT_RTX = Target(
         window=_read("right"),
         softcap=_read("right"),
         shared_buffer=_read("right"),
+        chunk=_read("right"),
+        graph_capture=_read("right"),
+        captured_window=_read("right"),
     ),
-    padding="right",
+    padding="compact",
     packed_qkv=True,
     do_rotary=True,
     notes=("Its kernel's source is not public. These entries are what the model builder emits for it.",),
@@ -245,6 +261,8 @@ WEBGPU = Target(
         borrowed_window=_run("ignored"),
         borrowed_no_present=_read("unknown"),
         static_cache=_run("right", since="1.32", before="unknown"),
+        graph_capture=_run("right", since="1.32", before="unknown"),
+        captured_window=_run("ignored"),
         half_shared=_read("unknown"),
     ),
     padding="any",
@@ -285,9 +303,11 @@ JSEP = Target(
         borrowed_no_present=_read("unknown"),
         static_cache=_run("wrong"),
         rotary_switch=_read("unknown"),
+        graph_capture=_read("unknown"),
+        captured_window=_read("unknown"),
         half_shared=_read("unknown"),
     ),
-    padding="right",
+    padding="compact",
     packed_qkv=False,
     do_rotary=False,
     notes=("No form of the operator is right on JSEP 1.20.",),
@@ -305,14 +325,25 @@ PORTABLE = Target(
         rotary_node=_run("right"),
         rotary_node_partial=_run("right"),
         growing_cache=_run("right"),
+        chunk=_run("right"),
     ),
-    padding="right",
+    padding="compact",
     packed_qkv=False,
     do_rotary=False,
     notes=("No form of the operator is right on JSEP 1.20.", "For CUDA use its own target: see that one's notes."),
 )
 
 TARGETS = (CPU, CUDA, DML, TRT_RTX, WEBGPU, JSEP, PORTABLE)
+# These compute with int64 on the device, so a value that sets a shape has to be copied back. The others leave it to the
+# CPU provider.
+INTEGERS_ON_DEVICE = (CUDA, DML, TRT_RTX)
+# The option of each provider that turns graph capture on, by the target's name.
+CAPTURE_SWITCHES = {
+    CUDA.name: "enable_cuda_graph",
+    DML.name: "enable_graph_capture",
+    WEBGPU.name: "enableGraphCapture",
+    TRT_RTX.name: "enable_cuda_graph",
+}
 
 
 def targets() -> TargetsReport:

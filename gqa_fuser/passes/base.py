@@ -8,12 +8,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import ClassVar
 
+from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.derive import derive, derive_rewritten
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.report import FuseReport, PassReport
+
+
+class CannotCapture(UsageError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"--graph-capture cannot be used: {reason}.")
+        self.reason = reason
 
 
 class Subject:
@@ -26,6 +33,10 @@ class Subject:
     @staticmethod
     def given(model: Model, roles: Mapping[str, str]) -> Subject:
         return Subject(model, partial(derive, stated=roles))
+
+    def afresh(self) -> Subject:
+        """A pass adds to the analysis, so a second try needs its own."""
+        return Subject(self.model, self._analyse)
 
     def rewritten_as(self, model: Model) -> Subject:
         """A pass keeps the model's inputs and outputs, so the signature carries over."""
@@ -56,6 +67,11 @@ class Pass(ABC):
     @classmethod
     def is_wanted(cls, options: Options) -> bool:
         """Asked before any model is read, so this is where options that cannot be honoured raise UsageError."""
+        return True
+
+    @classmethod
+    def applies_to(cls, model: Model) -> bool:
+        """Asked of the model that the pass before has written."""
         return True
 
     @property

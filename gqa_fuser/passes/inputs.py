@@ -21,6 +21,9 @@ class Inputs:
 
     With `from_mask`, the length of the mask's cache is the mask's width less the new tokens, which stays true when past
     and present are one buffer.
+
+    What follows from the mask is int64 throughout, with no cast to or from bool and no logic on bool. WebGPU leaves all
+    of that to the CPU provider, and would otherwise read values back from the device at every step.
     """
 
     def __init__(self, builder: Builder, facts: Facts, scope: Scope, past: Size, from_mask: bool) -> None:
@@ -113,7 +116,10 @@ class Inputs:
     # The mask
 
     def ones(self, condition: Argument) -> str:
-        return self.b.cast(condition, TensorProto.INT64)
+        return self.b.op("Where", condition, 1, 0)
+
+    def ones_unless(self, condition: Argument) -> str:
+        return self.b.op("Where", condition, 0, 1)
 
     def row_sums(self, x_bt: str) -> str:
         return self.b.along("ReduceSum", x_bt, [1], keepdims=0)
@@ -128,7 +134,50 @@ class Inputs:
 
     @functools.cached_property
     def ones_bt(self) -> str:
+        mask = self.signature.mask
+        assert mask
+        if self.facts[mask].dtype == TensorProto.INT64:
+            return self.ones_unless(self.b.op("Equal", mask, 0))
         return self.ones(self.unpadded_bt)
+
+    @property
+    def valid_bs(self) -> str:
+        """1 for each new token that is not padding."""
+        return self.newest(self.ones_bt)
+
+    @property
+    def counts_b(self) -> str:
+        return self.row_sums(self.ones_bt)
+
+    @property
+    def reach(self) -> str:
+        """The columns of the mask that are in use."""
+        return self.size(self.total)
+
+    def last_b(self, lengths_b: str) -> str:
+        """seqlens_k, before its cast."""
+        return self.b.op("Sub", lengths_b, 1)
+
+    def as_int32(self, numbers: str) -> str:
+        return self.b.cast(numbers, TensorProto.INT32)
+
+    @property
+    def counter_s(self) -> str:
+        return self.b.op("Range", 0, self.scalar(self.signature.new), 1)
+
+    @property
+    def row_starts_b1(self) -> str:
+        """Where each row begins, once the new tokens of all rows lie end to end."""
+        rows_b = self.b.op("Range", 0, self.scalar(self.signature.batch), 1)
+        return self.b.along("Unsqueeze", self.b.op("Mul", rows_b, self.size(self.signature.new)), [1])
+
+    @property
+    def last_token_b1(self) -> str:
+        """The place of each row's last unpadded token among those."""
+        b = self.b
+        ones_bs = b.op("Slice", self.ones_bt, b.op("Neg", self.size(self.signature.new)), [ENDLESS], [1])
+        last_b1 = b.along("ReduceMax", b.op("Mul", ones_bs, self.counter_s), [1], keepdims=1)
+        return b.op("Add", self.row_starts_b1, last_b1)
 
     @functools.cached_property
     def seen_bt(self) -> str:
@@ -156,5 +205,5 @@ class Inputs:
         else:
             found = self.b.cast(self.signature.positions, TensorProto.INT64)
         if padded or kind == "tokens":
-            return self.b.op("Mul", found, self.newest(self.ones_bt))
+            return self.b.op("Mul", found, self.valid_bs)
         return self.b.op("Expand", found, self.shape([self.signature.batch, self.signature.new]))

@@ -39,6 +39,7 @@ class Step:
     mask: Array  # [batch, past + new]
     positions: Array  # [batch, new]
     lengths: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of symbols that these two do not give
+    fed_mask: Array | None = field(default=None, kw_only=True)  # if the caller has another way to write `mask`
 
     @staticmethod
     def of(mask: Array, new: int) -> Step:
@@ -142,7 +143,8 @@ class Step:
         role = facts.signature.roles[tensor]
         dtype = numpy_type(facts[tensor].dtype or TensorProto.FLOAT)
         if role is Role.MASK:
-            return self._in_slots(facts, tensor, self.mask).astype(dtype)
+            mask = self.mask if self.fed_mask is None else self.fed_mask
+            return self._in_slots(facts, tensor, mask).astype(dtype)
         if role is Role.SLOTS:
             return np.arange(self.past, self.total, dtype=dtype)
         shape = self.shape(facts[tensor].shape or ())

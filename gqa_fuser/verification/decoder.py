@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from gqa_fuser.facts.tensor_info import FLOATS, HALVES
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, LOOKUPS
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.ort.session import CannotRun, Session, model_session
+from gqa_fuser.ort.kernel import find_target
+from gqa_fuser.ort.session import CPU, CannotRun, Session, model_session, on_device
+from gqa_fuser.ort.targets import CAPTURE_SWITCHES, TARGETS, Feature
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.odd_feeds import OddStep, made_odd
 from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States, windows_of
@@ -43,6 +46,9 @@ class Decoder:
         if self.signature.tokens is None:
             raise InputError(f"No input of {self.name} holds a batch of tokens or embeddings. Give a decoder.")
         self.session: Session | None = None
+        self.needs_buffers = False  # whether it runs, where it is open, only with each past and its present as one
+        self._provider = CPU
+        self._resident: dict[str, tuple[Array, Any]] = {}  # by name, a buffer as it began and as the provider has it
         self._widened = widened
         self._most_channels = most_channels
         carried = [state for state in self.signature.states if state.kind is not StateKind.CROSS]
@@ -65,9 +71,16 @@ class Decoder:
         script = script.fitted(signature.batch, signature.new, signature.past, signature.front)
         return script if self._continues else script.one_step(script.cached or _SHORT_PAST)
 
-    def open(self, provider: str, threads: int = 0) -> None:
+    def open(self, provider: str, threads: int = 0, profile: Path | None = None) -> None:
+        """A model that is written for graph capture gets the kernels and the placement that it has under it."""
         model = self.facts.index.model
-        self.session = model_session(model.path or model.whole().SerializeToString(), provider, threads)
+        record = self.facts.recorded.record
+        target = find_target(record.target) if record and record.captures and record.target else None
+        settings = {CAPTURE_SWITCHES[target.name]: "1"} if target and target.provider == provider else {}
+        source = model.path or model.whole().SerializeToString()
+        self.session = model_session(source, provider, threads, settings, profile)
+        self._provider = provider
+        self.needs_buffers = bool(settings) or (bool(self.grouped_nodes) and _cannot_grow(provider))
 
     def feeds(self, step: Step, tokens_bs: Array, states: States) -> dict[str, Array]:
         for size, fed in ((self.signature.batch, step.batch), (self.signature.new, step.new)):
@@ -114,7 +127,14 @@ class Decoder:
         if not shared:
             return dict(zip(names, self.session.run(feeds, names), strict=True))
         names = [name for name in names if name not in self._buffers]
+        feeds = {**feeds, **{name: self._on_device(name, feeds[name]) for name in self._buffers.values()}}
         return dict(zip(names, self.session.run_in_place(feeds, names, self._buffers), strict=True))
+
+    def _on_device(self, name: str, buffer: Array) -> Any:
+        """It stays there for as long as the same array is fed."""
+        if name not in self._resident or self._resident[name][0] is not buffer:
+            self._resident[name] = (buffer, on_device(buffer, self._provider))
+        return self._resident[name][1]
 
     def _forward(self, step: Step, tokens_bs: Array, states: States, shared: bool) -> tuple[Outputs, States]:
         results = self.run(self.feeds(step, tokens_bs, states), shared)
@@ -149,6 +169,10 @@ class Decoder:
     def _is_pooled(self, output: Tensor) -> bool:
         info = self.facts[output]
         return info.is_sized and NEW in symbols(self.signature.new) and not any(NEW in symbols(d) for d in info.dims)
+
+
+def _cannot_grow(provider: str) -> bool:
+    return any(each.provider == provider and each.features[Feature.GROWING_CACHE].status == "wrong" for each in TARGETS)
 
 
 def _with_front(array_bsc: Array, new: int) -> Array:

@@ -17,7 +17,7 @@ from gqa_fuser.ort.session import small_session
 from gqa_fuser.report import Scenario
 from gqa_fuser.verification.decoder import Decoder
 from gqa_fuser.verification.risks import Risk
-from gqa_fuser.verification.scripts import LONG, ODD_SCRIPTS, SCRIPTS
+from gqa_fuser.verification.scripts import COUNTED_SCRIPTS, LONG, ODD_SCRIPTS, SCRIPTS
 from gqa_fuser.verification.stand_in import is_large, stand_in
 from gqa_fuser.verification.whole import Comparison, rounds_activations
 
@@ -62,7 +62,7 @@ def _play(
     before = Decoder(original, widened=True, most_channels=channels)
     after = Decoder(rewritten, widened=True, most_channels=channels)
     comparison = kind(before, after, risks, progress)
-    scripts = [*SCRIPTS, *ODD_SCRIPTS]
+    scripts = [*SCRIPTS, *COUNTED_SCRIPTS, *ODD_SCRIPTS]
     if not narrow:
         scripts += [LONG, *comparison.far_scripts(_FAR_ELEMENTS)]
 

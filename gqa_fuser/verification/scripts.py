@@ -10,7 +10,7 @@ import numpy as np
 
 from gqa_fuser.facts.size import Size, constant_term
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.step import Step
+from gqa_fuser.probe.step import SPARE_SLOTS, Step
 from gqa_fuser.verification.odd_feeds import Oddity, OddStep
 
 _RESTART = 5  # restarted positions count up to this, again and again
@@ -26,6 +26,9 @@ class Script:
     cached: int = 0  # tokens that are in a cache of random values from the start
     shared: bool = False  # past and present are one buffer
     oddity: Oddity | None = None
+    # "ragged" rows are ones and then zeros at every step, and "fixed" ones are as wide as the buffer.
+    masks: Literal["growing", "ragged", "fixed"] = "growing"
+    rows_are_requests: bool = False  # each is to give what it would alone
 
     @property
     def is_padded(self) -> bool:
@@ -39,12 +42,17 @@ class Script:
     @property
     def has_gaps(self) -> bool:
         """Whether any row has padding between two tokens."""
+        earlier = "1" if self.cached else ""
         later = "1" if self.chunks else ""
-        return any("01" in (row + later).lstrip("0") for row in self.prompt)
+        return any("01" in (earlier + row + later).lstrip("0") for row in self.prompt)
 
     @property
     def length(self) -> int:
         return self.cached + len(self.prompt[0]) + sum(self.chunks)
+
+    def as_reference(self) -> Script:
+        """As any original takes it."""
+        return replace(self, shared=False, masks="growing")
 
     def unpadded(self) -> Script:
         return replace(self, prompt=tuple(row.replace("0", "1") for row in self.prompt))
@@ -79,9 +87,16 @@ class Script:
         sizes = [1] * (self.length - self.cached) if one_by_one else [prompt.shape[1], *self.chunks]
         ends = self.cached + np.cumsum(sizes)
         steps = [Step(mask[:, :end], positions[:, end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+        if self.masks != "growing":
+            return [replace(step, fed_mask=self._fed(step.mask)) for step in steps]
         if self.oddity is None:
             return steps
         return [OddStep(step.mask, step.positions, self.oddity) for step in steps[:1]]
+
+    def _fed(self, mask: Array) -> Array:
+        if self.masks == "ragged":
+            return np.sort(mask)[:, ::-1]
+        return np.pad(mask, [(0, 0), (0, self.length + SPARE_SLOTS - mask.shape[1])])
 
 
 def _stretched(row: str, length: int) -> str:
@@ -101,9 +116,14 @@ SCRIPTS = (
     RIGHT_PADDED,
     Script("left-padded batch", _LEFT, (1, 1)),
     Script("gaps in the prompt", ("11111111111", "11100001111"), (1,)),
+    Script("padding after a past", ("01011",), (1,), cached=4),
     Script("shifted positions", ("111111",), (1,), positions="shifted"),
     Script("restarted positions", ("11111111",), (1,), positions="restarted"),
     Script("shared buffer", ("111111111", "111111111"), (1, 1), shared=True),
+)
+COUNTED_SCRIPTS = (
+    Script("requests of different lengths", _RIGHT, (1, 1), shared=True, masks="ragged", rows_are_requests=True),
+    Script("mask of fixed width", ("1111111",), (3, 1, 1), shared=True, masks="fixed"),
 )
 LONG = Script("long generation", ("1" * 24,), (24, 24, 24, 24, 24, 1, 1))
 # Each is one step after a past. Only a whole model has the inputs for them.

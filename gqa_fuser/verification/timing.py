@@ -54,7 +54,7 @@ def bench(
 
     timings: list[Timing] = []
     for past, new in workloads:
-        timings += _timed(entries, past, new, provider, rounds, next_round)
+        timings += _timed(entries, past, new, rounds, next_round)
     return BenchReport(provider, show(session.INSTALLED), load_seconds, tuple(timings))
 
 
@@ -70,13 +70,14 @@ def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list
             seconds[name] = time.perf_counter() - start
         except CannotRun as error:
             raise InputError(f"{provider} cannot load {name}: {error}") from error
-        entries.append(_Entry(name, "growing", decoder))
-        if _can_share(decoder):
+        if not decoder.needs_buffers:
+            entries.append(_Entry(name, "growing", decoder))
+        if can_share(decoder):
             entries.append(_Entry(name, "shared", decoder))
     return entries, seconds
 
 
-def _can_share(decoder: Decoder) -> bool:
+def can_share(decoder: Decoder) -> bool:
     record = decoder.facts.recorded.record
     if record:
         return record.shared_buffer
@@ -86,14 +87,12 @@ def _can_share(decoder: Decoder) -> bool:
     return bool(presents and decoder.signature.mask) and 2 * len(decoder.grouped_nodes) == len(presents)
 
 
-def _timed(
-    entries: Sequence[_Entry], past: int, new: int, provider: str, rounds: int, next_round: Callable[[], None]
-) -> list[Timing]:
+def _timed(entries: Sequence[_Entry], past: int, new: int, rounds: int, next_round: Callable[[], None]) -> list[Timing]:
     timings: dict[_Entry, Timing] = {}
     passes: dict[_Entry, Callable[[], object]] = {}
     for entry in entries:
         try:
-            passes[entry] = _within_context(entry, past, new, provider)
+            passes[entry] = _within_context(entry, past, new)
         except (CannotRun, TooLarge) as error:
             timings[entry] = Timing(entry.name, entry.cache, past, new, None, detail=str(error))
     samples: dict[_Entry, list[float]] = {entry: [] for entry in passes}
@@ -111,46 +110,44 @@ def _timed(
     return [timings[entry] for entry in entries]
 
 
-def _within_context(entry: _Entry, past: int, new: int, provider: str) -> Callable[[], object]:
+def _within_context(entry: _Entry, past: int, new: int) -> Callable[[], object]:
     """As `_warmed_up`, but it says so if the tokens are more than the model takes."""
     facts = entry.decoder.facts
     reason = past_known_bound(facts, past + new)
     if reason:
         raise CannotRun(reason)
     try:
-        return _warmed_up(entry, past, new, provider)
+        return _warmed_up(entry, past, new)
     except CannotRun as error:
         if past and not facts.signature.caches:
             raise
-        reason = past_a_table(facts, past + new, functools.partial(_runs, entry, provider))
+        reason = past_a_table(facts, past + new, functools.partial(_runs, entry))
         if reason:
             raise CannotRun(reason) from error
         raise
 
 
-def _runs(entry: _Entry, provider: str, length: int) -> bool:
+def _runs(entry: _Entry, length: int) -> bool:
     """Whether the model runs with so many tokens in all."""
     new = 1 if entry.decoder.signature.caches else length
     try:
-        _warmed_up(entry, length - new, new, provider)
+        _warmed_up(entry, length - new, new)
     except (CannotRun, TooLarge):
         return False
     return True
 
 
-def _warmed_up(entry: _Entry, past: int, new: int, provider: str) -> Callable[[], object]:
-    """One forward pass, which has been run once."""
-    decoder = entry.decoder
-    shared = entry.cache == "shared"
+def _warmed_up(entry: _Entry, past: int, new: int) -> Callable[[], object]:
+    one_pass = forward_pass(entry.decoder, past, new, shared=entry.cache == "shared")
+    one_pass()
+    return one_pass
+
+
+def forward_pass(decoder: Decoder, past: int, new: int, shared: bool) -> Callable[[], object]:
     if past and not decoder.signature.caches and not decoder.signature.static:
         raise CannotRun("the model has no cache")
     batch = decoder.signature.batch
     step = Step.plain(batch if isinstance(batch, int) else 1, new, past)
     states = decoder.player.first_states(step.batch, past + new if shared else past, past, past + new)
     tokens_bs = np.random.default_rng(0).integers(0, VOCABULARY, step.positions.shape)
-    feeds = decoder.feeds(step, tokens_bs, states)
-    if shared:
-        feeds |= {name: session.on_device(value, provider) for name, value in states.items()}
-    one_pass = functools.partial(decoder.run, feeds, shared)
-    one_pass()
-    return one_pass
+    return functools.partial(decoder.run, decoder.feeds(step, tokens_bs, states), shared)

@@ -16,6 +16,7 @@ from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.options import Progress
 from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.ort.record import Trait
 from gqa_fuser.ort.session import CPU, CannotLoad, CannotRun
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import Scenario, VerifyReport
@@ -24,7 +25,7 @@ from gqa_fuser.verification.decoder import LOGITS, Decoder
 from gqa_fuser.verification.odd_feeds import is_possible
 from gqa_fuser.verification.player import Played
 from gqa_fuser.verification.risks import Risk, expectation
-from gqa_fuser.verification.scripts import LONG, ODD_SCRIPTS, PLAIN, SCRIPTS, Script, far_script
+from gqa_fuser.verification.scripts import COUNTED_SCRIPTS, LONG, ODD_SCRIPTS, PLAIN, SCRIPTS, Script, alone, far_script
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ def compare_models(
 ) -> VerifyReport:
     """The two models as they are. The original runs on the CPU provider."""
     comparison = Comparison(Decoder(original), Decoder(fused), risks, progress)
-    scripts = [*SCRIPTS, LONG, *comparison.far_scripts(_FAR_ELEMENTS), *ODD_SCRIPTS]
-    scripts = comparison.playable([script for script in scripts if provider == CPU or not script.shared])
+    scripts = [*SCRIPTS, *COUNTED_SCRIPTS, LONG, *comparison.far_scripts(_FAR_ELEMENTS), *ODD_SCRIPTS]
+    scripts = comparison.playable(scripts)
     try:
         scenarios = comparison.play(scripts, lambda before: before.open(CPU), lambda after: after.open(provider))
     except CannotLoad as error:
@@ -69,7 +70,8 @@ class Comparison:
         self.after = after
         self.measure = _ROUNDED if _is_rounded(before.facts) or _is_rounded(after.facts) else _EXACT
         # Such an original is right only for rows that are run alone.
-        self.original_ignores_padding = any(map(_ignores_padding, before.grouped_nodes))
+        unmoved = [node for node in before.grouped_nodes if not before.facts.recorded.has(node, Trait.COMPACT)]
+        self.original_ignores_padding = any(map(_ignores_padding, unmoved))
         self._risks = risks
         self._progress = progress
         record = after.facts.recorded.record
@@ -106,6 +108,8 @@ class Comparison:
 
     def _has_inputs_for(self, script: Script) -> bool:
         record = self.after.facts.recorded.record
+        if script.masks != "growing" and not (record and record.is_counted):
+            return False
         if script.shared:
             return record is not None and record.shared_buffer
         if script.oddity:
@@ -138,20 +142,26 @@ class Comparison:
     def _reference(self, script: Script) -> Played | Scenario:
         """What the original gives, or the scenario as skipped."""
         try:
-            played = self._play_original(replace(script, shared=False))
+            played = self._play_original(script.as_reference())
         except (CannotRun, TooLarge) as error:
             return Scenario(script.name, "skipped", detail=f"the original does not run it: {error}")
         return played if played.is_finite else Scenario(script.name, "skipped", detail="the original gives NaN")
 
     def _play_original(self, script: Script) -> Played:
         player = self.before.player
-        return player.play_rows_alone(script) if self.original_ignores_padding else player.play(script)
+        is_alone = self.original_ignores_padding or script.rows_are_requests
+        return player.play_rows_alone(script) if is_alone else player.play(script)
 
     def _scenario(self, script: Script, reference: Played) -> Scenario:
-        expected = expectation(self._risks or (), self.after.player.steps(script))
+        steps = self.after.player.steps(script)
+        if script.rows_are_requests:
+            steps = [step for row in range(steps[0].batch) for _, step in alone(steps, row)] + steps[:1]
+        expected = expectation(self._risks or (), steps)
         unguarded = Scenario(script.name, "skipped", detail=f"not guarded: {expected.unguarded}")
+        if self.after.needs_buffers and script.oddity:
+            return Scenario(script.name, "skipped", detail="there the model runs only with shared buffers")
         try:
-            found = self.after.player.play(script)
+            found = self.after.player.play(replace(script, shared=script.shared or self.after.needs_buffers))
         except (CannotRun, TooLarge) as error:
             is_allowed = script.name != PLAIN.name if self._risks is None else expected.may_raise
             return Scenario(script.name, "refused" if is_allowed else "failed", detail=str(error))

@@ -9,10 +9,27 @@ from gqa_fuser.cli.text.layers import counted, features_of, form_text, numbers
 from gqa_fuser.cli.text.shared import field, table
 from gqa_fuser.cli.text.signature import signature_lines
 from gqa_fuser.cli.text.terms import findings_lines, terms_lines
-from gqa_fuser.report import Attention, FuseReport, Graph, Layer
+from gqa_fuser.report import Attention, FuseReport, Graph, InspectReport, Layer, Placement
 
 
-def inspect_lines(report: FuseReport) -> Iterator[str]:
+def inspect_lines(report: InspectReport) -> Iterator[str]:
+    yield from _plan_lines(report)
+    if report.placement:
+        yield ""
+        yield from _placement_lines(report.placement)
+
+
+def _placement_lines(placement: Placement) -> Iterator[str]:
+    sentences = []
+    for provider, counts in placement.nodes.items():
+        operators = ", ".join(f"{count} {op}" for op, count in counts.items())
+        sentences.append(f"{provider} ran {sum(counts.values())} nodes: {operators}.")
+    yield from field("Placement", sentences)
+    copies = f"{placement.copies_to_host} to the host and {placement.copies_from_host} from it, in one step."
+    yield from field("Copies", [copies])
+
+
+def _plan_lines(report: FuseReport) -> Iterator[str]:
     if len(report.graphs) < 2:
         yield from _graph_lines(report)
         return

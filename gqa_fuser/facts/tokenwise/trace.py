@@ -100,7 +100,7 @@ class _Trace:
         for each in affected.values():
             sources |= each.sources
         try:
-            results = _apply(Visit(node, self._facts, self._masking, affected))
+            results = apply_rule(Visit(node, self._facts, self._masking, affected))
         except Refuse as refuse:
             if any(tensor in self._used for tensor in node.outputs):
                 self._leak(sources, f"the later node '{node.label}' may read padded tokens: it {refuse.found}")
@@ -135,7 +135,7 @@ class _Trace:
                 self.leaks.setdefault(tensor, found)
 
 
-def _apply(visit: Visit) -> dict[Tensor, Affected]:
+def apply_rule(visit: Visit) -> dict[Tensor, Affected]:
     """Raises unless each token's results are proven to depend on no padded token but itself."""
     outputs = visit.node.outputs
     try:

@@ -76,7 +76,7 @@ def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
 
     driven = Driven(job, builder.configured_names(settings, job.facts))
     _require_drivable(job, driven)
-    loop.check_engine(job, driven, bool(settings.get("engine")), warn)
+    loop.check_engine(job, bool(settings.get("engine")), warn)
 
     entries = settings["model"]
     if not isinstance(entries.get("type"), str) or not entries["type"]:
@@ -195,6 +195,8 @@ def _fit_providers(job: Job, decoder: dict[str, Any], warn: Warn) -> bool:
             f"{CONFIG} keeps its provider. But {own[0]} has no GroupQueryAttention for this model's type, so attention "
             "is written for the CPU, and will run there. Build the model in float16, or pass --target cpu."
         )
-    providers.turn_capture_off(decoder, warn)
+    if not is_on_target and providers.is_capturing(providers.listed_providers(decoder), own[0]):
+        warn("Graph capture is turned off: it needs every node on that provider.")
+    providers.set_capture(decoder, bool(job.options.graph_capture))
     providers.drop_table_offset(decoder)
     return is_on_target

@@ -22,7 +22,8 @@ from gqa_fuser.probe.step import Step
 # The restrictions that its Generator keeps to, within the context that its config gives.
 _KEEPS = (
     *("binary_mask", "cache_lengths", "mask_width", "right_padding", "positions", "max_positions"),
-    *("batch_chunk", "spare_slots", "cache_history", "window_buffer"),
+    *("batch_chunk", "spare_slots", "cache_history", "window_buffer", "new_padding", "counted_mask"),
+    "graph_capture",
 )
 _SPARE_NAME = "decoder.onnx"  # if the config has another graph under the usual one
 _TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import GQA
+from gqa_fuser.expand.lengths import reaches_past_the_lengths
 from gqa_fuser.layouts.genai.interface import Driven, refusal
 from gqa_fuser.layouts.genai.values import CONFIG, Warn
 from gqa_fuser.layouts.package import Job
-from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.ort.targets import TRT_RTX
 from gqa_fuser.passes.attention.restrictions import GROWING_CACHE, NO_PADDING, ONE_TOKEN, POSITIONS, Restriction
 
@@ -22,7 +20,7 @@ def require_drivable_form(job: Job, driven: Driven) -> None:
             f"{job.report.target} needs each past and its present in one buffer. onnxruntime-genai can give it that "
             "only if every layer is fused and takes its lengths from a mask. Choose another --target."
         )
-    if job.report.target == TRT_RTX.name and job.report.shared_buffer and _needs_the_true_mask(driven):
+    if job.report.target == TRT_RTX.name and job.report.shared_buffer and not _takes_a_fixed_mask(job, driven):
         raise UsageError(
             "onnxruntime-genai passes trt-rtx a mask of fixed width, and this model takes more from the mask than each "
             "row's length: its positions, or the token to give logits for. Use --target cuda."
@@ -33,43 +31,33 @@ def _has(job: Job, restriction: Restriction) -> bool:
     return any(each.code == restriction.code for each in job.report.restrictions)
 
 
-def _needs_the_true_mask(driven: Driven) -> bool:
-    """Whether the mask, or its shape, reaches an output other than as the lengths of GroupQueryAttention."""
+def _is_counted(job: Job) -> bool:
+    return any(layer.form and layer.form.counted for layer in job.report.layers)
+
+
+def _takes_a_fixed_mask(job: Job, driven: Driven) -> bool:
+    """A rotary's switch is the one thing in a counted model that may go by the mask's width."""
+    has_switch = any(block.rotary and block.rotary.switch for block in job.blocks)
     name = driven.fed.inputs.get("attention_mask")
-    pending = [driven.index.main.tensors[name]] if name else []
-    seen = set(pending)
-    while pending:
-        tensor = pending.pop()
-        if tensor.is_output:
-            return True
-        readers = [node for node in tensor.consumers if not _reads_as_a_length(node, tensor)]
-        fresh = {output for node in readers for output in node.outputs if output} - seen
-        seen |= fresh
-        pending += fresh
-    return False
+    if name is None or (_is_counted(job) and not has_switch):
+        return True
+    return not reaches_past_the_lengths(driven.index.main.tensors[name], by_shape=True)
 
 
-def _reads_as_a_length(node: Node, tensor: Tensor) -> bool:
-    if node.op != GQA:
-        return False
-    operator = Gqa.read(node)
-    return tensor in (operator.seqlens_k, operator.total_sequence_length)
-
-
-def check_engine(job: Job, driven: Driven, is_configured: bool, warn: Warn) -> None:
+def check_engine(job: Job, is_configured: bool, warn: Warn) -> None:
     """For a folder that genai ran before. Its Engine ends each shorter row of the mask with zeros, at every step."""
-    if job.facts.signature.mask is None:
+    if job.facts.signature.mask is None or _is_counted(job):
         return
-    forms = [layer.form for layer in job.report.layers if layer.form]
-    is_guarded = any(form.padding == "right" and form.guard for form in forms)
-    if not is_guarded and not _needs_the_true_mask(driven):
-        return
-    outcome = "raises" if is_guarded else "gives wrong tokens"
+    outcome = "raises" if _is_guarded(job) else "gives wrong tokens"
     problem = f"With requests of different lengths, onnxruntime-genai's Engine {outcome} on the fused model"
-    advice = "For the Engine, try --padding right --no-guard."
+    advice = "It needs --padding right, every layer fused, and no other node that reads the mask."
     if is_configured:
         raise UsageError(f"{problem}, and {CONFIG} sets that Engine up. {advice}")
     warn(f"{problem}. A Generator takes them. {advice}")
+
+
+def _is_guarded(job: Job) -> bool:
+    return any(layer.form and layer.form.guard for layer in job.report.layers)
 
 
 def why_no_beams(job: Job, driven: Driven) -> str | None:
@@ -77,6 +65,8 @@ def why_no_beams(job: Job, driven: Driven) -> str | None:
         return "the model is fixed at a batch of 1"
     if driven.has_planes:
         return "onnxruntime-genai has no beam search with three planes of positions"
+    if job.options.graph_capture:
+        return "a beam search does not share buffers, which graph capture needs"
     if _has(job, GROWING_CACHE):
         return f"a beam search does not share buffers, which {job.report.target} needs"
     return None
@@ -96,12 +86,12 @@ def _batch_problem(job: Job, driven: Driven) -> str | None:
     if job.facts.signature.mask is None:
         return f"{equal}: the model reads no mask, so it attends to padding"
     if _has(job, NO_PADDING):
-        outcome = "raises" if job.options.guard else "gives other tokens"
+        outcome = "raises" if _is_guarded(job) else "gives other tokens"
         return f"{equal}: the model takes no padding, so a padded batch {outcome}"
     if driven.picks_the_last_slot:
         return f"{equal}: the logits are those of the last slot, which is padding in a shorter prompt"
     if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):
-        outcome = "raises" if _has(job, POSITIONS) and job.options.guard else "gives other tokens"
+        outcome = "raises" if _has(job, POSITIONS) and _is_guarded(job) else "gives other tokens"
         return f"{equal}: the model counts padding among its positions, so a padded batch {outcome}"
     for block, form in zip(job.blocks, (layer.form for layer in job.report.layers if layer.form), strict=True):
         if block.mask.window_counts_padding and (form.padding == "any" or form.guard):

@@ -8,7 +8,7 @@ from gqa_fuser.facts.inference import Facts
 from gqa_fuser.files.config import Config
 from gqa_fuser.layouts.genai.builder import decoder_of
 from gqa_fuser.layouts.genai.files import is_named_decoder, is_other_graph
-from gqa_fuser.layouts.genai.providers import PROVIDERS, listed_providers, target_of
+from gqa_fuser.layouts.genai.providers import PROVIDERS, is_capturing, listed_providers, target_of
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.options import Options, names_a_target
 from gqa_fuser.ort.kernel import Kernel, find_target
@@ -51,3 +51,13 @@ def _has_no_kernel(target: str, facts: Facts) -> bool:
     kernel = Kernel(find_target(target), None)
     types = {DTYPES[state.dtype] for state in facts.signature.caches.values() if state.dtype in DTYPES}
     return any(kernel.status(each) == "error" for each in types)
+
+
+def captures(original: Subject, options: Options) -> bool:
+    """Whether the model is captured on the target now: by its record or, if it is written for genai, by its config."""
+    target = find_target(options.target).name
+    record = original.facts.recorded.record
+    if record and record.captures and record.target == target:
+        return True
+    settings = Config.beside(original.model.path).read(CONFIG) if options.layout == "genai" else None
+    return settings is not None and is_capturing(listed_providers(decoder_of(settings)), target)

@@ -10,6 +10,7 @@ from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.expand.stacked import STACKS_TABLES
 from gqa_fuser.files.config import is_spelling_of, truth
 from gqa_fuser.layouts.genai.values import CONFIG, Warn, section
+from gqa_fuser.ort.targets import CAPTURE_SWITCHES
 
 _ProviderOptions = dict[str, dict[str, Any]]  # by the provider's name
 
@@ -22,8 +23,7 @@ PROVIDERS: dict[str, list[_ProviderOptions]] = {
     "trt-rtx": [{"NvTensorRtRtx": {}}],
 }
 _TARGETS = {"cuda": "cuda", "dml": "dml", "webgpu": "webgpu", "nvtensorrtrtx": "trt-rtx"}  # by genai's name
-_CAPTURE_SWITCHES = ("enable_cuda_graph", "enableGraphCapture", "enable_graph_capture")
-_ON_BY_DEFAULT = {"dml": "enable_graph_capture"}
+_CAPTURES_BY_DEFAULT = "dml"
 
 
 def listed_providers(decoder: dict[str, Any]) -> list[_ProviderOptions]:
@@ -93,21 +93,17 @@ def drop_table_offset(decoder: dict[str, Any]) -> None:
             entry[name] = {key: value for key, value in options.items() if not is_spelling_of(key, STACKS_TABLES)}
 
 
-def turn_capture_off(decoder: dict[str, Any], warn: Warn) -> None:
-    for entry in listed_providers(decoder):
-        for name, options in entry.items():
-            for switch in _turn_off(options, _ON_BY_DEFAULT.get(_target_name(name))):
-                warn(
-                    f'Graph capture is turned off in {CONFIG} ({switch} is "0"). Under it onnxruntime-genai passes a '
-                    "mask of fixed width, and the fused model takes sizes from the mask's width."
-                )
+def is_capturing(providers: list[_ProviderOptions], target: str) -> bool:
+    for name, options in (pair for entry in providers for pair in entry.items()):
+        if _target_name(name) == target and target in CAPTURE_SWITCHES:
+            return truth(options.get(CAPTURE_SWITCHES[target], target == _CAPTURES_BY_DEFAULT)) is not False
+    return False
 
 
-def _turn_off(options: dict[str, Any], on_by_default: str | None) -> list[str]:
-    """Returns the switches that were on."""
-    if on_by_default:
-        options.setdefault(on_by_default, "1")
-    switches = [switch for switch in _CAPTURE_SWITCHES if switch in options]
-    were_on = [switch for switch in switches if truth(options[switch]) is not False]
-    options |= dict.fromkeys(switches, "0")
-    return were_on
+def set_capture(decoder: dict[str, Any], is_on: bool) -> None:
+    for name, options in (pair for entry in listed_providers(decoder) for pair in entry.items()):
+        target = _target_name(name)
+        switches = options.keys() & CAPTURE_SWITCHES.values()
+        options |= dict.fromkeys(switches, "0")
+        if target in CAPTURE_SWITCHES and (is_on or target == _CAPTURES_BY_DEFAULT):
+            options[CAPTURE_SWITCHES[target]] = str(int(is_on))

@@ -47,8 +47,7 @@ class Extent:
         """Of the new tokens. Its first axis is 1 unless the rows can differ."""
         b = self._b
         first = self._firsts_b if self._write else b.op("Sub", self.total, self._new)
-        counter_s = b.op("Range", 0, self._inputs.scalar(self._inputs.signature.new), 1)
-        return b.op("Add", b.op("Reshape", first, [-1, 1, 1, 1]), b.op("Reshape", counter_s, [-1, 1]))
+        return b.op("Add", b.op("Reshape", first, [-1, 1, 1, 1]), b.op("Reshape", self._inputs.counter_s, [-1, 1]))
 
     @functools.cached_property
     def slots_k(self) -> str:
@@ -74,16 +73,17 @@ class Extent:
         corner = b.op("Slice", slots, [0] * len(axes), [1] * len(axes), axes) if axes else slots
         return self.for_each_row(b.op("Reshape", corner, [-1]))
 
-    def misplaced(self) -> list[str]:
-        """Boolean tensors that are true wherever a static cache is not written as the kernel writes it."""
-        b = self._b
-        found = [b.op("Less", self._firsts_b, 0), b.op("Greater", self.totals_b, self.keys)]
+    def outside(self) -> list[str]:
+        """Boolean tensors that are true for a row that is written before or past a static cache."""
+        return [self._b.op("Less", self._firsts_b, 0), self._b.op("Greater", self.totals_b, self.keys)]
+
+    def places(self) -> list[tuple[str, str]]:
+        """The indices at which a static cache is written, each with those at which the kernel writes."""
+        found = []
         for write in dict.fromkeys(side.write for side in self._block.caches if side.write):
-            pairs = [
-                (self._component(write, number), self._expected(write, number)) for number in range(len(write.counters))
-            ]
-            for actual, expected in pairs or [(self._numbers(write), self._firsts_b)]:
-                found.append(b.op("Not", b.op("Equal", actual, expected)))
+            numbers = range(len(write.counters))
+            pairs = [(self._component(write, number), self._expected(write, number)) for number in numbers]
+            found += pairs or [(self._numbers(write), self._firsts_b)]
         return found
 
     def _numbers(self, write: Write) -> str:

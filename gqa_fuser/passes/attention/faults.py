@@ -15,6 +15,7 @@ from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.passes.attention.block import HIDDEN, blind_below
 from gqa_fuser.passes.attention.extent import Extent
 from gqa_fuser.passes.attention.plan import Plan
+from gqa_fuser.passes.counted import CountedInputs
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.probe.step import Positions
 
@@ -33,56 +34,63 @@ class Faults:
     def further_tokens(self) -> str:
         return self.inputs.b.op("Sub", self.inputs.size(self.inputs.signature.new), 1)
 
+    def further_tokens_after_a_past(self) -> str:
+        inputs = self.inputs
+        has_past = inputs.ones(inputs.b.op("Greater", inputs.reach, self._new))
+        return inputs.b.op("Mul", has_past, self.further_tokens())
+
     def non_binary_entries(self) -> str:
         b = self.inputs.b
-        mask_bt = b.cast(self.inputs.signature.mask, TensorProto.FLOAT)
-        return self._count(self._differ(mask_bt, b.cast(self.inputs.ones_bt, TensorProto.FLOAT)))
+        mask = self.inputs.signature.mask
+        assert mask
+        if self.inputs.facts[mask].dtype == TensorProto.INT64:
+            return self._differences(mask.name, self.inputs.ones_bt)
+        return self._differences(b.cast(mask, TensorProto.FLOAT), b.cast(self.inputs.ones_bt, TensorProto.FLOAT))
 
     def unequal_caches(self) -> str:
         inputs = self.inputs
         lengths = [inputs.length_of(state.input) for state in self.plan.caches_to_compare]
-        return self._count(self._differ(inputs.b.concat(lengths, axis=0), lengths[0]))
+        return self._differences(inputs.b.concat(lengths, axis=0), lengths[0])
 
     def wrong_mask_shape(self) -> str:
         inputs = self.inputs
         if self.plan.block.mask.verbatim:  # its own nodes broadcast it, or raise
-            return self._count(inputs.b.op("Not", self._has_the_right_width()))
-        other_rows = self._differ(inputs.axis(inputs.signature.mask, 0), inputs.size(inputs.signature.batch))
-        return self._count(inputs.b.op("Or", other_rows, inputs.b.op("Not", self._has_the_right_width())))
+            return self._wrong_width()
+        rows = inputs.axis(inputs.signature.mask, 0)
+        return self._either(self._differences(rows, inputs.size(inputs.signature.batch)), self._wrong_width())
 
-    def _has_the_right_width(self) -> str:
+    def _wrong_width(self) -> str:
         """The cache either grows to the mask's width, or is a buffer with room for it."""
         inputs = self.inputs
         b = inputs.b
         width = inputs.width
-        new = inputs.size(inputs.signature.new)
         if not self.plan.block.has_past:
-            return b.op("Equal", width, new)
+            return self._differences(width, self._new)
         # All caches of that length are as long, so the first stands for the others. A window's buffer always has room.
         caches = self.plan.caches_to_compare
         if not caches:
-            return self._may_be_a_buffer(width, width, new)
+            return self._is_no_buffer(width, width)
         length = inputs.length_of(caches[0].input)
-        grows = b.op("Equal", b.op("Add", length, new), width)
-        return b.op("Or", grows, self._may_be_a_buffer(length, width, new)) if self.plan.takes_buffers else grows
+        does_not_grow = self._differences(b.op("Add", length, self._new), width)
+        if not self.plan.takes_buffers:
+            return does_not_grow
+        return self._both(does_not_grow, self._is_no_buffer(length, width))
 
-    def _may_be_a_buffer(self, length: str, width: str, new: str) -> str:
+    def _is_no_buffer(self, length: str, width: str) -> str:
         inputs = self.inputs
         b = inputs.b
-        has_room = b.op("Not", b.op("Or", b.op("Less", length, width), b.op("Less", width, new)))
-        may_be = has_room
-        if self._zeros_are_padding:  # a mask that ends in them in every row is one of fixed width, filled from the left
-            last_column = b.op("ReduceSum", b.slice(inputs.ones_bt, -1, ENDLESS), keepdims=0)
-            may_be = b.op("And", may_be, b.op("Or", b.op("Greater", last_column, 0), b.op("Equal", width, new)))
-        for other_width in self._other_widths():
-            may_be = b.op("And", may_be, b.op("Equal", other_width, width))
-        positions = inputs.signature.positions
-        if positions is None:
-            return may_be
-        # Many exports broadcast a mask of one column over the past. In a buffer, that would be the very first token.
-        later_tokens = self._count(b.op("Greater", b.cast(positions, TensorProto.INT64), 0))
-        is_broadcast = b.op("And", b.op("Equal", width, 1), b.op("Greater", later_tokens, 0))
-        return b.op("And", may_be, b.op("Not", is_broadcast))
+        reasons = [self._count(b.op("Less", length, width)), self._count(b.op("Less", width, self._new))]
+        if self._zeros_are_padding and not self.plan.form.counted:
+            # A mask that ends in zeros in every row is one of fixed width, filled from the left.
+            last_column = self._total(b.slice(inputs.ones_bt, -1, ENDLESS))
+            ends_in_zeros = inputs.ones(b.op("Equal", last_column, 0))
+            reasons.append(self._both(ends_in_zeros, self._differences(width, self._new)))
+        reasons += [self._differences(other, width) for other in self._other_widths()]
+        if positions := inputs.signature.positions:
+            # Many exports broadcast a mask of one column over the past. In a buffer, that is the very first token.
+            later_tokens = self._count(b.op("Greater", b.cast(positions, TensorProto.INT64), 0))
+            reasons.append(self._both(self._count(b.op("Equal", width, 1)), later_tokens))
+        return self._either(*reasons)
 
     @property
     def _zeros_are_padding(self) -> bool:
@@ -102,46 +110,66 @@ class Faults:
         """A prompt is tokens, then padding. Later steps add only tokens, which leaves at most one gap."""
         inputs = self.inputs
         b = inputs.b
-        is_later = inputs.ones(b.op("Greater", inputs.size(inputs.past), 0))
         starts_padded = self._count(b.op("Equal", b.slice(inputs.ones_bt, 0, 1), 0))
-        new_padding = self._count(b.op("Equal", inputs.newest(inputs.ones_bt), 0))
-        adds_padding = b.op("Mul", is_later, new_padding)
-        too_many_gaps = self._count(b.op("Greater", self._gaps_b(), is_later))
-        return b.op("Add", b.op("Add", starts_padded, adds_padding), too_many_gaps)
+        too_many_gaps = self._count(b.op("Greater", self._rises_b1(), self._is_later()))
+        return self._either(starts_padded, self.new_padding(), too_many_gaps)
+
+    def new_padding(self) -> str:
+        return self._total(self._both(self._is_later(), self.inputs.b.op("Sub", 1, self.inputs.valid_bs)))
+
+    def _is_later(self) -> str:
+        """1 after a past: for each row, as [batch, 1], if rows can differ."""
+        inputs = self.inputs
+        columns = inputs.ends_b1 if isinstance(inputs, CountedInputs) else inputs.reach
+        return inputs.ones(inputs.b.op("Greater", columns, self._new))
 
     def padding(self) -> str:
         """A verbatim mask has no notion of it, and there it is the blind tokens."""
-        b = self.inputs.b
+        inputs = self.inputs
+        b = inputs.b
         if verbatim := self.plan.block.mask.verbatim:
             best_bhs1 = b.along("ReduceMax", self.bias_bhst, [3], keepdims=1)
             return self._count(b.op("Not", b.op("Greater", best_bhs1, b.number(verbatim.blind, TensorProto.FLOAT))))
-        return self._count(self.inputs.b.op("Not", self.inputs.unpadded_bt))
+        if isinstance(inputs, CountedInputs):
+            return self._differences(inputs.ends_b1, b.along("Unsqueeze", inputs.counts_b, [1]))
+        return self._count(b.op("Equal", inputs.ones_bt, 0))
 
     def misplaced_writes(self) -> str:
         assert self.extent
-        return functools.reduce(functools.partial(self.inputs.b.op, "Add"), map(self._count, self.extent.misplaced()))
+        outside = [self._count(each) for each in self.extent.outside()]
+        return self._either(*outside, *(self._differences(*pair) for pair in self.extent.places()))
 
-    def gaps(self) -> str:
-        return self._count(self.inputs.b.op("Greater", self._gaps_b(), 0))
+    def padding_in_the_past(self) -> str:
+        """As a difference, since some kernels leave the sum of no elements unwritten."""
+        b = self.inputs.b
+        everywhere, new = (self._count(b.op("Equal", ones, 0)) for ones in (self.inputs.ones_bt, self.inputs.valid_bs))
+        return b.op("Sub", everywhere, new)
 
     def gaps_past_the_window(self) -> str:
-        """The original counts padding as part of the window, and the kernel does not."""
-        b = self.inputs.b
-        is_beyond = b.op("Greater", self.inputs.size(self.inputs.total), self.plan.block.mask.window)
-        return self._count(b.op("And", b.op("Greater", self._gaps_b(), 0), is_beyond))
+        """The original counts padding as part of the window, and the kernel does not. On the left it is no gap."""
+        inputs = self.inputs
+        b = inputs.b
+        runs_b1 = b.op("Add", self._rises_b1(), b.slice(inputs.ones_bt, 0, 1))
+        is_beyond = self._count(b.op("Greater", inputs.reach, self.plan.block.mask.window))
+        return self._both(self._count(b.op("Greater", runs_b1, 1)), is_beyond)
 
     def other_positions(self) -> str:
+        inputs = self.inputs
         kernels: Positions = "tokens" if self.plan.lengths is Lengths.TOKENS else "slots"
-        return self._count(self._differ(self._own_positions_bs(), self._positions_bs(kernels)))
+        own_bs = self._own_positions_bs()
+        if self.plan.form.counted:
+            own_bs = inputs.b.op("Mul", own_bs, inputs.valid_bs)
+        return self._differences(own_bs, self._positions_bs(kernels))
 
     def positions_past_the_table(self) -> str:
         b = self.inputs.b
         rows = self.plan.form.max_positions
         assert rows
         if self.plan.form.do_rotary:
-            return self._count(b.op("Greater", self.inputs.size(self.inputs.total), rows))
+            return self._count(b.op("Greater", self.inputs.reach, rows))
         positions_bs = self._own_positions_bs()
-        return self._count(b.op("Or", b.op("Less", positions_bs, 0), b.op("Greater", positions_bs, rows - 1)))
+        below = self._count(b.op("Less", positions_bs, 0))
+        return self._either(below, self._count(b.op("Greater", positions_bs, rows - 1)))
 
     def tokens_that_see_too_much(self) -> str:
         """The kernel hides later tokens whatever the bias says, so the bias must say the same.
@@ -162,7 +190,7 @@ class Faults:
 
     def _count_unpadded(self, faulty_bhs: str) -> str:
         b = self.inputs.b
-        unpadded_bs = b.cast(self.inputs.newest(self.inputs.ones_bt), TensorProto.BOOL)
+        unpadded_bs = b.cast(self.inputs.valid_bs, TensorProto.BOOL)
         return self._count(b.op("And", faulty_bhs, b.along("Unsqueeze", unpadded_bs, [1])))
 
     def _sees_bhs(self, forbidden: str) -> str:
@@ -213,18 +241,31 @@ class Faults:
         hides_bhsk = b.op("And", b.op("Not", visible_b1sk), is_hidden_bhsk)
         return self._count(b.op("Not", b.op("Or", shows_bhsk, hides_bhsk)))
 
+    @property
+    def _new(self) -> str:
+        return self.inputs.size(self.inputs.signature.new)
+
+    def _total(self, numbers: str) -> str:
+        return self.inputs.b.op("ReduceSum", numbers, keepdims=0)
+
     def _count(self, condition: str) -> str:
-        return self.inputs.b.op("ReduceSum", self.inputs.ones(condition), keepdims=0)
+        return self._total(self.inputs.ones(condition))
 
-    def _differ(self, first: str, second: str) -> str:
-        return self.inputs.b.op("Not", self.inputs.b.op("Equal", first, second))
+    def _differences(self, first: str, second: str) -> str:
+        return self._total(self.inputs.ones_unless(self.inputs.b.op("Equal", first, second)))
 
-    def _gaps_b(self) -> str:
-        """How many times padding is followed by a token."""
+    def _either(self, *counts: str) -> str:
+        return functools.reduce(functools.partial(self.inputs.b.op, "Add"), counts)
+
+    def _both(self, first: str, second: str) -> str:
+        return self.inputs.b.op("Mul", first, second)
+
+    def _rises_b1(self) -> str:
+        """How many times padding is followed by a token, as [batch, 1]."""
         b = self.inputs.b
         ones_bt = self.inputs.ones_bt
         before_bt = b.op("Concat", b.slice(ones_bt, 0, 1), b.slice(ones_bt, 0, -1), axis=1)
-        return self.inputs.row_sums(self.inputs.ones(b.op("Greater", ones_bt, before_bt)))
+        return b.along("ReduceSum", self.inputs.ones(b.op("Greater", ones_bt, before_bt)), [1], keepdims=1)
 
     def _own_positions_bs(self) -> str:
         rotary = self.plan.block.rotary

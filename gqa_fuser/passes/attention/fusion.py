@@ -18,7 +18,7 @@ from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.options import Options
 from gqa_fuser.ort import record
 from gqa_fuser.ort.releases import show
-from gqa_fuser.ort.targets import Feature
+from gqa_fuser.ort.targets import CAPTURE_SWITCHES, Feature
 from gqa_fuser.passes.attention import describe
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.check import LayerVerifier, require_feedable
@@ -117,7 +117,9 @@ class AttentionPass(Pass):
     @cached_property
     def _hazards(self) -> tuple[Hazard, ...]:
         """For `fuse`, those that would remain."""
-        found = find_hazards(self._facts, self._settings.kernel)
+        switch = CAPTURE_SWITCHES.get(self._settings.kernel.target.name)
+        is_configured = not self.request.writes and switch and self.request.config.provider_option(switch)
+        found = find_hazards(self._facts, self._settings.kernel, bool(is_configured) or self._settings.graph_capture)
         if self.request.writes:
             for plan in self._to_write.values():
                 if plan.block.existing:
@@ -137,7 +139,8 @@ class AttentionPass(Pass):
             output = existing.node.output.name if existing and index not in outputs else outputs[index]
             layers.append(layer_record(plan, output))
         written = replace(self._record, layers=tuple(layers))
-        if written.is_final or any(plan.block.rotary and plan.block.rotary.switch for plan in self._plans.values()):
+        has_switch = any(plan.block.rotary and plan.block.rotary.switch for plan in self._plans.values())
+        if written.is_final or written.is_counted or has_switch:
             written = replace(written, inputs=to_record(self._facts.signature))
         record.write(emitted.model.proto, written)
         return emitted.model

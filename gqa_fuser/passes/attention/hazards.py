@@ -16,14 +16,15 @@ from gqa_fuser.passes.attention.plan import DTYPES
 from gqa_fuser.report import Hazard
 
 
-def find_hazards(facts: Facts, kernel: Kernel) -> dict[Node, list[Hazard]]:
+def find_hazards(facts: Facts, kernel: Kernel, captured: bool) -> dict[Node, list[Hazard]]:
     nodes = [node for scope in facts.index.main.walk() for node in scope.originals() if node.op == GQA]
-    return {node: list(_hazards(facts, node, kernel)) for node in nodes}
+    return {node: list(_hazards(facts, node, kernel, captured)) for node in nodes}
 
 
-def _hazards(facts: Facts, node: Node, kernel: Kernel) -> Iterator[Hazard]:
+def _hazards(facts: Facts, node: Node, kernel: Kernel, captured: bool) -> Iterator[Hazard]:
     gqa = Gqa.read(node)
-    for feature in _features(facts, node, gqa):
+    under_capture = [Feature.CAPTURED_WINDOW] if captured and gqa.local_window_size > 0 else []
+    for feature in (*_features(facts, node, gqa), *under_capture):
         if not kernel.accepts(feature):
             yield Hazard(node.label, feature.value, kernel.status(feature), kernel.why_not(feature))
     allowed = most_inputs(kernel.version)

@@ -48,12 +48,17 @@ class Plan:
     takes_buffers: bool = False  # whether the model as a whole lets each past and its present be one
     windowed: frozenset[Tensor] = frozenset()  # the model's caches that are, or become, buffers of one window
     gives_presents: bool = True  # the node has those outputs
+    for_genai: bool = False
     beside_padded: bool = False  # some layer of the model gives padded tokens other values
     features: tuple[Feature, ...] = ()
 
     @property
     def lengths(self) -> Lengths:
-        return Lengths.TOKENS if self.form.padding == "right" and self.block.mask.padded else Lengths.SLOTS
+        return Lengths.TOKENS if self.form.padding != "any" and self.block.mask.padded else Lengths.SLOTS
+
+    @property
+    def compacts(self) -> bool:
+        return self.form.padding == "compact" and self.block.mask.padded
 
     @property
     def caches_to_compare(self) -> list[State]:
@@ -73,7 +78,7 @@ class Plan:
 
 def takes_query_lengths(form: Form) -> bool:
     """The kernel rejects that input beside causal=0 or empty keys."""
-    return form.causal and not form.borrowed
+    return form.causal and not form.borrowed and not form.graph_capture
 
 
 def plan_layer(block: AttentionBlock, signature: Signature, settings: Settings, configured: int | None) -> Plan:
@@ -101,6 +106,7 @@ class _Planner:
         self._borrows = self._may_borrow()
 
     def plan(self) -> Plan:
+        self._fit_captured_window()
         self._require_support()
         oldest, newest = self._fit_window()
         self._add_window_cache()
@@ -129,12 +135,17 @@ class _Planner:
             verbatim=self._block.mask.verbatim is not None,
             borrowed=self._borrows,
             window_cache=bool(operator.sliding_window_cache),
+            graph_capture=self._settings.graph_capture,
         )
         features = self._features(operator)
-        oldest = max(oldest, *map(self._kernel.since, features))
+        needed = [*features, Feature.GRAPH_CAPTURE] if self._settings.graph_capture else features
+        oldest = max(oldest, *map(self._kernel.since, needed))
         notes = tuple(self._notes)
         plan = Plan(self._block, self._signature, self._kernel, form, operator, oldest, newest, bound_source, notes)
-        return replace(plan, gives_presents=Feature.BORROWED_NO_PRESENT not in features, features=tuple(features))
+        gives_presents = Feature.BORROWED_NO_PRESENT not in features
+        return replace(
+            plan, gives_presents=gives_presents, for_genai=self._settings.for_genai, features=tuple(features)
+        )
 
     def _plain_mask(self) -> Mask | None:
         """In place of a verbatim one, where the kernel takes no bias. A guard then checks that the two agree."""
@@ -219,7 +230,7 @@ class _Planner:
         if any(side.state and side.state.dtype != block.dtype for side in block.caches):
             raise Refuse(Code.CACHE_UPDATE, "the cache has another type than the layer")
         if self._operator.local_window_size <= 0:
-            raise Refuse(Code.TARGET_FEATURE, "a window that skips padding needs --padding right")
+            raise Refuse(Code.TARGET_FEATURE, "a window that skips padding needs --padding compact or right")
         operator = replace(self._operator, sliding_window_cache=1)
         self._require(operator)
         return operator
@@ -245,6 +256,19 @@ class _Planner:
                 "float16 (optimum-cli export onnx --dtype fp16), or choose another --target."
             )
 
+    def _fit_captured_window(self) -> None:
+        """Where capture makes the kernel ignore a window, the model has to stay within it."""
+        window = self._block.mask.window
+        if not (window and self._settings.graph_capture) or self._kernel.can(Feature.CAPTURED_WINDOW):
+            return
+        found = self._kernel.why_not(Feature.CAPTURED_WINDOW)
+        if not (self._block.rotary and self._block.rotary.positions):
+            raise Refuse(Code.TARGET_FEATURE, found)
+        if (self._bound()[0] or window + 1) > window:
+            raise Refuse(Code.TARGET_FEATURE, f"{found}. With --max-positions {window}, no token is outside it")
+        self._operator = replace(self._operator, local_window_size=window_size(None, old_window=False))
+        self._notes.append(f"the window of {window} is left out, since the model takes no more tokens than that")
+
     def _fit_window(self) -> tuple[Version, Version | None]:
         """Write the window as the release counts it, and give the oldest and newest release that count alike."""
         any_release = self._kernel.since(Feature.OPERATOR)
@@ -263,7 +287,7 @@ class _Planner:
         rotary = self._block.rotary
         if self._block.rotary_left:
             self._notes.append("rotary stays as the original nodes: its form is not proven")
-        if rotary is None or not self._settings.do_rotary or self._padding != "right":
+        if rotary is None or not self._settings.do_rotary or self._padding == "any":
             return
         if rotary.switch and self._kernel.can(Feature.ROTARY_SWITCH):
             switch = rotary.switch
@@ -281,6 +305,10 @@ class _Planner:
             raise Refuse(Code.HEAD_SIZE, found)
         if not rotary.positions:
             raise Refuse(Code.TARGET_FEATURE, f"no table can hold the angles ({rotary.varies})")
+        is_compact = self._padding == "compact" and self._block.mask.padded
+        if is_compact and rotary.positions == "slots" and not self._settings.asks_do_rotary:
+            found = "the model counts padding among its positions, and the kernel does not. --do-rotary moves it in"
+            raise Refuse(Code.TARGET_FEATURE, f"{found}, and then padding before a token raises")
         operator = replace(self._operator, do_rotary=1, rotary_interleaved=int(rotary.interleaved))
         self._require(operator)
         return operator
@@ -307,7 +335,9 @@ class _Planner:
         if rotary.rows:
             return rotary.rows, "the graph's own table"
         # On the CPU, the graph's own angles for each step are as fast as a table, and have no bound.
-        if self._kernel.target is CPU and not self._operator.do_rotary:
+        # But not every mask that genai passes lets the graph count its positions.
+        counts_itself = self._settings.for_genai and self._padding == "right" and rotary.positions != "input"
+        if self._kernel.target is CPU and not self._operator.do_rotary and not counts_itself:
             return None, None
         return self._configured_bound()
 
@@ -328,7 +358,7 @@ class _Planner:
         return not outcome.refused
 
     def _add_query_lengths(self) -> None:
-        is_taken = self._operator.causal and not self._borrows
+        is_taken = self._operator.causal and not self._borrows and not self._settings.graph_capture
 
         if self._kernel.can(Feature.QUERY_SEQLENS) and self._block.has_past and is_taken:
             self._operator = replace(self._operator, query_seqlens=_PLANNED)

@@ -38,6 +38,7 @@ def _traits(plan: Plan) -> tuple[Trait, ...]:
         Trait.POSITIONS_SKIP_PADDING: not counts_tokens and positions == "tokens",
         Trait.NO_PAST: block.caches[0].buffer is not None,
         Trait.STATIC: block.is_static,
+        Trait.COMPACT: plan.compacts,
         Trait.SHOWS_ZEROS: block.mask.verbatim is not None and not block.mask.verbatim.hides_zeros,
         Trait.FINAL: plan.form.verbatim or block.latent is not None or block.pads_values,
     }

@@ -12,6 +12,7 @@ from gqa_fuser import report
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.tensor_info import FLOATS
 from gqa_fuser.ort.gqa import Lengths
+from gqa_fuser.ort.record import Trait
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.faults import Faults
 from gqa_fuser.passes.attention.plan import Plan, takes_query_lengths
@@ -20,6 +21,7 @@ from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
 
 _ANY = "Fuse the original with --padding any"
+_COMPACT = "Fuse the original with --padding compact"
 _SPARE_SLOTS = "attention_mask must cover the past too, or else the cache is taken for a shared buffer"
 
 
@@ -30,6 +32,7 @@ class Bounds:
     window: int | None
     max_positions: int | None
     has_positions: bool  # as an input
+    numbers_slots: bool  # some layer has do_rotary, and its original counts padding among its positions
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ ONE_TOKEN = Restriction(
 def _needs_binary_mask(plan: Plan) -> bool:
     """Probes try whole numbers only, so they say nothing of what a fraction means."""
     mask = plan.signature.mask
+    if plan.form.graph_capture:  # its values are summed
+        return True
     takes_fractions = mask is not None and plan.signature.infos[mask].dtype in FLOATS
     return plan.block.needs_binary_mask(rebuilds_positions=bool(plan.form.max_positions)) or (
         plan.block.mask.padded and takes_fractions
@@ -145,8 +150,8 @@ def _has_other_padding(step: Step, bounds: Bounds) -> bool:
 
 RIGHT_PADDING = Restriction(
     code="right_padding",
-    message=lambda plan: f"attention_mask may have padding only on the right, and only in the first prompt. {_ANY}",
-    applies=_counts_tokens,
+    message=lambda plan: f"attention_mask may have padding only on the right, and only in the first prompt. {_COMPACT}",
+    applies=lambda plan: _counts_tokens(plan) and not plan.compacts,
     count_faults=Faults.other_padding,
     trips=_has_other_padding,
 )
@@ -155,18 +160,58 @@ PADDED_PAST = Restriction(
     code="padded_past",
     message=lambda plan: f"a padded batch cannot continue, since it is the caller who extends the cache. {_ANY}",
     applies=lambda plan: _counts_tokens(plan) and plan.block.has_past and not plan.block.outputs_its_cache,
-    count_faults=Faults.gaps,
-    trips=lambda step, bounds: bool(step.gaps.any()),
+    count_faults=Faults.padding_in_the_past,
+    trips=lambda step, bounds: not step.mask[:, : step.past].all(),
 )
+
+
+def _has_new_padding(step: Step, bounds: Bounds) -> bool:
+    return step.past > 0 and not step.valid.all()
+
+
+NEW_PADDING = Restriction(
+    code="new_padding",
+    message=lambda plan: "after a past, no new token may be padding, so genai's Engine takes requests of one length",
+    applies=lambda plan: (
+        plan.for_genai and plan.form.padding != "right" and plan.block.has_past and plan.signature.mask is not None
+    ),
+    count_faults=Faults.new_padding,
+    trips=_has_new_padding,
+)
+COUNTED_MASK = Restriction(
+    code="counted_mask",
+    message=lambda plan: "after a past, zeros at the end of a row of attention_mask must be spare room, not new tokens",
+    applies=lambda plan: plan.form.counted,
+    trips=lambda step, bounds: (step.past > 0 and not step.valid[:, -1].all()) or is_odd(step, Oddity.WIDE_MASK),
+)
+GRAPH_CAPTURE = Restriction(
+    code="graph_capture",
+    message=lambda plan: "under graph capture, some row of a batch must have no padding",
+    applies=lambda plan: plan.form.graph_capture,
+    trips=lambda step, bounds: not step.mask.all(axis=1).any(),
+)
+
+
+def _window_gap_message(plan: Plan) -> str:
+    window = plan.block.mask.window
+    if plan.compacts:
+        return f"past the sliding window of {window}, there may be no padding between two tokens of a row. {_ANY}"
+    return f"a right-padded batch cannot continue past the sliding window of {window}. {_ANY}"
+
+
+def _has_gaps_past_the_window(step: Step, bounds: Bounds) -> bool:
+    runs_b = step.gaps + (step.mask[:, 0] != 0)
+    return bool((runs_b > 1).any()) and step.total > (bounds.window or 0)
+
 
 WINDOW_GAP = Restriction(
     code="window_gap",
-    message=lambda plan: (
-        f"a right-padded batch cannot continue past the sliding window of {plan.block.mask.window}. {_ANY}"
+    message=_window_gap_message,
+    applies=lambda plan: (
+        _counts_tokens(plan) and (plan.block.has_past or plan.compacts) and plan.block.mask.window_counts_padding
     ),
-    applies=lambda plan: _counts_tokens(plan) and plan.block.has_past and plan.block.mask.window_counts_padding,
     count_faults=Faults.gaps_past_the_window,
-    trips=lambda step, bounds: bool(step.gaps.any()) and step.total > (bounds.window or 0),
+    trips=_has_gaps_past_the_window,
 )
 
 
@@ -181,7 +226,7 @@ def _numbers_tokens_otherwise(plan: Plan) -> bool:
 def _has_other_positions(step: Step, bounds: Bounds) -> bool:
     """After a gap, so has a graph that numbers the slots."""
     counted = Step.of(step.mask, step.new).positions
-    return bool(step.gaps.any() or (step.positions != counted)[step.valid].any())
+    return bool((bounds.numbers_slots and step.gaps.any()) or (step.positions != counted)[step.valid].any())
 
 
 POSITIONS = Restriction(
@@ -323,10 +368,23 @@ WINDOW_BUFFER = Restriction(
 )
 
 
+def _lacks_chunks(plan: Plan) -> bool:
+    return plan.block.has_past and plan.signature.new != 1 and not plan.kernel.can(Feature.CHUNK)
+
+
+CHUNK = Restriction(
+    code="chunk",
+    message=lambda plan: f"after a past, {plan.kernel.target.name} takes one new token a step",
+    applies=_lacks_chunks,
+    count_faults=Faults.further_tokens_after_a_past,
+    trips=lambda step, bounds: step.past > 0 and step.new > 1,
+)
+
+
 def _lacks_batch_chunks(plan: Plan) -> bool:
     if not plan.block.has_past or 1 in (plan.signature.batch, plan.signature.new):
         return False
-    return not plan.form.query_seqlens and not plan.kernel.can(Feature.BATCH_CHUNK)
+    return not plan.form.query_seqlens and not plan.kernel.can(Feature.BATCH_CHUNK) and not _lacks_chunks(plan)
 
 
 def _batch_chunk_message(plan: Plan) -> str:
@@ -344,13 +402,24 @@ BATCH_CHUNK = Restriction(
     trips=lambda step, bounds: step.past > 0 and step.new > 1 and step.batch > 1,
 )
 
+
+def _cache_history_message(plan: Plan) -> str:
+    if plan.block.has_past:
+        return "the cache must come from this model, and the mask's past columns must not change between steps"
+    return "each row's presents lack its padding, so only a graph that was fused alike can continue from them"
+
+
 CACHE_HISTORY = Restriction(
     code="cache_history",
-    message=lambda plan: (
-        "the cache must come from this model, and the mask's past columns must not change between steps"
-    ),
-    applies=lambda plan: plan.block.has_past and _counts_tokens(plan),
+    message=_cache_history_message,
+    applies=lambda plan: _counts_tokens(plan) if plan.block.has_past else _fills_a_compact_cache(plan),
 )
+
+
+def _fills_a_compact_cache(plan: Plan) -> bool:
+    """In a merged decoder, the other branch says so."""
+    return plan.compacts and plan.block.outputs_its_cache and plan.block.scope.owner is None
+
 
 GROWING_CACHE = Restriction(
     code="growing_cache",
@@ -366,6 +435,7 @@ RESTRICTIONS = (
     MASK_WIDTH,
     NO_PADDING,
     RIGHT_PADDING,
+    NEW_PADDING,
     PADDED_PAST,
     WINDOW_GAP,
     POSITIONS,
@@ -375,11 +445,14 @@ RESTRICTIONS = (
     WRITE_SLOTS,
     UNREAD_KEYS,
     PLAIN_MASK,
+    CHUNK,
     BATCH_CHUNK,
     SHORT_TABLE,
     BLIND_TOKENS,
     SPARE_SLOTS,
     CACHE_HISTORY,
+    COUNTED_MASK,
+    GRAPH_CAPTURE,
     LATER_SLOTS,
     WINDOW_BUFFER,
     GROWING_CACHE,
@@ -402,8 +475,18 @@ def guards_of(plan: Plan) -> list[Restriction]:
 
 def layer_risks(plan: Plan) -> list[Risk]:
     described = [each.describe(plan) for each in restrictions_of(plan)]
-    bounds = Bounds(plan.block.mask.window, plan.form.max_positions, plan.signature.positions is not None)
-    return _risks(described, bounds, plan.form.query_seqlens)
+    numbers_slots = plan.block.rotary is not None and plan.block.rotary.positions != "input"
+    bounds = Bounds(
+        plan.block.mask.window, plan.form.max_positions, plan.signature.positions is not None, numbers_slots
+    )
+    risks = _risks(described, bounds, plan.form.query_seqlens)
+    if plan.compacts:
+        risks.append(Risk("a later pass moves its tokens", enforced=False, is_tripped_by=_needs_moves))
+    return risks
+
+
+def _needs_moves(step: Step) -> bool:
+    return bool((step.valid[:, 1:] & ~step.valid[:, :-1]).any())
 
 
 def model_risks(facts: Facts) -> list[Risk] | None:
@@ -414,7 +497,9 @@ def model_risks(facts: Facts) -> list[Risk] | None:
     forms = [layer.form for layer in record.layers if layer.form]
     window = min((form.local_window_size for form in forms if form.local_window_size), default=None)
     takes_batch_chunks = bool(forms) and all(form.query_seqlens for form in forms)
-    bounds = Bounds(window, record.max_positions, facts.signature.positions is not None)
+    traits = {trait for layer in record.layers for trait in layer.traits}
+    numbers_slots = not traits.isdisjoint({Trait.POSITIONS_COUNT_PADDING, Trait.POSITIONS_SKIP_PADDING})
+    bounds = Bounds(window, record.max_positions, facts.signature.positions is not None, numbers_slots)
     restrictions = list(record.restrictions)
     if record.shared_buffer or facts.recorded.is_migrated:  # format 1 has this restriction, and does not list it
         restrictions.append(report.Restriction(SPARE_SLOTS.code, _SPARE_SLOTS, enforced=False))

@@ -11,6 +11,7 @@ from gqa_fuser.options import FolderLayout, Options, Padding
 from gqa_fuser.ort.kernel import Kernel, find_target
 from gqa_fuser.ort.releases import OLDEST, parse_version, show
 from gqa_fuser.ort.targets import TRT_RTX, Feature
+from gqa_fuser.passes.base import CannotCapture
 
 DEFAULT_POSITIONS = 32768
 _ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)
@@ -28,6 +29,9 @@ class Settings:
     pad_values: bool | None  # None is where it is faster
     window_cache: bool | None  # None keeps each cache as it is
     reads_padding: bool  # a later pass or a consumer takes a 0 in the mask for padding
+    for_genai: bool
+    graph_capture: bool
+    asks_do_rotary: bool
 
     def has(self, feature: Feature) -> bool:
         """For what only a release that is named may be relied on to have."""
@@ -40,19 +44,27 @@ def resolve(options: Options) -> Settings:
     _require_padding(options, kernel)
     _require_features(options, kernel)
     padding = options.padding or _default_padding(options, kernel)
+    rotates_by_default = _rotates_by_default(kernel, padding, bool(options.graph_capture))
     return Settings(
         kernel=kernel,
         padding=padding,
         packed_qkv=kernel.target.packed_qkv if options.packed_qkv is None else options.packed_qkv,
-        do_rotary=_rotates_by_default(kernel, padding) if options.do_rotary is None else options.do_rotary,
-        # With TensorRT-RTX, genai passes a mask of fixed width, which the guards take for padding.
-        guard=options.guard and not (options.layout == "genai" and kernel.target is TRT_RTX),
+        do_rotary=rotates_by_default if options.do_rotary is None else options.do_rotary,
+        guard=options.guard and not _rules_out_guards(options, kernel),
         max_positions=options.max_positions,
         spare_positions=1 if options.layout == "transformers.js" else 0,  # it numbers some families' tokens from 1
         pad_values=options.pad_values,
         window_cache=options.window_cache,
         reads_padding=options.last_token_logits or options.layout is not None,
+        for_genai=options.layout == "genai",
+        graph_capture=bool(options.graph_capture),
+        asks_do_rotary=bool(options.do_rotary),
     )
+
+
+def _rules_out_guards(options: Options, kernel: Kernel) -> bool:
+    """A guard sets a shape from the mask's values. Capture cannot replay that, and TensorRT-RTX is not known to."""
+    return bool(options.graph_capture) or (options.layout == "genai" and kernel.target is TRT_RTX)
 
 
 def _require_values(options: Options) -> None:
@@ -77,17 +89,19 @@ def _kernel(options: Options) -> Kernel:
 
 
 def _require_padding(options: Options, kernel: Kernel) -> None:
+    if options.graph_capture and options.padding not in (None, "right"):
+        raise CannotCapture(f"--padding {options.padding} takes sizes from the mask. Use --padding right")
     if options.padding != "any":
         return
     if not kernel.can(Feature.ATTENTION_BIAS):
         raise UsageError(
-            f"--padding any needs a bias, and {kernel.why_not(Feature.ATTENTION_BIAS)}. Use --padding right, which "
-            "raises on other masks."
+            f"--padding any needs a bias, and {kernel.why_not(Feature.ATTENTION_BIAS)}. Use --padding compact, which "
+            "needs none, or --padding right."
         )
     if options.do_rotary:
         raise UsageError(
             "--do-rotary cannot be exact with --padding any: the kernel numbers the tokens itself. "
-            "Use --padding any --no-do-rotary, or --padding right --do-rotary."
+            "Use --padding any --no-do-rotary, or --padding compact --do-rotary."
         )
 
 
@@ -97,6 +111,10 @@ def _require_features(options: Options, kernel: Kernel) -> None:
             raise UsageError(f"--do-rotary cannot be exact: {kernel.why_not(feature)}. Use --no-do-rotary.")
     if options.packed_qkv and not kernel.can(Feature.PACKED_QKV):
         raise UsageError(f"--packed-qkv cannot be used: {kernel.why_not(Feature.PACKED_QKV)}. Use --no-packed-qkv.")
+    if options.graph_capture and not kernel.can(Feature.GRAPH_CAPTURE):
+        raise CannotCapture(f"{kernel.why_not(Feature.GRAPH_CAPTURE)}. Choose another --target")
+    if options.graph_capture and options.layout == "transformers.js":
+        raise CannotCapture("it needs buffers of a fixed size, and transformers.js has none")
     if options.window_cache and not kernel.can(Feature.WINDOW_CACHE):
         raise UsageError(f"--window-cache cannot be used: {kernel.why_not(Feature.WINDOW_CACHE)}. Leave it out.")
     if options.window_cache and options.layout == "transformers.js":
@@ -104,12 +122,15 @@ def _require_features(options: Options, kernel: Kernel) -> None:
 
 
 def _default_padding(options: Options, kernel: Kernel) -> Padding:
-    if options.do_rotary or options.layout == "genai" or not kernel.can(Feature.ATTENTION_BIAS):
+    if options.layout == "genai" or options.graph_capture:
         return "right"
+    if options.do_rotary or not kernel.can(Feature.ATTENTION_BIAS):
+        return "compact"
     return kernel.target.padding
 
 
-def _rotates_by_default(kernel: Kernel, padding: Padding) -> bool:
+def _rotates_by_default(kernel: Kernel, padding: Padding, graph_capture: bool) -> bool:
     # Unless a release is named, leave out what would only narrow the range of releases that run the model.
-    oldest = Kernel(kernel.target, kernel.version or kernel.since(Feature.OPERATOR))
-    return kernel.target.do_rotary and padding == "right" and oldest.can(*_ROTARY_INSIDE)
+    needed = Feature.GRAPH_CAPTURE if graph_capture else Feature.OPERATOR
+    oldest = Kernel(kernel.target, kernel.version or kernel.since(needed))
+    return kernel.target.do_rotary and padding != "any" and oldest.can(*_ROTARY_INSIDE)

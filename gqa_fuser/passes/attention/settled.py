@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gqa_fuser.expand.lengths import counts_outside
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.options import Options
 from gqa_fuser.ort.kernel import Kernel
@@ -12,10 +13,17 @@ from gqa_fuser.ort.releases import parse_version
 def settled_record(facts: Facts, options: Options, kernel: Kernel) -> Record | None:
     """The model's record, if it is such a model and nothing else is asked for than it is."""
     record = facts.recorded.record
-    if record is None or not record.is_final or len(facts.recorded.layers) < len(record.layers):
+    if (
+        record is None
+        or not (record.is_final or counts_outside(facts))
+        or len(facts.recorded.layers) < len(record.layers)
+    ):
         return None
     choices = (options.padding, options.packed_qkv, options.do_rotary, options.max_positions, options.window_cache)
-    if any(choice is not None for choice in (*choices, options.layout)) or record.target != kernel.target.name:
+    if (
+        any(choice is not None for choice in (*choices, options.layout, options.graph_capture or None))
+        or record.target != kernel.target.name
+    ):
         return None
     if options.last_token_logits and any(Trait.SHOWS_ZEROS in layer.traits for layer in record.layers):
         return None

@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gqa_fuser.errors import UsageError
+from gqa_fuser.expand.lengths import counts_outside
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.counting import why_not_counted
 from gqa_fuser.passes.attention.describe import can_share_buffers
 from gqa_fuser.passes.attention.lift.sharing import groups_of
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.attention.settings import Settings
+from gqa_fuser.passes.base import CannotCapture
 
 Planned = dict[Node, Plan | Refuse]
 
@@ -24,7 +27,10 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
     takes_buffers = can_share_buffers(facts, list(_plans(planned).values()), settings)
     if not takes_buffers:
         planned |= _window_refusals(_plans(planned), settings)
+    planned |= _for_the_callers_mask(facts, planned, settings)
     plans = _plans(planned)
+    if settings.graph_capture and plans and not takes_buffers:
+        raise CannotCapture("it needs each past and its present in one buffer, which this model cannot take")
     windowed = _windowed(facts, plans)
     beside_padded = any(plan.block.mask.padded for plan in plans.values())
     for node, plan in plans.items():
@@ -34,6 +40,22 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
 
 def _plans(planned: Planned) -> dict[Node, Plan]:
     return {anchor: plan for anchor, plan in planned.items() if isinstance(plan, Plan)}
+
+
+def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings) -> Planned:
+    plans = _plans(planned)
+    if settings.graph_capture and len(plans) < len(planned):
+        first = next(each for each in planned.values() if isinstance(each, Refuse))
+        raise CannotCapture(f"it needs every layer fused, and {first.found}")
+    if settings.for_genai or settings.graph_capture:
+        obstacle = why_not_counted(facts, list(plans.values()))
+        if obstacle is None:
+            return {node: replace(plan, form=replace(plan.form, counted=True)) for node, plan in plans.items()}
+        if settings.graph_capture and plans:
+            raise CannotCapture(f"under it the mask has a fixed width, and {obstacle}")
+    if found := counts_outside(facts):
+        return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, found))
+    return {}
 
 
 def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -> Planned:

@@ -15,6 +15,7 @@ from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.verification.scripts import Script
 
 _SCRIPT = Script("last token", ("11111", "11100", "00111", "10010"), ())
+_RIGHT_PADDED = Script("last token", ("11111", "11100"), ())
 _LARGEST_VALUE = 100  # whole numbers up to here are exact in any type
 
 
@@ -31,7 +32,10 @@ def _compare(head: Head, new: Head, last: Evaluator) -> None:
     if _recipe(head) != _recipe(new):
         raise _failure(last, "is not a copy of the original")
     signature = last.facts.signature
-    script = _SCRIPT.fitted(signature.batch, signature.new, last.facts.past(new.scope), signature.front)
+    record = last.facts.recorded.record
+    script = (_RIGHT_PADDED if record and record.captures else _SCRIPT).fitted(
+        signature.batch, signature.new, last.facts.past(new.scope), signature.front
+    )
     step = (script if signature.mask else script.unpadded()).steps()[0].sized(signature, {})
     hidden = new.scope.lookup(head.hidden.name) or new.hidden
     values_bsc = np.random.default_rng(0).integers(0, _LARGEST_VALUE, step.shape(last.facts[hidden].dims))

@@ -10,7 +10,7 @@ from onnx import NodeProto
 from gqa_fuser.expand import activations, attention, norms, operators
 from gqa_fuser.expand.expansion import Expansion
 from gqa_fuser.expand.grouped import Grouped, expand_grouped
-from gqa_fuser.expand.lengths import LengthsReader
+from gqa_fuser.expand.lengths import LengthsReader, counts_outside
 from gqa_fuser.expand.stacked import require_one_rotary_table
 from gqa_fuser.expand.stage import require_editable
 from gqa_fuser.facts.inference import Facts
@@ -61,8 +61,10 @@ def rewrite(facts: Facts, config: Config, opset: int, progress: Progress) -> Rew
     model = facts.index.model
     require_raisable(model, opset)
     nodes = [node for node in facts.index.nodes() if _is_fused(node, model.opset)]
+    found = counts_outside(facts)
+    left = {node: found for node in nodes if found and node.op == GQA}
     rewriter = _Rewriter(facts, config, opset)
-    left = rewriter.spell_all(nodes, progress)
+    left |= rewriter.spell_all([node for node in nodes if node not in left], progress)
     if rewriter.grouped and any(node.op == GQA for node in left):
         left |= {each.node: "another GroupQueryAttention node has to stay" for each in rewriter.grouped}
         rewriter = _Rewriter(facts, config, opset)

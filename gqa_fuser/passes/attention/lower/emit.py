@@ -32,6 +32,7 @@ from gqa_fuser.passes.attention.lower.views import converted, from_tokens
 from gqa_fuser.passes.attention.lower.windows import declare_windows
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.attention.restrictions import restrictions_of
+from gqa_fuser.passes.counted import inputs_for
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.probe.evaluate import Evaluator
 
@@ -59,9 +60,11 @@ def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Em
         scope = plan.block.scope
         past = plan.block.past
         if (scope, past) not in emitters:
-            inputs = Inputs(builders[scope], facts, scope, past, from_mask)
+            inputs = inputs_for(plan.form, builders[scope], facts, scope, past, from_mask)
             emitters[scope, past] = _Emitter(evaluator.for_past(past), inputs, store, clear_padding)
         outputs.append(emitters[scope, past].layer(plan))
+    for emitter in emitters.values():
+        emitter.finish()
     rebuild_sizes(facts, builders, [plan.block for plan in plans], from_mask)
     additions = {scope: builder.finish() for scope, builder in builders.items() if builder.taken_over}
     model = splice(index, additions, store.tensors)
@@ -105,6 +108,9 @@ class _Emitter:
         gqa.write(self._b, [output, *presents], name)
         return output
 
+    def finish(self) -> None:
+        self._assertions.finish()
+
     def _with_operands(self, plan: Plan, absorbed: Absorbed | None) -> Gqa[str]:
         block = plan.block
         if absorbed:
@@ -115,10 +121,17 @@ class _Emitter:
         if not plan.form.borrowed:
             past_key, past_value = pasts_of(self._inputs, block)
             return replace(gqa, past_key=past_key, past_value=past_value)
-        shape = self._inputs.shape([self._inputs.signature.batch, 0, block.kv_heads * block.head_size])
-        empty = self._b.op("Expand", np.zeros((1, 0, 1), numpy_type(block.dtype)), shape)
+        empty = self._no_keys(plan, gqa)
         past_key, past_value = self._presents[block.store]
         return replace(gqa, key=empty, value=empty, past_key=past_key, past_value=past_value)
+
+    def _no_keys(self, plan: Plan, gqa: Gqa[str]) -> str:
+        block = plan.block
+        width = block.kv_heads * block.head_size
+        if plan.form.graph_capture:
+            return self._b.op("Slice", gqa.query, [0, 0], [0, width], [1, 2])
+        shape = self._inputs.shape([self._inputs.signature.batch, 0, width])
+        return self._b.op("Expand", np.zeros((1, 0, 1), numpy_type(block.dtype)), shape)
 
     def _present_names(self, plan: Plan, absorbed: Absorbed | None) -> list[str]:
         block = plan.block
@@ -175,20 +188,32 @@ class _Emitter:
     def _with_lengths(self, gqa: Gqa[str], faults: Faults, extent: Extent) -> Gqa[str]:
         plan = faults.plan
         inputs = self._inputs
+        totals_b = self._totals_b(plan, extent)
+        last_b = guarded(self._assertions, inputs.last_b(totals_b), restrictions_of(plan), faults)
+        gqa = replace(gqa, seqlens_k=inputs.as_int32(last_b), total_sequence_length=self._total(plan, extent))
+        if not gqa.query_seqlens:
+            return gqa
+        is_right_padded = plan.lengths is Lengths.TOKENS and not plan.compacts
+        new = inputs.size(inputs.signature.new)
+        news_b = inputs.row_sums(inputs.valid_bs) if is_right_padded else extent.for_each_row(new)
+        return replace(gqa, query_seqlens=inputs.as_int32(news_b))
+
+    def _totals_b(self, plan: Plan, extent: Extent) -> str:
+        """The keys of each row. Once compacted, its new padding is at its end, where the next step overwrites it."""
+        inputs = self._inputs
+        if plan.lengths is Lengths.SLOTS:
+            return extent.totals_b
+        if not plan.compacts:
+            return inputs.counts_b
+        cached_b = self._b.op("Sub", inputs.counts_b, inputs.row_sums(inputs.valid_bs))
+        return self._b.op("Add", cached_b, inputs.size(inputs.signature.new))
+
+    def _total(self, plan: Plan, extent: Extent) -> str:
+        """Some providers read it on the host, and take the buffer's length for it. There it is the mask's width."""
         b = self._b
-        if plan.lengths is Lengths.TOKENS:
-            totals_b = inputs.row_sums(inputs.ones_bt)
-            news_b = inputs.row_sums(inputs.newest(inputs.ones_bt))
-        else:
-            totals_b = extent.totals_b
-            news_b = extent.for_each_row(inputs.size(inputs.signature.new))
-        last_b = guarded(self._assertions, b.op("Sub", totals_b, 1), restrictions_of(plan), faults)
-        return replace(
-            gqa,
-            seqlens_k=b.cast(last_b, TensorProto.INT32),
-            total_sequence_length=b.cast(b.along("Squeeze", extent.total, [0]), TensorProto.INT32),
-            query_seqlens=b.cast(news_b, TensorProto.INT32) if gqa.query_seqlens else None,
-        )
+        if plan.form.counted and not plan.kernel.has_integers_on_device:
+            return self._inputs.as_int32(b.along("Squeeze", self._inputs.reach, [0]))
+        return b.cast(b.along("Squeeze", extent.total, [0]), TensorProto.INT32)
 
     def _context(self, plan: Plan, output: str, result: str) -> str:
         """The name of the operator's first output. Adds any nodes between `result` and the tensor that it replaces."""
@@ -197,8 +222,8 @@ class _Emitter:
         block = plan.block
         wanted = inputs.facts.seen_from(block.scope, block.context)
 
-        if self._clear_padding and plan.lengths is Lengths.TOKENS:
-            unpadded_bs1 = b.cast(b.along("Unsqueeze", inputs.newest(inputs.ones_bt), [2]), TensorProto.BOOL)
+        if self._clear_padding and plan.lengths is Lengths.TOKENS and not (plan.compacts or plan.form.counted):
+            unpadded_bs1 = b.cast(b.along("Unsqueeze", inputs.valid_bs, [2]), TensorProto.BOOL)
             result = b.op("Where", unpadded_bs1, result, b.number(0, block.dtype))
         flat = (inputs.signature.batch, inputs.signature.new, block.heads * block.value_size)
         if block.heads_first or wanted.dims != flat:

@@ -1,0 +1,1 @@
+"""`--graph-capture`: leave no size that is computed at run time."""
