@@ -61,7 +61,7 @@ def test_the_spelling_is_standard_and_computes_the_same(name, tmp_path):
     ("name", "options"),
     [
         ("optimum-gpt_oss", Options(padding="right")),
-        ("optimum-qwen3", Options(target="webgpu", ort_version="1.31", do_rotary=True)),
+        ("optimum-qwen3", Options(target="webgpu", ort_version="1.31", padding="right")),
     ],
     ids=["sinks", "norms"],
 )

@@ -66,11 +66,17 @@ def test_data_in_several_chunks_is_counted_and_loads(graphs, monkeypatch, tmp_pa
         assert transformers_js(out, PROMPTS[:1], 4, dtype) == [plain_tokens(fixture(name), PROMPTS[0], 4)]
 
 
-def test_a_target_that_cannot_pad_left_gets_a_warning_and_raises(tmp_path):
-    options = Options(layout="transformers.js", target="webgpu-jsep")
+def test_a_target_without_a_bias_takes_its_left_padding(tmp_path):
+    export = fixture("optimum-llama")
+    report = gqa_fuser.fuse(export, tmp_path, Options(layout="transformers.js", target="webgpu-jsep")).report
+    assert not report.warnings and report.layers[0].form.padding == "compact"
+    assert transformers_js(tmp_path, PROMPTS, 4) == [plain_tokens(export, prompt, 4) for prompt in PROMPTS]
+
+
+def test_right_padding_gets_a_warning_and_raises(tmp_path):
+    options = Options(layout="transformers.js", padding="right")
     (warning,) = gqa_fuser.fuse(fixture("optimum-llama"), out := tmp_path / "out", options).report.warnings
     assert "pads a batch on the left" in warning
-    assert transformers_js(out, PROMPTS[:1], 4) == [plain_tokens(fixture("optimum-llama"), PROMPTS[0], 4)]
     with pytest.raises(AssertionError, match="right_padding"):
         transformers_js(out, PROMPTS, 4)
 

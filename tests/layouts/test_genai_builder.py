@@ -75,11 +75,26 @@ def test_each_subfolder_is_written_for_its_own_provider(tmp_path):
     assert providers(config_of(tmp_path / "out/gpu")) == [{"WebGPU": {}}]
 
 
-def test_provider_options_are_kept_but_for_graph_capture(tmp_path):
+@pytest.mark.parametrize(("capture", "switch"), [(None, "1"), (False, "0")])
+def test_provider_options_are_kept_and_so_is_graph_capture(capture, switch, tmp_path):
     folder = built(tmp_path, {PROVIDERS: [{"webgpu": {"enableGraphCapture": "1", "deviceId": 1}}]})
-    report, config = packaged(folder, tmp_path / "out", layout=None)
-    assert report.target == "webgpu" and warned(report, "Graph capture is turned off")
-    assert providers(config) == [{"webgpu": {"enableGraphCapture": "0", "deviceId": "1"}}]
+    report, config = packaged(folder, tmp_path / "out", layout=None, graph_capture=capture)
+    assert report.target == "webgpu" and report.layers[0].form.graph_capture == (switch == "1")
+    assert providers(config) == [{"webgpu": {"enableGraphCapture": switch, "deviceId": "1"}}]
+
+
+def test_capture_that_cannot_be_kept_is_turned_off_with_the_reason(tmp_path):
+    folder = built(tmp_path, {PROVIDERS: [{"webgpu": {"enableGraphCapture": "1"}}]})
+    report, config = packaged(folder, tmp_path / "out", layout=None, padding="any")
+    assert warned(report, "Graph capture is turned off: --padding any")
+    assert providers(config) == [{"webgpu": {"enableGraphCapture": "0"}}]
+
+
+@pytest.mark.parametrize(("options", "captures"), [({}, True), ({"enable_graph_capture": "0"}, False)])
+def test_directml_captures_unless_it_is_told_not_to(options, captures, tmp_path):
+    report, config = packaged(built(tmp_path, {PROVIDERS: [{"dml": options}]}), tmp_path / "out", layout=None)
+    assert report.layers[0].form.graph_capture == captures
+    assert providers(config) == [{"dml": {"enable_graph_capture": str(int(captures))}}]
 
 
 def test_a_named_target_replaces_the_provider(tokens, tmp_path):
@@ -133,23 +148,30 @@ def test_window_sized_caches_can_be_given_up(tmp_path):
     assert genai_tokens(tmp_path, PROMPTS[:1], 30) == genai_tokens(folder, PROMPTS[:1], 30)
 
 
-@pytest.mark.parametrize(("options", "outcome"), [({}, "Engine raises"), ({"padding": "any"}, "Engine gives wrong")])
-def test_a_form_that_the_engine_cannot_drive_is_a_warning(options, outcome, tmp_path):
-    report, _ = packaged(BUILT, tmp_path, layout=None, **options)
-    assert warned(report, outcome)
-    answers = served(tmp_path, PROMPTS, 6)
-    assert answers != served(BUILT, PROMPTS, 6) and (answers is None) == ("raises" in outcome)
+ENGINE = {"engine": {"static_batching": {"max_batch_size": 2}}}
 
 
-def test_the_engine_drives_the_form_without_guards(tmp_path):
-    folder = built(tmp_path, {"engine": {"static_batching": {"max_batch_size": 2}}})
-    report, _ = packaged(folder, tmp_path / "out", layout=None, guard=False)
+@pytest.mark.parametrize("padding", ["any", "compact"])
+def test_a_form_that_the_engine_cannot_drive_raises_there(padding, tmp_path):
+    report, _ = packaged(BUILT, tmp_path / "out", layout=None, padding=padding)
+    assert warned(report, "Engine raises") and served(tmp_path / "out", PROMPTS, 6) is None
+    with pytest.raises(UsageError, match="sets that Engine up"):
+        packaged(built(tmp_path, ENGINE), tmp_path / "other", layout=None, padding=padding)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_rotary": False}])
+def test_the_engine_drives_the_default_form(options, tmp_path):
+    report, _ = packaged(built(tmp_path, ENGINE), tmp_path / "out", layout=None, **options)
     assert not warned(report, "Engine")
     assert served(tmp_path / "out", PROMPTS, 6) == [genai_tokens(BUILT, [prompt], 6)[0] for prompt in PROMPTS]
 
 
+def test_the_engine_needs_every_tokens_logits(tmp_path):
+    with pytest.raises(UsageError, match="reads every token's logits"):
+        packaged(built(tmp_path, ENGINE), tmp_path / "out", layout=None, last_token_logits=True)
+
+
 REFUSED = {
-    "engine": ({"engine": {"static_batching": {"max_batch_size": 2}}}, UsageError, "sets that Engine up"),
     "no target": ({PROVIDERS: [{"OpenVINO": {}}]}, UsageError, "openvino, for which there is no target"),
     "providers": ({PROVIDERS: "cuda"}, InputError, "'cuda' as provider_options"),
     "pipeline": ({"model.decoder.pipeline": [{"all": {}}]}, UsageError, "a pipeline of graphs"),

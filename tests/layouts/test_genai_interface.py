@@ -221,6 +221,12 @@ def test_a_provider_that_needs_a_shared_buffer_gets_no_model_without_one(tmp_pat
         packaged(model, tmp_path, target="dml", eos_token_id=(2,))
 
 
-def test_a_fixed_mask_is_refused_where_positions_come_from_the_mask(tmp_path):
+def test_a_fixed_mask_is_refused_where_another_node_reads_its_width(tmp_path):
+    options = {"target": "trt-rtx", "eos_token_id": (2,)}
+    model = onnx.load(fixture("optimum-llama-fp16"))
+    packaged(model, tmp_path / "fine", last_token_logits=True, **options)
+    count = add_node(model, "Cast", add_node(model, "Size", "attention_mask"), to=onnx.TensorProto.FLOAT16)
+    embedding = next(node for node in model.graph.node if "input_ids" in node.input and node.op_type == "Gather")
+    redirect(model, embedding.output[0], lambda x: add_node(model, "Add", x, count))
     with pytest.raises(UsageError, match="a mask of fixed width"):
-        packaged(fixture("optimum-llama-fp16"), tmp_path, target="trt-rtx", last_token_logits=True)
+        packaged(model, tmp_path / "out", **options)

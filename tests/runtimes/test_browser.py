@@ -30,7 +30,7 @@ def test_a_builder_model_fails_on_1_21_until_it_is_retargeted(tmp_path):
     original = fixture("genai08-llama")
     with started("jsep", "1.21.1") as browser:
         assert "do_rotary attribute is not supported" in outcome(original, browser.open(original), SCENARIOS["single"])
-        session = browser.open(fused(original, tmp_path, target="webgpu-jsep", ort_version="1.21"))
+        session = browser.open(fused(original, tmp_path, target="webgpu-jsep", ort_version="1.21", padding="right"))
         # A session goes on working after a guard has raised.
         assert list(outcomes(original, session, ["left-padded", "single"]).values()) == ["right_padding", "ok"]
         assert ran_attention(session)
@@ -40,7 +40,7 @@ def test_jsep(tmp_path):
     with started("jsep", "1.31.1") as browser:
         session = browser.open(fused(LLAMA, tmp_path, target="webgpu-jsep", max_positions=24))
         found = outcomes(LLAMA, session)
-        assert found == dict.fromkeys(found, "ok") | dict.fromkeys(["left-padded", "gap-in-prompt"], "right_padding")
+        assert found == dict.fromkeys(found, "ok")
         assert ran_attention(session)
         session = browser.open(fused(LLAMA, tmp_path, target="portable", max_positions=13))
         assert list(outcomes(LLAMA, session, ["batch", "single"]).values()) == ["ok", "max_positions"]

@@ -1,13 +1,16 @@
 """Fused models on the native WebGPU kernel, through its Python plugin."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import command, fixture, require, require_modules
+from support import ROOT, command, fixture, require, require_modules, run
 from support.compare import SCENARIOS, outcome, outcomes
+from support.consumers import genai_tokens, plain_tokens
 from support.decoder import open_session, script, webgpu_device
+from support.genai import NO_END, PROMPTS, copy_of, edited, packaged
 from support.recent import verdicts
 
 import gqa_fuser
@@ -101,3 +104,57 @@ def test_longrope_with_rotary_inside_the_node(tmp_path):
     assert report.layers[0].form.do_rotary
     steps = script(np.ones((1, 12), np.int64), [12, 12, 1])  # past the switch at 32
     assert outcome(fixture("dynamo-phi3-longrope"), session, steps) == "ok"
+
+
+FAMILIES = ["optimum-llama", "optimum-qwen3", "optimum-phi", "optimum-glm"]
+
+
+@pytest.fixture(scope="module")
+def _genai_has_the_plugin():
+    require_modules("onnxruntime_genai", "onnxruntime_ep_webgpu")
+    import onnxruntime_ep_webgpu
+    import onnxruntime_genai
+
+    onnxruntime_genai.register_execution_provider_library("genai-webgpu", onnxruntime_ep_webgpu.get_library_path())
+
+
+@pytest.mark.usefixtures("_genai_has_the_plugin")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_genai_gives_the_exports_tokens_under_graph_capture(name, tmp_path):
+    options = {"graph_capture": True, "last_token_logits": name != "optimum-llama", "eos_token_id": NO_END}
+    _, config = packaged(fixture(name), tmp_path, target="webgpu", **options)
+    assert config["model"]["decoder"]["session_options"]["provider_options"] == [
+        {"webgpu": {"enableGraphCapture": "1"}}
+    ]
+    assert genai_tokens(tmp_path, PROMPTS[:1], 8) == [plain_tokens(fixture(name), PROMPTS[0], 8)]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("padding", ["any", "right"])
+def test_no_form_reads_back_from_the_device(name, padding, tmp_path):
+    options = Options(target="webgpu", padding=padding, last_token_logits=True, verify=False)
+    path = gqa_fuser.fuse(fixture(name), tmp_path / "fused.onnx", options).report.output
+    placement = gqa_fuser.inspect(path, provider="webgpu").placement
+    assert placement.copies_to_host == 0 and placement.nodes["WebGpuExecutionProvider"]["GroupQueryAttention"] == 2
+
+
+def test_inspect_shows_the_copies_of_a_model_that_has_them():
+    done = command("inspect", fixture("optimum-llama"), "--provider", "webgpu")
+    assert "CPUExecutionProvider ran" in done.stdout and "Copies" in done.stdout and " 0 to the host" not in done.stdout
+
+
+def test_compact_padding(tmp_path):
+    report, session = fused("optimum-llama", tmp_path, padding="compact", ort_version="1.32")
+    assert set(outcomes(fixture("optimum-llama"), session, ["left-padded", "gap-in-prompt"]).values()) == {"ok"}
+    assert gqa_fuser.inspect(report.output, provider="webgpu").placement.copies_to_host == 0
+
+
+def test_the_gpu_benchmark_runs(tmp_path):
+    require_modules("onnxruntime_genai")
+    providers = {"model.decoder.session_options.provider_options": [{"webgpu": {}}]}
+    builder = edited(copy_of("genai-llama", tmp_path / "builder"), providers)
+    arguments = ["--prompt", 12, "--tokens", 2, "--export", fixture("optimum-llama").parent, "--builder", builder]
+    features = ["--feature", "operator", "--feature", "softcap"]
+    printed = run(sys.executable, ROOT / "benchmarks/gpu.py", "--provider", "webgpu", *arguments, *features)
+    assert 'operator=_run("right")' in printed and 'softcap=_run("ignored")' in printed and "TABLE" not in printed
+    assert printed.count(": right; 0 copies") == 3 and "| fused, captured |" in printed

@@ -245,11 +245,12 @@ class Differential(Custom):
 
 
 def in_float16(model):
-    for weight in model.graph.initializer:
+    constants = [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"]
+    for weight in (*model.graph.initializer, *constants):
         if weight.data_type == FLOAT:
             values = np.maximum(numpy_helper.to_array(weight), np.finfo(np.float16).min)
             weight.CopyFrom(numpy_helper.from_array(values.astype(np.float16), weight.name))
-    for value in (*model.graph.input, *model.graph.output):
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         if value.type.tensor_type.elem_type == FLOAT:
             value.type.tensor_type.elem_type = TensorProto.FLOAT16
     for node in model.graph.node:

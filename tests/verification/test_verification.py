@@ -83,7 +83,10 @@ def test_verify_finds_a_wrong_rotary_table_and_exits_1(tmp_path):
     [
         (Options(), {"several tokens after a past, in a batch"}),
         (Options(ort_version="1.32"), set()),
-        (Options(ort_version="1.32", padding="right", do_rotary=False), {"left-padded batch", "gaps in the prompt"}),
+        (
+            Options(ort_version="1.32", padding="right", do_rotary=False),
+            {"left-padded batch", "gaps in the prompt", "padding after a past"},
+        ),
     ],
 )
 def test_verify_tells_a_stated_restriction_from_a_failure(options, refused):

@@ -46,6 +46,8 @@ def _takes_a_fixed_mask(job: Job, driven: Driven) -> bool:
 
 def check_engine(job: Job, is_configured: bool, warn: Warn) -> None:
     """For a folder that genai ran before. Its Engine ends each shorter row of the mask with zeros, at every step."""
+    if is_configured and job.options.last_token_logits:
+        raise UsageError(f"{CONFIG} sets up the Engine, which reads every token's logits. Drop --last-token-logits.")
     if job.facts.signature.mask is None or _is_counted(job):
         return
     outcome = "raises" if _is_guarded(job) else "gives wrong tokens"

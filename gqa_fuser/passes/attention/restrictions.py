@@ -21,7 +21,7 @@ from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
 
 _ANY = "Fuse the original with --padding any"
-_COMPACT = "Fuse the original with --padding compact"
+_COMPACT = "Fuse the original with --padding compact, or --padding any"
 _SPARE_SLOTS = "attention_mask must cover the past too, or else the cache is taken for a shared buffer"
 
 

@@ -70,7 +70,8 @@ def _rules_out_guards(options: Options, kernel: Kernel) -> bool:
 def _require_values(options: Options) -> None:
     for name, value, allowed in (("padding", options.padding, Padding), ("layout", options.layout, FolderLayout)):
         if value is not None and value not in get_args(allowed):
-            raise UsageError(f"--{name} is {' or '.join(get_args(allowed))}, not '{value}'.")
+            *others, last = get_args(allowed)
+            raise UsageError(f"--{name} is {', '.join(others)} or {last}, not '{value}'.")
     if options.max_positions is not None and not 0 < options.max_positions <= MAX_POSITIONS:
         raise UsageError(f"--max-positions must be from 1 to {MAX_POSITIONS:,}.")
 
@@ -95,8 +96,8 @@ def _require_padding(options: Options, kernel: Kernel) -> None:
         return
     if not kernel.can(Feature.ATTENTION_BIAS):
         raise UsageError(
-            f"--padding any needs a bias, and {kernel.why_not(Feature.ATTENTION_BIAS)}. Use --padding compact, which "
-            "needs none, or --padding right."
+            f"--padding any needs a bias, and {kernel.why_not(Feature.ATTENTION_BIAS)}. Use --padding right or "
+            "--padding compact, which need none."
         )
     if options.do_rotary:
         raise UsageError(

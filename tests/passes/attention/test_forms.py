@@ -45,9 +45,9 @@ def run(path, steps):
         ({}, True, False, set()),
         ({"packed_qkv": False}, False, False, set()),
         ({"padding": "right"}, True, True, RIGHT_ONLY | COUNTED_POSITIONS),
-        ({"do_rotary": True, "packed_qkv": False}, False, True, RIGHT_ONLY | COUNTED_POSITIONS),
+        ({"do_rotary": True, "packed_qkv": False}, False, True, COUNTED_POSITIONS),
         ({"padding": "right", "do_rotary": False}, True, False, RIGHT_ONLY),
-        ({"target": "portable"}, False, False, RIGHT_ONLY),
+        ({"target": "portable"}, False, False, set()),
     ],
 )
 def test_each_form(options, packed, do_rotary, refused, tmp_path):
@@ -60,7 +60,7 @@ def test_each_form(options, packed, do_rotary, refused, tmp_path):
     found = verdicts("optimum-llama", path)
     assert set(found) - having("ok", found) == having("refused", found) == refused | {"batch-chunked"}
     codes = {each.code for each in report.restrictions}
-    assert ("right_padding" in codes, "positions" in codes) == (bool(refused), do_rotary)
+    assert ("right_padding" in codes, "positions" in codes) == (refused >= RIGHT_ONLY, do_rotary)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_projections_that_are_quantized_differently_stay_apart():
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"padding": "any", "do_rotary": True}, "--padding any --no-do-rotary, or --padding right --do-rotary"),
+        ({"padding": "any", "do_rotary": True}, "--padding any --no-do-rotary, or --padding compact --do-rotary"),
         ({"target": "webgpu-jsep", "padding": "any"}, "silently ignores the attention_bias input. Use --padding right"),
         ({"target": "webgpu-jsep", "do_rotary": True}, "Use --no-do-rotary"),
         ({"target": "dml", "packed_qkv": True}, "Use --no-packed-qkv"),
@@ -106,7 +106,7 @@ def test_projections_that_are_quantized_differently_stay_apart():
         ({"ort_version": "new"}, "Write it like 1.24"),
         ({"target": "cuda"}, "Export it in float16"),
         ({"target": "tpu"}, "Choose one of: cpu, cuda"),
-        ({"padding": "left"}, "--padding is any or right"),
+        ({"padding": "left"}, "--padding is any, compact or right"),
         ({"max_positions": 0}, "must be from 1"),
         ({"layout": "genai"}, "writes a folder"),
     ],
@@ -195,12 +195,12 @@ def test_onnxruntime_1_32_takes_chunks_in_a_batch(padding, tmp_path):
     ("target", "padding", "packed", "do_rotary", "inputs"),
     [
         ("CPUExecutionProvider", "any", True, False, 11),
-        ("CUDAExecutionProvider", "right", True, True, 9),
-        ("trt-rtx", "right", True, True, 9),
-        ("DmlExecutionProvider", "right", False, False, 7),
+        ("CUDAExecutionProvider", "compact", True, True, 9),
+        ("trt-rtx", "compact", True, True, 9),
+        ("DmlExecutionProvider", "compact", False, False, 7),
         ("WebGpuExecutionProvider", "any", True, False, 11),
-        ("webgpu-jsep", "right", False, False, 7),
-        ("portable", "right", False, False, 7),
+        ("webgpu-jsep", "compact", False, False, 7),
+        ("portable", "compact", False, False, 7),
     ],
 )
 def test_each_targets_default(target, padding, packed, do_rotary, inputs, tmp_path):

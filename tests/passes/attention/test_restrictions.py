@@ -1,6 +1,7 @@
 """Every restriction is tripped by a real run, and its guard survives the tools that people run afterwards."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -116,13 +117,16 @@ GUARDED = {
     ),
     "unread_keys": Trip(lambda: with_a_mask_that_lifts_causality(CutShort().model()), Options(), [[1] * 6 + [7]], 3),
     "plain_mask": Trip(lambda: CutShort(window=4).model(), Options(ort_version="1.21"), [[1] * 5 + [0, 1]], 3),
+    "chunk": Trip(build, Options(target="dml"), FINE, 2),
+    "new_padding": Trip(build, Options(padding="any", layout="genai", eos_token_id=(2,)), [[1, 1, 1], [1, 1, 0]], 1),
     "write_slots": Trip(written_at_its_positions, Options(), FINE, 2, {"position_ids": [[4, 3]]}),
 }
 
 
 def fused_for(trip, folder):
-    report = gqa_fuser.fuse(trip.make(), path := folder / "fused.onnx", trip.options).report
-    return path, {each.code: each.enforced for each in report.restrictions}
+    output = folder / ("out" if trip.options.layout else "fused.onnx")
+    report = gqa_fuser.fuse(trip.make(), output, trip.options).report
+    return Path(report.output), {each.code: each.enforced for each in report.restrictions}
 
 
 def assert_trips(code, session, message=None):
@@ -134,7 +138,14 @@ def assert_trips(code, session, message=None):
 
 def test_every_restriction_has_a_test_here():
     others = {"batch_chunk", "spare_slots", "cache_history", "growing_cache"}
-    others |= {"later_slots", "blind_tokens", "window_buffer", "short_table"}  # in the tests of their forms
+    others |= {
+        "later_slots",
+        "blind_tokens",
+        "window_buffer",
+        "short_table",
+        "counted_mask",
+        "graph_capture",
+    }  # in the tests of their forms
     assert {each.code for each in RESTRICTIONS if each.count_faults} == set(GUARDED)
     assert {each.code for each in RESTRICTIONS} == set(GUARDED) | others
 

@@ -22,11 +22,14 @@ def test_a_builder_model_is_unpacked_and_packed_again(name, product, tmp_path):
     assert (op_counts(packed)[product], op_counts(packed)["RotaryEmbedding"]) == (count, 0)
     for path in (first, second):
         found = verdicts(name, path)
-        assert {"single", "chunked", "right-padded"} <= having("ok", found) and not having("WRONG", found)
+        assert {"single", "chunked", "right-padded"} <= having("ok", found)
+        # There it is the builder's model that is wrong, as the next test shows.
+        assert having("WRONG", found) == ({"left-padded", "gap-in-prompt"} if path == first else set())
 
 
-def test_padding_any_repairs_a_builder_model_for_left_padding(tmp_path):
-    gqa_fuser.fuse(fixture("genai-llama"), repaired := tmp_path / "any.onnx")
+@pytest.mark.parametrize("padding", ["any", "compact"])
+def test_a_builder_model_is_repaired_for_left_padding(padding, tmp_path):
+    gqa_fuser.fuse(fixture("genai-llama"), repaired := tmp_path / "any.onnx", Options(padding=padding))
     steps = script(np.array([[1] * 9, [0] * 4 + [1] * 5]), [1, 1])
 
     def last_logits(path, steps):

@@ -48,6 +48,8 @@ FORMS = (
     {"padding": "right", "do_rotary": False},
     {"padding": "right", "do_rotary": True},
     {"target": "portable"},
+    {"padding": "compact"},
+    {"padding": "compact", "do_rotary": True},
 )
 CONTRADICTIONS = ({"padding": "any", "do_rotary": True}, {"target": "portable", "padding": "any"})
 SHARE_VERIFIED = 0.1
