@@ -17,6 +17,7 @@ from gqa_fuser import UsageError
 from gqa_fuser.ort.session import provider_name
 
 GPU_TARGETS = ("cuda", "dml", "trt-rtx", "webgpu")
+PARTS = ("kernels", "forms", "speed")
 
 
 def installed(names: list[str]) -> dict[str, str]:
@@ -36,7 +37,7 @@ def main() -> None:
     parser.add_argument("--provider", action="append", choices=GPU_TARGETS, help="default: each that is installed")
     parser.add_argument("--feature", action="append", choices=features, help="default: all")
     parser.add_argument("--prompt", type=int, default=1100, help="tokens; software adapters are right up to 31")
-    parser.add_argument("--only", choices=("kernels", "speed"))
+    parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--export", type=Path, help="an export folder in place of SmolLM2's")
     parser.add_argument("--builder", type=Path, action="append", help="a builder's folder to race it with")
     parser.add_argument("--tokens", type=int, default=128, help="to decode")
@@ -44,10 +45,13 @@ def main() -> None:
     providers = installed(arguments.provider or list(GPU_TARGETS))
     if not providers:
         sys.exit("No GPU provider is installed. See docs/gpu.md.")
+    parts = arguments.part or PARTS
     for target, provider in providers.items():
-        if arguments.only != "speed":
+        if "kernels" in parts:
             gpu_kernels.print_entries(target, provider, arguments.feature or features, arguments.prompt)
-        if arguments.only != "kernels":
+        if "forms" in parts:
+            gpu_kernels.print_forms(target, provider)
+        if "speed" in parts:
             gpu_speed.print_speeds(target, arguments.export, arguments.builder, arguments.prompt, arguments.tokens)
 
 

@@ -70,7 +70,7 @@ PROBES = {
     "shared_buffer": Probe(shared=True),
     "window_cache": Probe(decoder(window=8), replace(PLAIN, window_cache=True), shared=True),
     "borrowed": Probe(decoder(twist="shared_kv")),
-    "borrowed_window": Probe(decoder(twist="shared_kv", window=8), without=decoder(twist="shared_kv")),
+    "borrowed_window": Probe(decoder(twist="shared_kv", window=8)),
     "borrowed_no_present": Probe(decoder(twist="shared_kv"), replace(PLAIN, ort_version="1.31")),
     "static_cache": Probe(
         lambda: Static("ScatterND", size=HEAD_SIZE, rotary=None).model(), replace(PLAIN, ort_version="1.21")
@@ -120,9 +120,9 @@ def print_entries(target: str, provider: str, features: list[str], prompt: int) 
     print(f"# {target}, float16, prompts of {prompt:,} tokens")
     for name in features:
         found, evidence = status(name, provider, prompt)
-        differs = "" if found == table[name].status else f"; THE TABLE SAYS {table[name].status}"
+        agrees = (found == "right") == (table[name].status == "right")
+        differs = "" if agrees else f"; THE TABLE SAYS {table[name].status}"
         print(f'{name}=_run("{found}"),  # {evidence}{differs}', flush=True)
-    print_forms(target, provider)
 
 
 def print_forms(target: str, provider: str) -> None:

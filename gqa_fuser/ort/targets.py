@@ -259,7 +259,7 @@ WEBGPU = Target(
         quantized_cache=_run("error"),
         borrowed=_run("right", since="1.32", before="unknown"),
         borrowed_window=_run("ignored"),
-        borrowed_no_present=_read("unknown"),
+        borrowed_no_present=_run("right", since="1.32", before="unknown"),
         static_cache=_run("right", since="1.32", before="unknown"),
         graph_capture=_run("right", since="1.32", before="unknown"),
         captured_window=_run("ignored"),

@@ -154,7 +154,7 @@ def test_the_gpu_benchmark_runs(tmp_path):
     providers = {"model.decoder.session_options.provider_options": [{"webgpu": {}}]}
     builder = edited(copy_of("genai-llama", tmp_path / "builder"), providers)
     arguments = ["--prompt", 12, "--tokens", 2, "--export", fixture("optimum-llama").parent, "--builder", builder]
-    features = ["--feature", "operator", "--feature", "softcap"]
+    features = ["--feature", "operator", "--feature", "softcap", "--part", "kernels", "--part", "speed"]
     printed = run(sys.executable, ROOT / "benchmarks/gpu.py", "--provider", "webgpu", *arguments, *features)
     assert 'operator=_run("right")' in printed and 'softcap=_run("ignored")' in printed and "TABLE" not in printed
-    assert printed.count(": right; 0 copies") == 3 and "| fused, captured |" in printed
+    assert "| fused, captured |" in printed

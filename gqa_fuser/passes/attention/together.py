@@ -13,8 +13,9 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.counting import why_not_counted
-from gqa_fuser.passes.attention.describe import can_share_buffers
+from gqa_fuser.passes.attention.describe import can_share_buffers, quantizes_activations
 from gqa_fuser.passes.attention.lift.sharing import groups_of
+from gqa_fuser.passes.attention.lower.caches import is_direct
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.attention.settings import Settings
 from gqa_fuser.passes.base import CannotCapture
@@ -29,8 +30,8 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
         planned |= _window_refusals(_plans(planned), settings)
     planned |= _for_the_callers_mask(facts, planned, settings)
     plans = _plans(planned)
-    if settings.graph_capture and plans and not takes_buffers:
-        raise CannotCapture("it needs each past and its present in one buffer, which this model cannot take")
+    if settings.graph_capture and plans:
+        _require_capturable(facts, list(plans.values()), takes_buffers)
     windowed = _windowed(facts, plans)
     beside_padded = any(plan.block.mask.padded for plan in plans.values())
     for node, plan in plans.items():
@@ -56,6 +57,16 @@ def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings) ->
     if found := counts_outside(facts):
         return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, found))
     return {}
+
+
+def _require_capturable(facts: Facts, plans: list[Plan], takes_buffers: bool) -> None:
+    if not takes_buffers:
+        raise CannotCapture("it needs each past and its present in one buffer, which this model cannot take")
+    for block in (plan.block for plan in plans):
+        if block.latent or block.pads_values or not all(is_direct(facts, block, side) for side in block.caches):
+            raise CannotCapture(f"the cache of '{block.label}' has another type or layout than the operator writes")
+    if quantizes_activations(facts):
+        raise CannotCapture("the model quantizes its activations, which GPU providers leave to the CPU")
 
 
 def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -> Planned:

@@ -90,6 +90,8 @@ def test_sizes_that_the_export_computes_become_constants():
         (lambda: fixture("dynamo-phi3-longrope"), {}, "is control flow"),
         (lambda: build(Variant(layers=2, twist="tiled_heads")), {}, "reads|every layer"),
         (lambda: build(Variant(window=8)), {}, "ignores local_window_size under graph capture. With --max-positions 8"),
+        (lambda: fixture("optimum-llama-slim-q4-fp16cast"), {}, "another type or layout"),
+        (lambda: fixture("optimum-llama-q8"), {}, "quantizes its activations"),
         (build, {"padding": "compact"}, "Use --padding right"),
         (build, {"target": "cpu"}, "rejects graph capture"),
     ],
