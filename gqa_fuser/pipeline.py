@@ -128,7 +128,7 @@ def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
     del step  # its analysis is large, and the comparison needs the room
     require_loadable(subject.model)
     report = replace(report, nodes_after=subject.model.node_count)
-    if report.verification:
+    if report.verification or (options.verify and original is not given):
         report = _compared(given, subject, report, progress)
     return Fused(original, request, report, subject.model, blocks)
 
@@ -205,4 +205,5 @@ def require_loadable(rewritten: Model) -> None:
 
 def _compared(original: Subject, rewritten: Subject, report: FuseReport, progress: Progress) -> FuseReport:
     compared = check_whole(original.facts, rewritten.facts, model_risks(rewritten.facts) or (), progress)
-    return replace(report, scenarios=compared.scenarios, verification=f"{report.verification}; {compared.summary}")
+    verification = "; ".join(filter(None, (report.verification, compared.summary)))
+    return replace(report, scenarios=compared.scenarios, verification=verification)

@@ -16,9 +16,10 @@ from gqa_fuser.facts.signature import NEW, Role, StateKind
 from gqa_fuser.facts.size import symbols
 from gqa_fuser.facts.tensor_info import FLOATS, HALVES
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import GQA, LOOKUPS
+from gqa_fuser.graph.ops import GQA, LOOKUPS, MOVES
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.ort.kernel import find_target
+from gqa_fuser.ort.record import Trait
 from gqa_fuser.ort.session import CPU, CannotRun, Session, model_session, on_device
 from gqa_fuser.ort.targets import CAPTURE_SWITCHES, TARGETS, Feature
 from gqa_fuser.probe.step import Step
@@ -58,6 +59,7 @@ class Decoder:
         state_outputs = {state.output for state in self.signature.states}
         self._outputs = [tensor for tensor in dict.fromkeys(facts.index.main.outputs) if tensor not in state_outputs]
         self._vocabulary = _vocabulary(facts)
+        self._compacted = compact_presents(facts)
         types = {state.input: self._type(state.dtype) for state in carried}
         self.player = Player(facts, types, self._forward, one_by_one=self.signature.new == 1, windows=windows_of(facts))
 
@@ -146,6 +148,8 @@ class Decoder:
             axis = self._token_axis(tensor)
             if not isinstance(array, np.ndarray) or array.dtype.kind == "O":  # a sequence, a map or text
                 continue
+            if tensor in self._compacted and not step.mask.all():
+                continue
             array = self._sampled(array, axis)
             if axis:
                 outputs[key] = _with_front(np.moveaxis(array, axis, 1), step.new if self.signature.front else 0)
@@ -169,6 +173,16 @@ class Decoder:
     def _is_pooled(self, output: Tensor) -> bool:
         info = self.facts[output]
         return info.is_sized and NEW in symbols(self.signature.new) and not any(NEW in symbols(d) for d in info.dims)
+
+
+def compact_presents(facts: Facts) -> set[Tensor]:
+    """The outputs that hold the keys or values of a layer whose tokens are compacted."""
+    layers = [node for node in facts.recorded.layers if facts.recorded.has(node, Trait.COMPACT)]
+    found = [present for node in layers for present in node.outputs[1:] if present]
+    for tensor in found:
+        readers = [node for node in tensor.consumers if node.op in MOVES and node.original.op != GQA]
+        found += [output for node in readers for output in node.outputs if output and output not in found]
+    return {tensor for tensor in found if tensor.is_output}
 
 
 def _cannot_grow(provider: str) -> bool:

@@ -12,10 +12,10 @@ from gqa_fuser.facts.tokenwise.marks import Mark, Marks, Span, unsafe
 from gqa_fuser.facts.tokenwise.trace import apply_rule
 from gqa_fuser.facts.tokenwise.visit import Affected, Visit
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.ops import MS, ROTARY, SCATTERS
 
 # They keep tokens apart, and yet what they give depends on a token's place.
-_BY_PLACE = {"Trilu", MS + "Trilu", "Dropout", "RotaryEmbedding", MS + "RotaryEmbedding", "Pad"}
+_BY_PLACE = {"Trilu", MS + "Trilu", "Dropout", "Pad", "GatherElements", "GatherND", *ROTARY, *SCATTERS}
 _BY_AXIS = {"Concat", "Slice"}  # their rules let them add or drop tokens
 
 

@@ -125,6 +125,11 @@ class Rotary:
     binary: bool = False  # the positions count the mask's values, so they can be rebuilt only for 0 and 1
     switch: Switch | None = None  # if that is all that keeps the angles out of a table
 
+    @property
+    def goes_by_length(self) -> bool:
+        """Whether a token's angles may depend on the others, as LongRoPE's do."""
+        return self.switch is not None or self.positions is None
+
 
 @dataclass(frozen=True)
 class Norm:

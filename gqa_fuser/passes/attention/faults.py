@@ -50,14 +50,14 @@ class Faults:
     def unequal_caches(self) -> str:
         inputs = self.inputs
         lengths = [inputs.length_of(state.input) for state in self.plan.caches_to_compare]
-        return self._differences(inputs.b.concat(lengths, axis=0), lengths[0])
+        return self._total(self._unequal(inputs.b.concat(lengths, axis=0), lengths[0]))
 
     def wrong_mask_shape(self) -> str:
         inputs = self.inputs
         if self.plan.block.mask.verbatim:  # its own nodes broadcast it, or raise
             return self._wrong_width()
         rows = inputs.axis(inputs.signature.mask, 0)
-        return self._either(self._differences(rows, inputs.size(inputs.signature.batch)), self._wrong_width())
+        return self._either(self._unequal(rows, inputs.size(inputs.signature.batch)), self._wrong_width())
 
     def _wrong_width(self) -> str:
         """The cache either grows to the mask's width, or is a buffer with room for it."""
@@ -65,13 +65,13 @@ class Faults:
         b = inputs.b
         width = inputs.width
         if not self.plan.block.has_past:
-            return self._differences(width, self._new)
+            return self._unequal(width, self._new)
         # All caches of that length are as long, so the first stands for the others. A window's buffer always has room.
         caches = self.plan.caches_to_compare
         if not caches:
             return self._is_no_buffer(width, width)
         length = inputs.length_of(caches[0].input)
-        does_not_grow = self._differences(b.op("Add", length, self._new), width)
+        does_not_grow = self._unequal(b.op("Add", length, self._new), width)
         if not self.plan.takes_buffers:
             return does_not_grow
         return self._both(does_not_grow, self._is_no_buffer(length, width))
@@ -79,17 +79,17 @@ class Faults:
     def _is_no_buffer(self, length: str, width: str) -> str:
         inputs = self.inputs
         b = inputs.b
-        reasons = [self._count(b.op("Less", length, width)), self._count(b.op("Less", width, self._new))]
+        reasons = [inputs.ones(b.op("Less", length, width)), inputs.ones(b.op("Less", width, self._new))]
         if self._zeros_are_padding and not self.plan.form.counted:
             # A mask that ends in zeros in every row is one of fixed width, filled from the left.
             last_column = self._total(b.slice(inputs.ones_bt, -1, ENDLESS))
             ends_in_zeros = inputs.ones(b.op("Equal", last_column, 0))
-            reasons.append(self._both(ends_in_zeros, self._differences(width, self._new)))
-        reasons += [self._differences(other, width) for other in self._other_widths()]
+            reasons.append(self._both(ends_in_zeros, self._unequal(width, self._new)))
+        reasons += [self._unequal(other, width) for other in self._other_widths()]
         if positions := inputs.signature.positions:
             # Many exports broadcast a mask of one column over the past. In a buffer, that is the very first token.
             later_tokens = self._count(b.op("Greater", b.cast(positions, TensorProto.INT64), 0))
-            reasons.append(self._both(self._count(b.op("Equal", width, 1)), later_tokens))
+            reasons.append(self._both(inputs.ones(b.op("Less", width, 2)), later_tokens))
         return self._either(*reasons)
 
     @property
@@ -253,6 +253,11 @@ class Faults:
 
     def _differences(self, first: str, second: str) -> str:
         return self._total(self.inputs.ones_unless(self.inputs.b.op("Equal", first, second)))
+
+    def _unequal(self, first: str, second: str) -> str:
+        """For sizes. onnxslim folds Equal on those, by whether their declared names are the same."""
+        b = self.inputs.b
+        return b.op("Where", b.op("Less", first, second), 1, self.inputs.ones(b.op("Greater", first, second)))
 
     def _either(self, *counts: str) -> str:
         return functools.reduce(functools.partial(self.inputs.b.op, "Add"), counts)

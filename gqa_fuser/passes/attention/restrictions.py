@@ -184,6 +184,15 @@ COUNTED_MASK = Restriction(
     applies=lambda plan: plan.form.counted,
     trips=lambda step, bounds: (step.past > 0 and not step.valid[:, -1].all()) or is_odd(step, Oddity.WIDE_MASK),
 )
+BATCH_ANGLES = Restriction(
+    code="batch_angles",
+    message=lambda plan: (
+        "the rotary's angles go by the longest row or the mask's width, so genai's Engine may not serve a short "
+        "request beside one that is past the length at which they change"
+    ),
+    applies=lambda plan: plan.form.counted and plan.block.rotary is not None and plan.block.rotary.goes_by_length,
+    trips=lambda step, bounds: step.fed_mask is not None,
+)
 GRAPH_CAPTURE = Restriction(
     code="graph_capture",
     message=lambda plan: "under graph capture, some row of a batch must have no padding",
@@ -218,8 +227,10 @@ WINDOW_GAP = Restriction(
 def _numbers_tokens_otherwise(plan: Plan) -> bool:
     """Than the kernel does."""
     rotary = plan.block.rotary
-    if rotary is None or not plan.form.do_rotary:
+    if rotary is None:
         return False
+    if not plan.form.do_rotary:  # a captured graph has only the count to go by
+        return plan.form.graph_capture and rotary.positions == "slots"
     return rotary.positions != ("tokens" if _counts_tokens(plan) else "slots")
 
 
@@ -229,11 +240,14 @@ def _has_other_positions(step: Step, bounds: Bounds) -> bool:
     return bool((bounds.numbers_slots and step.gaps.any()) or (step.positions != counted)[step.valid].any())
 
 
+def _positions_message(plan: Plan) -> str:
+    remedy = "--no-do-rotary --no-graph-capture" if plan.form.graph_capture else "--no-do-rotary"
+    return f"positions must count each row's unpadded tokens from 0. Fuse the original with {remedy}"
+
+
 POSITIONS = Restriction(
     code="positions",
-    message=lambda plan: (
-        "positions must count each row's unpadded tokens from 0. Fuse the original with --no-do-rotary"
-    ),
+    message=_positions_message,
     applies=_numbers_tokens_otherwise,
     count_faults=Faults.other_positions,
     trips=_has_other_positions,
@@ -452,6 +466,7 @@ RESTRICTIONS = (
     SPARE_SLOTS,
     CACHE_HISTORY,
     COUNTED_MASK,
+    BATCH_ANGLES,
     GRAPH_CAPTURE,
     LATER_SLOTS,
     WINDOW_BUFFER,

@@ -11,6 +11,7 @@ from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.ort.record import Trait
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.counting import why_not_counted
 from gqa_fuser.passes.attention.describe import can_share_buffers, quantizes_activations
@@ -28,6 +29,7 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
     takes_buffers = can_share_buffers(facts, list(_plans(planned).values()), settings)
     if not takes_buffers:
         planned |= _window_refusals(_plans(planned), settings)
+    planned |= _compact_refusals(facts, _plans(planned))
     planned |= _for_the_callers_mask(facts, planned, settings)
     plans = _plans(planned)
     if settings.graph_capture and plans:
@@ -79,6 +81,16 @@ def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -
             found = "it shares its keys and values with a layer that cannot be given the same form"
             refusals |= dict.fromkeys(fused, Refuse(Code.SHARED_KV, found))
     return refusals
+
+
+def _compact_refusals(facts: Facts, plans: Mapping[Node, Plan]) -> Planned:
+    """A layer that was written for compacted tokens cannot stay while the moves around it are made anew."""
+    read = {plan.block.existing.node for plan in plans.values() if plan.block.existing}
+    left = [node for node in facts.recorded.layers if facts.recorded.has(node, Trait.COMPACT) and node not in read]
+    if not left:
+        return {}
+    found = f"the model compacts its tokens, and its layer at '{left[0].label}' cannot be written again"
+    return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, found))
 
 
 def _window_refusals(plans: Mapping[Node, Plan], settings: Settings) -> Planned:

@@ -16,6 +16,17 @@ from gqa_fuser.passes.base import CannotCapture, Pass, Subject
 from gqa_fuser.passes.capture.sizes import FixedSizes
 
 _SIZED_BY_VALUES = {"NonZero", "Unique", "Compress", "NonMaxSuppression"}
+# The first of the inputs that give a result its shape.
+_SIZES_FROM = {
+    "Range": 0,
+    "ConstantOfShape": 0,
+    "Slice": 1,
+    "Reshape": 1,
+    "Expand": 1,
+    "Tile": 1,
+    "TopK": 1,
+    "Split": 1,
+}
 
 
 class CapturePass(Pass):
@@ -49,10 +60,14 @@ def _output_shapes(facts: Facts) -> list[Shape]:
 
 
 def _require_replayable(index: Index) -> None:
+    fed = set(index.main.inputs)  # and all that their values go into
     for node in index.nodes():
+        if not fed.isdisjoint(node.value_reads):
+            fed.update(filter(None, node.outputs))
+        sizes = node.inputs[_SIZES_FROM.get(node.op, len(node.inputs)) :]
         if node.bodies:
             raise CannotCapture(f"the {node.op} node '{node.label}' is control flow")
-        if node.op in _SIZED_BY_VALUES:
+        if node.op in _SIZED_BY_VALUES or not fed.isdisjoint(sizes):
             raise CannotCapture(f"the {node.op} node '{node.label}' takes a size from the values")
     for node in index.nodes():
         user = _user_of(node.output) if node.op in ("Shape", "Size") else None

@@ -10,6 +10,7 @@ from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Node
 from gqa_fuser.ort.gqa import Gqa, Lengths
 from gqa_fuser.report import Restriction
+from gqa_fuser.verification.decoder import compact_presents
 
 MASK_WIDTH = Restriction("mask_width", "attention_mask must have one column for each past and each new token")
 SHARED_BUFFER = Restriction("shared_buffer", "each past must hold just the tokens so far, so no buffer can be shared")
@@ -37,7 +38,7 @@ def restrictions(facts: Facts, replaced: Sequence[Grouped]) -> Iterator[Restrict
         return
     if signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
         yield SHARED_BUFFER
-    if signature.caches and any(each.lengths is Lengths.TOKENS for each in replaced):
+    if (signature.caches or compact_presents(facts)) and any(each.lengths is Lengths.TOKENS for each in replaced):
         yield CACHE_HISTORY
     if carries_padding(facts):
         yield PADDED_STATE

@@ -145,6 +145,7 @@ def test_every_restriction_has_a_test_here():
         "short_table",
         "counted_mask",
         "graph_capture",
+        "batch_angles",
     }  # in the tests of their forms
     assert {each.code for each in RESTRICTIONS if each.count_faults} == set(GUARDED)
     assert {each.code for each in RESTRICTIONS} == set(GUARDED) | others

@@ -92,6 +92,7 @@ def test_sizes_that_the_export_computes_become_constants():
         (lambda: build(Variant(window=8)), {}, "ignores local_window_size under graph capture. With --max-positions 8"),
         (lambda: fixture("optimum-llama-slim-q4-fp16cast"), {}, "another type or layout"),
         (lambda: fixture("optimum-llama-q8"), {}, "quantizes its activations"),
+        (lambda: fixture("interfaces/logits-to-keep"), {}, "takes a size from the values"),
         (build, {"padding": "compact"}, "Use --padding right"),
         (build, {"target": "cpu"}, "rejects graph capture"),
     ],
@@ -119,3 +120,15 @@ def test_a_captured_model_stays_so_and_is_not_given_other_masks():
     assert {layer.status for layer in again.report.layers} == {"kept"} and "Shape" not in op_counts(again.model)
     assert {layer.refusal.code for layer in gqa_fuser.inspect(model).layers} == {"operator_form"}
     assert not gqa_fuser.unfuse(model).report.ok
+
+
+def test_under_capture_positions_cannot_count_padding():
+    report = gqa_fuser.fuse(build(Variant(position_ids=False)), options=replace(CAPTURE, do_rotary=False)).report
+    assert {each.code: each.enforced for each in report.restrictions}["positions"] is False
+
+
+@pytest.mark.parametrize(("name", "is_listed"), [("dynamo-phi3-longrope", True), ("optimum-llama", False)])
+def test_angles_that_go_by_the_longest_request_are_listed(name, is_listed, tmp_path):
+    report, _ = packaged(fixture(name), tmp_path, eos_token_id=NO_END)
+    shown = {each.code for each in report.restrictions} - set(report.kept_by_consumer)
+    assert ("batch_angles" in shown) == is_listed

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
-from support import MANIFEST, fixture, gqa_nodes, having, op_counts, verdicts
+from support import MANIFEST, fixture, folder_fixture, gqa_nodes, having, op_counts, require_modules, verdicts
 from support.caches import Custom, Pair
 from support.compare import SCENARIOS, outcome
 from support.decoder import open_session
@@ -70,6 +70,13 @@ class Between(Custom):
             return op("Add", x, op("Sin", op("Unsqueeze", self.float(self.query_slots), [1])))
         if self.kind == "triangle":
             return op("Add", x, op("Trilu", x))
+        if self.kind == "steered":
+            return op("ScatterND", x, [[0, 1]], self.random.normal(0, 1, (1, HIDDEN)))
+        if self.kind == "table":
+            table = self.random.normal(0, 1, (4, 8, HIDDEN))
+            return op(
+                "Add", x, op("GatherElements", table, op("Cast", op("Greater", x, 0.0), to=TensorProto.INT64), axis=2)
+            )
         if self.kind == "neighbours":
             kernel = self.random.normal(0, 1, (HIDDEN, 1, 2))
             mixed = op(
@@ -80,7 +87,7 @@ class Between(Custom):
         return op("Identity", x)
 
 
-@pytest.mark.parametrize("kind", ["slots", "triangle", "neighbours", "outputs"])
+@pytest.mark.parametrize("kind", ["slots", "triangle", "neighbours", "outputs", "steered", "table"])
 def test_what_depends_on_the_order_sees_the_original_one(kind, tmp_path):
     pair = Pair(Between(kind).model(), tmp_path, padding="compact", do_rotary=False, verify=False)
     outputs = ["hidden.1"] if kind == "outputs" else ["logits"]
@@ -138,3 +145,33 @@ def test_it_is_left_if_its_moves_cannot_be_found(compact, damage):
         move.input[0] = "same"
     assert {layer.refusal.code for layer in gqa_fuser.inspect(model).layers} == {"operator_form"}
     assert "com.microsoft.GroupQueryAttention" not in gqa_fuser.unfuse(model).report.replaced
+
+
+def test_no_layer_is_written_again_unless_all_can_be(compact):
+    model = onnx.ModelProto.FromString(compact.SerializeToString())
+    model.graph.node.append(onnx.helper.make_node("ReduceMax", ["present.0.key"], ["largest"], keepdims=0))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("largest", TensorProto.FLOAT, []))
+    result = gqa_fuser.fuse(model, options=COMPACT)
+    assert not result.report.fused and op_counts(result.model) == op_counts(model)
+
+
+def test_a_graph_for_the_prompt_and_one_for_later_steps(tmp_path):
+    report = gqa_fuser.fuse(folder_fixture("hf-llama"), first := tmp_path / "first", COMPACT).report
+    assert report.ok and any("presents lack its padding" in each.message for each in report.restrictions)
+    assert {layer.status for layer in gqa_fuser.inspect(first, COMPACT).layers} == {"kept"}
+    with pytest.raises(gqa_fuser.UsageError, match="cache"):
+        gqa_fuser.unfuse(first, tmp_path / "half", only=("prefill*",), verify=False)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_it_survives_onnxslim(target, tmp_path):
+    require_modules("onnxslim")
+    import onnxslim
+
+    export = fixture("optimum-llama-fp16")
+    model = gqa_fuser.fuse(export, options=Options(target=target, padding="compact", verify=False)).model
+    onnx.save(onnxslim.slim(model), path := tmp_path / "slim.onnx")
+    found = [
+        outcome(export, open_session(path), SCENARIOS[name], 3e-2) for name in ("left-padded", "restarted-positions")
+    ]
+    assert found == ["ok", "positions"]

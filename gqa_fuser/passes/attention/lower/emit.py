@@ -188,8 +188,7 @@ class _Emitter:
     def _with_lengths(self, gqa: Gqa[str], faults: Faults, extent: Extent) -> Gqa[str]:
         plan = faults.plan
         inputs = self._inputs
-        totals_b = self._totals_b(plan, extent)
-        last_b = guarded(self._assertions, inputs.last_b(totals_b), restrictions_of(plan), faults)
+        last_b = guarded(self._assertions, self._last_b(plan, extent), restrictions_of(plan), faults)
         gqa = replace(gqa, seqlens_k=inputs.as_int32(last_b), total_sequence_length=self._total(plan, extent))
         if not gqa.query_seqlens:
             return gqa
@@ -198,15 +197,13 @@ class _Emitter:
         news_b = inputs.row_sums(inputs.valid_bs) if is_right_padded else extent.for_each_row(new)
         return replace(gqa, query_seqlens=inputs.as_int32(news_b))
 
-    def _totals_b(self, plan: Plan, extent: Extent) -> str:
-        """The keys of each row. Once compacted, its new padding is at its end, where the next step overwrites it."""
+    def _last_b(self, plan: Plan, extent: Extent) -> str:
+        """Each row's last key. Once compacted, its new padding is at its end, where the next step overwrites it."""
         inputs = self._inputs
-        if plan.lengths is Lengths.SLOTS:
-            return extent.totals_b
         if not plan.compacts:
-            return inputs.counts_b
+            return inputs.last_b(inputs.counts_b if plan.lengths is Lengths.TOKENS else extent.totals_b)
         cached_b = self._b.op("Sub", inputs.counts_b, inputs.row_sums(inputs.valid_bs))
-        return self._b.op("Add", cached_b, inputs.size(inputs.signature.new))
+        return self._b.op("Add", cached_b, inputs.size(inputs.signature.new - 1))
 
     def _total(self, plan: Plan, extent: Extent) -> str:
         """Some providers read it on the host, and take the buffer's length for it. There it is the mask's width."""
