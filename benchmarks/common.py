@@ -37,12 +37,13 @@ def environment(name: str) -> Path:
 
 
 def exported(name: str) -> Path:
-    """A model of export_real.py, or `builder`: SmolLM2 from onnxruntime-genai's model builder."""
+    """A model of export_real.py, or `builder` or `builder-int4`: SmolLM2 from onnxruntime-genai's model builder."""
     folder = STORE / name
     if not (folder / "model.onnx").exists():
         print(f"Making {folder}", file=sys.stderr)
-        if name == "builder":
-            words = ["-m", CHECKPOINT, "-p", "fp32", "-e", "cpu", "-o", folder, "-c", STORE / "builder-cache"]
+        if name.startswith("builder"):
+            precision = "int4" if name.endswith("int4") else "fp32"
+            words = ["-m", CHECKPOINT, "-p", precision, "-e", "cpu", "-o", folder, "-c", STORE / "builder-cache"]
             builder = ["-m", "onnxruntime_genai.models.builder"]
             quietly(environment("current"), *builder, *words, "--extra_options", "hf_token=false")
         else:

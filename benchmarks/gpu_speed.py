@@ -52,20 +52,22 @@ def one_generation(genai: object, model: object, prompt: np.ndarray, tokens: int
     return 1000 * (first - start), 1000 * (time.perf_counter() - first) / tokens
 
 
-def race(target: str, folders: dict[str, Path], prompt: int, tokens: int) -> dict[str, list[float]]:
+def race(
+    target: str | None, folders: dict[str, Path], prompt: int, tokens: int, rounds: int = ROUNDS
+) -> dict[str, list[float]]:
     """They take turns. The first round compiles shaders and captures, and does not count."""
     genai = importlib.import_module("onnxruntime_genai")
-    plugin = BUILDERS[target][2]
+    plugin = BUILDERS[target][2] if target else None
     if plugin and importlib.util.find_spec(plugin):
         module = importlib.import_module(plugin)
         genai.register_execution_provider_library(f"genai-{target}", module.get_library_path())
     models = {name: genai.Model(str(folder)) for name, folder in folders.items()}
     pad = json.loads((next(iter(folders.values())) / "genai_config.json").read_text())["model"]["pad_token_id"]
     ids = np.random.default_rng(0).choice([token for token in range(3, 99) if token != pad], prompt).astype(np.int32)
-    rounds = [
-        {name: one_generation(genai, model, ids, tokens) for name, model in models.items()} for _ in range(1 + ROUNDS)
+    runs = [
+        {name: one_generation(genai, model, ids, tokens) for name, model in models.items()} for _ in range(1 + rounds)
     ]
-    return {name: [statistics.median(each[name][part] for each in rounds[1:]) for part in (0, 1)] for name in models}
+    return {name: [statistics.median(each[name][part] for each in runs[1:]) for part in (0, 1)] for name in models}
 
 
 def print_speeds(target: str, export: Path | None, builders: list[Path] | None, prompt: int, tokens: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import options as genai_options
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.ort.session import provider_name
+from gqa_fuser.ort.session import CPU, provider_name
 from gqa_fuser.passes.base import Subject
 from gqa_fuser.passes.unfuse.opset import checked_opset
 from gqa_fuser.pipeline import Result
@@ -167,20 +168,44 @@ def verify(
     provider: str = "cpu",
     progress: Progress | None = None,
     only: Sequence[str] = (),
+    lossy: bool = False,
+    prompts: PathLike | None = None,
+    max_divergence: float | None = None,
 ) -> VerifyReport:
-    """Compare the outputs of unpadded tokens. The original runs on the CPU provider, and `fused` on `provider`."""
+    """Compare the outputs of unpadded tokens. The original runs on the CPU provider, and `fused` on `provider`.
+
+    With `lossy`, measure how far their next-token distributions are apart instead: on text that the original samples,
+    or on each line of the file `prompts`. Of a folder, that takes the main decoder.
+    """
     arguments.require_model("original", original)
     arguments.require_model("fused", fused)
     provider = arguments.checked("provider", provider, str)
     only = arguments.checked("only", only, Sequence[str])
     progress = arguments.checked_progress(progress)
     provider = provider_name(provider)
+    lossy = arguments.checked("lossy", lossy, bool)
+    prompts = arguments.checked("prompts", prompts, str | None)
+    max_divergence = arguments.checked("max_divergence", max_divergence, float | None)
+    _require_lossy_arguments(lossy, provider, prompts is not None, max_divergence)
     before, after = find_both(original, fused, only)
+    if lossy:
+        first, second = (load(decoders_of(each)[0] if isinstance(each, Folder) else each) for each in (before, after))
+        report = pipeline.measure_graph(first, second, Path(prompts) if prompts else None, max_divergence)
+        return replace(report, graphs=(Graph(_name(first), "compared", report.ok),))
     if isinstance(before, Folder) or isinstance(after, Folder):
         return verify_folders(before, after, provider, progress)
     model = load(before)
     report = pipeline.verify_graph(model, load(after), provider, progress)
     return replace(report, graphs=(Graph(_name(model), "compared", report.ok),))
+
+
+def _require_lossy_arguments(lossy: bool, provider: str, has_prompts: bool, max_divergence: float | None) -> None:
+    if not lossy and (has_prompts or max_divergence is not None):
+        raise UsageError("--prompts and --max-divergence need --lossy.")
+    if lossy and provider != CPU:
+        raise UsageError("--lossy runs both models on the CPU. Leave --provider out.")
+    if max_divergence is not None and not 0 < max_divergence < math.inf:
+        raise UsageError("--max-divergence must be a positive number.")
 
 
 def bench(

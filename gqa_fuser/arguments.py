@@ -22,6 +22,7 @@ PathLike = str | os.PathLike[str]
 _WORDS: dict[object, str] = {
     str: "a string",
     int: "a whole number",
+    float: "a number",
     bool: "True or False",
     types.NoneType: "None",
     onnx.ModelProto: "an onnx.ModelProto",
@@ -29,7 +30,7 @@ _WORDS: dict[object, str] = {
     Options: "a gqa_fuser.Options",
     Callable: "a function",
 }
-_ACCEPTED: dict[object, Any] = {bool: (int, types.NoneType)}
+_ACCEPTED: dict[object, Any] = {bool: (int, types.NoneType), float: (int, float)}
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
@@ -43,6 +44,8 @@ def checked(name: str, value: Any, kind: Any) -> Any:
 def _plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 
 Padding = Literal["any", "compact", "right"]
 FolderLayout = Literal["genai", "transformers.js"]
+Precision = Literal["fp16", "bf16", "int8", "int4"]
+KvCache = Literal["int8", "int4", "float"]
 Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
 
@@ -57,6 +59,9 @@ class Options:
     graph_capture: Annotated[
         bool | None, About("A graph that the provider can capture and replay. It has no guards.", inspects=True)
     ] = None
+    precision: Annotated[
+        Precision | None, About("Lossy: half precision, or weights in 8 or 4 bits.", inspects=True)
+    ] = None
     roles: Annotated[
         Mapping[str, str],
         About("The role of an input that the graph does not show.", "INPUT=ROLE", flag="role", inspects=True),
@@ -66,6 +71,11 @@ class Options:
     ] = ()
     layout: Annotated[FolderLayout | None, About("Write the folder that this consumer loads.")] = None
     last_token_logits: Annotated[bool, About("Logits for each row's last unpadded token only.")] = False
+    block_size: Annotated[int | None, About("Weights that share a scale, in 8 or 4 bits. 32 by default.", "N")] = None
+    exclude: Annotated[tuple[str, ...], About("Do not quantize the nodes or weights of these names.", "GLOB")] = ()
+    kv_cache: Annotated[KvCache | None, About("Lossy: a cache in 8 or 4 bits. float undoes that.")] = None
+    calibrate: Annotated[bool, About("Run the model to choose the scales of 8 or 4 bits.")] = True
+    calibration: Annotated[str | None, About("Calibrate on this text, and not on the model's own.", "FILE")] = None
     guard: Annotated[bool, About("Raise on inputs that the form would get wrong.")] = True
     verify: Annotated[bool, About("Run what was rewritten against the original.")] = True
     dims: Annotated[bool, About("Repair the declared dimensions.")] = True

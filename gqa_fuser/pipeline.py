@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,11 +12,13 @@ from typing import Generic, TypeVar
 
 import onnx
 
+from gqa_fuser import shrinking
 from gqa_fuser.errors import InputError, VerificationError
 from gqa_fuser.expand.stacked import unstacked
 from gqa_fuser.facts.derive import derive
 from gqa_fuser.facts.describe import describe_inputs
 from gqa_fuser.files.config import Config
+from gqa_fuser.files.text import tokenized_lines
 from gqa_fuser.files.validate import validate
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.choose import lay_out
@@ -23,6 +26,7 @@ from gqa_fuser.layouts.genai.options import captures
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.ort.kernel import find_target
+from gqa_fuser.ort.session import CPU, CannotRun
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.fusion import AttentionPass
 from gqa_fuser.passes.attention.restrictions import model_risks
@@ -33,7 +37,9 @@ from gqa_fuser.passes.compaction.rewrite import CompactionPass
 from gqa_fuser.passes.dimensions.declarations import DimensionsPass
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
-from gqa_fuser.report import DimsReport, FuseReport, InspectReport, UnfuseReport, VerifyReport
+from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
+from gqa_fuser.verification.generator import Generator
+from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
 from gqa_fuser.verification.rewritten import check_whole
 from gqa_fuser.verification.whole import compare_models
 
@@ -45,6 +51,8 @@ PASSES: Sequence[type[Pass]] = (
     CapturePass,
     DimensionsPass,
 )
+
+_DIVERGENCE = "mean KL divergence"
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)
 
@@ -80,7 +88,9 @@ class Fused:
 
 def wanted_passes(options: Options) -> list[type[Pass]]:
     """Raises UsageError for options that no model could have."""
-    return [kind for kind in PASSES if kind.is_wanted(options)]
+    wanted = [kind for kind in PASSES if kind.is_wanted(options)]
+    shrinking.wanted_lossy_passes(options)
+    return wanted
 
 
 def inspect_graph(subject: Subject, options: Options, progress: Progress) -> InspectReport:
@@ -88,7 +98,8 @@ def inspect_graph(subject: Subject, options: Options, progress: Progress) -> Ins
         with suppress(CannotCapture):
             return inspect_graph(subject.afresh(), replace(options, graph_capture=True), progress)
     first, *_ = wanted_passes(options)
-    subject = readable(_unstacked(subject, options), options.roles)
+    subject, options, _ = shrinking.with_float_cache(_unstacked(subject, options), options)
+    subject = readable(subject, options.roles)
     request = Request(options, Config.beside(subject.model.path), progress, writes=False)
     report = first(subject, request).report(blank_report(subject, options))
     return InspectReport(**vars(report))
@@ -107,7 +118,7 @@ def fuse_graph(original: Subject, options: Options, progress: Progress) -> Fused
 
 
 def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
-    given = _unstacked(given, options)
+    given, options, cache = shrinking.with_float_cache(_unstacked(given, options), options)
     original = readable(given, options.roles)
     request = Request(options, Config.beside(original.model.path), progress)
     subject = original
@@ -130,7 +141,10 @@ def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
     report = replace(report, nodes_after=subject.model.node_count)
     if report.verification or (options.verify and original is not given):
         report = _compared(given, subject, report, progress)
-    return Fused(original, request, report, subject.model, blocks)
+    shrunk, report = shrinking.shrink(subject, request, report, blocks, cache)
+    if shrunk is not subject:
+        require_loadable(shrunk.model)
+    return Fused(original, request, report, shrunk.model, blocks)
 
 
 def _unstacked(subject: Subject, options: Options) -> Subject:
@@ -174,6 +188,24 @@ def verify_graph(original: Model, fused: Model, provider: str, progress: Progres
     record = after.recorded.record
     before = derive(original, remembered=record.roles if record else None)
     return compare_models(before, after, model_risks(after), provider, progress)
+
+
+def measure_graph(original: Model, other: Model, prompts: Path | None, most: float | None) -> VerifyReport:
+    """The loss of one model against another, both on the CPU."""
+    config = Config.beside(original.path)
+    lines = tokenized_lines(prompts, config, MOST_GIVEN_TOKENS) if prompts else []
+    before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
+    keeps = bool(lines) or fits_in_memory(before)
+    try:
+        reference = Reference.of(Generator(before, keeps), lines)
+        loss = reference.loss(Generator(after, keeps))
+    except CannotRun as error:
+        raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
+    if math.isinf(loss.divergence):
+        scenario = Scenario("divergence", "failed", detail="a model gives NaN or infinity")
+        return VerifyReport(CPU, most or 0.0, _DIVERGENCE, (scenario,))
+    scenario = Scenario("divergence", "ok" if most is None or loss.divergence <= most else "wrong", loss.divergence)
+    return VerifyReport(CPU, most or 0.0, _DIVERGENCE, (scenario,), loss=loss)
 
 
 def blank_report(original: Subject, options: Options) -> FuseReport:

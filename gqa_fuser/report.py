@@ -162,6 +162,16 @@ class Graph:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """How far one model's next-token distributions are from another's."""
+
+    divergence: float  # the mean KL divergence, in nats
+    agreement: float  # the share of tokens at which both have the same likeliest one
+    tokens: int
+    text: Literal["sampled", "given", "random"]
+
+
+@dataclass(frozen=True)
 class PassReport:
     """A pass that ran, and what it has to say beyond the report's own fields."""
 
@@ -197,6 +207,7 @@ class FuseReport(_Report):
     kept_by_consumer: tuple[str, ...] = ()  # the codes of the restrictions that it cannot run into
     graphs: tuple[Graph, ...] = ()
     folder: str | None = None  # that was written, if there are several graphs
+    loss: Loss | None = None  # of the lossy passes, against the exactly fused model
 
     @property
     def fused(self) -> int:
@@ -240,6 +251,7 @@ class VerifyReport(_Report):
     metric: str
     scenarios: tuple[Scenario, ...]
     graphs: tuple[Graph, ...] = ()
+    loss: Loss | None = None  # if that was asked for. `tolerance` is then the largest divergence, or 0 for any
 
     @property
     def ok(self) -> bool:

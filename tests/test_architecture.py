@@ -20,8 +20,32 @@ from gqa_fuser.passes.base import Pass
 PACKAGE = ROOT / "gqa_fuser"
 # Each may import from those after it.
 LAYERS = [
-    *("__main__", "integrations", "cli", "__init__", "api", "folders", "unfusing", "pipeline", "arguments", "layouts"),
-    *("passes", "verification", "expand", "probe", "facts", "files", "ort", "graph", "options", "report", "errors"),
+    *(
+        "__main__",
+        "integrations",
+        "cli",
+        "__init__",
+        "api",
+        "folders",
+        "unfusing",
+        "pipeline",
+        "shrinking",
+        "arguments",
+    ),
+    *(
+        "layouts",
+        "passes",
+        "verification",
+        "expand",
+        "probe",
+        "facts",
+        "files",
+        "ort",
+        "graph",
+        "options",
+        "report",
+        "errors",
+    ),
     "_version",
 ]
 LIBRARIES = {"sympy": "passes/dimensions", "onnx_graphsurgeon": "graph/build.py", "onnxruntime": "ort/session.py"}

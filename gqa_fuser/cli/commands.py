@@ -113,6 +113,13 @@ def verify(
     original: Model,
     fused: Model,
     provider: Provider = "cpu",
+    lossy: Annotated[
+        bool, Option("--lossy", help="Measure the divergence, for a quantized or converted model.")
+    ] = False,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="With --lossy, measure on each line of this text.", readable=False)
+    ] = None,
+    max_divergence: Annotated[float | None, Option(metavar="X", help="With --lossy, fail above this.")] = None,
     only: Only = None,
     as_json: Json = False,
     debug: Debug = False,
@@ -122,7 +129,16 @@ def verify(
     Example: gqa-fuser verify export/ fused/ --provider webgpu
     """
     with running(context, as_json, debug) as progress:
-        report = gqa_fuser.verify(original, fused, provider=provider, progress=progress, only=only or ())
+        report = gqa_fuser.verify(
+            original,
+            fused,
+            provider=provider,
+            progress=progress,
+            only=only or (),
+            lossy=lossy,
+            prompts=prompts,
+            max_divergence=max_divergence,
+        )
     finish(report, text.verify_lines, as_json, Exit.DONE if report.ok else Exit.FAILED)
 
 

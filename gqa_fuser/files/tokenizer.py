@@ -5,7 +5,7 @@ from __future__ import annotations
 from gqa_fuser.files.config import Config, number
 
 _NAMING_FILES = ("tokenizer_config.json", "special_tokens_map.json")
-_MAX_VOCABULARY_BYTES = 2**30  # the largest published tokenizers have tens of megabytes
+MAX_VOCABULARY_BYTES = 2**30  # the largest published tokenizers have tens of megabytes
 
 
 def end_token(config: Config) -> str | None:
@@ -40,7 +40,7 @@ def _in_the_config(config: Config, token: str) -> object:
 
 
 def _in_the_tokenizer(config: Config, token: str) -> object:
-    tokenizer = config.read("tokenizer.json", _MAX_VOCABULARY_BYTES) or {}
+    tokenizer = config.read("tokenizer.json", MAX_VOCABULARY_BYTES) or {}
     added = tokenizer.get("added_tokens")
     for entry in added if isinstance(added, list) else ():
         if isinstance(entry, dict) and _text(entry) == token:

@@ -114,7 +114,8 @@ def _closes_gaps(name: str, ends: Mapping[str, Ends], reports: Mapping[str, Fuse
 
 def _agrees(report: FuseReport, other: str, ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> bool:
     if other not in reports:  # the user has left it out. With any padding, the cache is as the original's
-        return ("right" in _paddings(report)) == ends[other].closes_gaps
+        has_other_types = any(step.name in ("precision", "kv_cache") for step in report.passes)
+        return ("right" in _paddings(report)) == ends[other].closes_gaps and not has_other_types
     theirs = reports[other]
     return theirs is not None and _paddings(theirs) == _paddings(report)
 

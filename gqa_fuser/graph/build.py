@@ -158,13 +158,13 @@ class Builder:
             self.node("Split", [data], names, axis=-1, split=list(sizes))
         return names
 
-    def copy(self, node: Node, inputs: Sequence[Argument], output: str = "", **changes: Any) -> str:
+    def copy(self, node: Node, inputs: Sequence[Argument], output: str = "", name: str = "", **changes: Any) -> str:
         """Add a node like the given one, which has one output. `changes` replace attributes that it has."""
         attributes = {
             each.name: changes.get(each.name, helper.get_attribute_value(each)) for each in node.proto.attribute
         }
         output = output or self.name(node.proto.op_type)
-        self.node(node.op, inputs, [output], **attributes)
+        self.node(node.op, inputs, [output], name, **attributes)
         return output
 
     def choose(self, condition: Argument, first: Sequence[str], second: Sequence[str], dtype: int) -> list[str]:

@@ -7,6 +7,7 @@ entry indexes a `Weights` store.
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import mmap
 import os
@@ -103,6 +104,9 @@ class Spooled:
             self._file.seek(done)
             yield self._file.read(_PIECE)
 
+    def part(self, start: int, size: int) -> Computed:
+        return Computed(lambda: self.read()[start : start + size], size)
+
     def read(self) -> memoryview:
         """Mapped, so only the parts that are used take memory."""
         return memoryview(mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ))
@@ -186,6 +190,19 @@ class Weights:
         whole.CopyFrom(tensor)
         self.fill(whole)
         return numpy_helper.to_array(whole)
+
+    def convert(
+        self, tensor: TensorProto, dtype: int, change: Callable[[Array], Array] = lambda values: values
+    ) -> None:
+        """Give a tensor another type, in place. A stub's values are converted when they are read."""
+        old = copy.deepcopy(tensor)
+
+        def converted() -> Array:
+            return change(self.array(old)).astype(numpy_type(dtype))
+
+        new = self.deferred(dtype, old.dims, converted) if is_stub(old) else numpy_helper.from_array(converted())
+        new.name = old.name
+        tensor.CopyFrom(new)
 
     def deferred(self, dtype: int, shape: Sequence[int], compute: Callable[[], Array]) -> TensorProto:
         """A stub whose values are computed each time that they are read."""

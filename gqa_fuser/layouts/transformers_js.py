@@ -20,6 +20,7 @@ from gqa_fuser.layouts import web_config
 from gqa_fuser.layouts.naming import read_interface, with_names
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.layouts.plain import side_files
+from gqa_fuser.passes.precision.choice import half_type
 
 NAME = "transformers.js"
 SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_q2", "_q2f16", "_q1", "_q1f16", "_bnb4")
@@ -33,16 +34,26 @@ _INTEGER_PRODUCTS = {"MatMulInteger", MS + "DynamicQuantizeMatMul", MS + "MatMul
 
 def package(job: Job) -> Package:
     config = require_config(job.config)
+    if job.name and half_type(job.options):
+        raise UsageError(
+            f"transformers.js goes by the name of {job.name} for its type, and a graph of a folder keeps its name. "
+            "Give that file alone."
+        )
     model = _with_usual_names(job)
     name = in_model_folder(job.name or f"{_stem(job)}{_suffix(job)}.onnx")
     data = data_name(name, model)
     counts = {Path(name).name: len(data_names(model, data, CHUNK_BYTES))}
-    if any(job.facts[past].dtype == TensorProto.FLOAT16 for past in job.facts.signature.caches):
+    if _has_half_caches(job):
         config = web_config.with_half_caches(config)
     extras = side_files(job.config.folder)
     extras[web_config.NAME] = web_config.with_counts(config, web_config.counts_in(job.output) | counts)
     destination = Destination(job.output, name, data, is_folder=True, extras=extras, chunk_bytes=CHUNK_BYTES)
     return Package(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME, keeps=KEEPS)
+
+
+def _has_half_caches(job: Job) -> bool:
+    names = {past.name for past in job.facts.signature.caches}
+    return any(name in names and dtype == TensorProto.FLOAT16 for name, dtype in job.model.interface)
 
 
 def require_config(config: Config) -> web_config.Content:
@@ -126,11 +137,13 @@ def _suffix(job: Job) -> str:
     """The input file's own, or the one for what the graph holds."""
     path = job.facts.index.model.path
     own = split_name(path)[1] if path else ""
-    if own:
+    if own and not job.options.precision:
         return own
+    if job.options.precision == "int8":
+        return "_quantized"
     ops = {node.op for node in job.facts.index.nodes()}
-    is_half = job.blocks[0].dtype == TensorProto.FLOAT16
-    if MS + "MatMulNBits" in ops:
+    is_half = job.blocks[0].dtype == TensorProto.FLOAT16 or half_type(job.options) is not None
+    if MS + "MatMulNBits" in ops or job.options.precision == "int4":
         return "_q4f16" if is_half else "_q4"
     if ops & _INTEGER_PRODUCTS:
         return "_quantized"

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 WINDOW_INCLUDES_SELF: Version = (1, 24)  # before this, local_window_size=W let a token see W + 1 keys
 NO_WINDOW = -1
+_NIBBLE = 4
 # The schema limits the number of inputs, and counts empty ones. Each entry holds until that release.
 _INPUT_COUNTS = {(1, 22): 9, (1, 23): 11, (1, 25): 12, (1, 28): 14, (1, 32): 16}
 
@@ -110,6 +111,11 @@ class Gqa(_Slots[T], _Attributes):
         unquantized = self.k_quant_type == self.v_quant_type == _DEFAULTS["k_quant_type"]
         return not unquantized or self.k_scale is not None or self.v_scale is not None
 
+    @property
+    def packs_its_cache(self) -> bool:
+        """Two channels to a byte."""
+        return self.has_quantized_cache and self.kv_cache_bit_width == _NIBBLE
+
     def features(self, *, partial_rotary: bool, padded: bool, borrowed: bool = False) -> list[Feature]:
         """What a kernel has to get right for this node. The arguments cannot be seen in the node alone."""
         rotates = bool(self.do_rotary)
@@ -132,6 +138,7 @@ class Gqa(_Slots[T], _Attributes):
             Feature.WINDOW_CACHE: bool(self.sliding_window_cache),
             Feature.WINDOW_CACHE_BIAS: bool(self.sliding_window_cache) and self.attention_bias is not None,
             Feature.QUANTIZED_CACHE: self.has_quantized_cache,
+            Feature.QUANTIZED_CACHE_4_BITS: self.packs_its_cache,
             Feature.BORROWED: borrowed,
             Feature.BORROWED_WINDOW: borrowed and self.local_window_size > 0,
         }

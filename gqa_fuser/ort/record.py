@@ -134,8 +134,9 @@ def has_trait(model: onnx.ModelProto, trait: Trait) -> bool:
     return any(trait in layer["traits"] for layer in (_content(model) or {}).get("layers", ()))
 
 
-def set_moves(model: onnx.ModelProto, count: int) -> None:
-    _store(model, _content(model) | {"moves": count})
+def update(model: onnx.ModelProto, **fields: object) -> None:
+    """Of a record that `write` wrote."""
+    _store(model, _content(model) | fields)
 
 
 def remove(model: onnx.ModelProto) -> None:

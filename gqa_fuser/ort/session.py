@@ -117,6 +117,14 @@ def small_session(model: bytes) -> Session:
     return Session(model, _frugal_options(), [CPU])
 
 
+def literal_session(model: bytes) -> Session:
+    """One that runs every node as it is written, on all cores."""
+    options = _frugal_options()
+    options.intra_op_num_threads = 0
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return Session(model, options, [CPU])
+
+
 def model_session(
     model: Path | bytes,
     provider: str = CPU,

@@ -51,6 +51,10 @@ class Feature(StrEnum):
     CHUNK = auto()
     GRAPH_CAPTURE = auto()
     CAPTURED_WINDOW = auto()
+    QUANTIZED_CACHE_4_BITS = auto()
+    WEIGHTS_4_BITS = auto()
+    WEIGHTS_8_BITS = auto()
+    QUANTIZED_TABLE = auto()
 
 
 FEATURES = {
@@ -89,6 +93,10 @@ FEATURES = {
     Feature.CHUNK: "several new tokens after a past",
     Feature.GRAPH_CAPTURE: "graph capture",
     Feature.CAPTURED_WINDOW: "local_window_size under graph capture",
+    Feature.QUANTIZED_CACHE_4_BITS: "a cache in 4 bits",
+    Feature.WEIGHTS_4_BITS: "MatMulNBits with 4 bits",
+    Feature.WEIGHTS_8_BITS: "MatMulNBits with 8 bits",
+    Feature.QUANTIZED_TABLE: "GatherBlockQuantized on MatMulNBits' weights",
 }
 
 _run = partial(Support, evidence="run")
@@ -123,6 +131,9 @@ CPU = Target(
         half_shared=_run("right", since="1.30", before="wrong"),
         graph_capture=_run("error"),
         captured_window=_run("error"),
+        quantized_cache_4_bits=_run("right", since="1.27"),
+        weights_8_bits=_run("right", since="1.22", before="unknown"),
+        quantized_table=_run("right", since="1.23"),
     ),
     padding="any",
     packed_qkv=True,
@@ -156,6 +167,9 @@ CUDA = Target(
         borrowed=_read("right", since="1.32", before="unknown"),
         borrowed_window=_read("right", since="1.32", before="unknown"),
         borrowed_no_present=_read("right", since="1.32", before="unknown"),
+        quantized_cache_4_bits=_read("error"),
+        weights_8_bits=_read("right", since="1.23", before="unknown"),
+        quantized_table=_read("right", since="1.24", before="unknown"),
         half_shared=_read("unknown"),
     ),
     padding="compact",
@@ -186,6 +200,10 @@ DML = Target(
         no_past=_read("unknown"),
         batch_chunk=_read("wrong"),
         chunk=_read("wrong"),
+        quantized_cache_4_bits=_read("unknown"),
+        weights_4_bits=_read("right"),
+        weights_8_bits=_read("unknown"),
+        quantized_table=_read("unknown"),
         graph_capture=_read("right"),
         growing_cache=_read("wrong"),
         shared_buffer=_read("right"),
@@ -263,6 +281,9 @@ WEBGPU = Target(
         static_cache=_run("right", since="1.32", before="unknown"),
         graph_capture=_run("right", since="1.32", before="unknown"),
         captured_window=_run("ignored"),
+        quantized_cache_4_bits=_run("error"),
+        weights_8_bits=_run("right", since="1.32", before="unknown"),
+        quantized_table=_run("right", since="1.32", before="unknown"),
         half_shared=_read("unknown"),
     ),
     padding="any",
@@ -305,6 +326,10 @@ JSEP = Target(
         rotary_switch=_read("unknown"),
         graph_capture=_read("unknown"),
         captured_window=_read("unknown"),
+        quantized_cache_4_bits=_read("unknown"),
+        weights_4_bits=_read("right"),
+        weights_8_bits=_read("unknown"),
+        quantized_table=_read("unknown"),
         half_shared=_read("unknown"),
     ),
     padding="compact",
@@ -326,6 +351,7 @@ PORTABLE = Target(
         rotary_node_partial=_run("right"),
         growing_cache=_run("right"),
         chunk=_run("right"),
+        weights_4_bits=_read("right"),
     ),
     padding="compact",
     packed_qkv=False,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ class Decoder:
         self._continues = all(state.output for state in carried)
         state_outputs = {state.output for state in self.signature.states}
         self._outputs = [tensor for tensor in dict.fromkeys(facts.index.main.outputs) if tensor not in state_outputs]
-        self._vocabulary = _vocabulary(facts)
+        self.vocabulary = _vocabulary(facts)
         self._compacted = compact_presents(facts)
         types = {state.input: self._type(state.dtype) for state in carried}
         self.player = Player(facts, types, self._forward, one_by_one=self.signature.new == 1, windows=windows_of(facts))
@@ -120,7 +120,7 @@ class Decoder:
             table: Array = np.random.default_rng(0).normal(0, _SPREAD, (VOCABULARY, *channels))
             return table[tokens_bs]
         codebooks = np.arange(np.prod(channels, dtype=int)).reshape(channels)
-        return np.asarray(np.add.outer(tokens_bs, codebooks) % self._vocabulary)
+        return np.asarray(np.add.outer(tokens_bs, codebooks) % self.vocabulary)
 
     def run(self, feeds: Mapping[str, Any], shared: bool) -> dict[str, Array]:
         """Every output, apart from the presents if they are in the buffers of their pasts."""
@@ -177,7 +177,11 @@ class Decoder:
 
 def compact_presents(facts: Facts) -> set[Tensor]:
     """The outputs that hold the keys or values of a layer whose tokens are compacted."""
-    layers = [node for node in facts.recorded.layers if facts.recorded.has(node, Trait.COMPACT)]
+    return presents_of([node for node in facts.recorded.layers if facts.recorded.has(node, Trait.COMPACT)])
+
+
+def presents_of(layers: Sequence[Node]) -> set[Tensor]:
+    """The outputs that are made of these GroupQueryAttention nodes' presents."""
     found = [present for node in layers for present in node.outputs[1:] if present]
     for tensor in found:
         readers = [node for node in tensor.consumers if node.op in MOVES and node.original.op != GQA]

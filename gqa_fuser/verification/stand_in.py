@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import gc
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
-import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import lengths_in
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import splice
+from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Index, Node
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS
+from gqa_fuser.graph.ops import CASTS, GQA, MATRIX_PRODUCTS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
 from gqa_fuser.ort.gqa import Gqa
@@ -31,7 +32,7 @@ _MOST_WHEN_NARROW = 128 * _MIB
 
 
 def is_large(model: Model) -> bool:
-    return _weight_bytes(model) > _MOST_AS_IT_IS
+    return weight_bytes(model) > _MOST_AS_IT_IS
 
 
 def stand_in(facts: Facts, narrow: bool) -> bytes:
@@ -43,16 +44,44 @@ def stand_in(facts: Facts, narrow: bool) -> bytes:
         model = model.copy()
     if narrow:
         gc.collect()  # an index is full of cycles, and that of a large model is worth having back at once
-    size = _weight_bytes(model)
+    size = weight_bytes(model)
     if size > _MOST_WHEN_NARROW:
         raise Refuse(Code.LAYOUT, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")
+    _widen(model)
     for tensor in tensors_in(model.proto):
         model.weights.fill(tensor)
-    _widen(model.proto)
     return bytes(model.proto.SerializeToString())
 
 
-def _weight_bytes(model: Model) -> int:
+def rounding_copy(facts: Facts) -> Model:
+    """With its own weights, in float32. Each result of half precision is rounded to that, as a GPU does.
+
+    The CPU provider would skip most of those roundings in float16, and with them any overflow.
+    """
+    index = Index(_with_other_nodes(facts.index.model, narrow=False, whole=()))
+    types = {tensor.name: facts[tensor].dtype for scope in facts.index.main.walk() for tensor in scope.tensors.values()}
+    model = index.model.copy()
+    _widen(model)
+    for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)):
+        nodes = [each for node in graph.node for each in _rounded(node, types, index.names)]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return model
+
+
+def _rounded(node: onnx.NodeProto, types: Mapping[str, int], taken: set[str]) -> list[onnx.NodeProto]:
+    nodes = [copy.deepcopy(node)]
+    only_copies = node.op_type in (MOVES - CASTS) | {"Constant", "If"}
+    for position, name in enumerate(() if only_copies else node.output):
+        if types.get(name) in HALVES:
+            wide, half = (unique(f"{name}/{stage}", taken) for stage in ("unrounded", "rounded"))
+            nodes[0].output[position] = wide
+            nodes.append(helper.make_node("Cast", [wide], [half], to=types[name]))
+            nodes.append(helper.make_node("Cast", [half], [name], to=TensorProto.FLOAT))
+    return nodes
+
+
+def weight_bytes(model: Model) -> int:
     return sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
 
 
@@ -90,11 +119,12 @@ def _grouped(b: Builder, node: Node, keys_seen: int | None, narrower: Narrower |
     on_cpu(b, gqa, keys_seen, TensorProto.FLOAT).write(b, node.proto.output, node.proto.name)
 
 
-def _widen(model: onnx.ModelProto) -> None:
+def _widen(whole: Model) -> None:
     """The CPU provider has no bfloat16 kernels, and in float16 one flipped rounding would hide the result."""
+    model = whole.proto
     for tensor in tensors_in(model):
         if tensor.data_type in HALVES:
-            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+            whole.weights.convert(tensor, TensorProto.FLOAT)
     holders = [model.graph, *model.functions]
     graphs = [model.graph, *(graph for holder in holders for graph in graphs_in(holder.node))]
     for graph in graphs:

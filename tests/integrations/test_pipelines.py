@@ -110,7 +110,7 @@ def test_speculative_decoding_gives_the_greedy_text(recipes):
     ("title", "name", "product"),
     [
         ("Quantize, then fuse", "int8-fused.onnx", "MatMulInteger"),
-        ("Fuse, then quantize", "fused-q4.onnx", "MatMulNBits"),
+        ("Fuse and quantize", "fused-q4.onnx", "MatMulNBits"),
     ],
 )
 def test_a_quantized_model_is_fused_and_packed(recipes, title, name, product):

@@ -73,6 +73,13 @@ def test_a_target_without_a_bias_takes_its_left_padding(tmp_path):
     assert transformers_js(tmp_path, PROMPTS, 4) == [plain_tokens(export, prompt, 4) for prompt in PROMPTS]
 
 
+def test_a_model_in_4_bits_is_written_under_that_name(tmp_path):
+    options = Options(layout="transformers.js", precision="int4", verify=False)
+    report = gqa_fuser.fuse(fixture("optimum-llama"), tmp_path, options).report
+    assert report.output.endswith("onnx/model_q4.onnx")
+    assert transformers_js(tmp_path, PROMPTS[:1], 4, "q4") == [plain_tokens(report.output, PROMPTS[0], 4)]
+
+
 def test_right_padding_gets_a_warning_and_raises(tmp_path):
     options = Options(layout="transformers.js", padding="right")
     (warning,) = gqa_fuser.fuse(fixture("optimum-llama"), out := tmp_path / "out", options).report.warnings

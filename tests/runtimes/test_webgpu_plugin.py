@@ -158,3 +158,19 @@ def test_the_gpu_benchmark_runs(tmp_path):
     printed = run(sys.executable, ROOT / "benchmarks/gpu.py", "--provider", "webgpu", *arguments, *features)
     assert 'operator=_run("right")' in printed and 'softcap=_run("ignored")' in printed and "TABLE" not in printed
     assert "| fused, captured |" in printed
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8"])
+def test_quantized_weights_and_a_tied_embedding(precision, tmp_path):
+    report, session = fused("optimum1x-gpt_bigcode", tmp_path, precision=precision)
+    assert outcome(report.output, session, SCENARIOS["left-padded"], tolerance=5e-2) == "ok"
+    placement = gqa_fuser.inspect(report.output, provider="webgpu").placement
+    assert {"MatMulNBits", "GatherBlockQuantized"} <= set(placement.nodes["WebGpuExecutionProvider"])
+
+
+@pytest.mark.usefixtures("_genai_has_the_plugin")
+def test_a_converted_model_can_be_captured(tmp_path):
+    report, _ = packaged(
+        fixture("optimum-qwen3"), tmp_path, target="webgpu", precision="int8", graph_capture=True, eos_token_id=NO_END
+    )
+    assert genai_tokens(tmp_path, PROMPTS[:1], 4) == [plain_tokens(report.output, PROMPTS[0], 4)]

@@ -10,6 +10,7 @@ from gqa_fuser.cli.text.graphs import graph_table, sections
 from gqa_fuser.cli.text.layers import by_layers, counted, cross_layers, form_text, sizes_text
 from gqa_fuser.cli.text.shared import field, printable
 from gqa_fuser.cli.text.terms import findings_lines, terms_lines
+from gqa_fuser.cli.text.verify import loss_text
 from gqa_fuser.ort.targets import targets
 from gqa_fuser.report import FuseReport, Graph, Layer
 
@@ -70,7 +71,8 @@ def _graph_lines(report: FuseReport) -> Iterator[str]:
         yield from field("Verified", [_verification(report)])
     yield from field("Dims", [" ".join(_dims(report))])
     for step in report.passes if report.nodes_after is not None else ():
-        yield from field(step.name.replace("_", " ").capitalize(), step.summary)
+        yield from field(step.name.replace("_", " ").capitalize().replace("Kv", "KV"), step.summary)
+    yield from field("Loss", [loss_text(report.loss)] if report.loss else [])
     yield from findings_lines(report)
 
 
@@ -124,5 +126,6 @@ def _next_lines(report: FuseReport, source: str, written: str) -> Iterator[str]:
         words = ["bench", source, written]
     else:
         purpose = f"check it on a machine with {provider}"
-        words = ["verify", source, written, "--provider", provider]
+        is_lossy = any(step.name in ("weights", "kv_cache", "precision") for step in report.passes)
+        words = ["verify", written if is_lossy else source, written, "--provider", provider]
     yield f"Next, {purpose}: {printable(shlex.join(['gqa-fuser', *words]))}"

@@ -6,10 +6,24 @@ from collections.abc import Iterator
 
 from gqa_fuser.cli.text.graphs import graph_table, sections
 from gqa_fuser.cli.text.shared import cause, table
-from gqa_fuser.report import Graph, VerifyReport
+from gqa_fuser.report import Graph, Loss, VerifyReport
+
+_TEXTS = {"sampled": "that the model sampled", "given": "of the given text", "random": "that were drawn at random"}
+
+
+def loss_text(loss: Loss) -> str:
+    return (
+        f"KL divergence {loss.divergence:.2g} and top-1 agreement {loss.agreement:.1%}, on {loss.tokens:,} tokens "
+        f"{_TEXTS[loss.text]}"
+    )
 
 
 def verify_lines(report: VerifyReport) -> Iterator[str]:
+    if report.loss:
+        yield f"{loss_text(report.loss)}."
+        if report.tolerance:
+            yield f"That is {'within' if report.ok else 'NOT within'} the limit of {report.tolerance:g}."
+        return
     if len(report.graphs) > 1:
         yield f"{len(report.graphs)} graphs"
         yield from graph_table(report.graphs, _outcome)
@@ -21,6 +35,8 @@ def verify_lines(report: VerifyReport) -> Iterator[str]:
     verdict = "The models agree" if report.ok else "The models were NOT shown to agree"
     tolerance = f"tolerance {report.tolerance:.0e}: {report.metric}, relative to the largest value"
     yield f"{verdict} on {report.provider} ({tolerance})."
+    if any(scenario.status == "wrong" for scenario in report.scenarios):
+        yield "If one is quantized or converted, --lossy measures how far apart they are."
 
 
 def _outcome(graph: Graph) -> str:

@@ -51,7 +51,8 @@ def _grouped_attention(call: Call) -> list[TensorInfo]:
     heads_in_width = gqa.num_heads + 2 * gqa.kv_num_heads if gqa.is_packed else gqa.num_heads
     size = floordiv(width, heads_in_width)
     appended = new if gqa.is_packed else call[1].dims[1]  # none, in a layer that borrows its keys
-    return _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, appended, (size, size))
+    stored = floordiv(size, 2) if gqa.packs_its_cache else size
+    return _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, appended, (stored, stored))
 
 
 @rule("Attention")

@@ -26,6 +26,7 @@ Settings = dict[str, Any]
 
 _FED_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SHARED = "past_present_share_buffer"
+_HEAD_SIZE_AXIS = 3
 _PLANES_TYPE = "qwen2_5_vl_text"  # one of the types under which genai feeds three planes of positions
 # Under that type genai looks for these in a prompt, and takes each to be token 0 unless it is told otherwise.
 _NO_IMAGES = {"image_token_id": -1, "video_token_id": -1, "vision_start_token_id": -1}
@@ -109,6 +110,8 @@ def _require_drivable(job: Job, driven: Driven) -> None:
 def _model_and_patterns(job: Job, driven: Driven, interface: Interface, hybrid: Hybrid) -> tuple[Model, dict[str, str]]:
     block = _first_cached(job)
     sizes = dict(caches.cache_sizes(job.facts, driven, interface, (block.kv_heads, block.head_size)))
+    if job.options.kv_cache == "int4":  # the declared sizes are those of the packed cache already
+        sizes = {place: size for place, size in sizes.items() if place[1] != _HEAD_SIZE_AXIS}
     sizes[interface.logits, 1] = 1 if driven.has_one_token else NEW
     for state in job.facts.signature.of_kind(StateKind.RECURRENT):
         sizes |= {(state.input.name, axis): size for axis, size in enumerate(job.facts[state.input].dims) if axis}

@@ -59,9 +59,11 @@ def _with_finite_numbers(content: dict[str, Any]) -> dict[str, Any]:
 def _cache_bytes(job: Job, length: int) -> int:
     windows = windows_in(job.model)
     slack = CPU_SLACK if job.report.target == "cpu" else 0
+    declared = {value.name: value.type.tensor_type for value in job.model.proto.graph.input}
     total = 0
     for past in job.facts.signature.caches:
-        info = job.facts[past]
+        dtype = declared[past.name].elem_type
         slots = min(windows[past.name] + slack, length) if past.name in windows else length
-        total += math.prod(Step.plain(1, 1, 1).shape(info.dims)) * slots * numpy_type(info.dtype).itemsize
+        size = math.prod(Step.plain(1, 1, 1).shape(job.facts[past].dims)) * slots * numpy_type(dtype).itemsize
+        total += size // 2 if job.options.kv_cache == "int4" else size
     return total

@@ -43,7 +43,9 @@ def _for_the_decoder(options: Options, original: Subject, config: Config) -> Opt
         return options
     decoder = decoder_of(config.read(CONFIG) or {})
     target = target_of(listed_providers(decoder))
-    return options if _has_no_kernel(target, original.facts) else replace(options, target=target)
+    return (
+        options if _has_no_kernel(target, original.facts) and not options.precision else replace(options, target=target)
+    )
 
 
 def _has_no_kernel(target: str, facts: Facts) -> bool:

@@ -249,11 +249,13 @@ class _Planner:
         for feature in self._features(self._operator):
             if not kernel.can(feature):
                 raise Refuse(Code.TARGET_FEATURE, f"the layer needs {FEATURES[feature]}, and {kernel.why_not(feature)}")
-        dtype = DTYPES[self._block.dtype]
+        is_float = self._block.dtype == TensorProto.FLOAT
+        dtype = DTYPES[(is_float and self._settings.half_type) or self._block.dtype]
         if not kernel.accepts(dtype):
+            remedy = "Pass --precision fp16" if is_float else "Export it in float32, and pass --precision fp16"
             raise UsageError(
-                f"The model's attention is {dtype}, and {kernel.target.name} has no known {dtype} kernel. Export it in "
-                "float16 (optimum-cli export onnx --dtype fp16), or choose another --target."
+                f"The model's attention is {dtype}, and {kernel.target.name} has no known {dtype} kernel. {remedy}. "
+                "Export it in float16 instead, or choose another --target, to stay exact."
             )
 
     def _fit_captured_window(self) -> None:

@@ -12,6 +12,7 @@ from gqa_fuser.ort.kernel import Kernel, find_target
 from gqa_fuser.ort.releases import OLDEST, parse_version, show
 from gqa_fuser.ort.targets import TRT_RTX, Feature
 from gqa_fuser.passes.base import CannotCapture
+from gqa_fuser.passes.precision.choice import half_type
 
 DEFAULT_POSITIONS = 32768
 _ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)
@@ -32,6 +33,7 @@ class Settings:
     for_genai: bool
     graph_capture: bool
     asks_do_rotary: bool
+    half_type: int | None  # that a later pass turns float32 into
 
     def has(self, feature: Feature) -> bool:
         """For what only a release that is named may be relied on to have."""
@@ -59,6 +61,7 @@ def resolve(options: Options) -> Settings:
         for_genai=options.layout == "genai",
         graph_capture=bool(options.graph_capture),
         asks_do_rotary=bool(options.do_rotary),
+        half_type=half_type(options),
     )
 
 

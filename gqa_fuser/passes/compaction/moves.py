@@ -17,19 +17,24 @@ SUFFIX = "/compact"  # of a tensor's name while its tokens are moved
 class Moves:
     """A stable permutation of each row's new tokens. The places count through the rows, end to end."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, guarded: Tensor | None) -> None:
+        """They wait for the `guarded` tensor, so that a mask of the wrong shape gets its guard's message."""
         self._inputs = inputs
         self._b = inputs.b
+        self._valid_bs = inputs.valid_bs
+        if guarded:
+            zero = self._b.op("Mul", self._b.op("ReduceSum", guarded, keepdims=0), 0)
+            self._valid_bs = self._b.op("Add", self._valid_bs, zero)
 
     @functools.cached_property
     def _within_row_bs(self) -> str:
         """The place of each token once the unpadded ones come first."""
         inputs = self._inputs
         b = self._b
-        seen_bs = b.op("CumSum", inputs.valid_bs, 1)
-        count_b1 = b.along("ReduceSum", inputs.valid_bs, [1], keepdims=1)
+        seen_bs = b.op("CumSum", self._valid_bs, 1)
+        count_b1 = b.along("ReduceSum", self._valid_bs, [1], keepdims=1)
         padded_bs = b.op("Add", count_b1, b.op("Sub", inputs.counter_s, seen_bs))
-        return b.op("Where", b.op("Equal", inputs.valid_bs, 0), padded_bs, b.op("Sub", seen_bs, 1))
+        return b.op("Where", b.op("Equal", self._valid_bs, 0), padded_bs, b.op("Sub", seen_bs, 1))
 
     @property
     def back_bs(self) -> str:
@@ -66,7 +71,7 @@ def without_moves(facts: Facts) -> Model:
     names = {old.name: new.name for old, new in pairs}
     stripped = merged(facts.index, moves, names)
     record.rename(stripped.proto, names)
-    record.set_moves(stripped.proto, 0)
+    record.update(stripped.proto, moves=0)
     return stripped
 
 

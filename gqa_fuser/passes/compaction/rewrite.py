@@ -9,14 +9,16 @@ import numpy as np
 
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.facts.remembered import to_record
+from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import rewired
 from gqa_fuser.graph.functions import unique
-from gqa_fuser.graph.index import Node, Scope
+from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ort import record
+from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.compaction.moves import SUFFIX, Moves
 from gqa_fuser.passes.compaction.region import Region, find_region
@@ -50,7 +52,7 @@ class CompactionPass(Pass):
         renames: dict[Node, Mapping[str, str]] = {}
         for number, (scope, region) in enumerate(self._regions.items()):
             b = Builder(index.model.opset, index.names, f"gqa_fuser/compaction_{number}")
-            moves = Moves(Inputs(b, facts, scope, facts.past(scope), from_mask=True))
+            moves = Moves(Inputs(b, facts, scope, facts.past(scope), from_mask=True), _guarded(region))
             names = self._moved(region, moves)
             renames |= {node: _own(node, region, names) for node in region.reads}
             self._places[scope.path] = (moves.forth_bs, moves.back_bs)
@@ -92,6 +94,13 @@ class CompactionPass(Pass):
         if not self._moves:
             return ()
         return (f"Each row's unpadded tokens go to its front for the layers, and back, in {self._moves} moves",)
+
+
+def _guarded(region: Region) -> Tensor | None:
+    """The first layer's lengths, after its last guard."""
+    lengths = next(Gqa.read(node).seqlens_k for node in region.reads if node.op == GQA)
+    guards = assertions_before(lengths) if lengths else []
+    return guards[-1].output if guards else None
 
 
 def _own(node: Node, region: Region, names: Mapping[str, str]) -> dict[str, str]:

@@ -16,6 +16,8 @@ from gqa_fuser.passes.attention.lower.store import Store
 from gqa_fuser.passes.attention.lower.views import is_range
 from gqa_fuser.passes.inputs import Inputs
 
+NAMES_JOINED_BY = " + "  # in the names of a packed projection
+
 
 @dataclass(frozen=True)
 class Part:
@@ -31,9 +33,10 @@ def project(inputs: Inputs, store: Store, parts: Sequence[Part]) -> str:
     names = {}
     for number, parameter in enumerate(pattern.parameters):
         names[parameter.tensor] = _joined_parameter(inputs.facts, store, parts, number)
-    for node in pattern.nodes:
+    for number, node in enumerate(pattern.nodes):
         arguments = [names.get(tensor, tensor) if tensor else None for tensor in node.inputs]
-        names[node.output] = inputs.b.copy(node, arguments, N=_width(parts))
+        label = NAMES_JOINED_BY.join(part.projection.nodes[number].label for part in parts)
+        names[node.output] = inputs.b.copy(node, arguments, name=f"{label}{NAMES_JOINED_BY}gqa_fuser", N=_width(parts))
     return names[pattern.output]
 
 
@@ -50,7 +53,8 @@ def _joined_parameter(facts: Facts, store: Store, parts: Sequence[Part], number:
     old_width = parts[0].projection.width
     width = _width(parts)
     key = tuple((parameter, tuple(part.columns)) for parameter, part in zip(parameters, parts, strict=True))
-    stem = f"{first.tensor.name}/{'packed' if width >= old_width else 'part'}"
+    joined = NAMES_JOINED_BY.join(dict.fromkeys(each.tensor.name for each in parameters))
+    stem = f"{joined}/{'packed' if width >= old_width else 'part'}"
     compute = functools.partial(_joined_values, facts.index.model.weights, parts, parameters)
     return store.add(key, stem, info.dtype, _shape(first, info.dims, old_width, width), compute)
 

@@ -1,0 +1,79 @@
+"""The lossy passes on one graph, after its fusion has been verified, and the loss that they cause."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gqa_fuser.errors import VerificationError
+from gqa_fuser.facts.remembered import to_record
+from gqa_fuser.graph.refusal import attempt
+from gqa_fuser.options import Options
+from gqa_fuser.ort import record
+from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.passes.attention.describe import describe
+from gqa_fuser.passes.base import Request, Subject
+from gqa_fuser.passes.kv_cache.layers import layers_of, read_quantized, with_caches
+from gqa_fuser.passes.kv_cache.rewrite import FEATURES, KvCachePass
+from gqa_fuser.passes.lossy import LossyPass, kernel_of
+from gqa_fuser.passes.precision.half import HalfPass
+from gqa_fuser.passes.precision.weights import WeightsPass
+from gqa_fuser.passes.samples import Quantized, Samples
+from gqa_fuser.report import FuseReport
+
+_LARGE = 1.0  # a divergence. A small model in 4 bits has a fifth of it
+# Each takes the model that the one before it wrote.
+LOSSY_PASSES: Sequence[type[LossyPass]] = (WeightsPass, KvCachePass, HalfPass)
+
+
+def wanted_lossy_passes(options: Options) -> list[type[LossyPass]]:
+    return [kind for kind in LOSSY_PASSES if kind.is_wanted(options)]
+
+
+def with_float_cache(subject: Subject, options: Options) -> tuple[Subject, Options, Quantized | None]:
+    """A model with a quantized cache is fused as one without, and the options then ask for that cache again."""
+    quantized = read_quantized(subject.facts)
+    if quantized is None or not (options.kv_cache or kernel_of(options).can(FEATURES[quantized.bits])):
+        return subject, options, None
+    model = with_caches(subject.facts, layers_of(subject.facts), None)
+    kept = replace(options, kv_cache=options.kv_cache or ("int8" if quantized.bits == 8 else "int4"))
+    return Subject.given(model, options.roles), kept, quantized
+
+
+def shrink(
+    exact: Subject, request: Request, report: FuseReport, blocks: Sequence[AttentionBlock], cache: Quantized | None
+) -> tuple[Subject, FuseReport]:
+    """`cache` is how the given model's was quantized."""
+    kinds = wanted_lossy_passes(request.options)
+    if not kinds:
+        return exact, report
+    attention = {block.caches[0].past.tensor.name: describe(block) for block in blocks if block.caches[0].past}
+    samples = Samples(exact.facts, request, attention, cache)
+    # A packed table or a cache of bytes could be taken for something else.
+    roles = {name: dataclasses.asdict(entry) for name, entry in to_record(exact.facts.signature).items()}
+    subject = exact
+    for kind in kinds:
+        step = kind(subject, request, samples)
+        model = step.rewrite().copy()
+        record.update(model.proto, inputs=roles)
+        subject = Subject.given(model, request.options.roles)  # the types of its interface may have changed
+        if request.options.verify:
+            step.check(subject)
+        report = step.report(report)
+    report = replace(report, nodes_after=subject.model.node_count)
+    return subject, _with_loss(report, samples, subject) if request.options.verify else report
+
+
+def _with_loss(report: FuseReport, samples: Samples, lossy: Subject) -> FuseReport:
+    with attempt("to measure the loss") as outcome:
+        loss = samples.loss(lossy.facts)
+        if math.isinf(loss.divergence):
+            raise VerificationError(
+                "The model gives NaN or infinity in that precision, so nothing was written. If its activations are "
+                "too large for float16, use --precision bf16."
+            )
+        large = ["The loss is large. Try more bits, or --exclude the layers that suffer most."]
+        return replace(report, loss=loss, warnings=(*report.warnings, *(large if loss.divergence > _LARGE else ())))
+    return replace(report, warnings=(*report.warnings, f"The loss was NOT measured: {outcome.reason}."))

@@ -1,0 +1,97 @@
+"""A model with its own weights on the CPU: its logits for given tokens, and text that it samples itself."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import Role
+from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.probe.step import Step
+from gqa_fuser.verification.decoder import LOGITS, Decoder
+from gqa_fuser.verification.player import VOCABULARY, States
+from gqa_fuser.verification.staged import Staged
+from gqa_fuser.verification.stand_in import rounding_copy
+
+LENGTH = 64  # of a row of sampled text
+_FED_BY_OTHERS = {Role.EMBEDDINGS, Role.ENCODER_STATES, Role.UNKNOWN}
+
+
+def can_generate(facts: Facts) -> bool:
+    """From token ids alone, one at a time."""
+    signature = facts.signature
+    tokens = signature.tokens
+    if tokens is None or facts[tokens].dtype not in INTEGERS or len(facts[tokens].dims) != 2 or signature.front:
+        return False
+    read = {role for tensor, role in signature.roles.items() if tensor in facts.reads(signature.logits)}
+    continues = bool(signature.caches or signature.static) and all(state.output for state in signature.states)
+    is_open = not isinstance(signature.past, int) or bool(signature.static)
+    takes_one = signature.new == 1 or not isinstance(signature.new, int)
+    return continues and is_open and takes_one and read.isdisjoint(_FED_BY_OTHERS) and _gives_logits(facts)
+
+
+def _gives_logits(facts: Facts) -> bool:
+    logits = facts[facts.signature.logits]
+    return logits.dtype in FLOATS and len(logits.shape or ()) == 3
+
+
+class Generator:
+    """Without `keeps`, every step loads the weights again, so it runs prompts only."""
+
+    def __init__(self, facts: Facts, keeps: bool, watched: Collection[str] = ()) -> None:
+        self.facts = facts
+        self.keeps = keeps
+        self.session = Staged(rounding_copy(facts), keeps, watched)
+        self._decoder = Decoder(facts, widened=True)
+        self._decoder.session = self.session
+        self.states: States = {}  # after the last step
+
+    @property
+    def vocabulary(self) -> int:
+        """The tokens that it can be given."""
+        tokens = self.facts.signature.tokens
+        return VOCABULARY if tokens and self.facts[tokens].dtype in FLOATS else self._decoder.vocabulary
+
+    def fitted(self, rows: int, length: int) -> tuple[int, int]:
+        """The nearest sizes that the model takes."""
+        signature = self.facts.signature
+        record = self.facts.recorded.record
+        capacities = [state.length for state in signature.static.values() if isinstance(state.length, int)]
+        length = min(length, *capacities, (record and record.max_positions) or length)
+        if isinstance(signature.new, int) and not can_generate(self.facts):
+            length = signature.new
+        return signature.batch if isinstance(signature.batch, int) else rows, length
+
+    def steps(self, tokens_bt: Array, random: np.random.Generator | None = None) -> Iterator[Array]:
+        """The logits after each token. With `random`, all but the first tokens are sampled, and written in place."""
+        batch, length = tokens_bt.shape
+        self.states = self._decoder.player.first_states(batch, 0, 0, length)
+        for place in range(length):
+            logits_bv = self._forward(tokens_bt[:, place : place + 1], place)[:, -1]
+            if random and place + 1 < length:
+                usable_bv = logits_bv[:, : self.vocabulary]
+                tokens_bt[:, place + 1] = (usable_bv + random.gumbel(size=usable_bv.shape)).argmax(axis=1)
+            yield logits_bv
+
+    def logits(self, tokens_bt: Array) -> Array:
+        """[batch, tokens, vocabulary], or those of the last tokens alone if that is all that it can give."""
+        signature = self.facts.signature
+        record = self.facts.recorded.record
+        takes_one = signature.new == 1 or any(
+            each.code == "one_token" for each in (record.restrictions if record else ())
+        )
+        gives_one = (self.facts[signature.logits].shape or ())[1:2] == (1,)
+        if can_generate(self.facts) and (takes_one or (gives_one and self.keeps)):
+            return np.stack(list(self.steps(tokens_bt)), axis=1)
+        past = signature.past if isinstance(signature.past, int) else 0
+        self.states = self._decoder.player.first_states(len(tokens_bt), past, past, past + tokens_bt.shape[1])
+        return self._forward(tokens_bt, past)
+
+    def _forward(self, tokens_bs: Array, past: int) -> Array:
+        step = Step.plain(len(tokens_bs), tokens_bs.shape[1], past)
+        outputs, self.states = self._decoder.player.forward(step, tokens_bs, self.states, False)
+        logits = outputs[LOGITS]
+        return logits.reshape(step.batch, -1, logits.shape[-1])
