@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "fixtures/recipes"
 STORE = Path(os.environ.get("GQA_FUSER_BENCHMARKS", ROOT / "build/benchmarks"))
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BEST = ["prune_lm_head=true"]  # the builder's options. Without this one it computes logits for every token of a prompt
 FUSER = [sys.executable, "-m", "gqa_fuser"]
 
 sys.path.append(str(ROOT / "tests"))  # for its judge and its browser
@@ -45,7 +46,7 @@ def exported(name: str) -> Path:
             precision = "int4" if name.endswith("int4") else "fp32"
             words = ["-m", CHECKPOINT, "-p", precision, "-e", "cpu", "-o", folder, "-c", STORE / "builder-cache"]
             builder = ["-m", "onnxruntime_genai.models.builder"]
-            quietly(environment("current"), *builder, *words, "--extra_options", "hf_token=false")
+            quietly(environment("current"), *builder, *words, "--extra_options", "hf_token=false", *BEST)
         else:
             quietly(environment("optimum"), RECIPES / "export_real.py", STORE, name)
     return folder / "model.onnx"

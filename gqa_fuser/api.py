@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from gqa_fuser.folders.choosing import decoders_of, one_for_genai
 from gqa_fuser.folders.fusing import fuse_folder, inspect_folder
 from gqa_fuser.folders.repairing import repair_folder
 from gqa_fuser.folders.unfusing import unfuse_folder
-from gqa_fuser.folders.verifying import find_both, verify_folders
+from gqa_fuser.folders.verifying import Compare, find_both, verify_folders
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import options as genai_options
@@ -175,7 +176,7 @@ def verify(
     """Compare the outputs of unpadded tokens. The original runs on the CPU provider, and `fused` on `provider`.
 
     With `lossy`, measure how far their next-token distributions are apart instead: on text that the original samples,
-    or on each line of the file `prompts`. Of a folder, that takes the main decoder.
+    or on each line of the file `prompts`. Of a folder's graphs, the report has the largest loss.
     """
     arguments.require_model("original", original)
     arguments.require_model("fused", fused)
@@ -188,14 +189,14 @@ def verify(
     max_divergence = arguments.checked("max_divergence", max_divergence, float | None)
     _require_lossy_arguments(lossy, provider, prompts is not None, max_divergence)
     before, after = find_both(original, fused, only)
+    compare: Compare = functools.partial(pipeline.verify_graph, provider=provider, progress=progress)
     if lossy:
-        first, second = (load(decoders_of(each)[0] if isinstance(each, Folder) else each) for each in (before, after))
-        report = pipeline.measure_graph(first, second, Path(prompts) if prompts else None, max_divergence)
-        return replace(report, graphs=(Graph(_name(first), "compared", report.ok),))
+        text = Path(prompts) if prompts else None
+        compare = functools.partial(pipeline.measure_graph, prompts=text, most=max_divergence)
     if isinstance(before, Folder) or isinstance(after, Folder):
-        return verify_folders(before, after, provider, progress)
+        return verify_folders(before, after, provider, compare)
     model = load(before)
-    report = pipeline.verify_graph(model, load(after), provider, progress)
+    report = compare(model, load(after))
     return replace(report, graphs=(Graph(_name(model), "compared", report.ok),))
 
 

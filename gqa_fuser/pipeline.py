@@ -13,10 +13,12 @@ from typing import Generic, TypeVar
 import onnx
 
 from gqa_fuser import shrinking
-from gqa_fuser.errors import InputError, VerificationError
+from gqa_fuser.errors import InputError, UsageError, VerificationError
 from gqa_fuser.expand.stacked import unstacked
 from gqa_fuser.facts.derive import derive
 from gqa_fuser.facts.describe import describe_inputs
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.size import Size
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.text import tokenized_lines
 from gqa_fuser.files.validate import validate
@@ -38,7 +40,7 @@ from gqa_fuser.passes.dimensions.declarations import DimensionsPass
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
-from gqa_fuser.verification.generator import Generator
+from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
 from gqa_fuser.verification.rewritten import check_whole
 from gqa_fuser.verification.whole import compare_models
@@ -51,8 +53,6 @@ PASSES: Sequence[type[Pass]] = (
     CapturePass,
     DimensionsPass,
 )
-
-_DIVERGENCE = "mean KL divergence"
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)
 
@@ -195,17 +195,27 @@ def measure_graph(original: Model, other: Model, prompts: Path | None, most: flo
     config = Config.beside(original.path)
     lines = tokenized_lines(prompts, config, MOST_GIVEN_TOKENS) if prompts else []
     before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
+    if len({_token_interface(before), _token_interface(after)}) > 1:
+        raise UsageError("The models do not take the same kind of tokens, so they cannot be compared.")
+    if can_generate(before) and not can_generate(after):
+        raise UsageError("The second model cannot continue from its own cache as the first does.")
     keeps = bool(lines) or fits_in_memory(before)
     try:
         reference = Reference.of(Generator(before, keeps), lines)
-        loss = reference.loss(Generator(after, keeps))
+        loss = reference.loss(after, keeps)
     except CannotRun as error:
         raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
     if math.isinf(loss.divergence):
         scenario = Scenario("divergence", "failed", detail="a model gives NaN or infinity")
-        return VerifyReport(CPU, most or 0.0, _DIVERGENCE, (scenario,))
+        return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,))
     scenario = Scenario("divergence", "ok" if most is None or loss.divergence <= most else "wrong", loss.divergence)
-    return VerifyReport(CPU, most or 0.0, _DIVERGENCE, (scenario,), loss=loss)
+    return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,), loss=loss)
+
+
+def _token_interface(facts: Facts) -> tuple[Size | None, ...] | None:
+    """The axes of one token: none for an id."""
+    tokens = facts.signature.tokens
+    return facts[tokens].dims[2:] if tokens else None
 
 
 def blank_report(original: Subject, options: Options) -> FuseReport:

@@ -165,10 +165,11 @@ class Graph:
 class Loss:
     """How far one model's next-token distributions are from another's."""
 
-    divergence: float  # the mean KL divergence, in nats
+    divergence: float  # the mean KL divergence in nats, unless `measure` says otherwise
     agreement: float  # the share of tokens at which both have the same likeliest one
     tokens: int
     text: Literal["sampled", "given", "random"]
+    measure: Literal["KL divergence", "relative error"] = "KL divergence"  # the latter if the output is no distribution
 
 
 @dataclass(frozen=True)

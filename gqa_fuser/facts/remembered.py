@@ -38,7 +38,8 @@ def as_recorded(found: Found, index: Index, flow: Flow, entries: Mapping[str, In
             f"The model's metadata entry '{KEY}' is damaged ({error}). Fuse the original again."
         ) from error
     scored = frozenset(tensor for tensor, entry in own.items() if entry.scored)
-    return replace(found, roles=roles, states=states, scored=scored)
+    tokens = next((tensor for tensor, role in roles.items() if role in (Role.TOKENS, Role.EMBEDDINGS)), found.tokens)
+    return replace(found, roles=roles, states=states, scored=scored, tokens=tokens)
 
 
 def _state(tensor: Tensor, entry: InputRecord, found: Found, flow: Flow) -> State:

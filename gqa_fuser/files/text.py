@@ -20,7 +20,10 @@ def tokenized_lines(path: Path, config: Config, most_tokens: int) -> list[list[i
     lines: list[list[int]] = []
     left = most_tokens
     for line in filter(str.strip, _read(path).splitlines()):
-        lines.append(list(tokenizer.encode(line).ids)[:left])
+        try:
+            lines.append(list(tokenizer.encode(line).ids)[:left])
+        except Exception as error:  # the library raises no other class
+            raise InputError(f"The model's tokenizer fails on {path}: {error}.") from error
         left -= len(lines[-1])
         if not left:
             break

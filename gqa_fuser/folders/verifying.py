@@ -6,13 +6,12 @@ import gc
 import hashlib
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
-from gqa_fuser import pipeline
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.folder import Folder, find, listing, whole
 from gqa_fuser.files.locate import find_model, top_models
@@ -21,8 +20,9 @@ from gqa_fuser.folders.choosing import decoders_of, naming
 from gqa_fuser.folders.totals import named_scenarios
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
-from gqa_fuser.options import Progress
 from gqa_fuser.report import Graph, Scenario, VerifyReport
+
+Compare = Callable[[Model, Model], VerifyReport]
 
 
 def find_both(original: Source, fused: Source, only: Sequence[str]) -> tuple[Folder | Source, Folder | Source]:
@@ -45,14 +45,14 @@ def _path(source: Source) -> Path | None:
     return None if isinstance(source, onnx.ModelProto) else Path(source)
 
 
-def verify_folders(before: Folder | Source, after: Folder | Source, provider: str, progress: Progress) -> VerifyReport:
+def verify_folders(before: Folder | Source, after: Folder | Source, provider: str, compare: Compare) -> VerifyReport:
     if isinstance(before, Folder) and isinstance(after, Folder):
         pairs = {name: (before.root / name, _partner(name, after)) for name in before.selected}
-        return _total([_graph(name, *pair, provider, progress) for name, pair in pairs.items()], provider)
+        return _total([_graph(name, *pair, compare) for name, pair in pairs.items()], provider)
     original = _one(before, after)
     fused = _one(after, before)
     name = "" if isinstance(original, onnx.ModelProto) else Path(original).name
-    return _total([_graph(name, original, fused, provider, progress)], provider)
+    return _total([_graph(name, original, fused, compare)], provider)
 
 
 def _partner(name: str, folder: Folder) -> Path | None:
@@ -74,7 +74,7 @@ def _one(source: Folder | Source, other: Folder | Source) -> Source:
     return found[0]
 
 
-def _graph(name: str, original: Source, fused: Source | None, provider: str, progress: Progress) -> Graph:
+def _graph(name: str, original: Source, fused: Source | None, compare: Compare) -> Graph:
     if fused is None:
         return Graph(name, "missing", False, "the second folder has no such graph")
     gc.collect()
@@ -83,7 +83,7 @@ def _graph(name: str, original: Source, fused: Source | None, provider: str, pro
         after = load(fused)
         if _digest(before) == _digest(after):
             return Graph(name, "copied", True, "it has the same nodes and weights")
-        report = pipeline.verify_graph(before, after, provider, progress)
+        report = compare(before, after)
     return Graph(name, "compared", report.ok, report=report)
 
 
@@ -111,7 +111,9 @@ def _total(graphs: list[Graph], provider: str) -> VerifyReport:
     reports = [graph.report for graph in graphs if isinstance(graph.report, VerifyReport)]
     loosest = max(reports, key=lambda report: report.tolerance, default=VerifyReport(provider, 0, "equality", ()))
     scenarios = named_scenarios({graph.name: _scenarios(graph) for graph in graphs})
-    return replace(loosest, scenarios=scenarios, graphs=tuple(graphs))
+    losses = [report.loss for report in reports if report.loss]
+    largest = max(losses, key=lambda loss: loss.divergence, default=None)
+    return replace(loosest, scenarios=scenarios, graphs=tuple(graphs), loss=largest)
 
 
 def _scenarios(graph: Graph) -> tuple[Scenario, ...]:

@@ -92,7 +92,9 @@ class Samples:
         lines = tokenized_lines(Path(self._options.calibration or ""), self._config, MOST_GIVEN_TOKENS)
         tokens = [token for line in lines for token in line]
         require_known(tokens, generator)
-        _, length = generator.fitted(1, min(len(tokens), LENGTH))
+        if len(tokens) < LENGTH:
+            raise InputError(f"Calibration needs {LENGTH} tokens or more, and the text has {len(tokens)}.")
+        _, length = generator.fitted(1, LENGTH)
         return np.resize(tokens, generator.fitted(len(tokens) // length, length))
 
     def loss(self, lossy: Facts) -> Loss:
@@ -104,4 +106,4 @@ class Samples:
         self._generator = None
         del generator  # one model is in memory at a time
         self._progress("Measuring the loss", 1, 2)
-        return reference.loss(Generator(lossy, keeps))
+        return reference.loss(lossy, keeps)

@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from gqa_fuser.facts.flow import Flow
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.outputs import find_main_output
 from gqa_fuser.facts.signature import Role
 from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.weights import Array
@@ -14,9 +16,10 @@ from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.decoder import LOGITS, Decoder
 from gqa_fuser.verification.player import VOCABULARY, States
 from gqa_fuser.verification.staged import Staged
-from gqa_fuser.verification.stand_in import rounding_copy
+from gqa_fuser.verification.stand_in import for_the_cpu, rounding_copy
 
 LENGTH = 64  # of a row of sampled text
+_LATER_TOKENS = 16  # of a row, go one at a time, so that the cache is measured too
 _FED_BY_OTHERS = {Role.EMBEDDINGS, Role.ENCODER_STATES, Role.UNKNOWN}
 
 
@@ -33,19 +36,26 @@ def can_generate(facts: Facts) -> bool:
     return continues and is_open and takes_one and read.isdisjoint(_FED_BY_OTHERS) and _gives_logits(facts)
 
 
+def predicts_tokens(facts: Facts) -> bool:
+    """Whether its main output is a distribution for each token. An embedder's or a reranker's is not."""
+    presents = [state.output for state in facts.signature.states]
+    main = find_main_output(facts.index, Flow(facts.index), presents)
+    return _gives_logits(facts) and main.head is not None and main.width != 1
+
+
 def _gives_logits(facts: Facts) -> bool:
     logits = facts[facts.signature.logits]
     return logits.dtype in FLOATS and len(logits.shape or ()) == 3
 
 
 class Generator:
-    """Without `keeps`, every step loads the weights again, so it runs prompts only."""
+    """Without `keeps`, every step loads the weights again. With `as_written`, it runs as it does for a user."""
 
-    def __init__(self, facts: Facts, keeps: bool, watched: Collection[str] = ()) -> None:
+    def __init__(self, facts: Facts, keeps: bool, watched: Collection[str] = (), as_written: bool = False) -> None:
         self.facts = facts
         self.keeps = keeps
-        self.session = Staged(rounding_copy(facts), keeps, watched)
-        self._decoder = Decoder(facts, widened=True)
+        self.session = Staged(for_the_cpu(facts) if as_written else rounding_copy(facts), keeps, watched, as_written)
+        self._decoder = Decoder(facts, widened=not as_written)
         self._decoder.session = self.session
         self.states: States = {}  # after the last step
 
@@ -88,7 +98,11 @@ class Generator:
             return np.stack(list(self.steps(tokens_bt)), axis=1)
         past = signature.past if isinstance(signature.past, int) else 0
         self.states = self._decoder.player.first_states(len(tokens_bt), past, past, past + tokens_bt.shape[1])
-        return self._forward(tokens_bt, past)
+        length = tokens_bt.shape[1]
+        later = min(_LATER_TOKENS if self.keeps else 1, length // 2) if can_generate(self.facts) and not past else 0
+        logits = [self._forward(tokens_bt[:, : length - later], past)]
+        logits += [self._forward(tokens_bt[:, place : place + 1], place) for place in range(length - later, length)]
+        return np.concatenate(logits, axis=1)
 
     def _forward(self, tokens_bs: Array, past: int) -> Array:
         step = Step.plain(len(tokens_bs), tokens_bs.shape[1], past)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from onnx import TensorProto
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.report import Loss
-from gqa_fuser.verification.generator import LENGTH, Generator, can_generate
+from gqa_fuser.verification.generator import LENGTH, Generator, can_generate, predicts_tokens
 from gqa_fuser.verification.stand_in import weight_bytes
 
 ROWS = 4
 MOST_GIVEN_TOKENS = 1024
 _MOST_KEPT_BYTES = 600 * 10**6  # a larger model is never in memory whole just to be measured
 _MEASURING_SEED = 1
+_POOLED_BATCHES = 8  # for a model that may give one result for a row
 
 
 def fits_in_memory(facts: Facts) -> bool:
@@ -37,30 +41,49 @@ class Reference:
     batches: Sequence[Array]
     logits: Sequence[Array]
     text: Literal["sampled", "given", "random"]
+    are_distributions: bool
 
     @staticmethod
     def of(generator: Generator, lines: Sequence[Sequence[int]] = ()) -> Reference:
+        predicts = predicts_tokens(generator.facts)
         if lines:
             batches = [_as_batch(generator, line) for line in lines]
-            return Reference(batches, [generator.logits(tokens_bt)[:1] for tokens_bt in batches], "given")
+            return Reference(batches, [generator.logits(tokens_bt)[:1] for tokens_bt in batches], "given", predicts)
         random = np.random.default_rng(_MEASURING_SEED)
         tokens_bt = first_tokens(generator, random)
-        if not (generator.keeps and can_generate(generator.facts)):
-            return Reference([tokens_bt], [generator.logits(tokens_bt)], "random")
-        return Reference([tokens_bt], [np.stack(list(generator.steps(tokens_bt, random)), axis=1)], "sampled")
+        if generator.keeps and can_generate(generator.facts):
+            logits_btv = np.stack(list(generator.steps(tokens_bt, random)), axis=1)
+            return Reference([tokens_bt], [logits_btv], "sampled", predicts)
+        further = _POOLED_BATCHES - 1 if generator.keeps and not predicts else 0
+        batches = [tokens_bt, *(first_tokens(generator, random) for _ in range(further))]
+        return Reference(batches, list(map(generator.logits, batches)), "random", predicts)
 
-    def loss(self, other: Generator) -> Loss:
-        """The divergence is infinite if the other model gives NaN."""
-        divergences = []
-        agreements = []
+    def loss(self, other: Facts, keeps: bool) -> Loss:
+        """The divergence is infinite if the other model gives NaN.
+
+        Quantized weights in float16 have a kernel of their own, so that is run too, and the larger loss counts.
+        """
+        losses = [self._loss(Generator(other, keeps))]
+        products = [node for node in other.index.nodes() if node.op == MS + "MatMulNBits"]
+        if keeps and any(other[node.output].dtype == TensorProto.FLOAT16 for node in products):
+            with attempt("to run the model as it is written"):
+                losses.append(self._loss(Generator(other, keeps, as_written=True)))
+        return max(losses, key=lambda loss: loss.divergence)
+
+    def _loss(self, other: Generator) -> Loss:
+        pairs = list(self._pairs(other))
+        agreement = float(np.mean([expected_v.argmax() == found_v.argmax() for expected_v, found_v in pairs]))
+        if self.are_distributions:
+            return Loss(float(np.mean([_divergence(*pair) for pair in pairs])), agreement, len(pairs), self.text)
+        return Loss(_relative_error(pairs), agreement, len(pairs), self.text, "relative error")
+
+    def _pairs(self, other: Generator) -> Iterator[tuple[Array, Array]]:
+        """What each model gives for a token. From the end, since one may give the last tokens' alone."""
         for tokens_bt, expected_btv in zip(self.batches, self.logits, strict=True):
             for expected_tv, found_tv in zip(expected_btv, other.logits(tokens_bt), strict=False):
                 if expected_tv.shape[1] != found_tv.shape[1]:
                     raise InputError(f"The models have {expected_tv.shape[1]} and {found_tv.shape[1]} logits a token.")
-                for expected_v, found_v in zip(expected_tv[::-1], found_tv[::-1], strict=False):
-                    divergences.append(_divergence(expected_v, found_v))
-                    agreements.append(expected_v.argmax() == found_v.argmax())
-        return Loss(float(np.mean(divergences)), float(np.mean(agreements)), len(divergences), self.text)
+                yield from zip(expected_tv[::-1], found_tv[::-1], strict=False)
 
 
 def require_known(tokens: Sequence[int], generator: Generator) -> None:
@@ -79,6 +102,13 @@ def _divergence(expected_v: Array, found_v: Array) -> float:
         expected, found = _log_probabilities(expected_v), _log_probabilities(found_v)
         divergence = np.sum(np.exp(expected) * (expected - found), where=expected != -np.inf)
     return max(float(divergence), 0.0) if np.isfinite(divergence) else np.inf
+
+
+def _relative_error(pairs: Sequence[tuple[Array, Array]]) -> float:
+    """The root mean square of the difference, over that of the exact values."""
+    expected, found = (np.array(side, np.float64) for side in zip(*pairs, strict=True))
+    error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1)
+    return float(error) if np.isfinite(error) else np.inf
 
 
 def _log_probabilities(logits_v: Array) -> Array:

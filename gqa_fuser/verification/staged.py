@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto, helper
 from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import Array, is_plain, is_stub, raw_size, tensors_in
-from gqa_fuser.ort.session import CannotRun, Session, literal_session
+from gqa_fuser.ort.session import CannotRun, Session, literal_session, model_session
 
 _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
 _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which saves protobuf's copies of it
@@ -20,10 +20,10 @@ _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which sa
 class Staged(Session):
     """With `keeps`, each stage stays loaded for later runs. `watch` is called with each of the `watched` tensors."""
 
-    def __init__(self, model: Model, keeps: bool, watched: Collection[str] = ()) -> None:
+    def __init__(self, model: Model, keeps: bool, watched: Collection[str] = (), optimizes: bool = False) -> None:
         main = Index(model).main
         wanted = {*main.outputs, *(main.tensors[name] for name in watched)}
-        self._stages = [_Stage(model, nodes, wanted, keeps) for nodes in _in_stages(main.nodes)]
+        self._stages = [_Stage(model, nodes, wanted, keeps, optimizes) for nodes in _in_stages(main.nodes)]
         self._last_reader = {tensor.name: stage for stage in self._stages for tensor in stage.inputs}
         self._watched = frozenset(watched)
         self.watch: Callable[[str, Array], None] | None = None
@@ -67,8 +67,9 @@ def _in_stages(nodes: Sequence[Node]) -> Iterator[list[Node]]:
 
 
 class _Stage:
-    def __init__(self, model: Model, nodes: list[Node], wanted: set[Tensor], keeps: bool) -> None:
+    def __init__(self, model: Model, nodes: list[Node], wanted: set[Tensor], keeps: bool, optimizes: bool) -> None:
         self._model = model
+        self._open = model_session if optimizes else literal_session
         self._nodes = nodes
         self._keeps = keeps
         leaves = {leaf for node in nodes for leaf in node.leaves()}
@@ -109,7 +110,7 @@ class _Stage:
             store.fill(tensor)
         serialized = proto.SerializeToString()
         del proto, graph
-        return literal_session(serialized), large
+        return self._open(serialized), large
 
 
 def _is_fed(weight: TensorProto) -> bool:

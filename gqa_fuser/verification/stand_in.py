@@ -53,12 +53,17 @@ def stand_in(facts: Facts, narrow: bool) -> bytes:
     return bytes(model.proto.SerializeToString())
 
 
+def for_the_cpu(facts: Facts) -> Model:
+    """With its own weights and types."""
+    return _with_other_nodes(facts.index.model, narrow=False, whole=())
+
+
 def rounding_copy(facts: Facts) -> Model:
     """With its own weights, in float32. Each result of half precision is rounded to that, as a GPU does.
 
     The CPU provider would skip most of those roundings in float16, and with them any overflow.
     """
-    index = Index(_with_other_nodes(facts.index.model, narrow=False, whole=()))
+    index = Index(for_the_cpu(facts))
     types = {tensor.name: facts[tensor].dtype for scope in facts.index.main.walk() for tensor in scope.tensors.values()}
     model = index.model.copy()
     _widen(model)

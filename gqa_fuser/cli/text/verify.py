@@ -12,6 +12,8 @@ _TEXTS = {"sampled": "that the model sampled", "given": "of the given text", "ra
 
 
 def loss_text(loss: Loss) -> str:
+    if loss.measure == "relative error":
+        return f"Relative error {loss.divergence:.2g}, in {loss.tokens:,} results for tokens {_TEXTS[loss.text]}"
     return (
         f"KL divergence {loss.divergence:.2g} and top-1 agreement {loss.agreement:.1%}, on {loss.tokens:,} tokens "
         f"{_TEXTS[loss.text]}"
@@ -20,6 +22,8 @@ def loss_text(loss: Loss) -> str:
 
 def verify_lines(report: VerifyReport) -> Iterator[str]:
     if report.loss:
+        if len(report.graphs) > 1:
+            yield from graph_table(report.graphs, _outcome)
         yield f"{loss_text(report.loss)}."
         if report.tolerance:
             yield f"That is {'within' if report.ok else 'NOT within'} the limit of {report.tolerance:g}."
@@ -40,6 +44,8 @@ def verify_lines(report: VerifyReport) -> Iterator[str]:
 
 
 def _outcome(graph: Graph) -> str:
+    if isinstance(graph.report, VerifyReport) and graph.report.loss:
+        return loss_text(graph.report.loss)
     if graph.status == "compared":
         return "agrees" if graph.ok else "NOT shown to agree"
     return graph.reason

@@ -7,6 +7,7 @@ from typing import get_args
 from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.index import Node
 from gqa_fuser.options import KvCache, Options, Precision
 from gqa_fuser.ort.kernel import find_target
 from gqa_fuser.ort.targets import CPU, CUDA, DML, WEBGPU
@@ -41,6 +42,13 @@ def half_type(options: Options) -> int | None:
     return TensorProto.FLOAT16 if is_gpu and not has_no_name else None
 
 
-def accuracy_level(options: Options) -> int:
-    """As the model builder has it."""
-    return _IN_INT8 if find_target(options.target).name in (CPU.name, WEBGPU.name) else 0
+def accuracy_level(options: Options, product: Node, is_half: bool) -> int:
+    """As the model builder has it.
+
+    With a level, the CPU provider's float16 kernel gives zeros unless its scales are constants of the node's own graph.
+    They are not in a branch, nor behind the casts that the provider leaves if its optimizer is off.
+    """
+    target = find_target(options.target)
+    if is_half and (target is CPU or product.scope.owner):
+        return 0
+    return _IN_INT8 if target.name in (CPU.name, WEBGPU.name) else 0

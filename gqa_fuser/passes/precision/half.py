@@ -27,6 +27,7 @@ from gqa_fuser.passes.unfuse.standard import opened
 from gqa_fuser.verification.decoder import presents_of
 
 _FLOAT = TensorProto.FLOAT
+_MASK_VALUE = -1e9  # and below. Beside positive numbers, a value above this is no mask's
 _NAMES: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 
 
@@ -58,7 +59,7 @@ class HalfPass(LossyPass):
         facts = self.subject.facts
         model = facts.index.model.copy()
         interface = {tensor for tensor in self._interface() if facts[tensor].dtype == _FLOAT}
-        _Converter(facts, self._dtype, interface).convert(facts.index.main, model.proto.graph)
+        _Converter(facts, self.request.options, self._dtype, interface).convert(facts.index.main, model.proto.graph)
         return model
 
     def _interface(self) -> set[Tensor]:
@@ -83,8 +84,9 @@ def _require_convertible(facts: Facts) -> None:
 
 
 class _Converter:
-    def __init__(self, facts: Facts, dtype: int, interface: set[Tensor]) -> None:
+    def __init__(self, facts: Facts, options: Options, dtype: int, interface: set[Tensor]) -> None:
         self._facts = facts
+        self._options = options
         self._dtype = dtype
         self._narrowing = Narrowing(facts, dtype, interface)
         self._halves = {tensor for tensor in interface if tensor.is_input}
@@ -134,6 +136,8 @@ class _Converter:
                 self._convert_constant(node.output, attribute.t)
             elif is_half and node.op == "Cast" and attribute.name == "to" and attribute.i == _FLOAT:
                 attribute.i = self._dtype
+            elif is_half and attribute.name == "accuracy_level":
+                attribute.i = min(attribute.i, choice.accuracy_level(self._options, node, is_half))
         for place, tensor in enumerate(node.outputs):
             if tensor and narrowing.is_float(tensor):
                 proto.output[place] = self._name_of_result(tensor, is_half or tensor in self._halves)
@@ -173,6 +177,7 @@ def _within(name: str, largest: float, values: Array, is_weight: bool) -> Array:
     lowest, highest = float(values.min(initial=0)), float(values.max(initial=0))
     if -largest <= lowest and highest <= largest:
         return values
-    if is_weight and highest > largest:
-        raise InputError(f"The weight '{name}' holds {highest:.3g}, which float16 cannot. Use --precision bf16.")
+    if is_weight and (highest > largest or (highest > 0 and lowest > _MASK_VALUE)):
+        extreme = max(lowest, highest, key=abs)
+        raise InputError(f"The weight '{name}' holds {extreme:.3g}, which float16 cannot. Use --precision bf16.")
     return np.asarray(values.clip(-largest, largest))

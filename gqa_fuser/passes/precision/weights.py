@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.functions import unique
@@ -17,7 +18,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array, Spooled, numpy_type, raw_size
 from gqa_fuser.options import Options
-from gqa_fuser.ort.targets import Feature
+from gqa_fuser.ort.targets import CPU, Feature
 from gqa_fuser.passes.base import Request, Subject
 from gqa_fuser.passes.lossy import LossyPass, require_feature
 from gqa_fuser.passes.precision import choice
@@ -100,7 +101,7 @@ class WeightsPass(LossyPass):
         bias = node.input(2)
         output = b.name("product") if bias else node.output.name
         attributes = {"K": width, "N": rows, "bits": self._bits, "block_size": self._block_size}
-        if level := choice.accuracy_level(self.request.options):
+        if level := choice.accuracy_level(self.request.options, node, matrix.stored.data_type in HALVES):
             attributes["accuracy_level"] = level
         b.node(MS + "MatMulNBits", [node.required(0), *weights], [output], f"{node.label}/quantized", **attributes)
         if bias:
@@ -108,7 +109,10 @@ class WeightsPass(LossyPass):
 
     def _lookup(self, b: Builder, node: Node, matrix: Matrix, weights: Sequence[str]) -> None:
         packed, scales = weights
-        inputs: list[Argument] = [b.op("Reshape", packed, [matrix.shape[0], -1]), node.required(1), scales]
+        tokens: Argument = node.required(1)
+        if self.kernel.target is CPU:  # there a Gather raises on an index past the table, and this operator does not
+            tokens = b.op("Gather", b.op("Range", 0, matrix.shape[0], 1), tokens)
+        inputs: list[Argument] = [b.op("Reshape", packed, [matrix.shape[0], -1]), tokens, scales]
         name = f"{node.label}/quantized"
         attributes = {"bits": self._bits, "block_size": self._block_size}
         b.node(MS + "GatherBlockQuantized", inputs, [node.output.name], name, **attributes)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import attributes, command, fixture, op_counts, require_modules
+from support import all_nodes, attributes, command, fixture, op_counts, require_modules
 from support.caches import Custom
 from support.consumers import genai_tokens, plain_tokens
 from support.decoder import open_session
@@ -152,12 +152,15 @@ def with_a_tokenizer(tmp_path):
 def test_the_users_text(with_a_tokenizer, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("\ufeff5 6 7 8 9\r\n\r\n10 11 12\n", encoding="utf-8")
+    with pytest.raises(InputError, match="64 tokens or more, and the text has 8"):
+        gqa_fuser.fuse(with_a_tokenizer, options=Options(precision="int4", calibration=text))
+    text.write_text("\ufeff" + "5 6 7 8 9 " * 13 + "\r\n\r\n10 11 12\n", encoding="utf-8")
     report = gqa_fuser.fuse(
         with_a_tokenizer, out := tmp_path / "out", Options(precision="int4", calibration=text)
     ).report
-    assert "calibrated on 8 tokens" in report.passes[-1].summary[0]
+    assert "calibrated on 64 tokens" in report.passes[-1].summary[0]
     loss = gqa_fuser.verify(with_a_tokenizer, out, lossy=True, prompts=text).loss
-    assert (loss.tokens, loss.text) == (8, "given") and loss.divergence > 0
+    assert (loss.tokens, loss.text) == (68, "given") and loss.divergence > 0
     for content, message in ((b" \n", "has no text"), (b"\xff\xfe5", "is not UTF-8")):
         text.write_bytes(content)
         with pytest.raises(InputError, match=message):
@@ -173,3 +176,20 @@ def test_verify_measures_what_fuse_did_and_has_a_threshold(tmp_path):
     )
     assert gqa_fuser.verify(LLAMA, out, lossy=True, max_divergence=2 * loss.divergence).ok
     assert gqa_fuser.verify(LLAMA, LLAMA, lossy=True).loss.divergence < 1e-9
+
+
+def test_a_tied_table_beside_learned_positions(tmp_path):
+    report = gqa_fuser.fuse(fixture("optimum-gpt_neo"), tmp_path / "out", Options(precision="int8")).report
+    assert op_counts(onnx.load(report.output))["GatherBlockQuantized"] == 1 and report.loss.divergence < 1e-2
+    with pytest.raises(Exception, match="out of data bounds"):
+        plain_tokens(report.output, [3, 5000], 1)
+
+
+@pytest.mark.parametrize("order", [("fp16", "int8"), ("int8", "fp16")])
+def test_a_merged_decoder_in_half_precision_runs_as_it_is_written(order, tmp_path):
+    source = fixture("optimum116-llama-merged")
+    for precision in order:
+        source = gqa_fuser.fuse(source, tmp_path / f"{precision}.onnx", Options(precision=precision)).report.output
+    model = onnx.load(source)
+    assert gqa_fuser.verify(fixture("optimum116-llama-merged"), model, lossy=True, max_divergence=0.02).ok
+    assert not any(attributes(node).get("accuracy_level") for node in all_nodes(model.graph))
