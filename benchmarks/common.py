@@ -13,7 +13,12 @@ ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "fixtures/recipes"
 STORE = Path(os.environ.get("GQA_FUSER_BENCHMARKS", ROOT / "build/benchmarks"))
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BEST = ["prune_lm_head=true"]  # the builder's options. Without this one it computes logits for every token of a prompt
+# The builder's options, by the end of a model's name. Without prune_lm_head it gives logits for every token of a prompt.
+BUILDS = {
+    "": ["prune_lm_head=true"],
+    "-gate-up": ["prune_lm_head=true", "fuse_mlp_gate_up=true"],
+    "-all-logits": [],
+}
 FUSER = [sys.executable, "-m", "gqa_fuser"]
 
 sys.path.append(str(ROOT / "tests"))  # for its judge and its browser
@@ -38,15 +43,16 @@ def environment(name: str) -> Path:
 
 
 def exported(name: str) -> Path:
-    """A model of export_real.py, or `builder` or `builder-int4`: SmolLM2 from onnxruntime-genai's model builder."""
+    """A model of export_real.py, or `builder[-int4][a key of BUILDS]`: SmolLM2 from onnxruntime-genai's model builder."""
     folder = STORE / name
     if not (folder / "model.onnx").exists():
         print(f"Making {folder}", file=sys.stderr)
         if name.startswith("builder"):
-            precision = "int4" if name.endswith("int4") else "fp32"
+            precision = "int4" if "int4" in name else "fp32"
+            extras = ["hf_token=false", *BUILDS[name.removeprefix("builder").removeprefix("-int4")]]
             words = ["-m", CHECKPOINT, "-p", precision, "-e", "cpu", "-o", folder, "-c", STORE / "builder-cache"]
             builder = ["-m", "onnxruntime_genai.models.builder"]
-            quietly(environment("current"), *builder, *words, "--extra_options", "hf_token=false", *BEST)
+            quietly(environment("current"), *builder, *words, "--extra_options", *extras)
         else:
             quietly(environment("optimum"), RECIPES / "export_real.py", STORE, name)
     return folder / "model.onnx"

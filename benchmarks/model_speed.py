@@ -1,10 +1,12 @@
-"""SmolLM2-135M in fp32 on the CPU: the export, the model builder's graph, and three fused forms, side by side.
+"""SmolLM2-135M on the CPU: the export, the model builder's graphs, and the fused forms, side by side.
 
-Usage: model_speed.py [PLOT.png]
+Usage: model_speed.py [fp32] [int4] [ragged] [costs] [PLOT.png]
 """
 
 from __future__ import annotations
 
+import math
+import statistics
 import sys
 import tempfile
 from dataclasses import replace
@@ -12,13 +14,20 @@ from pathlib import Path
 
 from common import FUSER, ROOT, exported, measured, print_table, quietly
 
+LAST = "--last-token-logits"
 FORMS = {
     "default": [],
-    "right": ["--padding", "right"],
-    "right, last token": ["--padding", "right", "--last-token-logits"],
+    "any": [LAST],
+    "compact": ["--padding", "compact", LAST],
+    "skip": ["--skip-padding", LAST],
+    "skip, 1.32": ["--skip-padding", LAST, "--ort-version", "1.32"],
+    "genai": ["--layout", "genai", LAST],
+    "genai, no guards": ["--layout", "genai", LAST, "--no-guard"],
+    "genai, not lean": ["--layout", "genai", LAST, "--no-lean"],
 }
-CONTEXTS, PROMPT, LONG_PROMPT = (128, 2048, 4096, 8000), 1024, 4096
-REPEATS = 5
+CONTEXTS, PROMPT, LONG_PROMPT = (128, 2048, 8000), 1024, 4096
+RAGGED = (512, 40, 300, 96, 180, 64, 410, 130)
+REPEATS, STARTS = 3, 9
 ONE_PROMPT = f"""
 import sys, time, numpy, onnxruntime
 sys.path.append({str(ROOT / "tests")!r})
@@ -32,54 +41,95 @@ if sys.argv[2:]:
 """
 
 
-def costs(models: dict[str, Path]) -> None:
-    program = [sys.executable, "-c", ONE_PROMPT]
-    rounds = [[float(quietly(*program, path)) for path in models.values()] for _ in range(REPEATS)]
-    seconds = [f"{min(samples):.2f}" for samples in zip(*rounds, strict=True)]
-    peaks = [f"{measured(*program, path, LONG_PROMPT)[1]:,.0f}" for path in models.values()]
-    print_table(
-        ["", *models], [["Session creation, s", *seconds], [f"Peak memory at {LONG_PROMPT:,} tokens, MB", *peaks]]
-    )
+def model(name: str, scratch: Path, int4: bool = False) -> Path:
+    if name == "export":
+        return exported("smollm2")
+    if name not in FORMS:
+        return exported(name.replace("builder", "builder-int4") if int4 else name)
+    folder = scratch / f"{list(FORMS).index(name)}{'-int4' * int4}"
+    if not folder.exists():
+        lossy = ["--precision", "int4", "--no-calibrate"] if int4 else []
+        quietly(*FUSER, "fuse", exported("smollm2").parent, "-o", folder, "--no-verify", *FORMS[name], *lossy)
+    return folder / "model.onnx"
 
 
-def speeds(models: dict[str, Path], plot_file: Path | None) -> None:
+def timed(models: dict[str, Path], repeats: int, **workloads: object) -> list:
+    """Where a session and its cache land in memory moves a long decode by a tenth, so all of it is repeated."""
     import gqa_fuser
-    from gqa_fuser.cli import plot
 
-    paths, names = list(models.values()), {str(path): name for name, path in models.items()}
-    # Where a session and its cache land in memory moves a long decode by a tenth, so all of it is repeated.
-    runs = []
-    for _ in range(REPEATS):
-        report = gqa_fuser.bench(paths, contexts=CONTEXTS, prompts=(), rounds=11)
-        runs.append(report.timings + gqa_fuser.bench(paths, contexts=(), prompts=[PROMPT], rounds=5).timings)
-    middles = [sorted(each, key=lambda timing: timing.median_ms or 0)[REPEATS // 2] for each in zip(*runs, strict=True)]
-    timings = [replace(timing, model=names[timing.model]) for timing in middles]
-    # The export cannot share a buffer. For the others the shared one comes later, and wins.
-    best = {(timing.past, timing.model): timing.median_ms or float("nan") for timing in timings}
-    rows = [
-        [
-            f"Decode after {past:,}" if past else f"Prompt of {PROMPT:,}",
-            *(f"{best[past, name]:,.1f} ms, {best[past, 'builder'] / best[past, name]:.2f}x" for name in models),
-            f"{best[past, 'export'] / best[past, 'default']:.2f}x",
-        ]
-        for past in (*CONTEXTS, 0)
-    ]
-    print_table(["", *models, "default over export"], rows)
+    names = {str(path): name for name, path in models.items()}
+    runs = [gqa_fuser.bench(list(models.values()), **workloads).timings for _ in range(repeats)]
+    middles = [sorted(each, key=lambda timing: timing.median_ms or 0)[repeats // 2] for each in zip(*runs, strict=True)]
+    return [replace(timing, model=names[timing.model]) for timing in middles]
+
+
+def row(title: str, timings: list) -> list[str]:
+    """Each model with its faster kind of cache, over the faster of the builder's graphs that give the last logits."""
+    best: dict[str, float] = {}
+    for timing in timings:
+        best[timing.model] = min(best.get(timing.model, math.inf), timing.median_ms or math.inf)
+    peer = min(ms for name, ms in best.items() if name in ("builder", "builder-gate-up"))
+    return [title, *(f"{ms:,.1f} ms, {peer / ms:.2f}x" for ms in best.values())]
+
+
+def speeds(models: dict[str, Path], plot_file: Path | None = None) -> None:
+    steps = timed(models, REPEATS, contexts=CONTEXTS, prompts=(), rounds=11)
+    rows = [row(f"Decode after {past:,}", [each for each in steps if each.past == past]) for past in CONTEXTS]
+    rows.append(row(f"Prompt of {PROMPT:,}", timed(models, 1, contexts=(), prompts=[PROMPT], rounds=3)))
+    print_table(["", *models], rows)
     if plot_file:
-        shown = ["export", "builder", "default"]
-        drawn = [t for t in timings if t.model in shown and (t.model, t.cache) != ("builder", "growing")]
-        plot.draw(replace(report, timings=tuple(drawn), load_seconds=dict.fromkeys(shown, 0.0)), plot_file)
+        from gqa_fuser.cli import plot
+        from gqa_fuser.report import BenchReport
+
+        shown = dict.fromkeys(["export", "builder", "default"], 0.0)
+        drawn = [each for each in steps if each.model in shown and (each.model, each.cache) != ("builder", "growing")]
+        plot.draw(BenchReport("CPUExecutionProvider", "", shown, tuple(drawn)), plot_file)
 
 
-def main() -> None:
-    models = {"export": exported("smollm2"), "builder": exported("builder")}
-    with tempfile.TemporaryDirectory() as folder:
-        for number, (name, options) in enumerate(FORMS.items()):
-            models[name] = Path(folder, f"{number}.onnx")
-            quietly(*FUSER, "fuse", models["export"], "-o", models[name], *options)
-        costs(models)
-        speeds(models, Path(sys.argv[1]) if sys.argv[1:] else None)
+def fp32(scratch: Path) -> None:
+    names = ("export", "builder-all-logits", "default", "builder", "builder-gate-up", "any", "compact", "skip")
+    plot_file = next((Path(word) for word in sys.argv[1:] if "." in word), None)
+    speeds({name: model(name, scratch) for name in names}, plot_file)
+
+
+def int4(scratch: Path) -> None:
+    speeds({name: model(name, scratch, int4=True) for name in ("builder", "builder-gate-up", "any", "compact", "skip")})
+
+
+def ragged(scratch: Path) -> None:
+    """The builder's graph is wrong for padding on the left, so it is timed for the right only."""
+    rows = []
+    ours = ("skip", "skip, 1.32")
+    for title, is_int4 in (("float32", False), ("4 bits", True)):
+        models = {name: model(name, scratch, is_int4) for name in ("builder", *ours)}
+        right = timed(models, 1, contexts=(), prompts=(), batch=RAGGED, rounds=2)
+        left = timed(
+            {name: models[name] for name in ours}, 1, contexts=(), prompts=(), batch=RAGGED, pad="left", rounds=2
+        )
+        peer = [timing for timing in right if timing.model == "builder"]
+        rows += [row(f"{title}, padded on the right", right), row(f"{title}, padded on the left", peer + left)]
+    print_table(["", "builder", *ours], rows)
+
+
+def costs(scratch: Path) -> None:
+    names = ("export", "builder", "genai", "genai, no guards", "genai, not lean")
+    models = {name: model(name, scratch) for name in names}
+    program = [sys.executable, "-c", ONE_PROMPT]
+    rounds = [[float(quietly(*program, path)) for path in models.values()] for _ in range(STARTS)]
+    count = "import onnx, sys; print(f'{len(onnx.load(sys.argv[1], load_external_data=False).graph.node):,}')"
+    rows = [
+        ["Nodes", *(quietly(sys.executable, "-c", count, path).strip() for path in models.values())],
+        ["Session creation, s", *(f"{statistics.median(samples):.2f}" for samples in zip(*rounds, strict=True))],
+        [
+            f"Peak MB at {LONG_PROMPT:,} tokens",
+            *(f"{measured(*program, path, LONG_PROMPT)[1]:,.0f}" for path in models.values()),
+        ],
+    ]
+    print_table(["", *models], rows)
 
 
 if __name__ == "__main__":
-    main()
+    parts = (costs, fp32, int4, ragged)  # a child starts with its parent's peak memory, so the costs go first
+    with tempfile.TemporaryDirectory() as folder:
+        for part in [part for part in parts if part.__name__ in sys.argv[1:]] or parts:
+            part(Path(folder))

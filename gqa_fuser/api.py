@@ -30,7 +30,7 @@ from gqa_fuser.passes.base import Subject
 from gqa_fuser.passes.unfuse.opset import checked_opset
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import BenchReport, DimsReport, FuseReport, Graph, InspectReport, UnfuseReport, VerifyReport
-from gqa_fuser.verification import timing
+from gqa_fuser.verification import timing, workloads
 from gqa_fuser.verification.placement import find_placement
 
 __all__ = ["Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify"]
@@ -212,18 +212,27 @@ def _require_lossy_arguments(lossy: bool, provider: str, has_prompts: bool, max_
 def bench(
     models: Sequence[Source],
     *,
-    contexts: Sequence[int] = (128, 512, 2048),
-    prompts: Sequence[int] = (128,),
+    contexts: Sequence[int] = workloads.CONTEXTS,
+    prompts: Sequence[int] = workloads.PROMPTS,
     rounds: int = 9,
     provider: str = "cpu",
     threads: int = 0,
     progress: Progress | None = None,
     only: Sequence[str] = (),
+    batch: int | Sequence[int] = (),
+    pad: workloads.Side = "right",
 ) -> BenchReport:
-    """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1."""
+    """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1.
+
+    `batch` adds one batch of prompts, padded on the side `pad`: their lengths, or the number of rows.
+    """
     models = arguments.checked("models", models, Sequence[object])
-    contexts = arguments.checked("contexts", contexts, Sequence[int])
-    prompts = arguments.checked("prompts", prompts, Sequence[int])
+    if contexts is not workloads.CONTEXTS:
+        contexts = arguments.checked("contexts", contexts, Sequence[int])
+    if prompts is not workloads.PROMPTS:
+        prompts = arguments.checked("prompts", prompts, Sequence[int])
+    batch = arguments.checked("batch", batch, int | Sequence[int])
+    pad = arguments.checked("pad", pad, workloads.Side)
     rounds = arguments.checked("rounds", rounds, int)
     provider = arguments.checked("provider", provider, str)
     threads = arguments.checked("threads", threads, int)
@@ -234,7 +243,7 @@ def bench(
         arguments.require_model("Each of models", model)
         source = resolve(model, only)
         graphs += decoders_of(source) if isinstance(source, Folder) else [source]
-    return timing.bench(graphs, contexts, prompts, rounds, provider, threads, progress)
+    return timing.bench(graphs, timing.Job(contexts, prompts, batch, pad, rounds, provider, threads), progress)
 
 
 def _name(model: Model) -> str:

@@ -71,6 +71,8 @@ class Options:
     ] = ()
     layout: Annotated[FolderLayout | None, About("Write the folder that this consumer loads.")] = None
     last_token_logits: Annotated[bool, About("Logits for each row's last unpadded token only.")] = False
+    skip_padding: Annotated[bool, About("Run all but attention on unpadded tokens only, for ragged batches.")] = False
+    lean: Annotated[bool, About("One operator for each RMS norm and activation, and no idle nodes.")] = True
     block_size: Annotated[int | None, About("Weights that share a scale, in 8 or 4 bits. 32 by default.", "N")] = None
     exclude: Annotated[tuple[str, ...], About("Do not quantize the nodes or weights of these names.", "GLOB")] = ()
     kv_cache: Annotated[KvCache | None, About("Lossy: a cache in 8 or 4 bits. float undoes that.")] = None

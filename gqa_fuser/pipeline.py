@@ -39,6 +39,10 @@ from gqa_fuser.passes.compaction.rewrite import CompactionPass
 from gqa_fuser.passes.dimensions.declarations import DimensionsPass
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
+from gqa_fuser.passes.lean.rewrite import LeanPass
+from gqa_fuser.passes.lean.tidying import TidyPass
+from gqa_fuser.passes.skip_padding.moves import without_skips
+from gqa_fuser.passes.skip_padding.rewrite import SkipPaddingPass
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
 from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
@@ -48,9 +52,12 @@ from gqa_fuser.verification.whole import compare_models
 # Each takes the model that the one before it wrote.
 PASSES: Sequence[type[Pass]] = (
     AttentionPass,
+    LeanPass,
     LastTokenPass,
+    SkipPaddingPass,
     CompactionPass,
     CapturePass,
+    TidyPass,
     DimensionsPass,
 )
 
@@ -124,13 +131,17 @@ def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
     subject = original
     report = replace(blank_report(subject, options), nodes_before=given.model.node_count)
     blocks: list[AttentionBlock] = []
+    is_changed = original is not given  # otherwise than by fusing layers, or by declarations
     for kind in wanted_passes(options):
         if not kind.applies_to(subject.model):
             continue
         step = kind(subject, request)
         if step.stops:
             return Fused(original, request, step.report(report))
-        subject = subject.rewritten_as(step.rewrite())
+        model = step.rewrite()
+        if model is not subject.model or kind is AttentionPass:  # which has added its expansions to the analysis
+            is_changed = is_changed or kind not in (AttentionPass, DimensionsPass)
+            subject = subject.rewritten_as(model)
         if options.verify:
             step.check(subject)
         report = step.report(report)
@@ -139,7 +150,7 @@ def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
     del step  # its analysis is large, and the comparison needs the room
     require_loadable(subject.model)
     report = replace(report, nodes_after=subject.model.node_count)
-    if report.verification or (options.verify and original is not given):
+    if report.verification or (options.verify and is_changed):
         report = _compared(given, subject, report, progress)
     shrunk, report = shrinking.shrink(subject, request, report, blocks, cache)
     if shrunk is not subject:
@@ -153,9 +164,11 @@ def _unstacked(subject: Subject, options: Options) -> Subject:
 
 
 def readable(subject: Subject, roles: Mapping[str, str]) -> Subject:
-    """Without the moves of compact padding, so that its layers can be read. It is then no model to run or to write."""
-    model = without_moves(subject.facts)
-    return subject if model is subject.model else Subject.given(model, roles)
+    """Without the nodes that move or drop padding, so that its layers can be read. It is then no model to run."""
+    for strip in (without_skips, without_moves):
+        model = strip(subject.facts)
+        subject = subject if model is subject.model else Subject.given(model, roles)
+    return subject
 
 
 def packaged(job: Job) -> tuple[Package, FuseReport]:

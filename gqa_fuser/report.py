@@ -209,6 +209,7 @@ class FuseReport(_Report):
     graphs: tuple[Graph, ...] = ()
     folder: str | None = None  # that was written, if there are several graphs
     loss: Loss | None = None  # of the lossy passes, against the exactly fused model
+    bench: BenchReport | None = None  # of the input and the output, under `fuse --bench`
 
     @property
     def fused(self) -> int:
@@ -221,7 +222,7 @@ class FuseReport(_Report):
         return bool(self.fused) and not left and not self.hazards and all(graph.ok for graph in self.graphs)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "fused": self.fused}
+        return {**super().to_dict(), "fused": self.fused, "bench": self.bench and self.bench.to_dict()}
 
 
 @dataclass(frozen=True)
@@ -288,6 +289,8 @@ class Timing:
     low_ms: float | None = None  # the quartiles
     high_ms: float | None = None
     detail: str = ""
+    lengths: tuple[int, ...] = ()  # each row's new tokens, without its padding. `new` is the longest
+    tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -298,6 +301,8 @@ class BenchReport(_Report):
     onnxruntime: str
     load_seconds: dict[str, float]
     timings: tuple[Timing, ...]
+    file_bytes: dict[str, int | None] = dataclasses.field(default_factory=dict)  # None for a model in memory
+    peak_bytes: dict[str, int | None] = dataclasses.field(default_factory=dict)  # None where it was not measured
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import gqa_fuser
 from gqa_fuser import UsageError
 from gqa_fuser.cli import plot, text
 from gqa_fuser.cli.flags import options_from, pairs, typed, with_option_flags
+from gqa_fuser.cli.gains import with_gains
 from gqa_fuser.cli.running import Exit, finish, running
 from gqa_fuser.cli.usage import Commands
 
@@ -67,6 +68,7 @@ def fuse(
     model: Model,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)],
     *,
+    timed: Annotated[bool, Option("--bench", help="End by timing the input and the output side by side.")] = False,
     force: Force = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -80,6 +82,8 @@ def fuse(
     with running(context, as_json, debug, verbose) as progress:
         options = options_from(typed(context, given))
         report = gqa_fuser.fuse(model, output, options, force=force, progress=progress).report
+        if timed:
+            report = with_gains(report, model, options, progress)
     lines = functools.partial(text.fuse_lines, source=model)
     finish(report, lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
 
@@ -205,6 +209,11 @@ def bench(
     prompts: Annotated[
         list[int] | None, Option("--prompt", metavar="N", help="Prompt length. Repeatable; 128 by default.")
     ] = None,
+    batch: Annotated[
+        str | None,
+        Option(metavar="ROWS|N,N,...", help="Also time a ragged batch of prompts: its rows, or their lengths."),
+    ] = None,
+    pad: Annotated[str, Option(metavar="SIDE", help="Where that batch is padded: left or right.")] = "right",
     rounds: Annotated[int, Option(metavar="N", help="Timed runs of each.")] = 9,
     provider: Provider = "cpu",
     threads: Annotated[int, Option(metavar="N", help="Threads of each session; 0 leaves it to onnxruntime.")] = 0,
@@ -222,6 +231,8 @@ def bench(
     """
     lengths: dict[str, Any] = {name: given for name, given in (("contexts", contexts), ("prompts", prompts)) if given}
     with running(context, as_json, debug) as progress:
+        if batch is not None:
+            lengths |= {"batch": _batch(batch), "pad": pad}
         if plot_file:
             plot.check(plot_file, force)
         report = gqa_fuser.bench(
@@ -230,6 +241,14 @@ def bench(
         if plot_file:
             plot.draw(report, plot_file)
     finish(report, text.bench_lines, as_json, Exit.DONE)
+
+
+def _batch(text: str) -> int | list[int]:
+    try:
+        numbers = [int(word) for word in text.split(",")]
+    except ValueError as error:
+        raise UsageError("--batch is a number of rows, or their lengths, as in --batch 512,40,300.") from error
+    return numbers if len(numbers) > 1 else numbers[0]
 
 
 @app.command()

@@ -71,6 +71,7 @@ def _require_readable(e: Expansion, gqa: Gqa[Tensor]) -> None:
         "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa),
         "nodes around it from which the original cannot be read back": bool(record and record.is_final),
         "nodes around it that compact the tokens, and that another tool has changed": bool(record and record.moves),
+        "nodes around it that drop the padding, and that another tool has changed": bool(record and record.skips),
         "causal=0 and a window": not gqa.causal and gqa.local_window_size > 0,
         "empty keys and no past": is_borrowing(e.facts, gqa) and gqa.past_key is None,
         "the attribute smooth_softmax": gqa.smooth_softmax == 1,

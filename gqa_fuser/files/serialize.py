@@ -18,6 +18,7 @@ from gqa_fuser.graph.weights import LARGE, STUB_KEY, Blob, is_stub, tensors_in
 PROTOBUF_LIMIT = 2**31 - 2**20  # protobuf's 2 GiB, less room for the headers of the weights
 _MAPPED = 2**20  # bytes from which a tensor is worth mapping into memory
 _MAPPED_ALIGNMENT = 2**16  # Windows maps files in units of 64 KiB, which covers every page size too
+_WORTH_MAPPING = 2**26  # bytes of a whole model
 _ALIGNMENT = 64  # a cache line, and the widest vector load
 
 
@@ -25,6 +26,11 @@ def needs_data_file(model: Model, limit: int | None = None) -> bool:
     """Whether the weights go in a second file: they came in one, or are too large for protobuf or for `limit`."""
     inline = sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
     return bool(model.data_files) or inline + model.proto.ByteSize() > min(PROTOBUF_LIMIT, limit or PROTOBUF_LIMIT)
+
+
+def starts_faster_mapped(model: Model) -> bool:
+    """Whether a folder is to have the weights in a data file, which a session maps and need not parse."""
+    return needs_data_file(model, _WORTH_MAPPING)
 
 
 def data_sizes(model: Model, chunk_bytes: int | None) -> list[int]:

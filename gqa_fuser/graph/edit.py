@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from gqa_fuser.errors import GqaFuserError
 from gqa_fuser.graph.functions import unique
-from gqa_fuser.graph.index import Index, Node, Scope, stable_order
+from gqa_fuser.graph.index import Index, Node, Scope, Tensor, constant_value, stable_order
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.weights import graphs_in
+from gqa_fuser.graph.weights import graphs_in, is_stub
+
+_INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
 
 
 def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights: Sequence[TensorProto] = ()) -> Model:
@@ -37,17 +40,66 @@ def rewired(
     return model
 
 
-def merged(index: Index, copies: Collection[Node], names: Mapping[str, str]) -> Model:
+def merged(index: Index, copies: Collection[Node], names: Mapping[Tensor, Tensor]) -> Model:
     """A copy without nodes that count as Identity. `names` gives the input or the output of each the other's name."""
     model = index.model.copy()
-    gone = {node.output.name for node in copies}
-    for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)):
-        _keep(graph.node, [node for node in graph.node if gone.isdisjoint(node.output)])
-    for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)):
-        for node in graph.node:
-            _rename(node, names)
+    _merge(index.main, model.proto.graph, set(copies), names, {})
     unspliced = Index(model)
     return splice(unspliced, {scope: [] for scope in unspliced.main.walk()})
+
+
+def _merge(
+    scope: Scope, graph: GraphProto, copies: set[Node], names: Mapping[Tensor, Tensor], outer: Mapping[str, str]
+) -> None:
+    """Scope by scope, since the branches of an If may have the same names."""
+    own = {**outer, **{old.name: new.name for old, new in names.items() if old.scope is scope}}
+    gone = {node.output.name for node in copies if node.scope is scope}
+    _keep(graph.node, [node for node in graph.node if gone.isdisjoint(node.output)])
+    for node in graph.node:
+        for attribute in (each for each in node.attribute if each.HasField("g")):
+            owner = scope.tensors[next(filter(None, node.output))].producer
+            assert owner
+            _merge(owner.bodies[attribute.name], attribute.g, copies, names, own)
+        _rename(node, own)
+
+
+def with_initializers(model: Model) -> Model:
+    """A copy whose Constant nodes are initializers, with equal small ones stored once, and with none unused."""
+    index = Index(model)
+    if model.proto.ir_version < _INITIALIZERS_ALONE:
+        return model
+    repeats = {tensor: first for scope in index.main.walk() for tensor, first in _repeated_constants(scope)}
+    model = merged(index, [tensor.producer for tensor in repeats if tensor.producer], repeats)
+    for graph in reversed([model.proto.graph, *graphs_in(model.proto.graph.node)]):
+        outputs = {value.name for value in graph.output}
+        constants = [node for node in graph.node if _holds_a_tensor(node) and node.output[0] not in outputs]
+        for node in constants:
+            graph.initializer.append(constant_value(node.attribute[0]))
+            graph.initializer[-1].name = node.output[0]
+        moved = _outputs_of(constants)
+        _keep(graph.node, [node for node in graph.node if moved.isdisjoint(node.output)])
+        needed = outputs.union((value.name for value in graph.input), *map(_names_read_by, graph.node))
+        _keep(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in needed])
+        _drop_stale_value_info(graph, _outputs_of(graph.node))
+    return model
+
+
+def _holds_a_tensor(node: NodeProto) -> bool:
+    is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx") and len(node.attribute) == 1
+    return is_constant and constant_value(node.attribute[0]) is not None
+
+
+def _repeated_constants(scope: Scope) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each small Constant node's result that an earlier one has too, and that one's."""
+    first: dict[bytes, Tensor] = {}
+    for node in scope.nodes:
+        stored = node.output.constant if node.op == "Constant" else None
+        if stored is not None and not is_stub(stored) and not node.output.is_output:
+            nameless = copy.deepcopy(stored)
+            nameless.ClearField("name")
+            original = first.setdefault(nameless.SerializeToString(), node.output)
+            if original is not node.output:
+                yield node.output, original
 
 
 def _rename(node: NodeProto, names: Mapping[str, str]) -> None:

@@ -250,7 +250,7 @@ class Scope:
             if attribute.type == AttributeProto.GRAPH:
                 node.bodies[attribute.name] = Scope(attribute.g, self.index, node)
             elif node.op == "Constant" and node.outputs:
-                node.output.constant = _constant_value(attribute)
+                node.output.constant = constant_value(attribute)
         if node.bodies:
             node.captures = tuple({tensor: None for body in node.bodies.values() for tensor in body.captures})
         for tensor in node.reads:
@@ -326,7 +326,7 @@ def _sorted(nodes: list[Node]) -> list[Node]:
     return [nodes[position] for position in order]
 
 
-def _constant_value(attribute: AttributeProto) -> TensorProto | None:
+def constant_value(attribute: AttributeProto) -> TensorProto | None:
     if attribute.type == AttributeProto.TENSOR:
         return attribute.t
     dtype = {"value_int": TensorProto.INT64, "value_float": TensorProto.FLOAT}.get(attribute.name.removesuffix("s"))

@@ -2,6 +2,7 @@
 
 MS = "com.microsoft."
 GQA = MS + "GroupQueryAttention"
+SKIP_RMS_NORM = MS + "SkipSimplifiedLayerNormalization"
 
 CASTS = frozenset({"Cast", "CastLike"})
 # The elements keep their order in memory.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.serialize import needs_data_file
+from gqa_fuser.files.serialize import needs_data_file, starts_faster_mapped
 from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.model import Model
 from gqa_fuser.passes.attention.block import AttentionBlock
@@ -49,7 +49,8 @@ def _is_of_a_graph(name: str) -> bool:
 def plain(model: Model, output: Path, config: Config, kept_name: str | None = None) -> Destination:
     is_file = is_file_name(output) and kept_name is None
     name = output.name if is_file else kept_name or MODEL
-    data = f"{name}_data" if needs_data_file(model) else None
+    has_data = needs_data_file(model) if is_file else starts_faster_mapped(model)
+    data = f"{name}_data" if has_data else None
     if is_file:
         return Destination(output.parent, name, data)
     return Destination(output, name, data, is_folder=True, extras=side_files(config.folder))

@@ -38,6 +38,7 @@ class Trait(StrEnum):
     NO_PAST = auto()  # the past inputs are only room to write in, in the no-cache branch of a merged decoder
     STATIC = auto()  # its present is as long as its past
     SHOWS_ZEROS = auto()  # a 0 in the model's mask does not hide a token from it
+    IGNORES_MASK = auto()  # the same of a causal layer, which the mask does not reach
     COMPACT = auto()  # it is right only if each row's unpadded tokens are moved to its front
     FINAL = auto()  # the nodes around it belong to its form, and the original cannot be read back from them
 
@@ -72,6 +73,8 @@ class Record:
     layers: tuple[LayerRecord, ...]  # in the order of the graph
     inputs: dict[str, InputRecord] = field(default_factory=dict)  # by name, if the new nodes may hide what each is for
     moves: int = 0  # the Gather nodes that compact the tokens, or put them back
+    skips: int = 0  # the nodes that drop the padding, put it back, or keep it from a layer
+    lean: bool = False  # whether some run wrote operators for norms or activations
 
     @property
     def is_counted(self) -> bool:
@@ -203,6 +206,8 @@ def _record(content: Mapping[str, Any]) -> Record:
         layers=tuple(_layer(entry) for entry in content["layers"]),
         inputs={name: InputRecord(**entry) for name, entry in content.get("inputs", {}).items()},
         moves=int(content.get("moves", 0)),
+        skips=int(content.get("skips", 0)),
+        lean=bool(content.get("lean")),
     )
 
 

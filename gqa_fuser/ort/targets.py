@@ -55,6 +55,9 @@ class Feature(StrEnum):
     WEIGHTS_4_BITS = auto()
     WEIGHTS_8_BITS = auto()
     QUANTIZED_TABLE = auto()
+    SKIP_NORM = auto()
+    HALF_SKIP_NORM = auto()
+    ACTIVATIONS = auto()
 
 
 FEATURES = {
@@ -97,6 +100,9 @@ FEATURES = {
     Feature.WEIGHTS_4_BITS: "MatMulNBits with 4 bits",
     Feature.WEIGHTS_8_BITS: "MatMulNBits with 8 bits",
     Feature.QUANTIZED_TABLE: "GatherBlockQuantized on MatMulNBits' weights",
+    Feature.SKIP_NORM: "SkipSimplifiedLayerNormalization",
+    Feature.HALF_SKIP_NORM: "that norm in half precision, with large values",
+    Feature.ACTIVATIONS: "QuickGelu, FastGelu and Gelu",
 }
 
 _run = partial(Support, evidence="run")
@@ -134,6 +140,7 @@ CPU = Target(
         quantized_cache_4_bits=_run("right", since="1.27"),
         weights_8_bits=_run("right", since="1.22", before="unknown"),
         quantized_table=_run("right", since="1.23"),
+        half_skip_norm=_run("right", since="1.22", before="unknown"),
     ),
     padding="any",
     packed_qkv=True,
@@ -170,6 +177,7 @@ CUDA = Target(
         quantized_cache_4_bits=_read("error"),
         weights_8_bits=_read("right", since="1.23", before="unknown"),
         quantized_table=_read("right", since="1.24", before="unknown"),
+        half_skip_norm=_read("right", since="1.28", before="wrong"),
         half_shared=_read("unknown"),
     ),
     padding="compact",
@@ -178,6 +186,7 @@ CUDA = Target(
     notes=(
         "An optimizer of this provider folds RotaryEmbedding into the node, and loses its positions and interleaving.",
         "attention_bias costs it the flash kernel, and that optimizer has made invalid graphs with it.",
+        "Before 1.28, SkipSimplifiedLayerNormalization sums squares in half precision, and large values give zeros.",
     ),
 )
 
@@ -201,6 +210,9 @@ DML = Target(
         batch_chunk=_read("wrong"),
         chunk=_read("wrong"),
         quantized_cache_4_bits=_read("unknown"),
+        skip_norm=_read("right"),
+        half_skip_norm=_read("unknown"),
+        activations=_read("right"),
         weights_4_bits=_read("right"),
         weights_8_bits=_read("unknown"),
         quantized_table=_read("unknown"),
@@ -300,6 +312,7 @@ JSEP = Target(
         _run("right"),
         operator=_run("right", since="1.21", before="wrong"),
         float16=_read("right"),
+        half_skip_norm=_read("right"),
         bfloat16=_read("error"),
         packed_qkv=_run("right", since="1.21"),
         do_rotary=_run("right", since="1.22"),
@@ -352,6 +365,8 @@ PORTABLE = Target(
         growing_cache=_run("right"),
         chunk=_run("right"),
         weights_4_bits=_read("right"),
+        skip_norm=_run("right"),
+        activations=_run("right"),
     ),
     padding="compact",
     packed_qkv=False,

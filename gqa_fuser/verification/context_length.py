@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.files.config import Config
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, LOOKUPS, MS
 from gqa_fuser.ort.gqa import Gqa
@@ -15,14 +16,24 @@ _RESERVED_ROWS = 2  # some families number their first token 2
 
 def past_known_bound(facts: Facts, length: int) -> str | None:
     """Why so many tokens must not be run. Some kernels would read past their table without a word."""
+    return next((f"past the model's context: {why}" for bound, why in _known_bounds(facts) if length > bound), None)
+
+
+def context_of(facts: Facts) -> int | None:
+    """The most tokens that the model is meant for, as far as it or its config says."""
+    capacities = [state.length for state in facts.signature.static.values() if isinstance(state.length, int)]
+    configured = Config.beside(facts.index.model.path).max_positions
+    return min(filter(None, (configured, *capacities, *(bound for bound, _ in _known_bounds(facts)))), default=None)
+
+
+def _known_bounds(facts: Facts) -> Iterator[tuple[int, str]]:
     record = facts.recorded.record
-    if record and record.max_positions and length > record.max_positions:
-        return f"past the model's context: its max_positions is {record.max_positions:,}"
+    if record and record.max_positions:
+        yield record.max_positions, f"its max_positions is {record.max_positions:,}"
     for node in facts.index.nodes():
         cos = _cosines(node)
-        if cos and cos.stored and len(cos.stored.dims) == 2 and length > cos.stored.dims[0]:
-            return f"past the model's context: its rotary table has {cos.stored.dims[0]:,} rows"
-    return None
+        if cos and cos.stored and len(cos.stored.dims) == 2:
+            yield cos.stored.dims[0], f"its rotary table has {cos.stored.dims[0]:,} rows"
 
 
 def past_a_table(facts: Facts, length: int, runs: Callable[[int], bool]) -> str | None:

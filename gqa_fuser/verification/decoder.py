@@ -23,6 +23,7 @@ from gqa_fuser.ort.record import Trait
 from gqa_fuser.ort.session import CPU, CannotRun, Session, model_session, on_device
 from gqa_fuser.ort.targets import CAPTURE_SWITCHES, TARGETS, Feature
 from gqa_fuser.probe.step import Step
+from gqa_fuser.verification import footprint
 from gqa_fuser.verification.odd_feeds import OddStep, made_odd
 from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States, windows_of
 from gqa_fuser.verification.scripts import Script
@@ -131,6 +132,13 @@ class Decoder:
         names = [name for name in names if name not in self._buffers]
         feeds = {**feeds, **{name: self._on_device(name, feeds[name]) for name in self._buffers.values()}}
         return dict(zip(names, self.session.run_in_place(feeds, names, self._buffers), strict=True))
+
+    def peak_bytes(self, feeds: Mapping[str, Array], shared: bool, threads: int) -> int | None:
+        """Of the host's memory, in a process of its own."""
+        path = self.facts.index.model.path
+        buffers = self._buffers if shared else {}
+        names = [name for name in (*(tensor.name for tensor in self._outputs), *self._pasts) if name not in buffers]
+        return footprint.peak_bytes(path, self._provider, threads, feeds, names, buffers) if path else None
 
     def _on_device(self, name: str, buffer: Array) -> Any:
         """It stays there for as long as the same array is fed."""

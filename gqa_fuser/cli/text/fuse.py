@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gqa_fuser.cli.text.bench import bench_lines
 from gqa_fuser.cli.text.graphs import graph_table, sections
 from gqa_fuser.cli.text.layers import by_layers, counted, cross_layers, form_text, sizes_text
 from gqa_fuser.cli.text.shared import field, printable
@@ -31,7 +32,10 @@ def fuse_lines(report: FuseReport, source: Path | None = None) -> Iterator[str]:
     yield from field("Warning", report.warnings)
     written = report.folder or report.output
     yield f"Wrote {printable(written)}" if written else _NOTHING
-    if source and written:
+    if report.bench:
+        yield ""
+        yield from bench_lines(report.bench)
+    elif source and written:
         yield from _next_lines(report, str(source), written)
 
 
@@ -115,7 +119,7 @@ def _verification(report: FuseReport) -> str:
     if report.max_error is not None:
         return f"largest error {report.max_error:.1e}, {report.verification}"
     if all(layer.status != "fused" for layer in report.layers):
-        return "nothing was rewritten"
+        return report.verification or "nothing was rewritten"
     return "NO (--no-verify)"
 
 

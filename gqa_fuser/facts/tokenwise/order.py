@@ -71,5 +71,8 @@ class _NothingCleared:
     def after_hiding(self, tensor: Tensor, marks: Marks) -> Marks:
         return marks
 
+    def hides_keys(self, layer: Node) -> bool:
+        return False
+
     def weighs_no_padding(self, tensor: Tensor) -> bool:
         return False

@@ -12,11 +12,13 @@ from gqa_fuser.facts.size import quotient
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.facts.tokenwise import elementwise, lookups, moves, products  # noqa: F401 (they enter their rules)
 from gqa_fuser.facts.tokenwise.indices import Part, meaning_of
+from gqa_fuser.facts.tokenwise.layers import grouped
 from gqa_fuser.facts.tokenwise.marks import Mark, Marks, Place, Span, unsafe
 from gqa_fuser.facts.tokenwise.picks import PICKED, after_pick
 from gqa_fuser.facts.tokenwise.routing import COUNTED, after_count, require_no_place_in_list
 from gqa_fuser.facts.tokenwise.visit import TOKENWISE, Affected, Masking, Rule, Visit
 from gqa_fuser.graph.index import Node, Scope, Tensor
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Refuse
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
@@ -153,6 +155,8 @@ def apply_rule(visit: Visit) -> dict[Tensor, Affected]:
 
 def _rule_for(visit: Visit) -> Rule:
     node = visit.node
+    if node.op == GQA:
+        return grouped
     if node.op not in TOKENWISE and node.op != "Range":
         raise unsafe("is not known to treat each token alone")
     inputs = visit.affected.values()

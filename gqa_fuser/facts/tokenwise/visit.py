@@ -22,6 +22,9 @@ class Masking(Protocol):
     def after_hiding(self, tensor: Tensor, marks: Marks) -> Marks:
         """The marks, less those of the keys if the tensor is a layer's scores with the padding proven to be hidden."""
 
+    def hides_keys(self, layer: Node) -> bool:
+        """Whether a GroupQueryAttention node is proven to hide padded keys from unpadded queries."""
+
     def weighs_no_padding(self, tensor: Tensor) -> bool:
         """Whether the tensor is attention weights, in which unpadded tokens give 0 to the padding on the last axis."""
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.files.serialize import needs_data_file
+from gqa_fuser.files.serialize import starts_faster_mapped
 from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.weights import numpy_type
@@ -46,7 +46,7 @@ def package(job: Job) -> Package:
     if missing:
         warnings.append(f"The export has no {' or '.join(missing)}, which onnxruntime-genai needs to tokenize.")
     cache_bytes = _cache_bytes(job, settings["search"]["max_length"])
-    data = unique(f"{name}.data", set(extras)) if needs_data_file(model) else None
+    data = unique(f"{name}.data", set(extras)) if starts_faster_mapped(model) else None
     destination = Destination(job.output, name, data, is_folder=True, extras=extras)
     return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", _KEEPS)
 

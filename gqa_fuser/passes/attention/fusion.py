@@ -192,6 +192,7 @@ class AttentionPass(Pass):
             return self._settled
         plans = list(self._plans.values())
         kernel = self._settings.kernel
+        earlier = self._facts.recorded.record
         oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])
         newest = min((plan.newest for plan in plans if plan.newest), default=None)
         takes_buffers = any(plan.takes_buffers for plan in plans) or describe.fills_static_caches(self._facts, plans)
@@ -204,6 +205,7 @@ class AttentionPass(Pass):
             restrictions=self._restrictions(),
             roles={tensor.name: role.value for tensor, role in self._facts.signature.stated.items()},
             layers=(),
+            lean=bool(earlier and earlier.lean),
         )
 
     def _restrictions(self) -> tuple[Restriction, ...]:

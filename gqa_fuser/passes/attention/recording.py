@@ -40,6 +40,7 @@ def _traits(plan: Plan) -> tuple[Trait, ...]:
         Trait.STATIC: block.is_static,
         Trait.COMPACT: plan.compacts,
         Trait.SHOWS_ZEROS: block.mask.verbatim is not None and not block.mask.verbatim.hides_zeros,
+        Trait.IGNORES_MASK: plan.signature.mask is not None and not (block.mask.padded or block.mask.verbatim),
         Trait.FINAL: plan.form.verbatim or block.latent is not None or block.pads_values,
     }
     return tuple(trait for trait, holds in applies.items() if holds)

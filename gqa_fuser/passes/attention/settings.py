@@ -57,7 +57,7 @@ def resolve(options: Options) -> Settings:
         spare_positions=1 if options.layout == "transformers.js" else 0,  # it numbers some families' tokens from 1
         pad_values=options.pad_values,
         window_cache=options.window_cache,
-        reads_padding=options.last_token_logits or options.layout is not None,
+        reads_padding=options.last_token_logits or options.skip_padding or options.layout is not None,
         for_genai=options.layout == "genai",
         graph_capture=bool(options.graph_capture),
         asks_do_rotary=bool(options.do_rotary),
@@ -128,7 +128,7 @@ def _require_features(options: Options, kernel: Kernel) -> None:
 def _default_padding(options: Options, kernel: Kernel) -> Padding:
     if options.layout == "genai" or options.graph_capture:
         return "right"
-    if options.do_rotary or not kernel.can(Feature.ATTENTION_BIAS):
+    if options.do_rotary or options.skip_padding or not kernel.can(Feature.ATTENTION_BIAS):
         return "compact"
     return kernel.target.padding
 

@@ -10,6 +10,7 @@ from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import numpy_type
+from gqa_fuser.passes.reshaping import constant_shape
 
 # They do the same to [batch, tokens, channels] as to [batch * tokens, channels].
 _ANY_RANK = {
@@ -62,12 +63,12 @@ class FixedSizes:
         if node.op != "Reshape":
             raise Refuse(Code.LAYOUT, f"{node.op} needs its sizes")
         rows = (facts.signature.batch, facts.signature.new)
-        if _constant_shape(before, after) is None and after[:2] == rows:
+        if constant_shape(before, after) is None and after[:2] == rows:
             return self._reshaped(self._by_row(source), (*rows, *before[1:]), after)
         return self._reshaped(source, before, after)
 
     def _reshaped(self, source: Argument, before: Shape, after: Shape) -> str:
-        sizes = _constant_shape(before, after)
+        sizes = constant_shape(before, after)
         if sizes is None:
             raise Refuse(Code.LAYOUT, "more than one of its sizes is open")
         return self._b.op("Reshape", source, sizes)
@@ -119,14 +120,3 @@ class FixedSizes:
         b = self._b
         result = b.op("MatMul", x_bsc, b.op("Transpose", weight) if node.get("transB", 0) else weight)
         return b.op("Add", result, bias) if bias else result
-
-
-def _constant_shape(before: Shape, after: Shape) -> list[int] | None:
-    """Reshape's second input: 0 keeps an axis, and -1 is what is left."""
-    sizes = []
-    for axis, size in enumerate(after):
-        if before[axis : axis + 1] == (size,):
-            sizes.append(0)
-        else:
-            sizes.append(size if isinstance(size, int) and size else -1)
-    return sizes if sizes.count(-1) < 2 else None

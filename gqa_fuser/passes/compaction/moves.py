@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.edit import merged
@@ -10,6 +11,7 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ort import record
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.waiting import after_guards
 
 SUFFIX = "/compact"  # of a tensor's name while its tokens are moved
 
@@ -17,14 +19,10 @@ SUFFIX = "/compact"  # of a tensor's name while its tokens are moved
 class Moves:
     """A stable permutation of each row's new tokens. The places count through the rows, end to end."""
 
-    def __init__(self, inputs: Inputs, guarded: Tensor | None) -> None:
-        """They wait for the `guarded` tensor, so that a mask of the wrong shape gets its guard's message."""
+    def __init__(self, inputs: Inputs, nodes: Iterable[Node]) -> None:
         self._inputs = inputs
         self._b = inputs.b
-        self._valid_bs = inputs.valid_bs
-        if guarded:
-            zero = self._b.op("Mul", self._b.op("ReduceSum", guarded, keepdims=0), 0)
-            self._valid_bs = self._b.op("Add", self._valid_bs, zero)
+        self._valid_bs = after_guards(inputs, inputs.valid_bs, nodes)
 
     @functools.cached_property
     def _within_row_bs(self) -> str:
@@ -68,9 +66,8 @@ def without_moves(facts: Facts) -> Model:
     pairs = [
         (source, node.output) if node in keeps_the_result else (node.output, source) for node, source in moves.items()
     ]
-    names = {old.name: new.name for old, new in pairs}
-    stripped = merged(facts.index, moves, names)
-    record.rename(stripped.proto, names)
+    stripped = merged(facts.index, moves, dict(pairs))
+    record.rename(stripped.proto, {old.name: new.name for old, new in pairs})
     record.update(stripped.proto, moves=0)
     return stripped
 

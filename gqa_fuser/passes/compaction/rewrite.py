@@ -9,20 +9,20 @@ import numpy as np
 
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.facts.remembered import to_record
-from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import rewired
 from gqa_fuser.graph.functions import unique
-from gqa_fuser.graph.index import Node, Scope, Tensor
+from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ort import record
-from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.compaction.moves import SUFFIX, Moves
-from gqa_fuser.passes.compaction.region import Region, find_region
+from gqa_fuser.passes.compaction.region import find_region
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.regions import Region
+from gqa_fuser.passes.skip_padding.moves import is_served
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 
@@ -39,7 +39,7 @@ class CompactionPass(Pass):
         facts = subject.facts
         layers: dict[Scope, list[Node]] = {}
         for node in facts.index.nodes():
-            if facts.recorded.has(node, record.Trait.COMPACT) and facts.signature.new != 1:
+            if facts.recorded.has(node, record.Trait.COMPACT) and facts.signature.new != 1 and not is_served(node):
                 layers.setdefault(node.scope, []).append(node)
         self._regions = {scope: find_region(facts, scope, own) for scope, own in layers.items()}
         self._moves = sum(region.moves for region in self._regions.values())
@@ -52,7 +52,7 @@ class CompactionPass(Pass):
         renames: dict[Node, Mapping[str, str]] = {}
         for number, (scope, region) in enumerate(self._regions.items()):
             b = Builder(index.model.opset, index.names, f"gqa_fuser/compaction_{number}")
-            moves = Moves(Inputs(b, facts, scope, facts.past(scope), from_mask=True), _guarded(region))
+            moves = Moves(Inputs(b, facts, scope, facts.past(scope), from_mask=True), region.reads)
             names = self._moved(region, moves)
             renames |= {node: _own(node, region, names) for node in region.reads}
             self._places[scope.path] = (moves.forth_bs, moves.back_bs)
@@ -94,13 +94,6 @@ class CompactionPass(Pass):
         if not self._moves:
             return ()
         return (f"Each row's unpadded tokens go to its front for the layers, and back, in {self._moves} moves",)
-
-
-def _guarded(region: Region) -> Tensor | None:
-    """The first layer's lengths, after its last guard."""
-    lengths = next(Gqa.read(node).seqlens_k for node in region.reads if node.op == GQA)
-    guards = assertions_before(lengths) if lengths else []
-    return guards[-1].output if guards else None
 
 
 def _own(node: Node, region: Region, names: Mapping[str, str]) -> dict[str, str]:

@@ -2,44 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.graph.build import Builder
+from gqa_fuser.facts.signature import NEW
+from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.edit import splice
-from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import graphs_in
 from gqa_fuser.passes.counted import inputs_for
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.last_token.borrowers import for_one_token, record_borrowers
 from gqa_fuser.passes.last_token.find import Head
+from gqa_fuser.passes.last_token.upstream import rows_axis
+from gqa_fuser.passes.regions import Region, results_of
+from gqa_fuser.passes.reshaping import constant_shape
+from gqa_fuser.passes.resizing import Copier
 
 
-def keep_last_token(facts: Facts, heads: Sequence[Head]) -> Model:
+@dataclass(frozen=True)
+class Selected:
+    """A tensor of all tokens, and the name of the one that has just the last."""
+
+    tensor: Tensor
+    axis: int  # of the batch. The tokens are on the next
+    name: str
+
+
+def keep_last_token(facts: Facts, regions: Mapping[Head, Region]) -> tuple[Model, dict[Head, list[Selected]]]:
     """The logits become [batch, 1, vocabulary]."""
     index = facts.index
     form = next((layer.form for layer in facts.recorded.layers.values()), None)
     additions = {}
-    for number, head in enumerate(heads):
+    selections = {}
+    borrowers: dict[Node, str] = {}
+    for number, (head, region) in enumerate(regions.items()):
         b = Builder(index.model.opset, index.names, f"gqa_fuser/last_token_{number}")
-        inputs = inputs_for(form, b, facts, head.scope, facts.past(head.scope), from_mask=False)
-        names = {head.hidden: _last(inputs, head.hidden)}
-        for node in head.nodes:
-            arguments = [names.get(tensor, tensor) if tensor else None for tensor in node.inputs]
-            names[node.output] = b.copy(node, arguments, node.output.name if node is head.nodes[-1] else "")
+        inputs = inputs_for(
+            form, b, facts, head.scope, facts.past(head.scope), from_mask=facts.signature.mask is not None
+        )
+        selections[head] = [_selected(inputs, each, rows_axis(facts, region, each) or 0) for each in region.entering]
+        names = _copied(inputs, head, region, selections[head])
+        borrowers |= {node: names[node.output] for node in region.reads if node.op == GQA}
         additions[head.scope] = b.finish()
     model = splice(index, additions)
-    _declare_one_token(model, {tensor.name for head in heads for tensor in head.results})
-    return model
+    _declare_one_token(model, {tensor.name for head in regions for tensor in head.results})
+    if borrowers:
+        record_borrowers(facts, model, borrowers)
+    return model, selections
 
 
-def _last(inputs: Inputs, hidden_bsc: Tensor) -> str:
+def _selected(inputs: Inputs, tensor: Tensor, axis: int) -> Selected:
     b = inputs.b
-    signature = inputs.signature
-    if signature.mask is None:
-        return b.slice(hidden_bsc, -1, ENDLESS, axis=1)
-    return b.op("Gather", b.op("Flatten", hidden_bsc, axis=2), inputs.last_token_b1)
+    dims = inputs.facts[tensor].dims
+    if inputs.signature.mask is None:
+        return Selected(tensor, axis, b.slice(tensor, -1, ENDLESS, axis=axis + 1))
+    if axis == 0 and len(dims) == 3:
+        return Selected(tensor, axis, b.op("Gather", b.op("Flatten", tensor, axis=2), inputs.last_token_b1))
+    rows = b.op("Reshape", tensor, [*dims[:axis], -1, *dims[axis + 2 :]])
+    return Selected(tensor, axis, b.op("Gather", rows, inputs.last_token_b1, axis=axis))
+
+
+def _copied(inputs: Inputs, head: Head, region: Region, selections: list[Selected]) -> dict[Tensor, str]:
+    def shape_of(node: Node) -> Argument:
+        before, after = (inputs.facts[each].given({NEW: 1}).dims for each in (node.required(0), node.output))
+        return (constant_shape(before, after) if node.op == "Reshape" else None) or inputs.shape(after)
+
+    copier = Copier(inputs, {each.tensor: each.name for each in selections}, shape_of)
+    for node in region.reads:
+        if node.op == GQA:
+            copier.names[node.output] = for_one_token(inputs, node, copier.names[node.required(0)])
+        else:
+            copier.copy(node, takes_over=node is head.nodes[-1])
+    for tensor in (tensor for node in region.reads for tensor in results_of(node)):
+        copier.release(tensor)
+    return copier.names
 
 
 def _declare_one_token(model: Model, names: set[str]) -> None:

@@ -5,13 +5,18 @@ from __future__ import annotations
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import Role
+from gqa_fuser.facts.tokenwise import varies_by_token
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Refuse, attempt
 from gqa_fuser.options import Options
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.last_token.check import verify_heads
-from gqa_fuser.passes.last_token.find import find_heads
-from gqa_fuser.passes.last_token.rewrite import keep_last_token
+from gqa_fuser.passes.last_token.find import Head, find_heads
+from gqa_fuser.passes.last_token.rewrite import Selected, keep_last_token
+from gqa_fuser.passes.last_token.upstream import find_upstream
+from gqa_fuser.passes.regions import Region
 from gqa_fuser.probe.evaluate import Evaluator
 
 
@@ -26,13 +31,14 @@ class LastTokenPass(Pass):
         super().__init__(subject, request)
         facts = subject.facts
         self._logits = facts.signature.logits
-        self._heads = []
+        self._regions: dict[Head, Region] = {}
+        self._selections: dict[Head, list[Selected]] = {}
         if (facts[self._logits].shape or ())[1:2] == (1,):
             _require_the_right_token(facts)
             return
         _require_a_known_mask(facts)
         try:
-            self._heads = find_heads(facts, facts.signature.new)
+            self._regions = {head: find_upstream(facts, head) for head in find_heads(facts, facts.signature.new)}
         except Refuse as refuse:
             raise UsageError(
                 f"--last-token-logits found no linear layer that computes '{self._logits.name}' from each token alone: "
@@ -40,14 +46,21 @@ class LastTokenPass(Pass):
             ) from refuse
 
     def rewrite(self) -> Model:
-        return keep_last_token(self.subject.facts, self._heads) if self._heads else self.subject.model
+        if not self._regions:
+            return self.subject.model
+        model, self._selections = keep_last_token(self.subject.facts, self._regions)
+        return model
 
     def check(self, rewritten: Subject) -> None:
-        if self._heads:
-            verify_heads(self._heads, Evaluator(rewritten.facts))
+        if self._regions:
+            verify_heads(self._selections, Evaluator(rewritten.facts))
 
     def summary(self) -> tuple[str, ...]:
-        return (f"'{self._logits.name}' is [batch, 1, vocabulary], for each row's last unpadded token",)
+        lines = [f"'{self._logits.name}' is [batch, 1, vocabulary], for each row's last unpadded token"]
+        layers = max((sum(node.op == GQA for node in region.reads) for region in self._regions.values()), default=0)
+        if layers:
+            lines.append(f"Only that token goes through the last layers, which borrow their cache: {layers} of them")
+        return tuple(lines)
 
 
 def _require_the_right_token(facts: Facts) -> None:
@@ -56,13 +69,34 @@ def _require_the_right_token(facts: Facts) -> None:
     if signature.mask is None or signature.new == 1:
         return
     with attempt("to find the head of the one token"):
-        selections = [head.hidden.producer for head in find_heads(facts, 1)]
-        if all(node and node.op == "Gather" and signature.mask in facts.reads(node.required(1)) for node in selections):
+        selections = [node for head in find_heads(facts, 1) for node in _selections_before(facts, head.hidden)]
+        if selections and all(
+            node.op == "Gather" and signature.mask in facts.reads(node.required(1)) for node in selections
+        ):
             return
     raise UsageError(
         f"'{signature.logits.name}' has one token already, which is not chosen by the mask, so --last-token-logits "
         "cannot make it each row's last unpadded token. Leave the option out, or export with the logits of all tokens."
     )
+
+
+def _selections_before(facts: Facts, hidden: Tensor) -> list[Node]:
+    """The nodes at which the way to a tensor of one token leaves the tensors of all tokens."""
+    found = []
+    seen = {hidden.producer}
+    pending = [hidden.producer]
+    while pending:
+        node = pending.pop()
+        if node is None:
+            continue
+        inputs = node.reads[:1] if node.op == GQA else facts.data_inputs(node)
+        if any(varies_by_token(facts, tensor) for tensor in inputs):
+            found.append(node)
+            continue
+        earlier = {tensor.producer for tensor in inputs} - seen
+        seen |= earlier
+        pending += earlier
+    return found
 
 
 def _require_a_known_mask(facts: Facts) -> None:

@@ -32,7 +32,7 @@ from gqa_fuser.passes.unfuse.standard import declare_opsets, is_standard
 from gqa_fuser.passes.unfuse.written import OPERATORS_SINCE, Written, WrittenWithOperators
 from gqa_fuser.probe.evaluate import Evaluator
 
-_EXPANDERS: dict[str, Callable[[Expansion], None]] = {
+EXPANDERS: dict[str, Callable[[Expansion], None]] = {
     "LayerNormalization": norms.expand_layer_norm,
     "SimplifiedLayerNormalization": norms.expand_rms_norm,
     MS + "Attention": attention.expand_projecting_attention,
@@ -74,7 +74,7 @@ def rewrite(facts: Facts, config: Config, opset: int, progress: Progress) -> Rew
 
 
 def _is_fused(node: Node, opset: int) -> bool:
-    is_ours_to_spell = node.op in _EXPANDERS or is_attention_op(node)
+    is_ours_to_spell = node.op in EXPANDERS or is_attention_op(node)
     return is_ours_to_spell and not is_standard(node.proto, opset)
 
 
@@ -115,7 +115,7 @@ class _Rewriter:
         return left
 
     def _spell(self, node: Node) -> None:
-        if node.op != GQA and node.op not in _EXPANDERS:
+        if node.op != GQA and node.op not in EXPANDERS:
             raise Refuse(Code.OPERATOR_FORM, f"{node.proto.op_type} has no spelling in standard operators")
         # Sizes and masks are only known outside loops, and only attention needs them.
         require_editable(node.scope if is_attention_op(node) else self._facts.index.main)
@@ -128,7 +128,7 @@ class _Rewriter:
             _require_growing_cache(expansion)
             self.grouped.append(expand_grouped(expansion, self._reader))
         else:
-            _EXPANDERS[node.op](expansion)
+            EXPANDERS[node.op](expansion)
 
     def finish(self) -> Model:
         """The guards and the record go with GroupQueryAttention."""

@@ -7,7 +7,7 @@ import logging
 import numpy as np
 
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import RESHAPES
+from gqa_fuser.graph.ops import RESHAPES, SKIP_RMS_NORM
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.block import Arrangement, Norm, Projection, Selection
@@ -18,7 +18,7 @@ _logger = logging.getLogger(__name__)
 
 # None of these has a threshold, so a match on data of several magnitudes holds for all data.
 _SMOOTH = RESHAPES | {"Transpose", "Pow", "Mul", "Div", "Add", "Sqrt", "Reciprocal", "ReduceMean"}
-_SMOOTH |= {"RMSNormalization", "SimplifiedLayerNormalization"}
+_SMOOTH |= {"RMSNormalization", "SimplifiedLayerNormalization", SKIP_RMS_NORM, "Sub"}
 
 _HUGE = 1e3  # epsilon vanishes beside its square, so the norm of it is the weight
 _TINY = 1e-3  # its square is about as large as the usual epsilons, so the norm of it shows epsilon

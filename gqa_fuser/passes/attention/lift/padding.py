@@ -62,7 +62,7 @@ def _leaks(
         if outcome.refused:
             found[anchor] = f"padded tokens cannot be followed from '{block.context.name}': it {outcome.reason}"
     used = next(iter(contexts.values())).expanded.used
-    leaks = find_leaks(evaluator.facts, _Masking(evaluator, gates), sources, used)
+    leaks = find_leaks(evaluator.facts, ProbedMasking(evaluator, gates), sources, used)
     for anchor, block in padded.items():
         # A branch without a cache also changes the padded keys and values that it writes for the other branch.
         written = evaluator.facts.signature.caches if block.scope.owner and not block.has_past else ()
@@ -77,7 +77,7 @@ def _tokens_of(context: Context, block: AttentionBlock) -> Mark:
     return tokens_in(context.dims(block.context), context.signature.batch, context.signature.new, inner)
 
 
-class _Masking:
+class ProbedMasking:
     """See `tokenwise.Masking`. Equal questions, as of a model's layers, are answered once."""
 
     def __init__(self, evaluator: Evaluator, gates: list[Gate]) -> None:
@@ -120,6 +120,26 @@ class _Masking:
 
     def weighs_no_padding(self, tensor: Tensor) -> bool:
         return tensor in self._weights
+
+    def hides_keys(self, layer: Node) -> bool:
+        """Any such node that was read has been expanded."""
+        return False
+
+    def bias_hides(self, scope: Scope, bias_bhst: Tensor) -> bool:
+        """Whether a bias lets each unpadded query see some key, and no padded one."""
+
+        def holds(probe: Probe[set[int]], step: Step) -> bool:
+            seen_bhst = ~(probe.run(step)[0] <= HIDDEN)
+            wrong_bhst = (seen_bhst & (step.mask == 0)[:, None, None]) | ~seen_bhst.any(axis=-1, keepdims=True)
+            return not (wrong_bhst & step.valid[:, None, :, None]).any()
+
+        if (self._facts[bias_bhst].shape or ())[2:] != (self._facts.signature.new, self._facts.signature.total):
+            return False
+        key = fingerprint_of(self._evaluator, scope, [bias_bhst])
+        if key not in self._answers:
+            what = f"'{bias_bhst.name}' as hiding the padding"
+            self._answers[key] = self._always(what, LANDMARKS, scope, bias_bhst, [], holds)
+        return self._answers[key]
 
     def _hides(self, gate: Gate, of_queries: frozenset[Mark], rows: Place | None) -> bool:
         """Whether each unpadded query sees some key, and no padded one."""

@@ -1,0 +1,1 @@
+"""`--skip-padding`: between the attention layers, the unpadded tokens of all rows are one sequence."""
