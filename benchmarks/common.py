@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "fixtures/recipes"
 STORE = Path(os.environ.get("GQA_FUSER_BENCHMARKS", ROOT / "build/benchmarks"))
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The builder's options, by the end of a model's name. Without prune_lm_head it gives logits for every token of a prompt.
+# The builder's options, by the end of a model's name. Without prune_lm_head it gives every token's logits.
 BUILDS = {
     "": ["prune_lm_head=true"],
     "-gate-up": ["prune_lm_head=true", "fuse_mlp_gate_up=true"],
@@ -43,7 +43,7 @@ def environment(name: str) -> Path:
 
 
 def exported(name: str) -> Path:
-    """A model of export_real.py, or `builder[-int4][a key of BUILDS]`: SmolLM2 from onnxruntime-genai's model builder."""
+    """A model of export_real.py, or `builder[-int4][a key of BUILDS]`: SmolLM2 from genai's model builder."""
     folder = STORE / name
     if not (folder / "model.onnx").exists():
         print(f"Making {folder}", file=sys.stderr)

@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, fixture, require, run
+from support import ROOT, fixture, op_counts, require, run
 from support.compare import SCENARIOS, outcome
 from support.decoder import open_session
 
+from support.edits import with_large_activations
 import gqa_fuser
 from gqa_fuser import Options
 
@@ -19,12 +20,20 @@ import json, sys, onnxruntime
 from support.compare import outcomes
 from support.decoder import open_session
 try:
-    found = set(outcomes(sys.argv[1], open_session(sys.argv[2]), ["single", "right-padded-prompt"]).values())
+    names = ["single", "right-padded-prompt"]
+    found = set(outcomes(sys.argv[1], open_session(sys.argv[2]), names, tolerance=float(sys.argv[3])).values())
 except Exception:
     found = {"does not load"}
 print(json.dumps([onnxruntime.__version__, *found]))
 """
 RIGHT = {"padding": "right"}
+
+
+def compared_in(release, original, fused, tolerance=5e-4):
+    package = Path(os.environ.get("GQA_FUSER_OLD_ORT", ""), release)
+    require(package.is_dir(), f"onnxruntime {release} in GQA_FUSER_OLD_ORT")
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(package), str(ROOT / "tests")])}
+    return json.loads(run(sys.executable, "-c", COMPARE, original, fused, tolerance, env=env))
 
 
 @pytest.mark.parametrize("release", ["1.22.1", "1.23.2"])
@@ -41,11 +50,8 @@ RIGHT = {"padding": "right"}
     ],
 )
 def test_a_model_is_right_in_exactly_the_releases_that_its_report_names(name, options, outside, release, tmp_path):
-    package = Path(os.environ.get("GQA_FUSER_OLD_ORT", ""), release)
-    require(package.is_dir(), f"onnxruntime {release} in GQA_FUSER_OLD_ORT")
     report = gqa_fuser.fuse(fixture(name), tmp_path / "fused.onnx", Options(**options)).report
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(package), str(ROOT / "tests")])}
-    found = json.loads(run(sys.executable, "-c", COMPARE, fixture(name), report.output, env=env))
+    found = compared_in(release, fixture(name), report.output)
     named = report.oldest_onnxruntime <= release[:4] <= (report.newest_onnxruntime or "9")
     assert found == [release, "ok" if named else outside]
 
@@ -55,3 +61,10 @@ def test_the_old_window_is_wrong_in_the_installed_release_and_inspect_says_so(tm
     gqa_fuser.fuse(original, path, Options(padding="right", ort_version="1.23"))
     assert outcome(original, open_session(path), SCENARIOS["single"]) == "WRONG"
     assert {hazard.feature for hazard in gqa_fuser.inspect(path).hazards} == {"window"}
+
+
+def test_the_oldest_half_precision_norm_takes_large_values(tmp_path):
+    original = with_large_activations(fixture("optimum-llama-fp16"), tmp_path)
+    result = gqa_fuser.fuse(original, tmp_path / "fused.onnx", Options(verify=False))
+    assert op_counts(result.model)["SkipSimplifiedLayerNormalization"] == 5
+    assert compared_in("1.22.1", original, result.report.output, 3e-2) == ["1.22.1", "ok"]

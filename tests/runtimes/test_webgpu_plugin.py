@@ -13,6 +13,7 @@ from support.decoder import open_session, script, webgpu_device
 from support.genai import NO_END, PROMPTS, copy_of, edited, packaged
 from support.recent import verdicts
 
+from support.edits import with_large_activations
 import gqa_fuser
 from gqa_fuser import Options
 
@@ -34,9 +35,9 @@ def fused(name, folder, **options):
     return report, open_session(report.output, webgpu=True, profile=folder / "profile")
 
 
-def providers_of_attention(session):
+def providers_of(session, op="GroupQueryAttention"):
     events = json.loads(Path(session.end_profiling()).read_text())
-    return {e["args"]["provider"] for e in events if e.get("args", {}).get("op_name") == "GroupQueryAttention"}
+    return {e["args"]["provider"] for e in events if e.get("args", {}).get("op_name") == op}
 
 
 @pytest.mark.parametrize(
@@ -48,13 +49,26 @@ def test_the_default_form_agrees_with_the_original_on_cpu(name, tmp_path):
     names = list(SCENARIOS) if name == "optimum-llama" else ["single", "right-padded", "left-padded"]
     found = outcomes(fixture(name), session, names)
     assert found == {each: "batch_chunk" if each == "batch-chunked" else "ok" for each in names}
-    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+    assert providers_of(session) == {"WebGpuExecutionProvider"}
 
 
 def test_float16(tmp_path):
     _, session = fused("optimum-llama-fp16", tmp_path)
     assert outcome(fixture("optimum-llama-fp16"), session, SCENARIOS["left-padded"], tolerance=3e-2) == "ok"
-    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+    assert providers_of(session) == {"WebGpuExecutionProvider"}
+
+
+def test_a_half_precision_norm_takes_large_values(tmp_path):
+    original = with_large_activations(fixture("optimum-llama-fp16"), tmp_path)
+    gqa_fuser.fuse(original, path := tmp_path / "fused.onnx", Options(target="webgpu", verify=False))
+    session = open_session(path, webgpu=True, profile=tmp_path / "profile")
+    assert outcome(original, session, SCENARIOS["single"], tolerance=3e-2) == "ok"
+    assert providers_of(session, "SkipSimplifiedLayerNormalization") == {"WebGpuExecutionProvider"}
+
+
+def test_skipping_the_padding(tmp_path):
+    _, session = fused("optimum-llama", tmp_path, skip_padding=True, verify=False)
+    assert outcome(fixture("optimum-llama"), session, SCENARIOS["left-padded"]) == "ok"
 
 
 @pytest.mark.parametrize("do_rotary", [False, True])
@@ -66,7 +80,7 @@ def test_the_guards_raise_there(do_rotary, tmp_path):
         "positions" if do_rotary else "ok",
         "max_positions",
     ]
-    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+    assert providers_of(session) == {"WebGpuExecutionProvider"}
 
 
 def test_qk_norm_inside_the_node_and_out_again(tmp_path):
@@ -96,7 +110,7 @@ def test_shared_trimmed_static_and_latent_caches(name, tmp_path):
     report, session = fused(f"recent/{name}", tmp_path)
     assert [layer.form.borrowed for layer in report.layers[2:]] in ([], [True, True])
     assert verdicts(name, session, ["gap-in-prompt"]) == {"gap-in-prompt": "ok"}
-    assert providers_of_attention(session) == {"WebGpuExecutionProvider"}
+    assert providers_of(session) == {"WebGpuExecutionProvider"}
 
 
 def test_longrope_with_rotary_inside_the_node(tmp_path):

@@ -289,6 +289,37 @@ class Latent(Custom):
         return op("MatMul", op("Reshape", context, [0, 0, -1]), self.matrix(32, HIDDEN))
 
 
+class Between(Custom):
+    """After each layer comes something that depends on a token's place."""
+
+    def __init__(self, kind):
+        super().__init__(layers=3)
+        self.kind = kind
+
+    def after(self, x, layer):
+        op = self.op
+        unpadded = op("Unsqueeze", self.float(op("Slice", self.mask, op("Neg", self.new), [END], [1])), [2])
+        if self.kind == "slots":
+            return op("Add", x, op("Sin", op("Unsqueeze", self.float(self.query_slots), [1])))
+        if self.kind == "triangle":
+            return op("Add", x, op("Trilu", x))
+        if self.kind == "steered":
+            return op("ScatterND", x, [[0, 1]], self.random.normal(0, 1, (1, HIDDEN)))
+        if self.kind == "table":
+            table = self.random.normal(0, 1, (4, 8, HIDDEN))
+            return op(
+                "Add", x, op("GatherElements", table, op("Cast", op("Greater", x, 0.0), to=TensorProto.INT64), axis=2)
+            )
+        if self.kind == "neighbours":
+            kernel = self.random.normal(0, 1, (HIDDEN, 1, 2))
+            mixed = op(
+                "Conv", op("Transpose", op("Mul", x, unpadded), perm=[0, 2, 1]), kernel, group=HIDDEN, pads=[1, 0]
+            )
+            return op("Add", x, op("Transpose", mixed, perm=[0, 2, 1]))
+        self.output(f"hidden.{layer}", x, [self.B, self.S, HIDDEN])
+        return op("Identity", x)
+
+
 class Pair:
     """A model, and what `fuse` makes of it."""
 

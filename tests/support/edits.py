@@ -54,3 +54,13 @@ def redirect(model, old, make):
     for node in readers:
         node.input[:] = [new if name == old else name for name in node.input]
     return model
+
+
+def with_large_activations(export, folder):
+    """The path of a copy whose embeddings' squares are far past the range of float16."""
+    model = onnx.load(export)
+    table = next(each for each in model.graph.initializer if "embed_tokens" in each.name)
+    values = numpy_helper.to_array(table)
+    table.CopyFrom(numpy_helper.from_array(values / np.abs(values).max() * values.dtype.type(20_000), table.name))
+    onnx.save(model, path := folder / "large.onnx")
+    return path
