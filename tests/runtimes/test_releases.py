@@ -9,8 +9,8 @@ import pytest
 from support import ROOT, fixture, op_counts, require, run
 from support.compare import SCENARIOS, outcome
 from support.decoder import open_session
-
 from support.edits import with_large_activations
+
 import gqa_fuser
 from gqa_fuser import Options
 

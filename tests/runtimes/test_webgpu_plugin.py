@@ -10,10 +10,10 @@ from support import ROOT, command, fixture, require, require_modules, run
 from support.compare import SCENARIOS, outcome, outcomes
 from support.consumers import genai_tokens, plain_tokens
 from support.decoder import open_session, script, webgpu_device
+from support.edits import with_large_activations
 from support.genai import NO_END, PROMPTS, copy_of, edited, packaged
 from support.recent import verdicts
 
-from support.edits import with_large_activations
 import gqa_fuser
 from gqa_fuser import Options
 

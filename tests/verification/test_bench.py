@@ -41,7 +41,9 @@ def test_the_command_prints_a_table_or_json_and_draws_a_plot(models, tmp_path):
     assert len(json.loads(command(*words, "--json").stdout)["timings"]) == 9
 
 
-@pytest.mark.parametrize("arguments", [{"rounds": 0}, {"contexts": [0]}, {"threads": -1}, {"batch": [3, 0]}, {"batch": 10**9}, {"pad": "up"}])
+@pytest.mark.parametrize(
+    "arguments", [{"rounds": 0}, {"contexts": [0]}, {"threads": -1}, {"batch": [3, 0]}, {"batch": 10**9}, {"pad": "up"}]
+)
 def test_impossible_sizes(models, arguments):
     with pytest.raises(UsageError):
         gqa_fuser.bench(models, **arguments)
@@ -59,7 +61,11 @@ def test_fuse_ends_with_before_and_after_inside_the_models_context(tmp_path):
     words = ["fuse", fixture("optimum-llama"), "-o", tmp_path / "out", "--max-positions", 40, "--skip-padding"]
     timings = json.loads(command(*words, "--no-verify", "--bench", "--json").stdout)["bench"]["timings"]
     assert all(timing["median_ms"] for timing in timings) and len({timing["model"] for timing in timings}) == 2
-    assert {(each["past"], each["new"], len(each["lengths"])) for each in timings} == {(39, 1, 1), (0, 40, 1), (0, 40, 8)}
+    assert {(each["past"], each["new"], len(each["lengths"])) for each in timings} == {
+        (39, 1, 1),
+        (0, 40, 1),
+        (0, 40, 8),
+    }
 
 
 def test_a_batch_that_is_no_list_of_numbers(models):

@@ -20,7 +20,7 @@ def bench_lines(report: BenchReport) -> Iterator[str]:
             rows.append((workload, timing.model, timing.cache, *_figures(timing, baseline_ms)))
     yield from table(rows)
     yield ""
-    costs = [("Model", "Load time", "File", "Peak memory")]
+    costs: list[tuple[str, ...]] = [("Model", "Load time", "File", "Peak memory")]
     for model, seconds in report.load_seconds.items():
         sizes = (report.file_bytes.get(model), report.peak_bytes.get(model))
         costs.append((model, f"{seconds:.2f} s", *(f"{size / _MB:,.1f} MB" if size else "-" for size in sizes)))

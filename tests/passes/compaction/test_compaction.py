@@ -8,7 +8,7 @@ from support import MANIFEST, fixture, folder_fixture, gqa_nodes, having, op_cou
 from support.caches import Between, Pair
 from support.compare import SCENARIOS, outcome
 from support.decoder import open_session
-from support.synthetic import END, HIDDEN, Variant, build
+from support.synthetic import Variant, build
 
 import gqa_fuser
 from gqa_fuser import Options
