@@ -69,6 +69,8 @@ def with_initializers(model: Model) -> Model:
     if model.proto.ir_version < _INITIALIZERS_ALONE:
         return model
     repeats = {tensor: first for scope in index.main.walk() for tensor, first in _repeated_constants(scope)}
+    shadowed = index.shadowed()
+    repeats = {tensor: first for tensor, first in repeats.items() if shadowed.isdisjoint((tensor.name, first.name))}
     model = merged(index, [tensor.producer for tensor in repeats if tensor.producer], repeats)
     for graph in reversed([model.proto.graph, *graphs_in(model.proto.graph.node)]):
         outputs = {value.name for value in graph.output}

@@ -278,6 +278,11 @@ class Index:
                 used.update(filter(None, node.inputs) if node.bodies else node.value_reads)
         return used
 
+    def shadowed(self) -> set[str]:
+        """The names that a subgraph defines anew. Inside it, they no longer lead to the outer tensors."""
+        inner = [(scope, scope.owner.scope) for scope in self.main.walk() if scope.owner]
+        return {name for scope, outer in inner for name in scope.tensors if outer.lookup(name)}
+
     def nodes(self) -> list[Node]:
         """The leaves of every scope. A node with subgraphs comes before their nodes."""
         return in_order(node for scope in self.main.walk() for node in scope.leaves())

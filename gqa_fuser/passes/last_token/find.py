@@ -10,7 +10,7 @@ from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.refusal import Code, Refuse
 
-_LINEAR = {"MatMul", "MatMulInteger", MS + "MatMulNBits", MS + "FusedMatMul", MS + "DynamicQuantizeMatMul"}
+_LINEAR = {"MatMul", "MatMulInteger", MS + "MatMulNBits", MS + "FusedMatMul"}
 _ELEMENTWISE = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Tanh"}
 
 
@@ -49,6 +49,8 @@ def _head(facts: Facts, results: tuple[Tensor, ...], tokens: Size) -> Head:
     while not nodes or nodes[-1].op not in _LINEAR:
         _require_by_token(facts, tensor, tokens)
         node = tensor.producer
+        if node and node.op == MS + "DynamicQuantizeMatMul":
+            raise Refuse(Code.LAYOUT, f"'{node.label}' takes its scale from all tokens")
         if node is None or node.scope is not results[0].scope or node.op not in _ELEMENTWISE | _LINEAR:
             raise Refuse(Code.LAYOUT, f"'{tensor.name}' does not come from a product, a bias or a softcap")
         _require_constants_alike_for_all_tokens(facts, node)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import lengths_in
+from gqa_fuser.facts.signature import BATCH, NEW, lengths_in
+from gqa_fuser.facts.size import Size, substitute, symbols
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import MS
@@ -56,11 +57,12 @@ class Found:
         return len(going)
 
 
-def find_functions(facts: Facts, scope: Scope) -> Iterator[Found]:
+def find_functions(facts: Facts, scope: Scope, used: Container[Tensor]) -> Iterator[Found]:
     taken: set[Node] = set()
     for anchor in scope.leaves():
         if anchor.op in SUMS | NORMS | CURVES and anchor not in taken and facts.is_data(anchor.output):
             matches = [found for source in _sources(facts, anchor) for found in _matches(facts, source)]
+            matches = [found for found in matches if found.result in used]
             own = [found for found in matches if anchor in found.nodes and taken.isdisjoint(found.nodes)]
             if own:
                 best = max(own, key=lambda found: found.savings)
@@ -84,7 +86,13 @@ def _has_channels(facts: Facts, tensor: Tensor) -> bool:
     info = facts[tensor]
     if info.dtype not in HALVES | {TensorProto.FLOAT} or not info.is_sized or not info.dims:
         return False
-    return isinstance(info.dims[-1], int) and all(dim != 0 and not lengths_in(dim) for dim in info.dims)
+    return isinstance(info.dims[-1], int) and not any(map(_can_be_empty, info.dims))
+
+
+def _can_be_empty(dim: Size) -> bool:
+    """A step has at least one row and one token. Of anything else, such as images, it can have none."""
+    least = substitute(dim, {name: int(name in (BATCH, NEW)) for name in symbols(dim)})
+    return bool(lengths_in(dim)) or not isinstance(least, int) or least < 1
 
 
 def _matches(facts: Facts, source: Tensor) -> Iterator[Found]:

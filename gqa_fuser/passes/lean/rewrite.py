@@ -50,6 +50,7 @@ class LeanPass(Pass):
         self._kernel = Kernel(find_target(options.target), parse_version(release) if release else OLDEST)
         self._half_type = half_type(options)
         self._was_lean = bool(own and own.lean)
+        self._used = subject.facts.index.used()
         self._replaced: list[Replaced] = []
 
     def rewrite(self) -> Model:
@@ -87,7 +88,7 @@ class LeanPass(Pass):
     def _fuse(self, b: Builder, scope: Scope) -> None:
         facts = self.subject.facts
         writer = Writer(facts, b, becomes_half=self._half_type is not None)
-        for found in find_functions(facts, scope) if self.request.options.lean else ():
+        for found in find_functions(facts, scope, self._used) if self.request.options.lean else ():
             op = found.function.op if isinstance(found.function, Activation) else SKIP_RMS_NORM
             if self._has_kernel(op, facts[found.source].dtype) and (replaced := writer.write(found)):
                 self._replaced.append(replaced)

@@ -22,6 +22,8 @@ class TidyPass(Pass):
     def rewrite(self) -> Model:
         facts = self.subject.facts
         copies = [node for scope in facts.index.main.walk() for node in scope.nodes if _is_a_copy(facts, node)]
+        shadowed = facts.index.shadowed()
+        copies = [node for node in copies if shadowed.isdisjoint((node.output.name, node.required(0).name))]
         model = merged(facts.index, copies, {node.output: node.required(0) for node in copies})
         model = with_initializers(model)
         return self.subject.model if model.proto == self.subject.model.proto else model

@@ -39,9 +39,14 @@ class Writer:
         self._facts = facts
         self._b = builder
         self._becomes_half = becomes_half
-        self._summed: set[Node] = set()
+        self._written: set[Tensor] = set()  # a later operator reads these, and does not absorb their nodes
 
     def write(self, found: Found) -> Replaced | None:
+        replaced = self._write(found)
+        self._written.update(replaced.outputs if replaced else ())
+        return replaced
+
+    def _write(self, found: Found) -> Replaced | None:
         if isinstance(found.function, Activation):
             return self._activation(found, found.function)
         total = self._residual(found.source)
@@ -59,16 +64,18 @@ class Writer:
         """The sum of two activations of its own shape that it is."""
         facts = self._facts
         info = facts[tensor]
-        node = tensor.producer
+        node = self._old_producer(tensor)
         while node and node.op in COPIES and facts[node.required(0)].dtype == info.dtype:
-            node = node.required(0).producer
-        if node is None or node.op != "Add" or node.scope is not tensor.scope or node in self._summed:
+            node = self._old_producer(node.required(0))
+        if node is None or node.op != "Add" or node.scope is not tensor.scope:
             return None
         are_alike = all(facts.is_data(each) and facts[each].shape == info.shape for each in node.reads)
         return node if are_alike and len(info.dims) == _RANK and len(set(node.reads)) == 2 else None
 
+    def _old_producer(self, tensor: Tensor) -> Node | None:
+        return None if tensor in self._written else tensor.producer
+
     def _with_residual(self, found: Found, norm: Norm, total: Node) -> Replaced:
-        self._summed.add(total)
         outputs = [found.result.name, "", "", total.output.name]
         self._norm(found, [*total.reads, self._weight(found, norm)], outputs, norm.epsilon)
         return Replaced(tuple(total.reads), (found.result, total.output), is_norm=True)
@@ -94,7 +101,7 @@ class Writer:
 
     def _before_reshaping(self, tensor: Tensor) -> Tensor:
         """If a Reshape has kept the first axis, its input."""
-        node = tensor.producer
+        node = self._old_producer(tensor)
         if node is None or node.op != "Reshape" or node.required(0).scope is not tensor.scope:
             return tensor
         before, after = self._facts[node.required(0)], self._facts[tensor]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.size import product
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.facts.tokenwise import Mark, find_leaks
 from gqa_fuser.graph.index import Node, Scope, Tensor
-from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS, MS
+from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS, MS, ROTARY
 from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.ort.record import Trait
 from gqa_fuser.passes.attention.lift.padding import ProbedMasking
@@ -43,6 +44,7 @@ def find_regions(facts: Facts, scopes: list[Scope]) -> tuple[dict[Scope, Region]
     sources: dict[Tensor, Mark] = {}
     for region in regions.values():
         region.drop(node for node in region.reads if not can_resize(facts, region, node) or is_embedding(facts, node))
+        region.drop(node for node in region.reads if _limits_the_tokens(facts, node))
         results = [tensor for node in region.reads for tensor in results_of(node)]
         sources |= {
             tensor: mark for tensor in results if (mark := region.marks.get(tensor) or rows_mark(facts, tensor))
@@ -54,6 +56,14 @@ def find_regions(facts: Facts, scopes: list[Scope]) -> tuple[dict[Scope, Region]
         region.drop(node for node in region.reads if not leaks.keys().isdisjoint(results_of(node)))
         _trim(facts, region)
     return {scope: region for scope, region in regions.items() if region.reads}, reasons
+
+
+def _limits_the_tokens(facts: Facts, node: Node) -> bool:
+    """RotaryEmbedding takes no sequence that is longer than its table, and here the whole batch is one sequence."""
+    if node.op not in ROTARY:
+        return False
+    table = facts[node.required(2)].shape or ()
+    return table[:1] != (product((facts.signature.batch, facts.signature.new)),)
 
 
 def _trim(facts: Facts, region: Region) -> None:

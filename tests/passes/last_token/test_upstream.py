@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from support import fixture
 from support.caches import Between, Pair
@@ -11,7 +12,7 @@ from support.decoder import Decoder, open_session, script
 from support.recent import RECENT, Driver, recent
 
 import gqa_fuser
-from gqa_fuser import Options
+from gqa_fuser import Options, UsageError
 
 RAGGED = np.array([[1] * 12, [0] * 5 + [1] * 7, [1] * 3 + [0] * 9])
 
@@ -60,3 +61,12 @@ def test_it_stops_at_a_node_that_needs_the_other_tokens(kind, tmp_path):
     want, got = (session.run(outputs, feeds) for session in pair.sessions)
     assert np.allclose(last_tokens(want[0], RAGGED), got[0], atol=1e-2)
     assert all(np.allclose(a[RAGGED == 1], b[RAGGED == 1], atol=1e-3) for a, b in zip(want[1:], got[1:], strict=True))
+
+
+def test_a_head_that_quantizes_all_tokens_in_one_node_is_refused(tmp_path):
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    settings.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(fixture("optimum-llama-q8"), settings)
+    with pytest.raises(UsageError, match="takes its scale from all tokens"):
+        gqa_fuser.fuse(tmp_path / "optimized.onnx", options=Options(last_token_logits=True, verify=False))

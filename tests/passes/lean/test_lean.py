@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
+from onnx.helper import make_graph, make_node, make_tensor_value_info
 from support import fixture, op_counts
 from support.caches import Custom, Pair
 from support.compare import SCENARIOS, outcome
@@ -120,18 +121,80 @@ def test_a_near_miss_stays_as_it_is(name, tmp_path):
     width = next(node.output[0] for node in model.graph.node if node.op_type == "Add")
     ones = onnx.helper.make_tensor("one", TensorProto.INT64, [1], [1])
     model.graph.initializer.append(ones)
-    model.graph.node.append(onnx.helper.make_node("Concat", ["one", width], ["mask_shape"], axis=0))
-    model.graph.node.append(onnx.helper.make_node("ConstantOfShape", ["mask_shape"], ["attention_mask"], value=ones))
+    model.graph.node.append(make_node("Concat", ["one", width], ["mask_shape"], axis=0))
+    model.graph.node.append(make_node("ConstantOfShape", ["mask_shape"], ["attention_mask"], value=ones))
     assert operators(Pair(model, tmp_path, verify=False)) == {}
 
 
 def test_a_weight_that_a_caller_can_override_stays_outside(tmp_path):
     model = Applied(normed).model()
     weight = next(each for each in model.graph.initializer if each.dims == [HIDDEN])
-    model.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, TensorProto.FLOAT, [HIDDEN]))
+    model.graph.input.append(make_tensor_value_info(weight.name, TensorProto.FLOAT, [HIDDEN]))
     pair = Pair(model, tmp_path)
     feeds = pair.feeds(np.ones((1, 4)), 4) | {weight.name: -WEIGHT.astype(np.float32)}
     assert np.allclose(*(session.run(["logits"], feeds)[0] for session in pair.sessions), atol=1e-4)
+
+
+def after_a_weight_that_is_added(op, x):
+    unit = op("Div", x, root(op, x))
+    return normed(op, op("Add", unit, op("Mul", unit, WEIGHT)))
+
+
+def of_two_splits(op, x):
+    first = normed(op, op("Reshape", x, [0, 0, 3, 8]), WEIGHT[:8])
+    return op("Reshape", normed(op, op("Reshape", first, [0, 0, 2, 12]), WEIGHT[:12]), [0, 0, HIDDEN])
+
+
+@pytest.mark.parametrize("function", [after_a_weight_that_is_added, of_two_splits])
+def test_two_norms_that_could_both_absorb_the_node_between_them(function, tmp_path):
+    assert operators(Pair(Applied(function).model(), tmp_path)) == {NORM: 2}
+
+
+class WithImages(Custom):
+    def before_head(self, x):
+        self.input("images", TensorProto.FLOAT, ["images", HIDDEN])
+        return self.op("Add", x, self.op("ReduceSum", normed(self.op, "images"), [0]))
+
+
+def test_a_norm_of_what_can_be_empty_stays(tmp_path):
+    pair = Pair(WithImages().model(), tmp_path, verify=False)
+    assert pair.outcome(np.ones((1, 4)), 4, images=np.zeros((0, HIDDEN), np.float32)) == "ok"
+
+
+def subgraph(nodes, inputs, outputs):
+    types = {"i": TensorProto.INT64, "going": TensorProto.BOOL}
+    inputs, outputs = (
+        [make_tensor_value_info(name, types.get(name, TensorProto.FLOAT), None) for name in names]
+        for names in (inputs, outputs)
+    )
+    return make_graph([make_node(op, reads, [result]) for op, reads, result in nodes], "body", inputs, outputs)
+
+
+def test_an_activation_that_nothing_reads(tmp_path):
+    def in_a_branch(op, x):
+        nodes = [("Neg", [x], "negative"), ("Sigmoid", ["negative"], "gate"), ("Mul", ["negative", "gate"], "idle")]
+        branch = subgraph([*nodes, ("Abs", [x], "result")], [], ["result"])
+        has_rows = op("Greater", op("Size", x), 0)
+        return op("If", has_rows, then_branch=branch, else_branch=branch)
+
+    assert operators(Pair(Applied(in_a_branch).model(), tmp_path)) == {}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_copy_stays_if_a_loop_hides_one_of_its_names(order, tmp_path):
+    def looped(op, x):
+        hidden, seen = (x, op("Identity", x))[::order]
+        body = subgraph([("Add", [hidden, seen], "sum")], ["i", "going", hidden], ["going", "sum"])
+        return op("Loop", 2, np.array(True), op("Neg", seen), body=body)
+
+    class Looped(Custom):
+        def embed(self):
+            x = super().embed()
+            self.output("looped", looped(self.op, x), [self.B, self.S, HIDDEN])
+            return x
+
+    pair = Pair(Looped().model(), tmp_path, verify=False)
+    assert pair.outcome(np.ones((1, 4)), 4, outputs=["looped"]) == "ok"
 
 
 def test_a_misread_epsilon_fails_verification(monkeypatch):
@@ -158,8 +221,9 @@ def test_no_lean_keeps_the_other_nodes():
     assert op_counts(model)["Pow"] == 5 and not FUSED & set(op_counts(model))
 
 
-@pytest.mark.parametrize(("release", "norms"), [(None, 0), ("1.27", 0), ("1.28", 5)])
+@pytest.mark.parametrize(("release", "norms"), [(None, 4), ("1.27", 4), ("1.28", 5)])
 def test_cuda_gets_a_half_precision_norm_only_where_it_sums_in_float32(release, norms, tmp_path):
+    """In this export only the first norm is in half precision."""
     export = fixture("optimum-llama-fp16")
     for_cpu = gqa_fuser.fuse(export, options=Options(verify=False)).model
     assert op_counts(for_cpu)[NORM] == 5

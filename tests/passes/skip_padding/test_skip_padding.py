@@ -65,6 +65,14 @@ def test_the_products_get_the_unpadded_tokens_only(tmp_path):
     assert len(shapes) >= 11 and {tuple(shape[:2]) for shape in shapes} == {(1, SCATTERED.sum())}
 
 
+@pytest.mark.parametrize("options", [{}, {"do_rotary": False}, {"padding": "any"}])
+def test_a_batch_can_have_more_tokens_than_the_model_has_positions(options, tmp_path):
+    export, path = fixture("optimum-llama"), tmp_path / "fused.onnx"
+    gqa_fuser.fuse(export, path, Options(skip_padding=True, max_positions=64, verify=False, **options))
+    want, got = (Decoder(open_session(each)).play(script(np.ones((5, 16), int), []))[0] for each in (export, path))
+    assert np.allclose(want, got, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["slots", "triangle", "neighbours", "outputs", "steered", "table"])
 def test_what_depends_on_a_tokens_place_sees_the_padded_batch(kind, tmp_path):
     pair = Pair(Between(kind).model(), tmp_path, skip_padding=True, do_rotary=False, verify=False)
