@@ -41,8 +41,8 @@ from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
 from gqa_fuser.passes.lean.rewrite import LeanPass
 from gqa_fuser.passes.lean.tidying import TidyPass
-from gqa_fuser.passes.skip_padding.moves import without_skips
 from gqa_fuser.passes.skip_padding.rewrite import SkipPaddingPass
+from gqa_fuser.passes.skips import without_skips
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
 from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory

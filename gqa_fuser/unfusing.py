@@ -11,6 +11,7 @@ from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.standard import non_standard, opened
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai.values import CONFIG
@@ -22,7 +23,6 @@ from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.unfuse import differences
 from gqa_fuser.passes.unfuse.check import check
 from gqa_fuser.passes.unfuse.rewrite import rewrite
-from gqa_fuser.passes.unfuse.standard import non_standard, opened
 from gqa_fuser.report import LeftNode, UnfuseReport
 
 _SPARE_NAME = "decoder.onnx"  # if genai_config.json has another graph under the usual one

@@ -28,7 +28,7 @@ def with_constants(*values):
 
 
 def test_equal_constants_may_write_one_name():
-    fused = gqa_fuser.fuse(with_constants(2, 2)).model
+    fused = gqa_fuser.fuse(with_constants(2, 2), options=gqa_fuser.Options(lean=False)).model
     assert len(gqa_nodes(fused)) == 1
     assert [node.op_type for node in fused.graph.node if "twice" in node.output] == ["Constant"]
 

@@ -22,12 +22,12 @@ from gqa_fuser.folders.totals import named_scenarios
 from gqa_fuser.folders.writer import writing
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.standard import non_standard
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.layouts.growing_cache import edited_config
 from gqa_fuser.options import Progress
 from gqa_fuser.passes.unfuse.differences import CACHE_HISTORY
-from gqa_fuser.passes.unfuse.standard import non_standard
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import Graph, UnfuseReport
 from gqa_fuser.unfusing import Job, unfuse_graph

@@ -20,6 +20,7 @@ from gqa_fuser.graph.weights import Array, numpy_type
 # A tensor's name, a tensor of the model, an omitted input, or a constant (int64, unless it is an array).
 Argument = str | Tensor | None | int | Sequence[int] | Array
 
+NAMES_JOINED_BY = " + "  # in the names of a packed projection
 OLDEST_OPSET = 11
 _AXES_INPUT_SINCE = {
     "Squeeze": 13,

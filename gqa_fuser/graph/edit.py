@@ -15,6 +15,8 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in, is_stub
 
 _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
+# Quantizers take an initializer among these first inputs for a weight, even if it is a guard's table or a frequency.
+_WEIGHTS = {"Gather": 1, "MatMul": 2, "Gemm": 2}
 
 
 def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights: Sequence[TensorProto] = ()) -> Model:
@@ -72,15 +74,21 @@ def with_initializers(model: Model) -> Model:
     shadowed = index.shadowed()
     repeats = {tensor: first for tensor, first in repeats.items() if shadowed.isdisjoint((tensor.name, first.name))}
     model = merged(index, [tensor.producer for tensor in repeats if tensor.producer], repeats)
-    for graph in reversed([model.proto.graph, *graphs_in(model.proto.graph.node)]):
+    graphs = [model.proto.graph, *graphs_in(model.proto.graph.node)]
+    like_weights = {
+        name for graph in graphs for node in graph.node for name in node.input[: _WEIGHTS.get(node.op_type, 0)]
+    }
+    for graph in reversed(graphs):
         outputs = {value.name for value in graph.output}
-        constants = [node for node in graph.node if _holds_a_tensor(node) and node.output[0] not in outputs]
+        staying = outputs | like_weights
+        constants = [node for node in graph.node if _holds_a_tensor(node) and node.output[0] not in staying]
         for node in constants:
             graph.initializer.append(constant_value(node.attribute[0]))
             graph.initializer[-1].name = node.output[0]
         moved = _outputs_of(constants)
         _keep(graph.node, [node for node in graph.node if moved.isdisjoint(node.output)])
         needed = outputs.union((value.name for value in graph.input), *map(_names_read_by, graph.node))
+        needed |= {entry.value for each in graph.quantization_annotation for entry in each.quant_parameter_tensor_names}
         _keep(graph.initializer, [tensor for tensor in graph.initializer if tensor.name in needed])
         _drop_stale_value_info(graph, _outputs_of(graph.node))
     return model

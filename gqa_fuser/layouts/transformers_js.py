@@ -20,7 +20,7 @@ from gqa_fuser.layouts import web_config
 from gqa_fuser.layouts.naming import read_interface, with_names
 from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.layouts.plain import side_files
-from gqa_fuser.passes.precision.choice import half_type
+from gqa_fuser.passes.precisions import half_type
 
 NAME = "transformers.js"
 SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_q2", "_q2f16", "_q1", "_q1f16", "_bnb4")

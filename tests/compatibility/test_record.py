@@ -39,7 +39,7 @@ def without_metadata(model):
 
 def with_other_tensor_names(model):
     outputs = {value.name for value in model.graph.output}
-    inner = [name for node in model.graph.node for name in node.output if name not in outputs]
+    inner = [name for node in model.graph.node for name in node.output if name and name not in outputs]
     return renamed(model, {name: f"t{number}" for number, name in enumerate(inner)})
 
 

@@ -174,7 +174,8 @@ def test_an_output_too_large_for_protobuf_gets_aligned_external_data(tmp_path, m
     assert {"single", "long"} <= having("ok", verdicts("optimum-llama", path))
 
 
-def test_everything_that_is_not_attention_survives(tmp_path):
+@pytest.mark.parametrize("lean", [False, True])
+def test_everything_that_is_not_attention_survives(lean, tmp_path):
     model = onnx.load(LLAMA)
     graph, head = model.graph, model.graph.node[-1]
     model.ir_version, model.domain, model.model_version = 10, "org.example", 7
@@ -202,7 +203,7 @@ def test_everything_that_is_not_attention_survives(tmp_path):
         ]
     )
     onnx.save(model, tmp_path / "model.onnx")
-    gqa_fuser.fuse(tmp_path / "model.onnx", tmp_path / "fused.onnx", Options(packed_qkv=False))
+    gqa_fuser.fuse(tmp_path / "model.onnx", tmp_path / "fused.onnx", Options(packed_qkv=False, lean=lean))
     fused = onnx.load(tmp_path / "fused.onnx")
 
     assert len(gqa_nodes(fused)) == 2 and fused.metadata_props.pop().key == "gqa_fuser"
@@ -210,4 +211,8 @@ def test_everything_that_is_not_attention_survives(tmp_path):
     assert all(node in fused.graph.node for node in (head, *graph.node[-2:]))
     for each in (model, fused):
         each.graph.ClearField("node")
+    if lean:  # unused weights go, and constants join the others
+        assert all(tensor in fused.graph.initializer for tensor in graph.initializer[:-2])
+        for each in (model, fused):
+            each.graph.ClearField("initializer")
     assert fused == model

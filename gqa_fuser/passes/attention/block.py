@@ -22,8 +22,6 @@ from gqa_fuser.probe.step import Positions
 
 S = TypeVar("S", bound=Size)
 
-HIDDEN = -9900.0  # a bias that leaves a key no weight. Older exports add -10,000 rather than the lowest float
-
 
 def blind_below(dtype: int) -> float:
     """A bias below this is the type's lowest value, beside which no score is left."""

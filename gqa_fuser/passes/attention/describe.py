@@ -19,6 +19,7 @@ from gqa_fuser.passes.attention.block import AttentionBlock, Mask
 from gqa_fuser.passes.attention.lower.caches import is_direct
 from gqa_fuser.passes.attention.plan import DTYPES, Plan
 from gqa_fuser.passes.attention.settings import Settings
+from gqa_fuser.passes.precisions import quantizes_activations
 from gqa_fuser.report import Attention
 
 _MIB = 2**20
@@ -124,10 +125,6 @@ def window_savings(plans: Sequence[Plan], context: int) -> Iterator[str]:
 
 def _bytes_per_token(block: AttentionBlock) -> int:
     return block.kv_heads * (block.head_size + block.value_size) * numpy_type(block.dtype).itemsize
-
-
-def quantizes_activations(facts: Facts) -> bool:
-    return any(node.proto.op_type.startswith("DynamicQuantize") for node in facts.index.nodes())
 
 
 def oldest_release(facts: Facts) -> Version:

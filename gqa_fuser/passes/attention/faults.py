@@ -12,11 +12,12 @@ from onnx import TensorProto
 from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.signature import Role
 from gqa_fuser.ort.gqa import Lengths
-from gqa_fuser.passes.attention.block import HIDDEN, blind_below
+from gqa_fuser.passes.attention.block import blind_below
 from gqa_fuser.passes.attention.extent import Extent
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.counted import CountedInputs
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.masking import HIDDEN
 from gqa_fuser.probe.step import Positions
 
 _LEAST_MARGIN = 0.9 * HIDDEN  # by which a hidden key's bias is below the best visible one's

@@ -33,6 +33,7 @@ from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, resolve
 from gqa_fuser.passes.attention.settled import settled_record
 from gqa_fuser.passes.attention.together import fit_together
 from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.passes.precisions import quantizes_activations
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
 
@@ -130,7 +131,7 @@ class AttentionPass(Pass):
         self.request.progress("Rewriting", 0, 1)
         if self._settled:
             return self.subject.model
-        others_read_padding = len(self._plans) < len(self._layers) or describe.quantizes_activations(self._facts)
+        others_read_padding = len(self._plans) < len(self._layers) or quantizes_activations(self._facts)
         emitted = emit(self._evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
         outputs = dict(zip(self._to_write, emitted.outputs, strict=True))
         layers = []

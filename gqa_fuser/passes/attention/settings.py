@@ -12,7 +12,7 @@ from gqa_fuser.ort.kernel import Kernel, find_target
 from gqa_fuser.ort.releases import OLDEST, parse_version, show
 from gqa_fuser.ort.targets import TRT_RTX, Feature
 from gqa_fuser.passes.base import CannotCapture
-from gqa_fuser.passes.precision.choice import half_type
+from gqa_fuser.passes.precisions import half_type
 
 DEFAULT_POSITIONS = 32768
 _ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)

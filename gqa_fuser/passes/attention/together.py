@@ -14,12 +14,13 @@ from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.ort.record import Trait
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.counting import why_not_counted
-from gqa_fuser.passes.attention.describe import can_share_buffers, quantizes_activations
+from gqa_fuser.passes.attention.describe import can_share_buffers
 from gqa_fuser.passes.attention.lift.sharing import groups_of
 from gqa_fuser.passes.attention.lower.caches import is_direct
 from gqa_fuser.passes.attention.plan import Plan
 from gqa_fuser.passes.attention.settings import Settings
 from gqa_fuser.passes.base import CannotCapture
+from gqa_fuser.passes.precisions import quantizes_activations
 
 Planned = dict[Node, Plan | Refuse]
 

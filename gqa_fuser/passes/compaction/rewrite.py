@@ -22,7 +22,7 @@ from gqa_fuser.passes.compaction.moves import SUFFIX, Moves
 from gqa_fuser.passes.compaction.region import find_region
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.passes.regions import Region
-from gqa_fuser.passes.skip_padding.moves import is_served
+from gqa_fuser.passes.skips import is_served
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 

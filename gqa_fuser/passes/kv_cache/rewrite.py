@@ -17,7 +17,7 @@ from gqa_fuser.passes.kv_cache.check import verify_layer
 from gqa_fuser.passes.kv_cache.layers import layers_of, pasts_of, with_caches
 from gqa_fuser.passes.kv_cache.scales import key_scales, value_scales
 from gqa_fuser.passes.lossy import LossyPass, require_feature
-from gqa_fuser.passes.precision.choice import BITS
+from gqa_fuser.passes.precisions import BITS
 from gqa_fuser.passes.samples import Quantized, Samples
 
 FEATURES = {8: Feature.QUANTIZED_CACHE, 4: Feature.QUANTIZED_CACHE_4_BITS}

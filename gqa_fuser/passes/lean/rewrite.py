@@ -23,9 +23,8 @@ from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.passes.lean.find import Activation, find_functions
 from gqa_fuser.passes.lean.writing import Replaced, Writer
-from gqa_fuser.passes.precision.choice import half_type
-from gqa_fuser.passes.unfuse.rewrite import EXPANDERS
-from gqa_fuser.passes.unfuse.written import Written
+from gqa_fuser.passes.precisions import half_type
+from gqa_fuser.passes.written import EXPANDERS, Written
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport

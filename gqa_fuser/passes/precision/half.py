@@ -15,15 +15,15 @@ from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.standard import opened
 from gqa_fuser.graph.weights import Array, is_stub
 from gqa_fuser.options import Options
-from gqa_fuser.passes.attention.describe import quantizes_activations
+from gqa_fuser.passes import precisions
 from gqa_fuser.passes.base import Request, Subject
 from gqa_fuser.passes.lossy import LossyPass
-from gqa_fuser.passes.precision import choice
 from gqa_fuser.passes.precision.narrowing import Narrowing
+from gqa_fuser.passes.precisions import quantizes_activations
 from gqa_fuser.passes.samples import Samples
-from gqa_fuser.passes.unfuse.standard import opened
 from gqa_fuser.verification.decoder import presents_of
 
 _FLOAT = TensorProto.FLOAT
@@ -36,19 +36,19 @@ class HalfPass(LossyPass):
 
     @classmethod
     def is_wanted(cls, options: Options) -> bool:
-        return choice.half_type(options) is not None
+        return precisions.half_type(options) is not None
 
     def __init__(self, subject: Subject, request: Request, samples: Samples) -> None:
         if subject.model.proto.functions:
             subject = Subject.given(opened(subject.model), {})
         super().__init__(subject, request, samples)
         facts = subject.facts
-        self._dtype = choice.half_type(request.options) or _FLOAT
+        self._dtype = precisions.half_type(request.options) or _FLOAT
         self._layers = [node for node in facts.index.nodes() if node.op == GQA]
         self._types = {facts[node.output].dtype for node in self._layers}
         if _FLOAT in self._types:
             _require_convertible(facts)
-        elif self._types != {self._dtype} and request.options.precision not in choice.BITS:
+        elif self._types != {self._dtype} and request.options.precision not in precisions.BITS:
             raise UsageError(
                 f"--precision {request.options.precision} converts from float32. Export the model in that."
             )
@@ -137,7 +137,7 @@ class _Converter:
             elif is_half and node.op == "Cast" and attribute.name == "to" and attribute.i == _FLOAT:
                 attribute.i = self._dtype
             elif is_half and attribute.name == "accuracy_level":
-                attribute.i = min(attribute.i, choice.accuracy_level(self._options, node, is_half))
+                attribute.i = min(attribute.i, precisions.accuracy_level(self._options, node, is_half))
         for place, tensor in enumerate(node.outputs):
             if tensor and narrowing.is_float(tensor):
                 proto.output[place] = self._name_of_result(tensor, is_half or tensor in self._halves)

@@ -12,9 +12,9 @@ from onnx import TensorProto
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.tensor_info import HALVES
+from gqa_fuser.graph.build import NAMES_JOINED_BY
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.weights import LARGE, Array, Weights, raw_size
-from gqa_fuser.passes.attention.lower.projections import NAMES_JOINED_BY
 
 _ROWS_AT_A_TIME = 1024
 

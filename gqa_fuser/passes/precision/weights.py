@@ -19,9 +19,9 @@ from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array, Spooled, numpy_type, raw_size
 from gqa_fuser.options import Options
 from gqa_fuser.ort.targets import CPU, Feature
+from gqa_fuser.passes import precisions
 from gqa_fuser.passes.base import Request, Subject
 from gqa_fuser.passes.lossy import LossyPass, require_feature
-from gqa_fuser.passes.precision import choice
 from gqa_fuser.passes.precision.blocks import packed_shape, quantize
 from gqa_fuser.passes.precision.matrices import Matrix, find_matrices
 from gqa_fuser.passes.samples import Samples
@@ -34,18 +34,18 @@ class WeightsPass(LossyPass):
 
     @classmethod
     def is_wanted(cls, options: Options) -> bool:
-        choice.require_consistent(options)
-        if options.precision not in choice.BITS:
+        precisions.require_consistent(options)
+        if options.precision not in precisions.BITS:
             return False
-        require_feature(options, _FEATURES[choice.BITS[options.precision]], f"--precision {options.precision}")
+        require_feature(options, _FEATURES[precisions.BITS[options.precision]], f"--precision {options.precision}")
         return True
 
     def __init__(self, subject: Subject, request: Request, samples: Samples) -> None:
         super().__init__(subject, request, samples)
         options = request.options
         self._index = subject.facts.index
-        self._bits = choice.BITS[options.precision or ""]
-        self._block_size = options.block_size or choice.DEFAULT_BLOCK_SIZE
+        self._bits = precisions.BITS[options.precision or ""]
+        self._block_size = options.block_size or precisions.DEFAULT_BLOCK_SIZE
         ties = self.kernel.can(Feature.QUANTIZED_TABLE)
         self._matrices = find_matrices(subject.facts, options.exclude, self._block_size, ties)
         if not self._matrices:
@@ -101,7 +101,7 @@ class WeightsPass(LossyPass):
         bias = node.input(2)
         output = b.name("product") if bias else node.output.name
         attributes = {"K": width, "N": rows, "bits": self._bits, "block_size": self._block_size}
-        if level := choice.accuracy_level(self.request.options, node, matrix.stored.data_type in HALVES):
+        if level := precisions.accuracy_level(self.request.options, node, matrix.stored.data_type in HALVES):
             attributes["accuracy_level"] = level
         b.node(MS + "MatMulNBits", [node.required(0), *weights], [output], f"{node.label}/quantized", **attributes)
         if bias:

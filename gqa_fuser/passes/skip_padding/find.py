@@ -12,7 +12,7 @@ from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS, MS, ROTARY
 from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.ort.record import Trait
-from gqa_fuser.passes.attention.lift.padding import ProbedMasking
+from gqa_fuser.passes.masking import ProbedMasking
 from gqa_fuser.passes.regions import (
     Region,
     by_token,

@@ -23,8 +23,8 @@ from gqa_fuser.passes.base import CannotCapture, Pass, Request, Subject
 from gqa_fuser.passes.counted import inputs_for
 from gqa_fuser.passes.resizing import has_open_sizes
 from gqa_fuser.passes.skip_padding.find import find_regions, products_in
-from gqa_fuser.passes.skip_padding.moves import find_skips
 from gqa_fuser.passes.skip_padding.writing import Writer
+from gqa_fuser.passes.skips import find_skips
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 from gqa_fuser.report import FuseReport

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx import NodeProto
 
-from gqa_fuser.expand import activations, attention, norms, operators
 from gqa_fuser.expand.expansion import Expansion
 from gqa_fuser.expand.grouped import Grouped, expand_grouped
 from gqa_fuser.expand.lengths import LengthsReader, counts_outside
@@ -21,31 +20,16 @@ from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import GQA, MS
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.graph.standard import declare_opsets, is_standard
 from gqa_fuser.options import Progress
 from gqa_fuser.ort import record
 from gqa_fuser.ort.attention_ops import is_attention_op
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.passes.unfuse.opset import raise_node, require_raisable
-from gqa_fuser.passes.unfuse.standard import declare_opsets, is_standard
-from gqa_fuser.passes.unfuse.written import OPERATORS_SINCE, Written, WrittenWithOperators
+from gqa_fuser.passes.written import EXPANDERS, OPERATORS_SINCE, Written, WrittenWithOperators
 from gqa_fuser.probe.evaluate import Evaluator
-
-EXPANDERS: dict[str, Callable[[Expansion], None]] = {
-    "LayerNormalization": norms.expand_layer_norm,
-    "SimplifiedLayerNormalization": norms.expand_rms_norm,
-    MS + "Attention": attention.expand_projecting_attention,
-    MS + "BiasGelu": activations.expand_gelu,
-    MS + "FastGelu": activations.expand_fast_gelu,
-    MS + "FusedMatMul": operators.expand_fused_matmul,
-    MS + "Gelu": activations.expand_gelu,
-    MS + "MultiHeadAttention": attention.expand_multi_head_attention,
-    MS + "QuickGelu": activations.expand_quick_gelu,
-    MS + "RotaryEmbedding": operators.expand_contrib_rotary,
-    MS + "SkipLayerNormalization": norms.expand_skip_layer_norm,
-    MS + "SkipSimplifiedLayerNormalization": norms.expand_skip_rms_norm,
-}
 
 
 @dataclass(frozen=True)

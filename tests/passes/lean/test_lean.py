@@ -164,7 +164,10 @@ def test_a_norm_of_what_can_be_empty_stays(tmp_path):
 def subgraph(nodes, inputs, outputs):
     types = {"i": TensorProto.INT64, "going": TensorProto.BOOL}
     inputs, outputs = (
-        [make_tensor_value_info(name, types.get(name, TensorProto.FLOAT), None) for name in names]
+        [
+            make_tensor_value_info(name, types.get(name, TensorProto.FLOAT), [] if name in types else None)
+            for name in names
+        ]
         for names in (inputs, outputs)
     )
     return make_graph([make_node(op, reads, [result]) for op, reads, result in nodes], "body", inputs, outputs)
@@ -212,7 +215,11 @@ def test_real_exports_keep_no_idle_node(name, norms, activation):
     onnx.checker.check_model(model)
     counts = op_counts(model)
     assert (counts[NORM], counts[activation]) == (norms, 2)
-    assert not {"Pow", "Sqrt", "Constant", "Identity"} & set(counts)
+    assert not {"Pow", "Sqrt", "Identity"} & set(counts)
+    constants = {node.output[0] for node in model.graph.node if node.op_type == "Constant"}
+    assert constants <= {
+        name for node in model.graph.node if node.op_type in ("Gather", "MatMul") for name in node.input
+    }
     assert {each.name for each in model.graph.initializer} <= {name for node in model.graph.node for name in node.input}
 
 

@@ -13,9 +13,9 @@ from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.passes.attention.block import Selection
 from gqa_fuser.passes.attention.lift.context import Context
-from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.turn import Turn
 from gqa_fuser.probe.audited import Audit
+from gqa_fuser.probe.runnable import at_runnable_steps
 from gqa_fuser.probe.step import Step
 
 T = TypeVar("T")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.passes.attention.block import HIDDEN
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.fill import fill_value
 from gqa_fuser.passes.attention.lift.product import is_product_of_activations
 from gqa_fuser.passes.attention.lift.sinks import appends_sinks
+from gqa_fuser.passes.masking import HIDDEN
 from gqa_fuser.probe.audited import leaves_of, overridable
 
 REPLACING = frozenset({"Where", "Max", "Clip"})  # these put a constant in the place of some scores

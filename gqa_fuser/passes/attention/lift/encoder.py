@@ -6,9 +6,9 @@ import numpy as np
 
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
-from gqa_fuser.passes.attention.block import HIDDEN
 from gqa_fuser.passes.attention.lift.before_softmax import follow_logits, read_score_function
 from gqa_fuser.passes.attention.lift.context import Context
+from gqa_fuser.passes.masking import HIDDEN
 from gqa_fuser.probe.audited import LANDMARKS
 from gqa_fuser.probe.step import TooLarge
 

@@ -2,28 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from gqa_fuser.facts.tensor_info import Shape
-from gqa_fuser.graph.index import Node, Scope, Tensor
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.passes.attention.lift.before_softmax import follow_logits
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.fill import fill_value
-
-
-@dataclass(frozen=True)
-class Gate:
-    """biased = unbiased + bias. Where the bias hides a key, the weights are 0."""
-
-    scope: Scope
-    unbiased: Tensor
-    biased: Tensor
-    biasing: tuple[Node, ...]  # the nodes from one to the other
-    dims: Shape  # of `biased`, with the keys last
-    weights: frozenset[Tensor]
-    proven: bool  # lifting has shown that the bias hides the padding
+from gqa_fuser.passes.masking import Gate
 
 
 def read_gate(context: Context, anchor: Node, proven: bool) -> Gate:

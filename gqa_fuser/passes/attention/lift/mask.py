@@ -21,18 +21,19 @@ from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.ops import MOVES
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.passes.attention.block import HIDDEN, Bias, Mask, Verbatim
+from gqa_fuser.passes.attention.block import Bias, Mask, Verbatim
 from gqa_fuser.passes.attention.lift.before_softmax import REPLACING, common_factor
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.fill import fill_value
 from gqa_fuser.passes.attention.lift.product import Rows
-from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.scores import Scores
 from gqa_fuser.passes.attention.lift.verbatim import OwnMask
 from gqa_fuser.passes.attention.lift.visibility import SeenBias, is_edge_of_window
+from gqa_fuser.passes.masking import HIDDEN
 from gqa_fuser.probe import evidence
 from gqa_fuser.probe.audit import SMALL, landmarks
 from gqa_fuser.probe.audited import GUARDED, MASK
+from gqa_fuser.probe.runnable import at_runnable_steps
 from gqa_fuser.probe.step import Step
 
 _logger = logging.getLogger(__name__)

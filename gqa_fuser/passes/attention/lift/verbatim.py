@@ -17,13 +17,14 @@ from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.ops import RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.passes.attention.block import HIDDEN, Mask, Verbatim, blind_below
+from gqa_fuser.passes.attention.block import Mask, Verbatim, blind_below
 from gqa_fuser.passes.attention.lift.before_softmax import REPLACING, replacement
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Rows
-from gqa_fuser.passes.attention.lift.runnable import at_runnable_steps
 from gqa_fuser.passes.attention.lift.scores import Scores
 from gqa_fuser.passes.attention.lift.visibility import LATER_KEY_GAP, SEES_NOTHING
+from gqa_fuser.passes.masking import HIDDEN
+from gqa_fuser.probe.runnable import at_runnable_steps
 from gqa_fuser.probe.step import Step, as_score_mask
 
 _SIZES = ((2, 7, 0), (2, 1, 6), (2, 3, 2), (2, 2, 1), (1, 2, 0))  # short, since a trimmed cache may take no more

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.passes.attention.block import HIDDEN, Mask
+from gqa_fuser.passes.attention.block import Mask
+from gqa_fuser.passes.masking import HIDDEN
 from gqa_fuser.probe.step import Step
 
 # A window may be written with < or <=, and with or without the token itself. Each moves its constant by one.

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.build import NAMES_JOINED_BY
 from gqa_fuser.graph.weights import Array, Weights
 from gqa_fuser.passes.attention.block import Parameter, Projection
 from gqa_fuser.passes.attention.lower.store import Store
 from gqa_fuser.passes.attention.lower.views import is_range
 from gqa_fuser.passes.inputs import Inputs
-
-NAMES_JOINED_BY = " + "  # in the names of a packed projection
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ import functools
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.passes.attention.block import HIDDEN, AttentionBlock, Verbatim
+from gqa_fuser.passes.attention.block import AttentionBlock, Verbatim
 from gqa_fuser.passes.attention.extent import Extent
 from gqa_fuser.passes.attention.lower.bias import in_layers_type, lowest_of, own_bias
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.masking import HIDDEN
 
 _FLOAT = TensorProto.FLOAT
 

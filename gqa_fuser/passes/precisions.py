@@ -1,4 +1,4 @@
-"""What `--precision` means for a target."""
+"""What `--precision` means for a target, and what a model quantizes already."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import get_args
 from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Node
 from gqa_fuser.options import KvCache, Options, Precision
 from gqa_fuser.ort.kernel import find_target
@@ -40,6 +41,10 @@ def half_type(options: Options) -> int | None:
     has_no_name = options.layout == "transformers.js" and options.precision == "int8"
     is_gpu = find_target(options.target).name in (CUDA.name, DML.name, WEBGPU.name)
     return TensorProto.FLOAT16 if is_gpu and not has_no_name else None
+
+
+def quantizes_activations(facts: Facts) -> bool:
+    return any(node.proto.op_type.startswith("DynamicQuantize") for node in facts.index.nodes())
 
 
 def accuracy_level(options: Options, product: Node, is_half: bool) -> int:

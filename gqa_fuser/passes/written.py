@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar
 
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.expand import activations, attention, norms, operators
 from gqa_fuser.expand.expansion import Angles, Bias, Expansion, Heads, Visible
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.ops import GQA, MS
 from gqa_fuser.passes.inputs import Inputs
 
+EXPANDERS: dict[str, Callable[[Expansion], None]] = {
+    "LayerNormalization": norms.expand_layer_norm,
+    "SimplifiedLayerNormalization": norms.expand_rms_norm,
+    MS + "Attention": attention.expand_projecting_attention,
+    MS + "BiasGelu": activations.expand_gelu,
+    MS + "FastGelu": activations.expand_fast_gelu,
+    MS + "FusedMatMul": operators.expand_fused_matmul,
+    MS + "Gelu": activations.expand_gelu,
+    MS + "MultiHeadAttention": attention.expand_multi_head_attention,
+    MS + "QuickGelu": activations.expand_quick_gelu,
+    MS + "RotaryEmbedding": operators.expand_contrib_rotary,
+    MS + "SkipLayerNormalization": norms.expand_skip_layer_norm,
+    MS + "SkipSimplifiedLayerNormalization": norms.expand_skip_rms_norm,
+}
 OPERATORS_SINCE = 23  # the opset of Attention, RotaryEmbedding and RMSNormalization
 _FLOAT = TensorProto.FLOAT
 _HIDDEN_YET_FINITE = -3e4  # hides a key, and a score can be added to it in float16
