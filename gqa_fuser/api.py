@@ -16,8 +16,10 @@ from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import Folder, resolve
 from gqa_fuser.files.read import Source, load
+from gqa_fuser.folders.alone import why_no_partner
 from gqa_fuser.folders.choosing import decoders_of, one_for_genai
 from gqa_fuser.folders.fusing import fuse_folder, inspect_folder
+from gqa_fuser.folders.partners import as_left
 from gqa_fuser.folders.repairing import repair_folder
 from gqa_fuser.folders.unfusing import unfuse_folder
 from gqa_fuser.folders.verifying import Compare, find_both, verify_folders
@@ -57,6 +59,8 @@ def inspect(
         subject = Subject.given(load(source), options.roles)
         facts = derive(subject.model, options.roles) if provider else None
         report = pipeline.inspect_graph(subject, options, progress)
+        if reason := why_no_partner(subject, options, report, progress):
+            report = InspectReport(**vars(as_left(report, reason)))
         report = replace(report, graphs=_alone(subject.model, bool(report.fused), report.ok))
     return replace(report, placement=find_placement(facts, provider)) if facts and provider else report
 
@@ -98,6 +102,8 @@ def _fuse_alone(
     if path and not plain.is_file_name(path):
         options = genai_options.for_one_graph(options, original)
     fused = pipeline.fuse_graph(original, options, progress)
+    if reason := why_no_partner(original, options, fused.report, progress):
+        fused = replace(fused, model=None, report=as_left(fused.report, reason))
     model = fused.model or original.model
     report = fused.report
     if fused.model and path:

@@ -18,7 +18,6 @@ from gqa_fuser.folders.choosing import Rank, Roles, naming, rank
 from gqa_fuser.folders.totals import total
 from gqa_fuser.folders.writer import FolderWriter, writing
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.layouts import transformers_js
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai import options as genai_options
@@ -136,7 +135,7 @@ class _Run:
         visit = self._visits[name]
         visit.is_rewritten = False
         visit.reason = reason
-        visit.report = _as_left(visit.report, Refuse(Code.CACHE_PARTNER, reason))
+        visit.report = partners.as_left(visit.report, reason)
 
     def _raise_any_usage_error(self) -> None:
         for name, visit in self._visits.items():
@@ -209,25 +208,3 @@ class _FusingRun(_Run):
 
 def _why_not(report: FuseReport) -> str:
     return "it has nodes that the target gets wrong" if report.hazards else "none of its layers can be fused"
-
-
-def _as_left(report: FuseReport, refuse: Refuse) -> FuseReport:
-    layers = []
-    for layer in report.layers:
-        refusal = layer.refusal or refuse.at(layer.node)
-        layers.append(replace(layer, status="refused", form=None, notes=(), error=None, refusal=refusal))
-    return replace(
-        report,
-        layers=tuple(layers),
-        nodes_after=None,
-        oldest_onnxruntime=None,
-        newest_onnxruntime=None,
-        max_positions=None,
-        shared_buffer=False,
-        restrictions=(),
-        max_error=None,
-        verification=None,
-        scenarios=(),
-        dims=(),
-        output=None,
-    )

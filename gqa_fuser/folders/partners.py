@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.facts.tensor_info import TensorInfo
-from gqa_fuser.graph.refusal import Code
+from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.layouts.transformers_js import split_name
 from gqa_fuser.report import FuseReport
 
@@ -101,26 +101,30 @@ def disagreements(ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | N
     # Across families, only what would be wrong: a cache with gaps that nothing has checked, in a graph that has none.
     final = {**reports, **dict.fromkeys(left)}
     for name, report in final.items():
-        for other in fillers(name, ends) if report and "right" in _paddings(report) else ():
-            if not _closes_gaps(other, ends, final):
+        if report is None or "right" not in layouts_of(report):
+            continue
+        for other in fillers(name, ends):
+            theirs = final.get(other)
+            if not (suits(theirs, report) if theirs else ends[other].closes_gaps):
                 left.setdefault(name, _reason(other, reports))
     return left
 
 
-def _closes_gaps(name: str, ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> bool:
-    report = reports.get(name)
-    return "right" in _paddings(report) if report else ends[name].closes_gaps
+def suits(filler: FuseReport, later: FuseReport) -> bool:
+    """Whether the filler's cache is what the later graph takes. One layer that raises on gaps is enough for that."""
+    rejects_gaps = any(layer.form and layer.form.padding == "right" for layer in filler.layers)
+    return rejects_gaps or layouts_of(filler) == layouts_of(later)
 
 
 def _agrees(report: FuseReport, other: str, ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> bool:
     if other not in reports:  # the user has left it out. With any padding, the cache is as the original's
         has_other_types = any(step.name in ("precision", "kv_cache") for step in report.passes)
-        return ("right" in _paddings(report)) == ends[other].closes_gaps and not has_other_types
+        return ("right" in layouts_of(report)) == ends[other].closes_gaps and not has_other_types
     theirs = reports[other]
-    return theirs is not None and _paddings(theirs) == _paddings(report)
+    return theirs is not None and layouts_of(theirs) == layouts_of(report)
 
 
-def _paddings(report: FuseReport) -> list[str | None]:
+def layouts_of(report: FuseReport) -> list[str | None]:
     own = [layer for layer in report.layers if not layer.refusal or layer.refusal.code != Code.CROSS_ATTENTION]
     return [_LAYOUTS[layer.form.padding] if layer.form else None for layer in own]
 
@@ -131,3 +135,26 @@ def _reason(other: str, reports: Mapping[str, FuseReport | None]) -> str:
             f"it shares its cache with {other}, which --only leaves out. Choose both, or keep the padding that it has"
         )
     return f"it shares its cache with {other}, which cannot be given the same form"
+
+
+def as_left(report: FuseReport, reason: str) -> FuseReport:
+    refuse = Refuse(Code.CACHE_PARTNER, reason)
+    layers = []
+    for layer in report.layers:
+        refusal = layer.refusal or refuse.at(layer.node)
+        layers.append(replace(layer, status="refused", form=None, notes=(), error=None, refusal=refusal))
+    return replace(
+        report,
+        layers=tuple(layers),
+        nodes_after=None,
+        oldest_onnxruntime=None,
+        newest_onnxruntime=None,
+        max_positions=None,
+        shared_buffer=False,
+        restrictions=(),
+        max_error=None,
+        verification=None,
+        scenarios=(),
+        dims=(),
+        output=None,
+    )

@@ -12,11 +12,11 @@ import gqa_fuser
 from gqa_fuser import Options
 
 
-def expose_the_weights(path):
-    """This keeps the first layer from being fused."""
+def expose_the_weights(path, layers=1):
+    """This keeps the first layers from being fused."""
     model = onnx.load(path)
-    softmax = next(node for node in model.graph.node if node.op_type == "Softmax")
-    model.graph.output.append(onnx.helper.make_tensor_value_info(softmax.output[0], onnx.TensorProto.FLOAT, None))
+    for softmax in [node for node in model.graph.node if node.op_type == "Softmax"][:layers]:
+        model.graph.output.append(onnx.helper.make_tensor_value_info(softmax.output[0], onnx.TensorProto.FLOAT, None))
     onnx.save(model, path)
 
 
@@ -94,6 +94,17 @@ def test_a_graph_for_later_steps_finds_its_partner_under_any_name(name, pair):
     assert gqa_fuser.inspect(pair, right).ok
     expose_the_weights(pair / "prefill.onnx")
     assert gqa_fuser.inspect(pair, right).fused == 3  # the prompt's other layer still has the guard
+    assert gqa_fuser.inspect(pair, Options(padding="compact", only=("*",))).fused == 1
     report = gqa_fuser.inspect(pair, Options(padding="right", only=(name,)))
     assert {layer.refusal.code for layer in report.layers} == {"cache_partner"}
     assert gqa_fuser.inspect(pair, Options(only=(name,))).ok
+
+
+@pytest.mark.parametrize("padding", ["right", "compact"])
+def test_a_graph_for_later_steps_that_is_given_alone_needs_a_partner_that_can_follow(padding, pair, tmp_path):
+    decode, options = pair / "decode.onnx", Options(padding=padding, verify=False)
+    assert gqa_fuser.inspect(decode, options).ok
+    expose_the_weights(pair / "prefill.onnx", layers=2)
+    for report in (gqa_fuser.inspect(decode, options), gqa_fuser.fuse(decode, tmp_path / "out.onnx", options).report):
+        assert {layer.refusal.code for layer in report.layers} == {"cache_partner"}
+    assert not (tmp_path / "out.onnx").exists() and gqa_fuser.inspect(decode).ok
