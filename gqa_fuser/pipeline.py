@@ -41,6 +41,7 @@ from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
 from gqa_fuser.passes.lean.rewrite import LeanPass
 from gqa_fuser.passes.lean.tidying import TidyPass
+from gqa_fuser.passes.logic.rewrite import LogicPass
 from gqa_fuser.passes.skip_padding.rewrite import SkipPaddingPass
 from gqa_fuser.passes.skips import without_skips
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
@@ -56,6 +57,7 @@ PASSES: Sequence[type[Pass]] = (
     LastTokenPass,
     SkipPaddingPass,
     CompactionPass,
+    LogicPass,
     CapturePass,
     TidyPass,
     DimensionsPass,

@@ -58,6 +58,7 @@ class Feature(StrEnum):
     SKIP_NORM = auto()
     HALF_SKIP_NORM = auto()
     ACTIVATIONS = auto()
+    STRETCHED_AND = auto()
 
 
 FEATURES = {
@@ -103,6 +104,7 @@ FEATURES = {
     Feature.SKIP_NORM: "SkipSimplifiedLayerNormalization",
     Feature.HALF_SKIP_NORM: "that norm in half precision, with large values",
     Feature.ACTIVATIONS: "QuickGelu, FastGelu and Gelu",
+    Feature.STRETCHED_AND: "And, if it broadcasts along the last axis",
 }
 
 _run = partial(Support, evidence="run")
@@ -178,6 +180,7 @@ CUDA = Target(
         weights_8_bits=_read("right", since="1.23", before="unknown"),
         quantized_table=_read("right", since="1.24", before="unknown"),
         half_skip_norm=_read("right", since="1.28", before="wrong"),
+        stretched_and=_read("unknown"),
         half_shared=_read("unknown"),
     ),
     padding="compact",
@@ -213,6 +216,7 @@ DML = Target(
         skip_norm=_read("right"),
         half_skip_norm=_read("unknown"),
         activations=_read("right"),
+        stretched_and=_read("unknown"),
         weights_4_bits=_read("right"),
         weights_8_bits=_read("unknown"),
         quantized_table=_read("unknown"),
@@ -293,6 +297,7 @@ WEBGPU = Target(
         static_cache=_run("right", since="1.32", before="unknown"),
         graph_capture=_run("right", since="1.32", before="unknown"),
         captured_window=_run("ignored"),
+        stretched_and=_run("wrong"),
         quantized_cache_4_bits=_run("error"),
         weights_8_bits=_run("right", since="1.32", before="unknown"),
         quantized_table=_run("right", since="1.32", before="unknown"),
@@ -313,6 +318,7 @@ JSEP = Target(
         operator=_run("right", since="1.21", before="wrong"),
         float16=_read("right"),
         half_skip_norm=_read("right"),
+        stretched_and=_read("unknown"),
         bfloat16=_read("error"),
         packed_qkv=_run("right", since="1.21"),
         do_rotary=_run("right", since="1.22"),
@@ -367,6 +373,7 @@ PORTABLE = Target(
         weights_4_bits=_read("right"),
         skip_norm=_run("right"),
         activations=_run("right"),
+        stretched_and=_run("wrong"),
     ),
     padding="compact",
     packed_qkv=False,

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from support import contents, fixture, gqa_nodes
 from support.decoder import open_session
+from support.edits import with_two_ands
 
 import gqa_fuser
 from gqa_fuser import Options
@@ -108,3 +109,26 @@ def test_a_graph_for_later_steps_that_is_given_alone_needs_a_partner_that_can_fo
     for report in (gqa_fuser.inspect(decode, options), gqa_fuser.fuse(decode, tmp_path / "out.onnx", options).report):
         assert {layer.refusal.code for layer in report.layers} == {"cache_partner"}
     assert not (tmp_path / "out.onnx").exists() and gqa_fuser.inspect(decode).ok
+
+
+def test_so_does_a_prompts_graph_that_closes_the_gaps(pair):
+    prefill, compact = pair / "prefill.onnx", Options(padding="compact")
+    assert gqa_fuser.inspect(prefill, compact).ok
+    expose_the_weights(pair / "decode.onnx")
+    assert {layer.refusal.code for layer in gqa_fuser.inspect(prefill, compact).layers} == {"cache_partner"}
+    assert gqa_fuser.inspect(prefill, Options(padding="right")).ok
+
+
+def test_a_partner_that_stays_unfused_must_be_right_on_the_target(pair):
+    decode, webgpu = pair / "decode.onnx", Options(target="webgpu")
+    expose_the_weights(pair / "prefill.onnx", layers=2)
+    assert gqa_fuser.inspect(decode, webgpu).ok
+    onnx.save(with_two_ands(onnx.load(pair / "prefill.onnx")), pair / "prefill.onnx")
+    assert "an And" in gqa_fuser.inspect(decode, webgpu).layers[0].refusal.found
+    assert gqa_fuser.inspect(decode).ok
+
+
+def test_a_pair_can_skip_the_padding(pair, tmp_path):
+    assert gqa_fuser.fuse(pair, tmp_path / "out", Options(skip_padding=True)).report.ok
+    mask = np.array([[1] * 7, [0] * 3 + [1] * 4])
+    np.testing.assert_allclose(generate(tmp_path / "out", mask), generate(pair, mask), atol=1e-4)

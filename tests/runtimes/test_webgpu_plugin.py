@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from support import ROOT, command, fixture, require, require_modules, run
 from support.compare import SCENARIOS, outcome, outcomes
 from support.consumers import genai_tokens, plain_tokens
 from support.decoder import open_session, script, webgpu_device
-from support.edits import with_large_activations
+from support.edits import with_large_activations, with_two_ands
 from support.genai import NO_END, PROMPTS, copy_of, edited, packaged
 from support.recent import verdicts
 
@@ -64,6 +65,28 @@ def test_a_half_precision_norm_takes_large_values(tmp_path):
     session = open_session(path, webgpu=True, profile=tmp_path / "profile")
     assert outcome(original, session, SCENARIOS["single"], tolerance=3e-2) == "ok"
     assert providers_of(session, "SkipSimplifiedLayerNormalization") == {"WebGpuExecutionProvider"}
+
+
+ANDS = """
+import sys, numpy
+from support.decoder import Decoder, open_session, script
+step = script(numpy.array([[1] * 8, [0] * 3 + [1] * 5]), [])[0]
+results = []
+for webgpu in (False, True):
+    model = Decoder(open_session(sys.argv[1], webgpu))
+    model.reset(2)
+    results.append(model.session.run(["by_queries", "by_keys"], model.feeds(step)))
+print(numpy.array_equal(*results))
+"""
+
+
+def test_an_and_that_broadcasts_is_wrong_there_until_it_is_a_product(tmp_path):
+    """Each in a process of its own, since such a node spoils later sessions."""
+    onnx.save(with_two_ands(onnx.load(fixture("optimum-llama"))), export := tmp_path / "export.onnx")
+    gqa_fuser.fuse(export, output := tmp_path / "fused.onnx", Options(target="webgpu"))
+    agree = [run(sys.executable, "-c", ANDS, path, cwd=ROOT / "tests").split()[-1] for path in (export, output)]
+    assert agree == ["False", "True"]
+    assert gqa_fuser.inspect(output).ok
 
 
 def test_skipping_the_padding(tmp_path):

@@ -64,3 +64,17 @@ def with_large_activations(export, folder):
     table.CopyFrom(numpy_helper.from_array(values / np.abs(values).max() * values.dtype.type(20_000), table.name))
     onnx.save(model, path := folder / "large.onnx")
     return path
+
+
+def with_two_ands(model):
+    """Two more outputs: the mask, stretched along the keys and along the queries, over all pairs of tokens."""
+    graph, make = model.graph, onnx.helper.make_node
+    graph.node.append(make("Cast", ["attention_mask"], ["unpadded"], to=onnx.TensorProto.BOOL))
+    for axis, name in ((1, "keys"), (2, "queries")):
+        graph.node.append(make("Constant", [], [f"{name}_axis"], value_ints=[axis]))
+        graph.node.append(make("Unsqueeze", ["unpadded", f"{name}_axis"], [name]))
+    graph.node.append(make("Or", ["keys", "queries"], ["pairs"]))
+    for name in ("queries", "keys"):
+        graph.node.append(make("And", ["pairs", name], [f"by_{name}"]))
+        graph.output.append(onnx.helper.make_tensor_value_info(f"by_{name}", onnx.TensorProto.BOOL, [None] * 3))
+    return model

@@ -42,14 +42,20 @@ class SkipPaddingPass(Pass):
     def __init__(self, subject: Subject, request: Request) -> None:
         super().__init__(subject, request)
         facts = subject.facts
-        _require_a_padding_mask(facts)
-        self._regions, self._reasons = find_regions(facts, list(filter(_is_editable, facts.index.main.walk())))
-        if not self._regions:
+        # The graph for the later steps of a pair has no padding to skip, and still needs its partner's form.
+        is_idle = facts.signature.new == 1
+        if not is_idle:
+            _require_a_padding_mask(facts)
+        scopes = [] if is_idle else list(filter(_is_editable, facts.index.main.walk()))
+        self._regions, self._reasons = find_regions(facts, scopes)
+        if not self._regions and not is_idle:
             reason = self._reasons[0] if self._reasons else "no weights are proven to be applied to each token alone"
             raise UsageError(f"--skip-padding finds nothing that can do without the padding: {reason}. Leave it out.")
         self._places: dict[tuple[str, ...], dict[bool, tuple[str, str]]] = {}  # by the scope's path, and by `compact`
 
     def rewrite(self) -> Model:
+        if not self._regions:
+            return self.subject.model
         facts = self.subject.facts
         index = facts.index
         own = facts.recorded.record
@@ -81,6 +87,8 @@ class SkipPaddingPass(Pass):
                         raise VerificationError("The wrong tokens are skipped. This is a fault in gqa-fuser.")
 
     def summary(self) -> tuple[str, ...]:
+        if not self._regions:
+            return ("The graph takes one token a step, so it has no padding to skip",)
         facts = self.subject.facts
         skipping = sum(len(products_in(facts, region.reads)) for region in self._regions.values())
         products = products_in(facts, facts.index.nodes())

@@ -1,0 +1,1 @@
+"""Spell out the And nodes that a target gets wrong."""
