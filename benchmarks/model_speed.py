@@ -25,9 +25,10 @@ FORMS = {
     "genai, no guards": ["--layout", "genai", LAST, "--no-guard"],
     "genai, not lean": ["--layout", "genai", LAST, "--no-lean"],
 }
-CONTEXTS, PROMPT, LONG_PROMPT = (128, 2048, 8000), 1024, 4096
+CONTEXTS = {128: (7, 31), 2048: (3, 15), 8000: (3, 11)}  # how many fresh sessions, and how many steps in each
+PROMPT, LONG_PROMPT = 1024, 4096
 RAGGED = (512, 40, 300, 96, 180, 64, 410, 130)
-REPEATS, STARTS = 3, 9
+STARTS = 9
 ONE_PROMPT = f"""
 import sys, time, numpy, onnxruntime
 sys.path.append({str(ROOT / "tests")!r})
@@ -54,7 +55,7 @@ def model(name: str, scratch: Path, int4: bool = False) -> Path:
 
 
 def timed(models: dict[str, Path], repeats: int, **workloads: object) -> list:
-    """Where a session and its cache land in memory moves a long decode by a tenth, so all of it is repeated."""
+    """Where a session and its cache land in memory moves a decode by a tenth, so all of it is repeated."""
     import gqa_fuser
 
     names = {str(path): name for name, path in models.items()}
@@ -73,9 +74,13 @@ def row(title: str, timings: list) -> list[str]:
 
 
 def speeds(models: dict[str, Path], plot_file: Path | None = None) -> None:
-    steps = timed(models, REPEATS, contexts=CONTEXTS, prompts=(), rounds=11)
+    steps = [
+        timing
+        for past, (repeats, rounds) in CONTEXTS.items()
+        for timing in timed(models, repeats, contexts=[past], prompts=(), rounds=rounds)
+    ]
     rows = [row(f"Decode after {past:,}", [each for each in steps if each.past == past]) for past in CONTEXTS]
-    rows.append(row(f"Prompt of {PROMPT:,}", timed(models, 1, contexts=(), prompts=[PROMPT], rounds=3)))
+    rows.append(row(f"Prompt of {PROMPT:,}", timed(models, 1, contexts=(), prompts=[PROMPT], rounds=7)))
     print_table(["", *models], rows)
     if plot_file:
         from gqa_fuser.cli import plot

@@ -1,15 +1,23 @@
-"""The pass for nodes that compute nothing: copies, casts to the same type, and constants."""
+"""The pass for nodes that compute nothing: copies, casts to the same type, repeated sizes, and constants."""
 
 from __future__ import annotations
+
+from collections.abc import Hashable
+
+from onnx import TensorProto
 
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.edit import merged, with_initializers
-from gqa_fuser.graph.index import Node
+from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.weights import is_stub
 from gqa_fuser.options import Options
 from gqa_fuser.passes.base import Pass, Subject
 from gqa_fuser.passes.lean.reading import COPIES
+
+# What passes count the mask with.
+_COUNTING = {"Shape", "Gather", "Squeeze", "Unsqueeze", "Equal", "Less", "Where", "Add", "Mul", "Range", "ReduceMax"}
 
 
 class TidyPass(Pass):
@@ -21,10 +29,11 @@ class TidyPass(Pass):
 
     def rewrite(self) -> Model:
         facts = self.subject.facts
-        copies = [node for scope in facts.index.main.walk() for node in scope.nodes if _is_a_copy(facts, node)]
+        sources: dict[Node, Tensor] = {}
         shadowed = facts.index.shadowed()
-        copies = [node for node in copies if shadowed.isdisjoint((node.output.name, node.required(0).name))]
-        model = merged(facts.index, copies, {node.output: node.required(0) for node in copies})
+        for scope in facts.index.main.walk():
+            sources |= _Sources(facts, shadowed).of(scope)
+        model = merged(facts.index, sources, {node.output: source for node, source in sources.items()})
         model = with_initializers(model)
         return self.subject.model if model.proto == self.subject.model.proto else model
 
@@ -34,7 +43,40 @@ class TidyPass(Pass):
             raise VerificationError("Removing copies changed the interface. This is a fault in gqa-fuser.")
 
 
-def _is_a_copy(facts: Facts, node: Node) -> bool:
-    if node.op not in COPIES or node.output.is_output:
-        return False
-    return node.op == "Identity" or facts[node.output].dtype == facts[node.required(0)].dtype != 0
+class _Sources:
+    """For each node of a scope that can go, the earlier tensor that has its value."""
+
+    def __init__(self, facts: Facts, shadowed: set[str]) -> None:
+        self._facts = facts
+        self._shadowed = shadowed
+        self._first: dict[Hashable, Tensor] = {}
+        self._found: dict[Node, Tensor] = {}
+
+    def of(self, scope: Scope) -> dict[Node, Tensor]:
+        for node in scope.nodes:
+            source = self._source(node)
+            if source and not node.output.is_output and self._shadowed.isdisjoint((node.output.name, source.name)):
+                self._found[node] = source
+        return self._found
+
+    def _source(self, node: Node) -> Tensor | None:
+        facts = self._facts
+        if node.op in COPIES:
+            is_a_copy = node.op == "Identity" or facts[node.output].dtype == facts[node.required(0)].dtype != 0
+            return node.required(0) if is_a_copy else None
+        if node.op not in _COUNTING or facts[node.output].dtype not in (TensorProto.INT64, TensorProto.BOOL):
+            return None
+        producer = node.required(0).producer
+        if node.op == "Gather" and (producer is None or producer.op != "Shape"):  # a guard's lookup, or a move
+            return None
+        key = (node.op, node.attribute_key(), *map(self._value, node.inputs))
+        first = self._first.setdefault(key, node.output)
+        return None if first is node.output else first
+
+    def _value(self, tensor: Tensor | None) -> Hashable:
+        while tensor and tensor.producer in self._found:
+            tensor = self._found[tensor.producer]
+        stored = tensor.stored if tensor else None
+        if stored is None or is_stub(stored):
+            return tensor
+        return stored.data_type, tuple(stored.dims), self._facts.index.model.weights.array(stored).tobytes()

@@ -223,6 +223,15 @@ def test_real_exports_keep_no_idle_node(name, norms, activation):
     assert {each.name for each in model.graph.initializer} <= {name for node in model.graph.node for name in node.input}
 
 
+def test_sizes_are_computed_once(tmp_path):
+    options = Options(layout="genai", last_token_logits=True, guard=False)
+    model = gqa_fuser.fuse(fixture("optimum-llama"), tmp_path / "out", options).model
+    assert sorted(node.input[0] for node in model.graph.node if node.op_type == "Shape") == [
+        "attention_mask",
+        "input_ids",
+    ]
+
+
 def test_no_lean_keeps_the_other_nodes():
     model = gqa_fuser.fuse(fixture("optimum-llama"), options=Options(lean=False, verify=False)).model
     assert op_counts(model)["Pow"] == 5 and not FUSED & set(op_counts(model))

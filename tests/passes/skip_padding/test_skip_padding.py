@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import FIXTURES, fixture, having, op_counts, verdicts
+from support import fixture, having, op_counts, verdicts
 from support import recent as recent_models
 from support.caches import Between, Custom, Hybrid, Pair
 from support.compare import SCENARIOS, outcome
@@ -117,12 +117,16 @@ def test_products_whose_padding_a_state_reads_keep_it(tmp_path):
     assert pair.outcome(SCATTERED[:3], 6, at=SCATTERED[:3] == 1) == "ok"
 
 
+class TwoRows(Custom):
+    B = 2
+
+
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
         (fixture("dynamo-llama-nomask"), {}, "needs a mask"),
         (recent_models.recent("dynamo-llama-static"), {}, "needs a mask"),
-        (FIXTURES / "interfaces/fixed-shapes/model.onnx", {}, "any number of rows"),
+        (TwoRows().model(), {}, "any number of rows"),
         (fixture("optimum-llama"), {"target": "webgpu", "graph_capture": True}, "sizes from the mask"),
     ],
 )
