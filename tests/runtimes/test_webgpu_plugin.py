@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, command, fixture, require, require_modules, run
 from support.compare import SCENARIOS, outcome, outcomes
 from support.consumers import genai_tokens, plain_tokens
-from support.decoder import open_session, script, webgpu_device
+from support.decoder import Decoder, open_session, script, webgpu_device
 from support.edits import with_large_activations, with_two_ands
 from support.genai import NO_END, PROMPTS, copy_of, edited, packaged
 from support.recent import verdicts
@@ -57,6 +57,16 @@ def test_float16(tmp_path):
     _, session = fused("optimum-llama-fp16", tmp_path)
     assert outcome(fixture("optimum-llama-fp16"), session, SCENARIOS["left-padded"], tolerance=3e-2) == "ok"
     assert providers_of(session) == {"WebGpuExecutionProvider"}
+
+
+def test_the_lean_pass_saves_launches(tmp_path):
+    counts = []
+    for lean in (False, True):
+        _, session = fused("optimum-llama", tmp_path / str(lean), padding="right", lean=lean, verify=False)
+        Decoder(session).play(script(np.ones((1, 3), int), []))
+        events = json.loads(Path(session.end_profiling()).read_text())
+        counts.append(sum(event.get("args", {}).get("provider") == "WebGpuExecutionProvider" for event in events))
+    assert 0 < counts[1] < 0.6 * counts[0]
 
 
 def test_a_half_precision_norm_takes_large_values(tmp_path):
