@@ -16,10 +16,9 @@ from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import Folder, resolve
 from gqa_fuser.files.read import Source, load
-from gqa_fuser.folders.alone import why_no_partner
+from gqa_fuser.folders.alone import beside_partners
 from gqa_fuser.folders.choosing import decoders_of, one_for_genai
 from gqa_fuser.folders.fusing import fuse_folder, inspect_folder
-from gqa_fuser.folders.partners import as_left
 from gqa_fuser.folders.repairing import repair_folder
 from gqa_fuser.folders.unfusing import unfuse_folder
 from gqa_fuser.folders.verifying import Compare, find_both, verify_folders
@@ -59,8 +58,7 @@ def inspect(
         subject = Subject.given(load(source), options.roles)
         facts = derive(subject.model, options.roles) if provider else None
         report = pipeline.inspect_graph(subject, options, progress)
-        if reason := why_no_partner(subject, options, report, progress):
-            report = InspectReport(**vars(as_left(report, reason)))
+        report = InspectReport(**vars(beside_partners(subject, options, report, progress)))
         report = replace(report, graphs=_alone(subject.model, bool(report.fused), report.ok))
     return replace(report, placement=find_placement(facts, provider)) if facts and provider else report
 
@@ -102,10 +100,9 @@ def _fuse_alone(
     if path and not plain.is_file_name(path):
         options = genai_options.for_one_graph(options, original)
     fused = pipeline.fuse_graph(original, options, progress)
-    if reason := why_no_partner(original, options, fused.report, progress):
-        fused = replace(fused, model=None, report=as_left(fused.report, reason))
+    report = beside_partners(original, options, fused.report, progress)
+    fused = replace(fused, report=report, model=fused.model if report.fused == fused.report.fused else None)
     model = fused.model or original.model
-    report = fused.report
     if fused.model and path:
         package, report = pipeline.packaged(fused.job(path))
         model = package.model

@@ -38,6 +38,7 @@ class Ends:
     closes_gaps: bool  # an earlier run has given it right padding
     is_merged: bool  # it has a branch for the prompt
     is_complete: bool  # it can take a whole generation
+    can_start: bool  # it is not just for the later steps
 
     @staticmethod
     def of(facts: Facts, path: Path) -> Ends:
@@ -55,6 +56,7 @@ class Ends:
             closes_gaps=any(layer.form and layer.form.padding != "any" for layer in facts.recorded.layers.values()),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
+            can_start=not states or (fills_the_rest and signature.new != 1),
         )
 
     def fills(self, other: Ends) -> bool:
@@ -73,6 +75,7 @@ def _kind(info: TensorInfo) -> Kind:
 def fillers(name: str, ends: Mapping[str, Ends]) -> list[str]:
     """The graphs whose cache this one may be given: those of its family or, if it needs one and has none, any."""
     found = [other for other in sorted(ends) if other != name and ends[other].fills(ends[name])]
+    found = [other for other in found if ends[other].can_start] or found
     own = [other for other in found if ends[other].family == ends[name].family]
     return own if own or ends[name].is_complete else found
 

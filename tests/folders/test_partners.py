@@ -104,8 +104,10 @@ def test_a_graph_for_later_steps_finds_its_partner_under_any_name(name, pair):
 @pytest.mark.parametrize("padding", ["right", "compact"])
 def test_a_graph_for_later_steps_that_is_given_alone_needs_a_partner_that_can_follow(padding, pair, tmp_path):
     decode, options = pair / "decode.onnx", Options(padding=padding, verify=False)
-    assert gqa_fuser.inspect(decode, options).ok
+    report = gqa_fuser.inspect(decode, options)
+    assert report.ok and any("prefill.onnx. Fuse that" in warning for warning in report.warnings)
     expose_the_weights(pair / "prefill.onnx", layers=2)
+    shutil.copy(decode, pair / "decode_again.onnx")
     for report in (gqa_fuser.inspect(decode, options), gqa_fuser.fuse(decode, tmp_path / "out.onnx", options).report):
         assert {layer.refusal.code for layer in report.layers} == {"cache_partner"}
     assert not (tmp_path / "out.onnx").exists() and gqa_fuser.inspect(decode).ok
@@ -132,3 +134,9 @@ def test_a_pair_can_skip_the_padding(pair, tmp_path):
     assert gqa_fuser.fuse(pair, tmp_path / "out", Options(skip_padding=True)).report.ok
     mask = np.array([[1] * 7, [0] * 3 + [1] * 4])
     np.testing.assert_allclose(generate(tmp_path / "out", mask), generate(pair, mask), atol=1e-4)
+
+
+def test_without_a_mask_no_cache_has_gaps(whisper):
+    expose_the_weights(whisper / "decoder_model.onnx", layers=4)
+    report = gqa_fuser.inspect(whisper / "decoder_with_past_model.onnx", Options(padding="right"))
+    assert report.ok and not any("shares its cache" in warning for warning in report.warnings)

@@ -77,6 +77,6 @@ class _Sources:
         while tensor and tensor.producer in self._found:
             tensor = self._found[tensor.producer]
         stored = tensor.stored if tensor else None
-        if stored is None or is_stub(stored):
+        if stored is None or is_stub(stored) or stored.data_type == TensorProto.STRING:
             return tensor
         return stored.data_type, tuple(stored.dims), self._facts.index.model.weights.array(stored).tobytes()

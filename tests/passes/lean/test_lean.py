@@ -11,7 +11,7 @@ from support import fixture, op_counts
 from support.caches import Custom, Pair
 from support.compare import SCENARIOS, outcome
 from support.decoder import open_session
-from support.synthetic import HIDDEN
+from support.synthetic import HIDDEN, Spelling
 
 import gqa_fuser
 from gqa_fuser import Options, VerificationError
@@ -230,6 +230,19 @@ def test_sizes_are_computed_once(tmp_path):
         "attention_mask",
         "input_ids",
     ]
+
+
+def test_comparisons_with_other_strings_are_no_repeats():
+    model = Custom(spelling=Spelling(opset=19), layers=1).model()
+    graph = model.graph
+    graph.input.append(make_tensor_value_info("text", TensorProto.STRING, [1]))
+    for word in map(str, range(100, 120)):
+        graph.initializer.append(onnx.helper.make_tensor(word, TensorProto.STRING, [1], [word.encode()]))
+        graph.node.append(make_node("Equal", ["text", word], [f"is {word}"]))
+        graph.node.append(make_node("Not", [f"is {word}"], [f"not {word}"]))
+        graph.output.append(make_tensor_value_info(f"not {word}", TensorProto.BOOL, [1]))
+    fused = gqa_fuser.fuse(model, options=Options(verify=False)).model
+    assert sum("text" in node.input for node in fused.graph.node) == 20
 
 
 def test_no_lean_keeps_the_other_nodes():
