@@ -166,7 +166,8 @@ class Evaluator:
     def _digest(self, tensor: Tensor) -> bytes:
         if tensor not in self._digests:
             array = self.constant(tensor)
-            self._digests[tensor] = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()
+            data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+            self._digests[tensor] = hashlib.sha256(repr(array.shape).encode() + data).digest()
         return self._digests[tensor]
 
     def _number(self, key: Hashable) -> int:

@@ -146,6 +146,16 @@ def causal_bias(moment):
     return by_twist.get(moment.case.variant.twist, False)
 
 
+def plain_mask(moment):
+    return moment.step.extras.get("extra", np.zeros(1)).any() or not moment.step.unpadded.all()
+
+
+def unread_keys(moment):
+    """A padded token whose own keys are all hidden can prefer a later one, which is hidden no more than they are."""
+    step = moment.step
+    return "extra" in step.extras and step.new > 1 and not step.unpadded[:, step.past :].all()
+
+
 def cache_history(moment):
     """A given cache without padding is one that the model could have made."""
     step = moment.step
@@ -174,6 +184,8 @@ PREDICATES = {
         positions,
         max_positions,
         causal_bias,
+        plain_mask,
+        unread_keys,
         cache_history,
         growing_cache,
     )

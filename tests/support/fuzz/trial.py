@@ -78,7 +78,8 @@ def cannot_apply(case, message):
         return "--padding any" in message
     hides_no_padding = case.variant.twist == "ignores_padding" and case.variant.layers == 1
     might_be_a_mask = "no_mask" in case.oddities and (case.variant.position_ids or case.oddities & LIKE_A_MASK)
-    if case.options.get("last_token_logits") and (hides_no_padding or might_be_a_mask):
+    has_two_masks = case.variant.twist == "mask_input"
+    if case.options.get("last_token_logits") and (hides_no_padding or might_be_a_mask or has_two_masks):
         return "--last-token-logits" in message
     return False
 

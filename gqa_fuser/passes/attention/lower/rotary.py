@@ -18,7 +18,7 @@ from gqa_fuser.passes.attention.lower.store import Store
 from gqa_fuser.passes.attention.lower.tables import evaluate_table
 from gqa_fuser.passes.attention.lower.views import selected
 from gqa_fuser.passes.attention.plan import Plan
-from gqa_fuser.passes.attention.restrictions import MAX_POSITIONS
+from gqa_fuser.passes.attention.restrictions import MASK_WIDTH, MAX_POSITIONS
 from gqa_fuser.passes.inputs import Inputs
 from gqa_fuser.probe.evaluate import Evaluator
 
@@ -94,7 +94,9 @@ class Rotaries:
             return Angles(cos, sin, "")
         positions_bs = self._inputs.positions_bs(rotary.positions, plan.block.mask.padded)
         # Some kernels read past the table without a word, so they must not run before the guard.
-        return Angles(cos, sin, guarded(self._assertions, positions_bs, [MAX_POSITIONS], Faults(self._inputs, plan)))
+        # Positions that are counted from a mask of another shape are wrong for that reason, so it is named first.
+        restrictions = [MAX_POSITIONS] if rotary.positions == "input" else [MASK_WIDTH, MAX_POSITIONS]
+        return Angles(cos, sin, guarded(self._assertions, positions_bs, restrictions, Faults(self._inputs, plan)))
 
     def _switched(self, plan: Plan, rotary: Rotary, switch: Switch, rows: int) -> Angles:
         """The kernel raises if a table is shorter than the sequence."""
