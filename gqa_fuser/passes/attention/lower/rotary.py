@@ -95,7 +95,8 @@ class Rotaries:
         positions_bs = self._inputs.positions_bs(rotary.positions, plan.block.mask.padded)
         # Some kernels read past the table without a word, so they must not run before the guard.
         # Positions that are counted from a mask of another shape are wrong for that reason, so it is named first.
-        restrictions = [MAX_POSITIONS] if rotary.positions == "input" else [MASK_WIDTH, MAX_POSITIONS]
+        are_counted = rotary.positions != "input" and MASK_WIDTH.applies(plan)
+        restrictions = [MASK_WIDTH, MAX_POSITIONS] if are_counted else [MAX_POSITIONS]
         return Angles(cos, sin, guarded(self._assertions, positions_bs, restrictions, Faults(self._inputs, plan)))
 
     def _switched(self, plan: Plan, rotary: Rotary, switch: Switch, rows: int) -> Angles:
