@@ -151,9 +151,9 @@ def plain_mask(moment):
 
 
 def unread_keys(moment):
-    """A padded token whose own keys are all hidden can prefer a later one, which is hidden no more than they are."""
+    """In a sum of masks, a padded token with only padding in its window sees later tokens as well as any other."""
     step = moment.step
-    return "extra" in step.extras and step.new > 1 and not step.unpadded[:, step.past :].all()
+    return moment.case.spelling.mask == "arithmetic" and step.new > 1 and not step.unpadded[:, step.past :].all()
 
 
 def cache_history(moment):
