@@ -30,8 +30,8 @@ def beside_partners(subject: Subject, options: Options, report: FuseReport, prog
         return report
     ends = {**_ends_beside(path), str(path): own}
     later = [name for name in ends if str(path) in fillers(name, ends)] if _compacts(report) else []
+    ours = report if needs_alike else None
     for names, fills_ours in ((fillers(str(path), ends), True), (later, False)):
-        ours = report if needs_alike else None
         reasons = [_why_not(Path(name), fills_ours, options, ours, progress) for name in names]
         if reasons and all(reasons):
             return as_left(report, f"it shares its cache with {Path(names[0]).name}, which {reasons[0]}")

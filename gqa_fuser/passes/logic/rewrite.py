@@ -17,7 +17,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.options import Options
 from gqa_fuser.ort.kernel import find_target
 from gqa_fuser.ort.targets import Feature
-from gqa_fuser.passes.base import Pass, Subject
+from gqa_fuser.passes.base import Pass, Request, Subject
 
 
 class LogicPass(Pass):
@@ -27,13 +27,16 @@ class LogicPass(Pass):
     def is_wanted(cls, options: Options) -> bool:
         return find_target(options.target).features[Feature.STRETCHED_AND].status == "wrong"
 
+    def __init__(self, subject: Subject, request: Request) -> None:
+        super().__init__(subject, request)
+        self._nodes = stretched_ands(subject.facts)
+
     def rewrite(self) -> Model:
         index = self.subject.facts.index
-        nodes = stretched_ands(self.subject.facts)
         additions = {}
-        for number, scope in enumerate(dict.fromkeys(node.scope for node in nodes)):
+        for number, scope in enumerate(dict.fromkeys(node.scope for node in self._nodes)):
             b = Builder(index.model.opset, index.names, f"gqa_fuser/logic_{number}")
-            for node in (node for node in nodes if node.scope is scope):
+            for node in (node for node in self._nodes if node.scope is scope):
                 product = b.op("Mul", *(b.cast(node.required(slot), TensorProto.FLOAT) for slot in (0, 1)))
                 b.node("Cast", [product], [node.output.name], to=TensorProto.BOOL)
             additions[scope] = b.finish()
@@ -45,7 +48,7 @@ class LogicPass(Pass):
             raise VerificationError(f"The node '{left[0].label}' is still an And. This is a fault in gqa-fuser.")
 
     def summary(self) -> tuple[str, ...]:
-        count = len(stretched_ands(self.subject.facts))
+        count = len(self._nodes)
         return (f"A product for each And that the target may get wrong: {count}",) if count else ()
 
 

@@ -21,6 +21,7 @@ from gqa_fuser.options import Options
 from gqa_fuser.ort import record
 from gqa_fuser.passes.base import CannotCapture, Pass, Request, Subject
 from gqa_fuser.passes.counted import inputs_for
+from gqa_fuser.passes.regions import Region
 from gqa_fuser.passes.resizing import has_open_sizes
 from gqa_fuser.passes.skip_padding.find import find_regions, products_in
 from gqa_fuser.passes.skip_padding.writing import Writer
@@ -41,16 +42,7 @@ class SkipPaddingPass(Pass):
 
     def __init__(self, subject: Subject, request: Request) -> None:
         super().__init__(subject, request)
-        facts = subject.facts
-        # The graph for the later steps of a pair has no padding to skip, and still needs its partner's form.
-        is_idle = facts.signature.new == 1
-        if not is_idle:
-            _require_a_padding_mask(facts)
-        scopes = [] if is_idle else list(filter(_is_editable, facts.index.main.walk()))
-        self._regions, self._reasons = find_regions(facts, scopes)
-        if not self._regions and not is_idle:
-            reason = self._reasons[0] if self._reasons else "no weights are proven to be applied to each token alone"
-            raise UsageError(f"--skip-padding finds nothing that can do without the padding: {reason}. Leave it out.")
+        self._regions, self._reasons = _required_regions(subject.facts)
         self._places: dict[tuple[str, ...], dict[bool, tuple[str, str]]] = {}  # by the scope's path, and by `compact`
 
     def rewrite(self) -> Model:
@@ -98,6 +90,17 @@ class SkipPaddingPass(Pass):
     def report(self, report: FuseReport) -> FuseReport:
         warnings = [f"Some products still run on the padding: {reason}." for reason in self._reasons[:1]]
         return replace(super().report(report), warnings=(*report.warnings, *warnings))
+
+
+def _required_regions(facts: Facts) -> tuple[dict[Scope, Region], list[str]]:
+    if facts.signature.new == 1:  # a graph for later steps has no padding to skip, and still needs its partner's form
+        return {}, []
+    _require_a_padding_mask(facts)
+    regions, reasons = find_regions(facts, list(filter(_is_editable, facts.index.main.walk())))
+    if not regions:
+        reason = reasons[0] if reasons else "no weights are proven to be applied to each token alone"
+        raise UsageError(f"--skip-padding finds nothing that can do without the padding: {reason}. Leave it out.")
+    return regions, reasons
 
 
 def _require_a_padding_mask(facts: Facts) -> None:
