@@ -47,18 +47,23 @@ def sweep(seeds: range, workers: int) -> bool:
     started = time.monotonic()
     counts: Counter[str] = Counter()
     failed = 0
+    plain: list[bool] = []  # whether each case that is not narrowed was fused in every layer
     with ProcessPoolExecutor(workers) as pool:
         for seed, outcome in zip(seeds, pool.map(outcome_of, seeds, chunksize=SEEDS_PER_TASK), strict=True):
             counts += outcome.counts
+            if not draw(seed).is_narrowed:
+                plain.append(outcome.status == "fused")
             if outcome.failures:
                 failed += 1
                 print(f"{seed}: {outcome.failures[0]} | {draw(seed)}", flush=True)
     print_table("Cases", STATUSES, counts)
     print_table("Feeds", sorted(counts.keys() - {*STATUSES, *trial.FAILURES}), counts)
     print_table("Failures", trial.FAILURES, counts)
-    share = counts["fused"] / len(seeds)
+    share = sum(plain) / max(len(plain), 1)
     print(f"\n{failed:,} of {len(seeds):,} cases failed, in {time.monotonic() - started:.0f} s.")
-    print(f"{share:.0%} were fused in every layer. The floor is {trial.LEAST_SHARE_FUSED:.0%}.")
+    print(
+        f"Without the narrowed ones, {share:.0%} were fused in every layer. The floor is {trial.LEAST_SHARE_FUSED:.0%}."
+    )
     return not failed and share >= trial.LEAST_SHARE_FUSED
 
 

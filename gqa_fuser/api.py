@@ -57,8 +57,8 @@ def inspect(
     else:
         subject = Subject.given(load(source), options.roles)
         facts = derive(subject.model, options.roles) if provider else None
-        report = pipeline.inspect_graph(subject, options, progress)
-        report = InspectReport(**vars(beside_partners(subject, options, report, progress)))
+        request = pipeline.request_for(subject, options, progress)
+        report = InspectReport(**vars(beside_partners(subject, request, pipeline.inspect_graph(subject, request))))
         report = replace(report, graphs=_alone(subject.model, bool(report.fused), report.ok))
     return replace(report, placement=find_placement(facts, provider)) if facts and provider else report
 
@@ -97,10 +97,11 @@ def _fuse_alone(
 ) -> Result[FuseReport]:
     if path:
         write.check(plain.plain(original.model, path, Config()), original.model, force)
+    request = pipeline.request_for(original, options, progress)
     if path and not plain.is_file_name(path):
-        options = genai_options.for_one_graph(options, original)
-    fused = pipeline.fuse_graph(original, options, progress)
-    report = beside_partners(original, options, fused.report, progress)
+        request = genai_options.for_one_graph(request, original)
+    fused = pipeline.fuse_graph(original, request)
+    report = beside_partners(original, request, fused.report)
     fused = replace(fused, report=report, model=fused.model if report.fused == fused.report.fused else None)
     model = fused.model or original.model
     if fused.model and path:

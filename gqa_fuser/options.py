@@ -59,6 +59,9 @@ class Options:
     graph_capture: Annotated[
         bool | None, About("A graph that the provider can capture and replay. It has no guards.", inspects=True)
     ] = None
+    shared_buffer: Annotated[
+        bool, About("Promise that the caller only appends, to buffers that past and present share.", inspects=True)
+    ] = False
     precision: Annotated[
         Precision | None, About("Lossy: half precision, or weights in 8 or 4 bits.", inspects=True)
     ] = None

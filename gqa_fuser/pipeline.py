@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 import onnx
 
 from gqa_fuser import shrinking
+from gqa_fuser.callers import SHARED_BUFFER, declared_caller
 from gqa_fuser.errors import InputError, UsageError, VerificationError
 from gqa_fuser.expand.stacked import unstacked
 from gqa_fuser.facts.derive import derive
@@ -22,6 +23,7 @@ from gqa_fuser.facts.size import Size
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.text import tokenized_lines
 from gqa_fuser.files.validate import validate
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.choose import lay_out
 from gqa_fuser.layouts.genai.options import captures
@@ -33,15 +35,19 @@ from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.fusion import AttentionPass
 from gqa_fuser.passes.attention.restrictions import model_risks
 from gqa_fuser.passes.base import CannotCapture, Pass, Request, Subject
+from gqa_fuser.passes.caller.rewrite import CallerPass, with_token_inputs
 from gqa_fuser.passes.capture.rewrite import CapturePass
 from gqa_fuser.passes.compaction.moves import without_moves
 from gqa_fuser.passes.compaction.rewrite import CompactionPass
+from gqa_fuser.passes.detours import without_detours
 from gqa_fuser.passes.dimensions.declarations import DimensionsPass
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.last_token.selection import LastTokenPass
 from gqa_fuser.passes.lean.rewrite import LeanPass
 from gqa_fuser.passes.lean.tidying import TidyPass
 from gqa_fuser.passes.logic.rewrite import LogicPass
+from gqa_fuser.passes.runtime_guards import with_runtime_guards, without_runtime_guards
+from gqa_fuser.passes.samples import Quantized
 from gqa_fuser.passes.skip_padding.rewrite import SkipPaddingPass
 from gqa_fuser.passes.skips import without_skips
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
@@ -61,6 +67,7 @@ PASSES: Sequence[type[Pass]] = (
     CapturePass,
     TidyPass,
     DimensionsPass,
+    CallerPass,
 )
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)
@@ -102,36 +109,46 @@ def wanted_passes(options: Options) -> list[type[Pass]]:
     return wanted
 
 
-def inspect_graph(subject: Subject, options: Options, progress: Progress) -> InspectReport:
-    if options.graph_capture is None and captures(subject, options):
+def request_for(subject: Subject, options: Options, progress: Progress) -> Request:
+    """For the caller that the options name. A folder's config may then name a consumer."""
+    return Request(options, declared_caller(options), Config.beside(subject.model.path), progress)
+
+
+def _capturing(request: Request) -> Request:
+    caller = request.caller if request.caller.shares_buffers else SHARED_BUFFER
+    return replace(request, options=replace(request.options, graph_capture=True), caller=caller)
+
+
+def inspect_graph(subject: Subject, request: Request) -> InspectReport:
+    if request.options.graph_capture is None and captures(subject, request.options):
         with suppress(CannotCapture):
-            return inspect_graph(subject.afresh(), replace(options, graph_capture=True), progress)
-    first, *_ = wanted_passes(options)
-    subject, options, _ = shrinking.with_float_cache(_unstacked(subject, options), options)
+            return inspect_graph(subject.afresh(), _capturing(request))
+    first, *_ = wanted_passes(request.options)
+    subject, options, _ = shrinking.with_float_cache(_prepared(subject, request.options), request.options)
     subject = readable(subject, options.roles)
-    request = Request(options, Config.beside(subject.model.path), progress, writes=False)
-    report = first(subject, request).report(blank_report(subject, options))
-    return InspectReport(**vars(report))
+    report = first(subject, replace(request, options=options, writes=False)).report(blank_report(subject, options))
+    return InspectReport(**vars(with_token_inputs(report, subject.facts, request.caller)))
 
 
-def fuse_graph(original: Subject, options: Options, progress: Progress) -> Fused:
+def fuse_graph(original: Subject, request: Request) -> Fused:
     """A model that is captured stays so if it can."""
-    if options.graph_capture is not None or not captures(original, options):
-        return _fuse_graph(original, options, progress)
+    if request.options.graph_capture is not None or not captures(original, request.options):
+        return _fuse_graph(original, request)
     try:
-        return _fuse_graph(original, replace(options, graph_capture=True), progress)
+        return _fuse_graph(original, _capturing(request))
     except CannotCapture as error:
         warning = f"Graph capture is turned off: {error.reason}."
-    fused = _fuse_graph(original.afresh(), options, progress)
+    fused = _fuse_graph(original.afresh(), request)
     return replace(fused, report=replace(fused.report, warnings=(*fused.report.warnings, warning)))
 
 
-def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
-    given, options, cache = shrinking.with_float_cache(_unstacked(given, options), options)
+def _fuse_graph(given: Subject, request: Request) -> Fused:
+    nodes_before = given.model.node_count
+    given, options, cache = shrinking.with_float_cache(_prepared(given, request.options), request.options)
+    request = replace(request, options=options)
     original = readable(given, options.roles)
-    request = Request(options, Config.beside(original.model.path), progress)
     subject = original
-    report = replace(blank_report(subject, options), nodes_before=given.model.node_count)
+    report = replace(blank_report(subject, options), nodes_before=nodes_before)
     blocks: list[AttentionBlock] = []
     is_changed = original is not given  # otherwise than by fusing layers, or by declarations
     for kind in wanted_passes(options):
@@ -142,7 +159,7 @@ def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
             return Fused(original, request, step.report(report))
         model = step.rewrite()
         if model is not subject.model or kind is AttentionPass:  # which has added its expansions to the analysis
-            is_changed = is_changed or kind not in (AttentionPass, DimensionsPass)
+            is_changed = is_changed or kind not in (AttentionPass, DimensionsPass, CallerPass)
             subject = subject.rewritten_as(model)
         if options.verify:
             step.check(subject)
@@ -151,13 +168,37 @@ def _fuse_graph(given: Subject, options: Options, progress: Progress) -> Fused:
             blocks = step.blocks
     del step  # its analysis is large, and the comparison needs the room
     require_loadable(subject.model)
-    report = replace(report, nodes_after=subject.model.node_count)
     if report.verification or (options.verify and is_changed):
-        report = _compared(given, subject, report, progress)
-    shrunk, report = shrinking.shrink(subject, request, report, blocks, cache)
-    if shrunk is not subject:
-        require_loadable(shrunk.model)
-    return Fused(original, request, report, shrunk.model, blocks)
+        report = shrinking.with_rounding_loss(
+            _compared(given, subject, report, request.progress), given, subject, request
+        )
+    subject, report = _shrunk(subject, request, report, blocks, cache)
+    model = with_runtime_guards(subject.facts, request.caller)
+    return Fused(original, request, replace(report, nodes_after=model.node_count), model, blocks)
+
+
+def _shrunk(
+    exact: Subject, request: Request, report: FuseReport, blocks: Sequence[AttentionBlock], cache: Quantized | None
+) -> tuple[Subject, FuseReport]:
+    """The lossy passes change the cache's type, so the nodes around it are made again after them."""
+    if not shrinking.wanted_lossy_passes(request.options):
+        return exact, report
+    bare = without_detours(exact.facts)
+    shrunk, report = shrinking.shrink(exact.rewritten_as(bare), request, report, blocks, cache)
+    shrunk = shrunk.rewritten_as(CallerPass(shrunk, request).rewrite())
+    require_loadable(shrunk.model)
+    return shrunk, report
+
+
+def _prepared(subject: Subject, options: Options) -> Subject:
+    """As its layers compute, for a caller who only appends. It can still be run, in any release."""
+    return _unstacked(without_additions(subject, options.roles), options)
+
+
+def without_additions(subject: Subject, roles: Mapping[str, str], keeps: Collection[Tensor] = ()) -> Subject:
+    """Without what an earlier run has added for its caller and its runtime, unless that starts at one of `keeps`."""
+    model = without_runtime_guards(without_detours(subject.facts, keeps))
+    return subject if model is subject.model else Subject.given(model, roles)
 
 
 def _unstacked(subject: Subject, options: Options) -> Subject:
@@ -177,12 +218,16 @@ def packaged(job: Job) -> tuple[Package, FuseReport]:
     """The layout's files, and the report with the layout's part."""
     package = lay_out(job)
     destination = package.destination
+    restrictions = (*job.report.restrictions, *package.restrictions)
+    keeps = {*job.report.kept_by_consumer, *package.keeps}
     report = replace(
         job.report,
         warnings=job.report.warnings + package.warnings,
         cache_bytes=package.cache_bytes,
         consumer=package.consumer,
-        kept_by_consumer=tuple(each.code for each in job.report.restrictions if each.code in package.keeps),
+        restrictions=restrictions,
+        kept_by_consumer=tuple(dict.fromkeys(each.code for each in restrictions if each.code in keeps)),
+        nodes_after=package.model.node_count,
         output=str(destination.root / destination.model),
     )
     return package, report

@@ -65,6 +65,7 @@ class Form:
     window_cache: bool = False  # sliding_window_cache
     counted: bool = False  # zeros at the end of a row of the mask are spare room, as genai's Engine has them
     graph_capture: bool = False
+    compact_cache: bool = False  # each row of the model's presents lacks its padding, where the original's has it
 
 
 @dataclass(frozen=True)
@@ -205,11 +206,12 @@ class FuseReport(_Report):
     passes: tuple[PassReport, ...] = ()
     scenarios: tuple[Scenario, ...] = ()  # on which the whole model was compared
     consumer: str | None = None  # whose folder was written
-    kept_by_consumer: tuple[str, ...] = ()  # the codes of the restrictions that it cannot run into
+    kept_by_consumer: tuple[str, ...] = ()  # the codes of the restrictions that the caller cannot run into
     graphs: tuple[Graph, ...] = ()
     folder: str | None = None  # that was written, if there are several graphs
-    loss: Loss | None = None  # of the lossy passes, against the exactly fused model
+    loss: Loss | None = None  # against the exactly fused model or, if only that moves the logits, against the input
     bench: BenchReport | None = None  # of the input and the output, under `fuse --bench`
+    caller: str | None = None  # for whom it is written: anyone, shared-buffer, genai or transformers.js
 
     @property
     def fused(self) -> int:

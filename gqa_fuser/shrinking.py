@@ -20,9 +20,13 @@ from gqa_fuser.passes.kv_cache.rewrite import FEATURES, KvCachePass
 from gqa_fuser.passes.lossy import LossyPass, kernel_of
 from gqa_fuser.passes.precision.half import HalfPass
 from gqa_fuser.passes.precision.weights import WeightsPass
+from gqa_fuser.passes.precisions import quantizes_activations
 from gqa_fuser.passes.samples import Quantized, Samples
-from gqa_fuser.report import FuseReport
+from gqa_fuser.report import FuseReport, PassReport
+from gqa_fuser.verification.generator import Generator
+from gqa_fuser.verification.loss import Reference, fits_in_memory
 
+_ROUNDS = "The model quantizes activations with one scale for a whole tensor, so any rewrite moves its logits"
 _LARGE = 1.0  # a divergence. A small model in 4 bits has a fifth of it
 # Each takes the model that the one before it wrote.
 LOSSY_PASSES: Sequence[type[LossyPass]] = (WeightsPass, KvCachePass, HalfPass)
@@ -47,8 +51,6 @@ def shrink(
 ) -> tuple[Subject, FuseReport]:
     """`cache` is how the given model's was quantized."""
     kinds = wanted_lossy_passes(request.options)
-    if not kinds:
-        return exact, report
     attention = {block.caches[0].past.tensor.name: describe(block) for block in blocks if block.caches[0].past}
     samples = Samples(exact.facts, request, attention, cache)
     # A packed table or a cache of bytes could be taken for something else.
@@ -62,8 +64,26 @@ def shrink(
         if request.options.verify:
             step.check(subject)
         report = step.report(report)
-    report = replace(report, nodes_after=subject.model.node_count)
     return subject, _with_loss(report, samples, subject) if request.options.verify else report
+
+
+def with_rounding_loss(report: FuseReport, given: Subject, fused: Subject, request: Request) -> FuseReport:
+    """For a model that quantizes activations with one scale for a whole tensor.
+
+    There the smallest change in one value can move the scale, and so the rounding of all. No rewrite keeps such a
+    model's logits, even without padding, so the difference is measured.
+    """
+    if not quantizes_activations(given.facts):
+        return report
+    request.progress("Measuring the loss", 0, 1)
+    with attempt("to measure the loss") as outcome:
+        keeps = fits_in_memory(given.facts)
+        loss = Reference.of(Generator(given.facts, keeps)).loss(fused.facts, keeps)
+        return replace(report, loss=loss, passes=(*report.passes, PassReport("rounding", (_ROUNDS,))))
+    raise VerificationError(
+        f"{_ROUNDS}, and by how much cannot be measured: {outcome.reason}. Fuse the model before it is quantized, or "
+        "pass --no-verify."
+    )
 
 
 def _with_loss(report: FuseReport, samples: Samples, lossy: Subject) -> FuseReport:

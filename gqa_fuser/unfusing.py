@@ -10,15 +10,15 @@ from gqa_fuser import pipeline
 from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.standard import non_standard, opened
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai.values import CONFIG
-from gqa_fuser.layouts.growing_cache import ENGINE, edited_config
+from gqa_fuser.layouts.growing_cache import edited_config
 from gqa_fuser.layouts.left_behind import left_behind
 from gqa_fuser.options import Progress
 from gqa_fuser.passes.base import Subject
+from gqa_fuser.passes.caller.broadcast import token_inputs
 from gqa_fuser.passes.dimensions.repair import repair
 from gqa_fuser.passes.unfuse import differences
 from gqa_fuser.passes.unfuse.check import check
@@ -57,7 +57,7 @@ def _destination(model: Model, output: Path, report: UnfuseReport) -> write.Dest
     others = genai_files.other_files(config)
     name = _SPARE_NAME if plain.MODEL in others else plain.MODEL
     destination = plain.plain(model, output, config, name)
-    edited = {CONFIG: edited_config(config, GQA in report.replaced, name)}
+    edited = {CONFIG: edited_config(config, report, name)}
     return replace(destination, extras={**destination.extras, **others, **edited})
 
 
@@ -67,9 +67,13 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
     if not report.remaining:
         return model, report
     config = Config.beside(model.path)
-    given = Subject.given(opened(model), {})
+    whole = Subject.given(opened(model), {})
+    given = pipeline.without_additions(whole, {}, keeps=token_inputs(whole.facts))
     original = pipeline.readable(given, {})
     rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress)
+    if original is given and given is not whole and not rewritten.grouped:  # the nodes around the operator stay with it
+        given = original = whole
+        rewritten = rewrite(whole.facts, config, job.opset or model.opset, job.progress, rewritten.left)
     left = tuple(LeftNode(node.label, node.op, reason) for node, reason in rewritten.left.items())
     if rewritten.model is None or (original is not given and not rewritten.grouped):
         return model, replace(report, left=left)
@@ -89,10 +93,9 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
         warnings=tuple(differences.warnings(rewritten.grouped)),
         dims=repaired.findings,
     )
-    if rewritten.grouped and config.folder and (config.folder / CONFIG).is_file():
-        report = replace(report, warnings=(*report.warnings, f"{ENGINE}. A Generator takes them."))
     if not job.verify:
         return unfused, report
-    compared = check(given.facts, original.rewritten_as(unfused).facts, bool(rewritten.grouped), job.progress)
+    after = original.rewritten_as(unfused).facts
+    compared = check(given.facts, after, report.restrictions, bool(rewritten.grouped), job.progress)
     is_verified = bool(compared.scenarios)
     return unfused, replace(report, verified=is_verified, verification=compared.summary, scenarios=compared.scenarios)

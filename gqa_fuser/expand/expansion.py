@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.tensor_info import Shape
 from gqa_fuser.graph.build import Argument, Builder
@@ -73,6 +74,19 @@ class Expansion:
             if output:
                 self.b.node("Identity", [result], [output.name])
         self.facts.infer(self.node.scope.expand(self.node, self.b.finish()))
+
+    # What a subclass has to know of GroupQueryAttention
+
+    def stand_for(self, layer: Grouped) -> None:
+        """Called before such a node is spelled."""
+
+    def slots_of(self, mask: Tensor) -> Argument:
+        """The mask that has a 1 for each slot of the cache which holds a token."""
+        return mask
+
+    def borrowed(self, present: Tensor | None) -> str:
+        """Another layer's keys or values, with the new tokens at their end."""
+        return self.b.argument(present)
 
     # What the node is
 
@@ -168,7 +182,7 @@ class Expansion:
         rank = len(self.dims(mask))
         if rank not in (2, 3):
             raise self.refuse(f"a mask of rank {rank}")
-        wide = self.b.along("Unsqueeze", mask, [1, 2] if rank == 2 else [1])
+        wide = self.b.along("Unsqueeze", self.slots_of(mask), [1, 2] if rank == 2 else [1])
         if hides_negatives:
             wide = self.b.op("Greater", wide, self.b.number(0, self.facts[mask].dtype))
         return Visible(self.b.cast(wide, TensorProto.BOOL))

@@ -8,10 +8,10 @@ says what the graph before it did with the inputs that it refuses, and it is rea
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.expand.expansion import Angles, Bias, Expansion, Heads
 from gqa_fuser.expand.lengths import LengthsReader
 from gqa_fuser.facts.inference import Facts
@@ -19,23 +19,9 @@ from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.build import Argument
-from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.ort.gqa import Gqa, Lengths, beyond_the_schema
-from gqa_fuser.ort.record import KEY, LayerRecord, Trait
-
-
-@dataclass(frozen=True)
-class Grouped:
-    """A GroupQueryAttention node that was expanded."""
-
-    node: Node
-    lengths: Lengths
-    record: LayerRecord | None  # if gqa-fuser wrote it
-    assertions: int  # how many its seqlens_k really passes
-    binary: bool  # its seqlens_k counts the mask's values, so only 0 and 1 mean what it is read as
-
-    def was_guarded(self, code: str) -> bool:
-        return self.record is not None and code in self.record.guards
+from gqa_fuser.ort.record import KEY, Trait
 
 
 def is_borrowing(facts: Facts, gqa: Gqa[Tensor]) -> bool:
@@ -56,6 +42,7 @@ def expand_grouped(e: Expansion, reader: LengthsReader) -> Grouped:
         raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{KEY}' could explain")
     lengths = Lengths.TOKENS if is_compact else counted.lengths  # without a past, they look like those of all slots
     found = Grouped(e.node, lengths, record, len(assertions_before(gqa.seqlens_k)), counted.binary)
+    e.stand_for(found)
     _Speller(e, gqa, found, has_past=past != 0).spell()
     return found
 
@@ -129,7 +116,7 @@ class _Speller:
     def _all_keys_and_values(self, key_bsgd: str, value_bsgd: str) -> tuple[str, str]:
         gqa = self._gqa
         if self._borrows:
-            return self._b.argument(gqa.past_key), self._b.argument(gqa.past_value)
+            return self._e.borrowed(gqa.past_key), self._e.borrowed(gqa.past_value)
         key_bgsd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
         return self._appended(gqa.past_key, key_bgsd), self._appended(gqa.past_value, self._e.heads_first(value_bsgd))
 
@@ -191,7 +178,7 @@ class _Speller:
     def _seen_bt(self) -> str:
         """The number of unpadded tokens up to and including each."""
         b = self._b
-        return b.op("CumSum", b.cast(b.cast(self._mask, TensorProto.BOOL), TensorProto.INT64), 1)
+        return b.op("CumSum", b.cast(b.cast(self._e.slots_of(self._mask), TensorProto.BOOL), TensorProto.INT64), 1)
 
     @functools.cached_property
     def _seen_bs(self) -> str:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from gqa_fuser.expand import attention, operators
+from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.expand.expansion import Expansion
-from gqa_fuser.expand.grouped import Grouped, expand_grouped
+from gqa_fuser.expand.grouped import expand_grouped
 from gqa_fuser.expand.lengths import LengthsReader
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.build import OLDEST_OPSET

@@ -86,11 +86,16 @@ class Config:
         try:
             entries = read_json(folder / "config.json") or {}
         except InputError as error:
-            return Config(folder, problem=f"{error} It was ignored.")
+            return Config(folder, problem=str(error))
         nested = entries.get("text_config")
         if isinstance(nested, dict):
             entries |= {key: value for key, value in nested.items() if value is not None}
         return Config(folder, entries)
+
+    def require_readable(self) -> None:
+        """For a caller that would otherwise guess the context length."""
+        if self.problem:
+            raise InputError(f"{self.problem} The context length comes from it. Repair it, or pass --max-positions.")
 
     def read(self, name: str, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
         """A JSON file of the export as it is on disk, or None if there is no such file."""

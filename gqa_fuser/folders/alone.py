@@ -12,38 +12,39 @@ from gqa_fuser.facts.derive import derive
 from gqa_fuser.files.locate import export_folder, top_models
 from gqa_fuser.files.read import load
 from gqa_fuser.folders.choosing import Roles
-from gqa_fuser.folders.partners import Ends, as_left, fillers, layouts_of, suits
-from gqa_fuser.options import Options, Progress
-from gqa_fuser.passes.base import Subject
-from gqa_fuser.passes.logic.rewrite import LogicPass, stretched_ands
+from gqa_fuser.folders.partners import Ends, as_left, fillers, layouts_of
+from gqa_fuser.passes.base import Request, Subject
+from gqa_fuser.passes.logic.rewrite import spoils_ands, stretched_ands
 from gqa_fuser.report import FuseReport
 
 
-def beside_partners(subject: Subject, options: Options, report: FuseReport, progress: Progress) -> FuseReport:
-    """The graph is left if all that could be its partners would give wrong values with it, however they were fused."""
+def beside_partners(subject: Subject, request: Request, report: FuseReport) -> FuseReport:
+    """The graph is left if all that could be its partners would give wrong values with it.
+
+    A compact cache needs a partner that has one already. Nothing says that the user will go on to fuse the other.
+    """
     path = subject.model.path
-    needs_alike = "right" in layouts_of(report) and subject.facts.signature.mask is not None
-    if path is None or not report.fused or not (needs_alike or LogicPass.is_wanted(options)):
-        return report
-    own = Ends.of(subject.facts, path)
-    if own.is_complete:
+    is_compact = True in layouts_of(report) and subject.facts.signature.mask is not None
+    spoils = spoils_ands(request.options, request.caller)
+    own = Ends.of(subject.facts, path) if path and report.fused else None
+    if path is None or own is None or own.is_complete or not (is_compact or spoils or own.closes_gaps):
         return report
     ends = {**_ends_beside(path), str(path): own}
-    later = [name for name in ends if str(path) in fillers(name, ends)] if _compacts(report) else []
-    ours = report if needs_alike else None
-    for names, fills_ours in ((fillers(str(path), ends), True), (later, False)):
-        reasons = [_why_not(Path(name), fills_ours, options, ours, progress) for name in names]
-        if reasons and all(reasons):
-            return as_left(report, f"it shares its cache with {Path(names[0]).name}, which {reasons[0]}")
-        if names and needs_alike and not any(ends[name].closes_gaps for name in names):
-            warning = f"It shares its cache with {Path(names[0]).name}. Fuse that with the same --padding too"
-            report = replace(report, warnings=(*report.warnings, f"{warning}, or a padded batch can be wrong."))
+    later = [name for name in ends if str(path) in fillers(name, ends)] if _compacts(report) or own.closes_gaps else []
+    for names in (fillers(str(path), ends), later):
+        if spoils and names and all(_keeps_an_unsafe_and(Path(name), request) for name in names):
+            reason = "cannot be fused, and has an And that the target may get wrong"
+        elif names and all(ends[name].closes_gaps != is_compact for name in names):
+            reason = "lays it out in another way. Give the folder, so that both are fused together"
+        else:
+            continue
+        return as_left(report, f"it shares its cache with {Path(names[0]).name}, which {reason}")
     return report
 
 
 def _compacts(report: FuseReport) -> bool:
     """Only then are a prompt's presents not the original's."""
-    return any(layer.form and layer.form.padding == "compact" for layer in report.layers)
+    return any(layer.form and layer.form.compact_cache and layer.form.padding == "compact" for layer in report.layers)
 
 
 def _ends_beside(path: Path) -> dict[str, Ends]:
@@ -56,18 +57,13 @@ def _ends_beside(path: Path) -> dict[str, Ends]:
     return ends
 
 
-def _why_not(path: Path, fills_ours: bool, options: Options, ours: FuseReport | None, progress: Progress) -> str | None:
-    """`ours` is None if any form will do."""
+def _keeps_an_unsafe_and(path: Path, request: Request) -> bool:
     model = load(path)
-    options = replace(options, roles=Roles(options.roles).of(model))
+    options = replace(request.options, roles=Roles(request.options.roles).of(model))
     subject = Subject.given(model, options.roles)
-    is_unsafe = LogicPass.is_wanted(options) and bool(stretched_ands(subject.facts))
+    if not stretched_ands(subject.facts):
+        return False
     try:
-        theirs: FuseReport = pipeline.inspect_graph(subject, options, progress)
+        return not pipeline.inspect_graph(subject, replace(request, options=options)).fused
     except UsageError:
-        theirs = pipeline.blank_report(subject, options)
-    if is_unsafe and not theirs.fused:
-        return "cannot be fused, and has an And that the target may get wrong"
-    if ours is None or (suits(theirs, ours) if fills_ours else suits(ours, theirs)):
-        return None
-    return "cannot be given the same form"
+        return True

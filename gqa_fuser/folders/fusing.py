@@ -22,7 +22,7 @@ from gqa_fuser.layouts import transformers_js
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai import options as genai_options
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.passes.base import Subject
+from gqa_fuser.passes.base import Request, Subject
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import FuseReport, Graph, InspectReport
 
@@ -110,20 +110,21 @@ class _Run:
             self._visits[name] = replace(blank, reason="onnxruntime-genai does not run it as the decoder")
             return
         try:
-            report, is_rewritten = self._rewrite(name, subject, options, progress)
+            request = pipeline.request_for(subject, options, progress)
+            report, is_rewritten = self._rewrite(name, subject, request)
             self._visits[name] = _Visit(report, own_rank, is_rewritten)
         except UsageError as error:
             self._visits[name] = replace(blank, is_misfit=True, reason=str(error))
 
-    def _rewrite(self, name: str, subject: Subject, options: Options, progress: Progress) -> tuple[FuseReport, bool]:
-        report = pipeline.inspect_graph(subject, options, progress)
+    def _rewrite(self, name: str, subject: Subject, request: Request) -> tuple[FuseReport, bool]:
+        report = pipeline.inspect_graph(subject, request)
         return report, bool(report.fused)
 
     def _read_the_ends_of_the_others(self) -> None:
         """Of the graphs that --only leaves out, where that can matter."""
         forms = [layer.form for visit in self._visits.values() for layer in visit.report.layers if layer.form]
         had_right_padding = any(ends.closes_gaps for ends in self._ends.values())
-        if all(form.padding == "any" for form in forms) and not had_right_padding:
+        if not any(form.compact_cache for form in forms) and not had_right_padding:
             return
         for name in self._folder.graphs:
             path = self._folder.root / name
@@ -180,10 +181,10 @@ class _FusingRun(_Run):
         self._writer = writer
         self.models: dict[str, Model] = {}
 
-    def _rewrite(self, name: str, subject: Subject, options: Options, progress: Progress) -> tuple[FuseReport, bool]:
+    def _rewrite(self, name: str, subject: Subject, request: Request) -> tuple[FuseReport, bool]:
         if self._writer:
-            options = genai_options.for_one_of_several(options, subject)
-        fused = pipeline.fuse_graph(subject, options, progress)
+            request = genai_options.for_one_of_several(request, subject)
+        fused = pipeline.fuse_graph(subject, request)
         if fused.model is None:
             return fused.report, False
         if self._writer is None or self._output is None:
@@ -195,7 +196,7 @@ class _FusingRun(_Run):
         if self._writer.is_for_the_web(name) and not package.consumer:
             report = replace(report, warnings=(*report.warnings, *transformers_js.warnings(job)))
         configs = {file: content for file, content in package.destination.extras.items() if isinstance(content, bytes)}
-        progress("Writing", 0, 1)
+        request.progress("Writing", 0, 1)
         self._writer.put(name, package.model, configs)
         self.models[name] = package.model
         return report, True

@@ -16,7 +16,6 @@ from gqa_fuser.layouts.transformers_js import split_name
 from gqa_fuser.report import FuseReport
 
 _LOWEST_CACHE_RANK = 3
-_LAYOUTS = {"any": "any", "compact": "right", "right": "right"}  # the last two lay a cache out alike
 
 Kind = tuple[object, ...]
 
@@ -35,7 +34,7 @@ class Ends:
     outputs: frozenset[str]  # those that could be a cache
     takes: Counter[Kind]  # its states, whatever their names
     gives: Counter[Kind]  # and those outputs
-    closes_gaps: bool  # an earlier run has given it right padding
+    closes_gaps: bool  # an earlier run has given it a compact cache
     is_merged: bool  # it has a branch for the prompt
     is_complete: bool  # it can take a whole generation
     can_start: bool  # it is not just for the later steps
@@ -53,7 +52,7 @@ class Ends:
             outputs=frozenset(output.name for output in shaped if output is not signature.logits),
             takes=Counter(_kind(facts[state.input]) for state in signature.states),
             gives=Counter(_kind(facts[output]) for output in shaped if output is not signature.logits),
-            closes_gaps=any(layer.form and layer.form.padding != "any" for layer in facts.recorded.layers.values()),
+            closes_gaps=any(layer.form and layer.form.compact_cache for layer in facts.recorded.layers.values()),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
             can_start=not states or (fills_the_rest and signature.new != 1),
@@ -104,7 +103,7 @@ def disagreements(ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | N
     # Across families, only what would be wrong: a cache with gaps that nothing has checked, in a graph that has none.
     final = {**reports, **dict.fromkeys(left)}
     for name, report in final.items():
-        if report is None or "right" not in layouts_of(report):
+        if report is None or True not in layouts_of(report):
             continue
         for other in fillers(name, ends):
             theirs = final.get(other)
@@ -120,16 +119,17 @@ def suits(filler: FuseReport, later: FuseReport) -> bool:
 
 
 def _agrees(report: FuseReport, other: str, ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> bool:
-    if other not in reports:  # the user has left it out. With any padding, the cache is as the original's
+    if other not in reports:  # the user has left it out. A cache that is not compact is as the original's
         has_other_types = any(step.name in ("precision", "kv_cache") for step in report.passes)
-        return ("right" in layouts_of(report)) == ends[other].closes_gaps and not has_other_types
+        return (True in layouts_of(report)) == ends[other].closes_gaps and not has_other_types
     theirs = reports[other]
     return theirs is not None and layouts_of(theirs) == layouts_of(report)
 
 
-def layouts_of(report: FuseReport) -> list[str | None]:
+def layouts_of(report: FuseReport) -> list[bool | None]:
+    """Whether each layer has a compact cache. None for one that is left."""
     own = [layer for layer in report.layers if not layer.refusal or layer.refusal.code != Code.CROSS_ATTENTION]
-    return [_LAYOUTS[layer.form.padding] if layer.form else None for layer in own]
+    return [layer.form.compact_cache if layer.form else None for layer in own]
 
 
 def _reason(other: str, reports: Mapping[str, FuseReport | None]) -> str:

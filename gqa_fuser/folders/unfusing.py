@@ -27,7 +27,6 @@ from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.layouts.growing_cache import edited_config
 from gqa_fuser.options import Progress
-from gqa_fuser.passes.unfuse.differences import CACHE_HISTORY
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import Graph, UnfuseReport
 from gqa_fuser.unfusing import Job, unfuse_graph
@@ -65,13 +64,13 @@ def _progress(progress: Progress, name: str, stage: str, done: int, total: int) 
 def _configs(path: Path, report: UnfuseReport) -> dict[str, bytes]:
     config = Config.beside(path)
     if GQA in report.replaced and genai_files.is_named_decoder(config, path):
-        return {CONFIG: edited_config(config, grows=True)}
+        return {CONFIG: edited_config(config, report)}
     return {}
 
 
 def _require_agreeing_caches(folder: Folder, reports: Mapping[str, UnfuseReport]) -> None:
-    """A kernel that counts tokens closes the gaps in its cache, and standard nodes do not."""
-    changed = [name for name, report in reports.items() if CACHE_HISTORY in report.restrictions]
+    """A compact cache that `fuse` made of an export's gets the export's layout again."""
+    changed = [name for name, report in reports.items() if GQA in report.replaced]
     others = folder.graphs if changed else []
     kept = [name for name in others if _keeps_the_kernel(folder.root / name, reports.get(name))]
     if not kept:
@@ -81,7 +80,8 @@ def _require_agreeing_caches(folder: Folder, reports: Mapping[str, UnfuseReport]
         with suppress(InputError):
             ends[name] = partners.Ends.of(derive(load(folder.root / name)), folder.root / name)
     for name, other in itertools.product(changed, kept):
-        if name in partners.fillers(other, ends) or other in partners.fillers(name, ends):
+        are_partners = name in partners.fillers(other, ends) or other in partners.fillers(name, ends)
+        if are_partners and ends[name].closes_gaps:
             raise UsageError(
                 f"{name} shares its cache with {other}, which would keep GroupQueryAttention and lay that cache out "
                 "in another way. Unfuse both, or neither."

@@ -18,6 +18,10 @@ from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.index import Index, Node, Tensor
 
 
+def guard_name(code: str, message: str) -> str:
+    return f"gqa-fuser guard [{code}]: {message}"
+
+
 class Assertions:
     """Builds the assertions of one fragment."""
 

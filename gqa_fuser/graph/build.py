@@ -80,13 +80,13 @@ class Builder:
         graph.toposort()
         return list(gs.export_onnx(graph, do_type_check=False).graph.node)
 
-    def op(self, op: str, *inputs: Argument, **attributes: Any) -> str:
-        """Add a node with one output, and return that output's name."""
+    def op(self, op: str, *inputs: Argument, label: str = "", **attributes: Any) -> str:
+        """Add a node with one output, and return that output's name. An error in the node quotes its `label`."""
         names = [self.argument(each) for each in inputs]
         key = (op, *names, repr(attributes))
         if key not in self._made:
             output = self.name(op.rpartition(".")[2])
-            self.node(op, names, [output], **attributes)
+            self.node(op, names, [output], label, **attributes)
             self._made[key] = output
         return self._made[key]
 

@@ -6,19 +6,25 @@ from typing import Any
 
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.layouts.genai.values import CONFIG, encoded
+from gqa_fuser.passes.unfuse.differences import NEW_PADDING, PADDED_STATE
+from gqa_fuser.report import UnfuseReport
 
 # Graph capture needs a shared buffer, and only GroupQueryAttention reads a cache that the provider quantizes.
 _NEED_THE_KERNEL = ("enable_cuda_graph", "enable_graph_capture", "enableGraphCapture", "kvCacheQuantizationBits")
 _CAPTURES_BY_DEFAULT = "dml"
-ENGINE = "With requests of different lengths, onnxruntime-genai's Engine gives wrong tokens on the unfused model"
 
 
-def edited_config(config: Config, grows: bool, decoder_file: str | None = None) -> bytes:
+def edited_config(config: Config, report: UnfuseReport, decoder_file: str | None = None) -> bytes:
     """The folder's own, with the decoder under that name if one is given."""
     settings = config.read(CONFIG) or {}
-    if grows and settings.get("engine"):
-        raise UsageError(f"{ENGINE}, and {CONFIG} sets that Engine up. Remove its `engine`, or write an .onnx file.")
+    grows = GQA in report.replaced
+    if settings.get("engine") and not {NEW_PADDING, PADDED_STATE}.isdisjoint(report.restrictions):
+        raise UsageError(
+            f"onnxruntime-genai's Engine cannot serve requests of different lengths with the unfused model, and "
+            f"{CONFIG} sets that Engine up. Remove its `engine`, or write an .onnx file."
+        )
     try:
         decoder = settings["model"]["decoder"]
         if decoder_file:

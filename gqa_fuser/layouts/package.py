@@ -12,7 +12,7 @@ from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.model import Model
 from gqa_fuser.options import Options
 from gqa_fuser.passes.attention.block import AttentionBlock
-from gqa_fuser.report import FuseReport
+from gqa_fuser.report import FuseReport, Restriction
 
 
 @dataclass(frozen=True)
@@ -34,4 +34,5 @@ class Package:
     warnings: tuple[str, ...] = ()
     cache_bytes: int | None = None
     consumer: str | None = None
-    keeps: tuple[str, ...] = ()  # the codes of the restrictions that the consumer cannot run into
+    keeps: tuple[str, ...] = ()  # the codes of further restrictions that this folder keeps its consumer from
+    restrictions: tuple[Restriction, ...] = ()  # that the layout has added

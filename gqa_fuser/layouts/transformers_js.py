@@ -25,8 +25,6 @@ from gqa_fuser.passes.precisions import half_type
 NAME = "transformers.js"
 SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_q2", "_q2f16", "_q1", "_q1f16", "_bnb4")
 CHUNK_BYTES = 2_000_000_000  # it reads each file into one buffer, and Chrome's end a little below 2 GiB
-# The restrictions that its generation loop keeps to.
-KEEPS = ("binary_mask", "cache_lengths", "mask_width", "spare_slots", "cache_history")
 _DECODER_STEMS = ("decoder_model_merged", "decoder_model", "decoder_with_past_model", "language_model")
 _FED_BY_A_GRAPH = (Role.EMBEDDINGS, Role.ENCODER_STATES)
 _INTEGER_PRODUCTS = {"MatMulInteger", MS + "DynamicQuantizeMatMul", MS + "MatMulIntegerToFloat"}
@@ -48,7 +46,7 @@ def package(job: Job) -> Package:
     extras = side_files(job.config.folder)
     extras[web_config.NAME] = web_config.with_counts(config, web_config.counts_in(job.output) | counts)
     destination = Destination(job.output, name, data, is_folder=True, extras=extras, chunk_bytes=CHUNK_BYTES)
-    return Package(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME, keeps=KEEPS)
+    return Package(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME)
 
 
 def _has_half_caches(job: Job) -> bool:

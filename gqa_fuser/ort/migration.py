@@ -1,7 +1,7 @@
 """Records of earlier formats, as the JSON of the current one.
 
 Format 1 kept the model's part in the metadata, each layer's form and traits in its node's doc string, and each guard's
-code in its node's name. Tools strip any of the three, so each is read without the others.
+code in its node's name. Tools strip any of the three, so each is read without the others. Format 2 had no caller.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ _TRAITS = {
 }
 _WORDS = {"True": "true", "False": "false", "None": "null", "any": '"any"', "right": '"right"'}
 _WITHOUT_GUARD = ("batch_chunk", "cache_history", "growing_cache")
+_SPARE_SLOTS = "attention_mask must cover the past too, or else the cache is taken for a shared buffer"
 _NO_METADATA: dict[str, Any] = {
     "target": None,
     "oldest_onnxruntime": None,
@@ -36,8 +37,21 @@ _NO_METADATA: dict[str, Any] = {
 }
 
 
+def from_format_2(content: dict[str, Any]) -> dict[str, Any]:
+    """It does not say which short masks the original took. Most exports broadcast one column, so that is assumed."""
+    layers = []
+    for layer in content["layers"]:
+        form = layer["form"]
+        is_compact = form is not None and form["padding"] != "any" and "ignores_mask" not in layer["traits"]
+        form = form and form | {"compact_cache": is_compact}
+        layers.append(layer | {"form": form, "traits": [*layer["traits"], "broadcasts_mask"]})
+    spare_slots = {"code": "spare_slots", "message": _SPARE_SLOTS, "enforced": False}
+    is_missing = content["shared_buffer"] and all(each["code"] != "spare_slots" for each in content["restrictions"])
+    return content | {"layers": layers, "restrictions": content["restrictions"] + [spare_slots] * is_missing}
+
+
 def from_format_1(metadata: dict[str, Any] | None, nodes: Sequence[Node]) -> dict[str, Any] | None:
-    """`nodes` are the model's GroupQueryAttention nodes. None for a model that gqa-fuser did not write."""
+    """As format 2. `nodes` are the GroupQueryAttention nodes. None for a model that gqa-fuser did not write."""
     stamped = [node for node in nodes if str(node.proto.doc_string).startswith(_STAMP)]
     if metadata is None and not stamped:
         return None

@@ -25,7 +25,7 @@ from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.report import Form, Restriction
 
 KEY = "gqa_fuser"
-FORMAT = 2
+FORMAT = 3
 
 
 class Trait(StrEnum):
@@ -41,6 +41,10 @@ class Trait(StrEnum):
     IGNORES_MASK = auto()  # the same of a causal layer, which the mask does not reach
     COMPACT = auto()  # it is right only if each row's unpadded tokens are moved to its front
     FINAL = auto()  # the nodes around it belong to its form, and the original cannot be read back from them
+    COUNTS_MASK = auto()  # the original read only each row's sum off the mask, and kept each row's cache compact
+    BROADCASTS_MASK = auto()  # the original took a mask of one column after a past
+    EXTENDS_MASK = auto()  # the original took other masks that do not cover the past
+    RESTORES_CACHE = auto()  # the model's past and present have the original's layout, and the node's have another
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,16 @@ class InputRecord:
 
 
 @dataclass(frozen=True)
+class Detour:
+    """Nodes that make `result` from `source`. Without them the model computes the same for an ordinary caller."""
+
+    branch: tuple[str, ...]
+    source: str
+    result: str
+    keeps_result: bool  # whether `result` is the name that the tensor had before
+
+
+@dataclass(frozen=True)
 class Record:
     target: str | None
     oldest_onnxruntime: str | None
@@ -75,6 +89,11 @@ class Record:
     moves: int = 0  # the Gather nodes that compact the tokens, or put them back
     skips: int = 0  # the nodes that drop the padding, put it back, or keep it from a layer
     lean: bool = False  # whether some run wrote operators for norms or activations
+    caller: str | None = None
+    angle_change: int | None = None  # the length past which the rotary has other angles, if a guard goes by it
+    detours: tuple[Detour, ...] = ()  # they are taken out before the model is read
+    counts_mask: bool = False  # it was unfused, and its detours read the mask as the operator did
+    ir_version: int | None = None  # the original's, if it was raised so that an older release rejects the model
 
     @property
     def is_counted(self) -> bool:
@@ -97,12 +116,6 @@ class Recorded:
         self.record = _read(index.model.proto, nodes)
         self.layers = _matched(self.record.layers, nodes) if self.record else {}
         self._nodes = nodes
-        self._model = index.model.proto
-
-    @property
-    def is_migrated(self) -> bool:
-        content = _content(self._model)
-        return self.record is not None and (content is None or content["format"] < FORMAT)
 
     @cached_property
     def is_lost(self) -> bool:
@@ -137,6 +150,11 @@ def has_trait(model: onnx.ModelProto, trait: Trait) -> bool:
     return any(trait in layer["traits"] for layer in (_content(model) or {}).get("layers", ()))
 
 
+def field_of(model: onnx.ModelProto, name: str) -> Any:
+    """Of a record that has been read. None if it has no such field."""
+    return (_content(model) or {}).get(name)
+
+
 def update(model: onnx.ModelProto, **fields: object) -> None:
     """Of a record that `write` wrote."""
     _store(model, _content(model) | fields)
@@ -159,6 +177,8 @@ def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
         entry["output"] = names.get(entry["output"], entry["output"])
     for layer in content["layers"]:
         layer["output"] = names.get(layer["output"], layer["output"])
+    for detour in content.get("detours", ()):
+        detour |= {end: names.get(detour[end], detour[end]) for end in ("source", "result")}
     _store(model, content)
 
 
@@ -187,6 +207,8 @@ def _read(model: onnx.ModelProto, nodes: Sequence[Node]) -> Record | None:
                 f"The model was fused by a later gqa-fuser: its record has format {content['format']}, and this "
                 f"release reads up to {FORMAT}. Upgrade gqa-fuser."
             )
+        if content is not None and content.get("format") != FORMAT:
+            content = migration.from_format_2(content)
         return None if content is None else _record(content)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InputError(
@@ -208,6 +230,11 @@ def _record(content: Mapping[str, Any]) -> Record:
         moves=int(content.get("moves", 0)),
         skips=int(content.get("skips", 0)),
         lean=bool(content.get("lean")),
+        caller=content.get("caller"),
+        angle_change=content.get("angle_change") and int(content["angle_change"]),
+        detours=tuple(Detour(**entry | {"branch": tuple(entry["branch"])}) for entry in content.get("detours", ())),
+        counts_mask=bool(content.get("counts_mask")),
+        ir_version=content.get("ir_version") and int(content["ir_version"]),
     )
 
 

@@ -18,6 +18,14 @@ _LOADS = {
     (1, 26): (13, 26),
     (1, 32): (14, 28),
 }
+# These have nothing in the operator or the file format that the release before them rejects.
+_LIKE_THE_ONE_BEFORE = {(1, 21), (1, 26), (1, 27), (1, 31)}
+
+
+def enforceable(oldest: Version) -> Version:
+    """The oldest release that a model for `oldest` cannot be kept from loading in."""
+    major, minor = oldest
+    return enforceable((major, minor - 1)) if oldest in _LIKE_THE_ONE_BEFORE else oldest
 
 
 def parse_version(text: str) -> Version:

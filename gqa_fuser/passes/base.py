@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import ClassVar
 
+from gqa_fuser.callers import Caller
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.derive import derive, derive_rewritten
 from gqa_fuser.facts.inference import Facts
@@ -50,6 +51,7 @@ class Subject:
 @dataclass(frozen=True)
 class Request:
     options: Options
+    caller: Caller
     config: Config
     progress: Progress
     writes: bool = True  # False for `inspect`

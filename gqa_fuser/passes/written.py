@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from onnx import TensorProto
@@ -15,6 +15,7 @@ from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, MS
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.report import Restriction
 
 EXPANDERS: dict[str, Callable[[Expansion], None]] = {
     "LayerNormalization": norms.expand_layer_norm,
@@ -30,6 +31,7 @@ EXPANDERS: dict[str, Callable[[Expansion], None]] = {
     MS + "SkipLayerNormalization": norms.expand_skip_layer_norm,
     MS + "SkipSimplifiedLayerNormalization": norms.expand_skip_rms_norm,
 }
+MASK_WIDTH = Restriction("mask_width", "attention_mask must have one column for each past and each new token")
 OPERATORS_SINCE = 23  # the opset of Attention, RotaryEmbedding and RMSNormalization
 _FLOAT = TensorProto.FLOAT
 _HIDDEN_YET_FINITE = -3e4  # hides a key, and a score can be added to it in float16
@@ -111,7 +113,7 @@ class Written(Expansion):
         if mask is None or self.node.op != GQA or not self._has_the_masks_cache():
             return distance_st
         shape = self.b.concat([inputs.size(inputs.signature.new), inputs.axis(mask, 1)], axis=0)
-        return self.b.op("Reshape", distance_st, shape)
+        return self.b.op("Reshape", distance_st, shape, label=f"[{MASK_WIDTH.code}]: {MASK_WIDTH.message}")
 
     def _has_the_masks_cache(self) -> bool:
         signature = self.facts.signature
@@ -133,7 +135,7 @@ class WrittenWithOperators(Written):
     def turn_to_heads_first(self, x_bshd: str, angles: Angles) -> str:
         return self._rotary(self.heads_first(x_bshd), angles, tokens_axis=1)
 
-    def _rotary(self, x: Argument, angles: Angles, tokens_axis: int, **attributes: int) -> str:
+    def _rotary(self, x: Argument, angles: Angles, tokens_axis: int, **attributes: Any) -> str:
         """`tokens_axis` is that of the node's first input. The operator does not broadcast its positions."""
         b = self.b
         if angles.interleaved:

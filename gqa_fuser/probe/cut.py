@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import lengths_in
 from gqa_fuser.facts.tensor_info import HALVES, INTEGERS, TensorInfo
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import GQA
@@ -18,6 +19,7 @@ from gqa_fuser.graph.weights import Array
 class Mode:
     faithful: bool  # run the model's own nodes, rather than expansions and symbolic shape arithmetic
     widened: bool  # compute half precision in float32
+    measures_lengths: bool = False  # if faithful, take no cache's length from the facts, so that feeds may defy them
 
 
 PROBE = Mode(faithful=False, widened=True)
@@ -94,7 +96,9 @@ def _is_folded(cut: Cut, tensor: Tensor, node: Node) -> bool:
     if tensor.is_virtual:
         return True
     if cut.mode.faithful:  # only the shape of an activation, which would otherwise pull in the layers before
-        return node.op in ("Shape", "Size") and node.required(0).producer is not None
+        if node.op not in ("Shape", "Size") or node.required(0).producer is None:
+            return False
+        return not (cut.mode.measures_lengths and any(map(lengths_in, info.items)))
     return info.is_static or info.dtype in INTEGERS
 
 

@@ -77,6 +77,12 @@ class Step:
         unpadded = self.mask != 0
         return np.asarray((unpadded[:, 1:] & ~unpadded[:, :-1]).sum(axis=1))
 
+    @property
+    def has_other_prompt_positions(self) -> bool:
+        """Whether it is a first prompt in which some position does not count on from the batch's very first."""
+        counted_s = self.positions[0, 0] + np.arange(self.new)
+        return self.past == 0 and bool((self.positions != counted_s)[self.valid].any())
+
     def revalued(self) -> Step:
         """With other numbers than 1 for the unpadded tokens, to show whether more than "not 0" matters."""
         values_t = np.resize(_MASK_VALUES, self.total)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from gqa_fuser.graph.weights import Array
 from gqa_fuser.verification.player import Piece, Played
 
 _INCOMPARABLE = np.array([np.inf])
+ROUNDING_MARGIN = 4  # an error counts as rounding up to so many times what rounding was seen to do
 _TINY = 1e-30
 _BANNED = 1e9  # a value of this size stands for infinity, and would make any error look small
 
@@ -37,6 +39,18 @@ def discrete_names(played: Played) -> set[str]:
 
 def largest_error(expected: Played, found: Played) -> float:
     return max((float(each.max(initial=0)) for _, each in errors(expected, found)), default=np.inf)
+
+
+def midpoint(first: Played, second: Played) -> Played:
+    """The mean of the outputs of two plays of one script."""
+    pieces = {
+        name: {
+            key: replace(piece, values_sc=(piece.values_sc + second.pieces[name][key].values_sc) / 2)
+            for key, piece in own.items()
+        }
+        for name, own in first.pieces.items()
+    }
+    return Played(pieces)
 
 
 def _of_output(expected: Mapping[tuple[int, int], Piece], found: Mapping[tuple[int, int], Piece]) -> Array:

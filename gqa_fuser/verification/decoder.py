@@ -31,6 +31,7 @@ from gqa_fuser.verification.scripts import Script
 LOGITS = ""  # the key of the main output, whatever each model calls it
 _SPREAD = 0.3  # of random embeddings and encoder states
 _SHORT_PAST = 5  # for a model whose cache the caller has to extend
+_GROWING_CACHE = "growing_cache"  # the code of the restriction
 _MASKS = (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK)
 
 
@@ -83,7 +84,8 @@ class Decoder:
         source = model.path or model.whole().SerializeToString()
         self.session = model_session(source, provider, threads, settings, profile)
         self._provider = provider
-        self.needs_buffers = bool(settings) or (bool(self.grouped_nodes) and _cannot_grow(provider))
+        rejects_growth = record is not None and any(each.code == _GROWING_CACHE for each in record.restrictions)
+        self.needs_buffers = bool(settings) or rejects_growth or (bool(self.grouped_nodes) and _cannot_grow(provider))
 
     def feeds(self, step: Step, tokens_bs: Array, states: States) -> dict[str, Array]:
         for size, fed in ((self.signature.batch, step.batch), (self.signature.new, step.new)):
@@ -185,7 +187,9 @@ class Decoder:
 
 def compact_presents(facts: Facts) -> set[Tensor]:
     """The outputs that hold the keys or values of a layer whose tokens are compacted."""
-    return presents_of([node for node in facts.recorded.layers if facts.recorded.has(node, Trait.COMPACT)])
+    recorded = facts.recorded
+    layers = [node for node in recorded.layers if recorded.has(node, Trait.COMPACT)]
+    return presents_of([node for node in layers if not recorded.has(node, Trait.RESTORES_CACHE)])
 
 
 def presents_of(layers: Sequence[Node]) -> set[Tensor]:

@@ -25,8 +25,12 @@ _LARGEST_OVERRIDDEN = 2**12  # elements. A model may list all its weights as inp
 class Oddity(Enum):
     MASK_VALUES = "mask values other than 0 and 1"
     ONE_COLUMN = "a mask of one column after a past"
+    SHORT_MASK = "a mask of the new tokens alone after a past"
     WIDE_MASK = "a mask that is wider than the tokens"
     UNEQUAL_CACHES = "caches of different lengths"
+    LONGER_CACHE = "a longer cache in the last layer"
+    GIVEN_CACHE = "a given cache with a hidden token"
+    ONE_ROW = "one row of positions for a batch"
     OTHER_INPUTS = "other values in unknown inputs, and overridden defaults"
 
 
@@ -43,11 +47,16 @@ def is_possible(facts: Facts, oddity: Oddity) -> bool:
     """Whether the model has the inputs for it."""
     if oddity is Oddity.UNEQUAL_CACHES:
         return bool(_caches_of_other_lengths(facts))
+    if oddity is Oddity.LONGER_CACHE:
+        return bool(_caches_of_the_last_layer(facts))
+    if oddity is Oddity.ONE_ROW:
+        return facts.signature.positions is not None and not isinstance(facts.signature.batch, int)
     if oddity is Oddity.OTHER_INPUTS:
         return not {Role.UNKNOWN, Role.SCORE_MASK}.isdisjoint(facts.signature.roles.values()) or bool(
             _overridable(facts)
         )
-    return facts.signature.mask is not None and (oddity is not Oddity.ONE_COLUMN or bool(facts.signature.caches))
+    needs_a_past = oddity in (Oddity.ONE_COLUMN, Oddity.SHORT_MASK, Oddity.GIVEN_CACHE)
+    return facts.signature.mask is not None and (bool(facts.signature.caches) or not needs_a_past)
 
 
 def made_odd(
@@ -57,15 +66,23 @@ def made_odd(
     if step.oddity is Oddity.UNEQUAL_CACHES:
         states = _caches_of_other_lengths(facts)
         return {state.input.name: np.delete(feeds[state.input.name], 0, state.time_axis) for state in states}
+    if step.oddity is Oddity.LONGER_CACHE:
+        states = _caches_of_the_last_layer(facts)
+        return {state.input.name: feeds[state.input.name].repeat(2, state.time_axis) for state in states}
+    if step.oddity is Oddity.ONE_ROW and (positions := facts.signature.positions):
+        return {positions.name: feeds[positions.name][..., :1, :].copy()}
     if step.oddity is Oddity.OTHER_INPUTS:
         return _other_values(facts, feeds, numpy_type)
     mask = facts.signature.mask
-    return {mask.name: _odd_mask(step.oddity, feeds[mask.name])} if mask else {}
+    return {mask.name: _odd_mask(step, feeds[mask.name])} if mask else {}
 
 
-def _odd_mask(oddity: Oddity, mask_bt: Array) -> Array:
-    if oddity is Oddity.ONE_COLUMN:
-        return mask_bt[:, -1:].copy()
+def _odd_mask(step: OddStep, mask_bt: Array) -> Array:
+    oddity = step.oddity
+    if oddity is Oddity.GIVEN_CACHE:  # the step itself has it
+        return mask_bt
+    if oddity in (Oddity.ONE_COLUMN, Oddity.SHORT_MASK):
+        return mask_bt[:, -1 if oddity is Oddity.ONE_COLUMN else -step.new :].copy()
     if oddity is Oddity.WIDE_MASK:
         return np.concatenate([mask_bt, mask_bt[:, -1:]], axis=1)
     return Step.of(mask_bt.astype(np.int64), 1).revalued().mask.astype(mask_bt.dtype)
@@ -77,6 +94,13 @@ def _caches_of_other_lengths(facts: Facts) -> list[State]:
     open_ended = [state for state in growing if not isinstance(state.declared_length, int)]
     others = [state for state in open_ended if state.declared_length != open_ended[0].declared_length]
     return others or [state for state in open_ended[2:] if state.declared_length is None]
+
+
+def _caches_of_the_last_layer(facts: Facts) -> list[State]:
+    """However their lengths are declared. None, if that layer has the only growing ones."""
+    growing = [state for state in facts.signature.of_kind(StateKind.GROWING) if not isinstance(state.length, int)]
+    last = [state for state in growing if state.readers == growing[-1].readers]
+    return last if len(last) < len(growing) else []
 
 
 def _overridable(facts: Facts) -> list[Tensor]:

@@ -6,8 +6,9 @@ signature and the restrictions. It runs stand-ins, so that memory does not grow 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.facts.inference import Facts
@@ -15,14 +16,16 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Progress
 from gqa_fuser.ort.session import small_session
 from gqa_fuser.report import Scenario
+from gqa_fuser.verification.compare import ROUNDING_MARGIN
 from gqa_fuser.verification.decoder import Decoder
 from gqa_fuser.verification.risks import Risk
 from gqa_fuser.verification.scripts import COUNTED_SCRIPTS, LONG, ODD_SCRIPTS, SCRIPTS
 from gqa_fuser.verification.stand_in import is_large, stand_in
-from gqa_fuser.verification.whole import Comparison, rounds_activations
+from gqa_fuser.verification.whole import Comparison, is_rounded, rounds_activations
 
 _FAR_ELEMENTS = 2**21  # of the whole cache
 _NARROW_CHANNELS = 512  # of an output that are compared. A narrow product has far fewer independent ones
+_JITTER = 4e-7  # a few units in the last place
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
@@ -43,6 +46,8 @@ def check_whole(
             # One flipped rounding can grow from layer to layer. With narrow weights it dies out, and a fault does not.
             narrow = True
             scenarios = _play(original, rewritten, risks, narrow, progress, kind)
+        if not is_rounded(original) and any(each.status == "wrong" for each in scenarios):
+            scenarios = _within_rounding(scenarios, _play(original, original, (), narrow, progress, kind, _JITTER))
         _require_agreement(scenarios)
         errors = [scenario.error for scenario in scenarios if scenario.error is not None]
         if not errors:
@@ -52,9 +57,27 @@ def check_whole(
     return Compared((), f"the whole model was NOT compared: {outcome.reason}")
 
 
+def _within_rounding(scenarios: Sequence[Scenario], jittered: Sequence[Scenario]) -> tuple[Scenario, ...]:
+    """Beside huge scores, float32 itself leaves the result open: the last bits of the weights move it as much."""
+    allowed = ROUNDING_MARGIN * max((each.error or 0.0 for each in jittered), default=0.0)
+    return tuple(
+        replace(each, status="ok", detail="")
+        if each.status == "wrong" and (each.error or math.inf) <= allowed
+        else each
+        for each in scenarios
+    )
+
+
 def _play(
-    original: Facts, rewritten: Facts, risks: Sequence[Risk], narrow: bool, progress: Progress, kind: type[Comparison]
+    original: Facts,
+    rewritten: Facts,
+    risks: Sequence[Risk],
+    narrow: bool,
+    progress: Progress,
+    kind: type[Comparison],
+    jitter: float = 0.0,
 ) -> tuple[Scenario, ...]:
+    """`jitter` is a relative error to give the weights of the second model."""
     for node in original.index.nodes():
         if node.proto.op_type.startswith(_RANDOM):
             raise Refuse(Code.LAYOUT, f"'{node.label}' draws random numbers")
@@ -67,7 +90,7 @@ def _play(
         scripts += [LONG, *comparison.far_scripts(_FAR_ELEMENTS)]
 
     def open_stand_in(decoder: Decoder) -> None:
-        decoder.session = small_session(stand_in(decoder.facts, narrow))
+        decoder.session = small_session(stand_in(decoder.facts, narrow, jitter if decoder is after else 0.0))
 
     scripts = [script for script in comparison.playable(scripts) if comparison.has_a_reference(script)]
     return comparison.play(scripts, open_stand_in, open_stand_in)

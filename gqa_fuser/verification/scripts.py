@@ -32,7 +32,7 @@ class Script:
 
     @property
     def is_padded(self) -> bool:
-        return any("0" in row for row in self.prompt)
+        return any("0" in row for row in self.prompt) or self.oddity is Oddity.GIVEN_CACHE
 
     @property
     def is_right_padded(self) -> bool:
@@ -79,6 +79,8 @@ class Script:
     def steps(self, one_by_one: bool = False) -> list[Step]:
         prompt = np.array([[int(bit) for bit in row] for row in self.prompt], np.int64)
         mask = np.pad(prompt, [(0, 0), (self.cached, sum(self.chunks))], constant_values=1)
+        if self.oddity is Oddity.GIVEN_CACHE:
+            mask[:, : self.cached][:, 1:2] = 0
         positions = Step.of(mask, self.length).positions
         if self.positions == "shifted":
             positions = positions + self.shift
@@ -127,9 +129,9 @@ COUNTED_SCRIPTS = (
 )
 LONG = Script("long generation", ("1" * 24,), (24, 24, 24, 24, 24, 1, 1))
 # Each is one step after a past. Only a whole model has the inputs for them.
+_ODD_PROMPTS = {Oddity.ONE_COLUMN: ("1",), Oddity.ONE_ROW: ("1", "1", "1")}
 ODD_SCRIPTS = tuple(
-    Script(oddity.value, ("1" if oddity is Oddity.ONE_COLUMN else "111",), (), cached=5, oddity=oddity)
-    for oddity in Oddity
+    Script(oddity.value, _ODD_PROMPTS.get(oddity, ("111",)), (), cached=5, oddity=oddity) for oddity in Oddity
 )
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import gc
+import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
+import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import lengths_in
@@ -26,6 +28,7 @@ from gqa_fuser.ort.on_cpu import on_cpu
 from gqa_fuser.ort.record import Recorded
 from gqa_fuser.verification.narrow import Narrower
 
+_FEWEST_WEIGHTS = 16  # a smaller tensor may be a scale or a bound that has to be exact
 _MIB = 2**20
 _MOST_AS_IT_IS = 16 * _MIB  # of weights
 _MOST_WHEN_NARROW = 128 * _MIB
@@ -35,8 +38,8 @@ def is_large(model: Model) -> bool:
     return weight_bytes(model) > _MOST_AS_IT_IS
 
 
-def stand_in(facts: Facts, narrow: bool) -> bytes:
-    """In float32 throughout. Raises Refuse if it would still be large."""
+def stand_in(facts: Facts, narrow: bool, jitter: float = 0.0) -> bytes:
+    """In float32 throughout, with that relative error in each weight. Raises Refuse if it would still be large."""
     model = facts.index.model
     if narrow or any(node.op == GQA for scope in facts.index.main.walk() for node in scope.originals()):
         model = _with_other_nodes(model, narrow, _of_cached_tokens(facts) if narrow else ())
@@ -50,7 +53,15 @@ def stand_in(facts: Facts, narrow: bool) -> bytes:
     _widen(model)
     for tensor in tensors_in(model.proto):
         model.weights.fill(tensor)
+        if jitter and tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) >= _FEWEST_WEIGHTS:
+            _jitter(tensor, jitter)
     return bytes(model.proto.SerializeToString())
+
+
+def _jitter(tensor: TensorProto, jitter: float) -> None:
+    values = numpy_helper.to_array(tensor)
+    factors = np.random.default_rng(0).uniform(1 - jitter, 1, values.shape)
+    tensor.CopyFrom(numpy_helper.from_array((values * factors).astype(np.float32), tensor.name))
 
 
 def for_the_cpu(facts: Facts) -> Model:

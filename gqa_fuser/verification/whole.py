@@ -22,7 +22,7 @@ from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import Scenario, VerifyReport
 from gqa_fuser.verification import compare
 from gqa_fuser.verification.decoder import LOGITS, Decoder
-from gqa_fuser.verification.odd_feeds import is_possible
+from gqa_fuser.verification.odd_feeds import Oddity, is_possible
 from gqa_fuser.verification.player import Played
 from gqa_fuser.verification.risks import Risk, expectation
 from gqa_fuser.verification.scripts import COUNTED_SCRIPTS, LONG, ODD_SCRIPTS, PLAIN, SCRIPTS, Script, alone, far_script
@@ -68,7 +68,7 @@ class Comparison:
     def __init__(self, before: Decoder, after: Decoder, risks: Sequence[Risk] | None, progress: Progress) -> None:
         self.before = before
         self.after = after
-        self.measure = _ROUNDED if _is_rounded(before.facts) or _is_rounded(after.facts) else _EXACT
+        self.measure = _ROUNDED if is_rounded(before.facts) or is_rounded(after.facts) else _EXACT
         # Such an original is right only for rows that are run alone.
         unmoved = [node for node in before.grouped_nodes if not before.facts.recorded.has(node, Trait.COMPACT)]
         self.original_ignores_padding = any(map(_ignores_padding, unmoved))
@@ -103,7 +103,7 @@ class Comparison:
 
     @property
     def scales_by_the_batch(self) -> bool:
-        """One scale for the whole batch is taken from the padding too, of which the report warns."""
+        """One scale for the whole batch is taken from the padding too. What that moves is measured as a loss."""
         return any(node.proto.op_type.startswith("DynamicQuantize") for node in self.before.facts.index.nodes())
 
     def _has_inputs_for(self, script: Script) -> bool:
@@ -112,6 +112,8 @@ class Comparison:
             return False
         if script.shared:
             return record is not None and record.shared_buffer
+        if script.oddity is Oddity.GIVEN_CACHE and self.before.grouped_nodes:  # its cache may have another layout
+            return False
         if script.oddity:
             return is_possible(self.before.facts, script.oddity) and is_possible(self.after.facts, script.oddity)
         signature = self.before.signature
@@ -197,7 +199,7 @@ def _where(output: str) -> str:
     return "" if output == LOGITS else f"in '{output}'"
 
 
-def _is_rounded(facts: Facts) -> bool:
+def is_rounded(facts: Facts) -> bool:
     outputs = (tensor for node in facts.index.nodes() for tensor in node.outputs if tensor)
     return rounds_activations(facts) or any(facts[tensor].dtype in HALVES for tensor in outputs)
 

@@ -86,7 +86,7 @@ def _changes(report: FuseReport) -> Iterator[str]:
     cross = cross_layers(report.layers)
     if cross:
         yield f"Cross attention, in {cross} layer{'s' if cross > 1 else ''}, stays as it is."
-    if report.shared_buffer:
+    if report.shared_buffer and not any(step.name == "caller" and step.summary for step in report.passes):
         uses = "is updated" if report.consumer == "onnxruntime-genai" else "can be updated"
         yield f"The cache {uses} in place, which is faster: each past and its present are then one shared buffer."
 

@@ -58,7 +58,7 @@ def _quantize(visit: Visit) -> Affected:
 
 @rule("DynamicQuantizeLinear")
 def _dynamic_quantize(visit: Visit) -> list[Affected]:
-    """The scale is the whole batch's. That only moves the rounding, and the report warns of it."""
+    """The scale is the whole batch's. That only moves the rounding, which is measured as a loss."""
     return [marked(visit.marks(0))]
 
 

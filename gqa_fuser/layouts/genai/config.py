@@ -9,6 +9,7 @@ from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.facts.signature import NEW, StateKind
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.genai import builder, caches, longrope, loop, providers
+from gqa_fuser.layouts.genai.batches import Batches, plan_batches
 from gqa_fuser.layouts.genai.hybrid import Hybrid, read_hybrid, without_counters
 from gqa_fuser.layouts.genai.interface import Driven, Fed, refusal
 from gqa_fuser.layouts.genai.names import CACHE_NAMES, cache_patterns, with_sizes
@@ -26,22 +27,22 @@ Settings = dict[str, Any]
 
 _FED_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SHARED = "past_present_share_buffer"
+_WINDOW_NEEDS = "a window-sized cache needs the shared buffer"
 _HEAD_SIZE_AXIS = 3
 _PLANES_TYPE = "qwen2_5_vl_text"  # one of the types under which genai feeds three planes of positions
 # Under that type genai looks for these in a prompt, and takes each to be token 0 unless it is told otherwise.
 _NO_IMAGES = {"image_token_id": -1, "video_token_id": -1, "vision_start_token_id": -1}
 
 
-def configure(job: Job, warn: Warn) -> tuple[Model, Settings]:
+def configure(job: Job, warn: Warn) -> tuple[Model, Settings, Batches]:
     """The model to write, and its config. Raises UsageError if genai could not run them."""
     settings = job.config.read(CONFIG)
     if settings is None:
         return _new_folder(job, warn)
-    _update_folder(job, settings, warn)
-    return job.model, settings
+    return job.model, settings, _update_folder(job, settings, warn)
 
 
-def _new_folder(job: Job, warn: Warn) -> tuple[Model, Settings]:
+def _new_folder(job: Job, warn: Warn) -> tuple[Model, Settings, Batches]:
     caches.require_growing_states(job.facts)
     interface = read_interface(job.facts, job.blocks, "onnxruntime-genai")
     hybrid = read_hybrid(job.facts, interface.layers)
@@ -66,18 +67,18 @@ def _new_folder(job: Job, warn: Warn) -> tuple[Model, Settings]:
     if driven.has_planes and hybrid.type:
         raise refusal("has no model type with both three planes of positions and convolution states alone")
     if driven.has_planes:
-        _feed_planes(entries, warn)
+        entries |= {"type": _PLANES_TYPE, **_NO_IMAGES}
     settings = {"model": entries, "search": new_search(job.config)}
-    _fit_to_form(job, driven, settings, windows_in(model), warn)
-    return model, settings
+    return model, settings, _fit_to_form(job, driven, settings, windows_in(model), warn)
 
 
-def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
+def _update_folder(job: Job, settings: Settings, warn: Warn) -> Batches:
     decoder = builder.decoder_of(settings)
 
     driven = Driven(job, builder.configured_names(settings, job.facts))
     _require_drivable(job, driven)
     loop.check_engine(job, bool(settings.get("engine")), warn)
+    loop.require_configured_steps(job, settings)
 
     entries = settings["model"]
     if not isinstance(entries.get("type"), str) or not entries["type"]:
@@ -92,7 +93,7 @@ def _update_folder(job: Job, settings: Settings, warn: Warn) -> None:
     builder.convert_sizes(decoder)
     update_token_ids(entries, job.options, driven.vocabulary, warn)
     convert_search(section(settings, "search"))
-    _fit_to_form(job, driven, settings, windows_in(job.model), warn)
+    return _fit_to_form(job, driven, settings, windows_in(job.model), warn)
 
 
 def _required_length(entries: dict[str, Any], key: str) -> int:
@@ -128,6 +129,8 @@ def _first_cached(job: Job) -> AttentionBlock:
 
 
 def _new_context(job: Job, driven: Driven) -> int:
+    if not job.options.max_positions:
+        job.config.require_readable()
     asked = job.options.max_positions or job.config.max_positions or job.report.max_positions or DEFAULT_POSITIONS
     bounds = (asked, job.report.max_positions, driven.position_rows, LARGEST_INTEGER)
     return min(bound for bound in bounds if bound)
@@ -160,19 +163,12 @@ def _hidden_size(job: Job) -> int:
     return job.config.count("hidden_size") or block.heads * block.head_size
 
 
-def _feed_planes(entries: dict[str, Any], warn: Warn) -> None:
-    entries["type"] = _PLANES_TYPE
-    entries |= _NO_IMAGES
-    warn(
-        f"With three planes of positions, onnxruntime-genai takes token {entries['pad_token_id']} for padding anywhere "
-        "in a prompt. If prompts hold that token, choose another with --pad-token-id."
-    )
-
-
-def _fit_to_form(job: Job, driven: Driven, settings: Settings, windows: dict[str, int], warn: Warn) -> None:
+def _fit_to_form(job: Job, driven: Driven, settings: Settings, windows: dict[str, int], warn: Warn) -> Batches:
     """What depends on the fused form, in a new config or an existing one."""
     entries = settings["model"]
     is_on_target = _fit_providers(job, entries["decoder"], warn)
+    longrope.fit_angles(job, entries, warn)
+    batches = plan_batches(job, driven, entries.get("pad_token_id"), "encoder" in entries)
     search = settings["search"]
     context = entries["context_length"]
     search["max_length"] = min(Entries(CONFIG, search).length("max_length") or context, context)
@@ -180,11 +176,9 @@ def _fit_to_form(job: Job, driven: Driven, settings: Settings, windows: dict[str
     suits_the_draft = "draft" not in entries or bool(Entries(CONFIG, search).flag(_SHARED))
     search[_SHARED] = job.report.shared_buffer and is_on_target and suits_the_draft
     fit_windows(entries["decoder"], windows, search[_SHARED], warn)
-    why_no_beams = "a window-sized cache needs the shared buffer" if windows else loop.why_no_beams(job, driven)
-    fit_search(search, driven.vocabulary, why_no_beams, warn)
-    if "encoder" not in entries:  # with one, the prompts are a few fixed tokens
-        loop.warn_of_batches(job, driven, warn)
-    longrope.fit_type(entries, longrope.find_switch(job, context), job.report.target, warn)
+    why_no_beams = loop.why_no_beams(job, driven, batches.takes_one_row)
+    fit_search(search, driven.vocabulary, _WINDOW_NEEDS if windows else why_no_beams, warn)
+    return batches
 
 
 def _fit_providers(job: Job, decoder: dict[str, Any], warn: Warn) -> bool:

@@ -19,12 +19,6 @@ from gqa_fuser.layouts.package import Job, Package
 from gqa_fuser.layouts.plain import MODEL, side_files
 from gqa_fuser.probe.step import Step
 
-# The restrictions that its Generator keeps to, within the context that its config gives.
-_KEEPS = (
-    *("binary_mask", "cache_lengths", "mask_width", "right_padding", "positions", "max_positions"),
-    *("batch_chunk", "spare_slots", "cache_history", "window_buffer", "new_padding", "counted_mask"),
-    "graph_capture",
-)
 _SPARE_NAME = "decoder.onnx"  # if the config has another graph under the usual one
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", _TOKENIZER_CONFIG)
@@ -34,7 +28,8 @@ def package(job: Job) -> Package:
     if job.report.target not in PROVIDERS:
         raise UsageError(f"onnxruntime-genai does not run on {job.report.target}. Use --target webgpu.")
     warnings: list[str] = []
-    model, settings = configure(job, warnings.append)
+    model, settings, batches = configure(job, warnings.append)
+    model, restrictions = batches.applied_to(model, job)
 
     extras = side_files(job.config.folder) | other_files(job.config)
     name = job.name or (_SPARE_NAME if MODEL in extras else MODEL)
@@ -48,7 +43,7 @@ def package(job: Job) -> Package:
     cache_bytes = _cache_bytes(job, settings["search"]["max_length"])
     data = unique(f"{name}.data", set(extras)) if starts_faster_mapped(model) else None
     destination = Destination(job.output, name, data, is_folder=True, extras=extras)
-    return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", _KEEPS)
+    return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", batches.keeps, restrictions)
 
 
 def _with_finite_numbers(content: dict[str, Any]) -> dict[str, Any]:

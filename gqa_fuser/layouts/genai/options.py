@@ -1,11 +1,15 @@
-"""The options that a folder's own genai_config.json implies."""
+"""The options and the caller that a folder's own genai_config.json implies."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
+from gqa_fuser.callers import GENAI, declared_caller, or_anyone
 from gqa_fuser.facts.inference import Facts
-from gqa_fuser.files.config import Config
+from gqa_fuser.files.config import Config, number
+from gqa_fuser.files.json_file import entry
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.layouts.genai.builder import decoder_of
 from gqa_fuser.layouts.genai.files import is_named_decoder, is_other_graph
 from gqa_fuser.layouts.genai.providers import PROVIDERS, is_capturing, listed_providers, target_of
@@ -13,39 +17,48 @@ from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.options import Options, names_a_target
 from gqa_fuser.ort.kernel import Kernel, find_target
 from gqa_fuser.passes.attention.plan import DTYPES
-from gqa_fuser.passes.base import Subject
+from gqa_fuser.passes.base import Request, Subject
 
 
-def for_one_graph(options: Options, original: Subject) -> Options:
+def for_one_graph(request: Request, original: Subject) -> Request:
     """For a graph that is written to a folder by itself. It is the decoder, unless the config gives it another job."""
-    config = Config.beside(original.model.path)
+    options, config = request.options, request.config
     if options.layout not in (None, "genai") or find_target(options.target).name not in PROVIDERS:
-        return options
+        return request
     if config.read(CONFIG) is None or is_other_graph(config, original.model.path):
-        return options
-    return _for_the_decoder(options, original, config)
+        return request
+    return _for_the_decoder(request, original)
 
 
-def for_one_of_several(options: Options, original: Subject) -> Options:
+def for_one_of_several(request: Request, original: Subject) -> Request:
     """For a graph of a folder that is written whole. The config stays, so it says which graph genai runs."""
-    config = Config.beside(original.model.path)
-    if options.layout not in (None, "genai"):
-        return options
-    if config.read(CONFIG) is None or not is_named_decoder(config, original.model.path):
-        return replace(options, layout=None)
-    return _for_the_decoder(options, original, config)
+    if request.options.layout not in (None, "genai"):
+        return request
+    if request.config.read(CONFIG) is None or not is_named_decoder(request.config, original.model.path):
+        options = replace(request.options, layout=None)
+        return replace(request, options=options, caller=declared_caller(options))
+    return _for_the_decoder(request, original)
 
 
-def _for_the_decoder(options: Options, original: Subject, config: Config) -> Options:
-    """It is written for genai and, unless the caller names a target, for the config's provider."""
-    options = replace(options, layout="genai")
-    if names_a_target(options):
-        return options
-    decoder = decoder_of(config.read(CONFIG) or {})
-    target = target_of(listed_providers(decoder))
-    return (
-        options if _has_no_kernel(target, original.facts) and not options.precision else replace(options, target=target)
-    )
+def _for_the_decoder(request: Request, original: Subject) -> Request:
+    """It is written for genai and, unless the options name a target, for the config's provider."""
+    settings = request.config.read(CONFIG) or {}
+    options = replace(request.options, layout="genai")
+    is_on_target = True
+    if not names_a_target(options):
+        target = target_of(listed_providers(decoder_of(settings)))
+        is_on_target = bool(options.precision) or not _has_no_kernel(target, original.facts)
+        options = replace(options, target=target) if is_on_target else options
+    # An input with the operator has genai's reading of the mask already. Any other served plain sessions too.
+    has_operator = any(node.op == GQA for node in original.facts.index.nodes())
+    if has_operator or not request.caller.is_unknown:
+        return replace(request, options=options, caller=GENAI)
+    shares = is_on_target and not entry(settings, "model", "draft") and not _searches_beams(settings)
+    return replace(request, options=options, caller=replace(or_anyone(GENAI), shares_buffers=shares))
+
+
+def _searches_beams(settings: dict[str, Any]) -> bool:
+    return (number(entry(settings, "search", "num_beams")) or 1) > 1
 
 
 def _has_no_kernel(target: str, facts: Facts) -> bool:

@@ -19,7 +19,7 @@ def new_token_ids(config: Config, options: Options, vocabulary: int, warn: Warn)
     """A chat model ends its turn with the tokenizer's end token, which its configs often leave out."""
     generation = Entries(GENERATION_CONFIG, config.read(GENERATION_CONFIG) or {})
     sources = (generation, Entries("config.json", config.entries))
-    turn_end = None if options.eos_token_id else _turn_end(config, warn)
+    turn_end = None if options.eos_token_id else _turn_end(config)
     ids = _Ids(sources, options, vocabulary, warn)
     return ids.entries(turn_end, config.problem or "The export's configs and tokenizer name no end-of-sequence token.")
 
@@ -38,17 +38,15 @@ def _first(ids: Sequence[int]) -> int | None:
     return ids[0] if ids else None
 
 
-def _turn_end(config: Config, warn: Warn) -> int | None:
+def _turn_end(config: Config) -> int | None:
+    """Without it a chat runs past its turn, so a tokenizer that does not give it is an error."""
     try:
         token = tokenizer.end_token(config)
         found = None if token is None else tokenizer.token_id(config, token)
     except InputError as error:
-        warn(f"{error} The tokenizer's end token is not known, so a chat may run past its turn.")
-        return None
+        raise InputError(f"{error} The end token comes from it. Repair it, or pass --eos-token-id.") from error
     if token is not None and found is None:
-        warn(
-            f"The tokenizer's files give no id for its end token {token!r}, so a chat may run past its turn. {_ADVICE}"
-        )
+        raise InputError(f"The tokenizer's files give no id for its end token {token!r}. {_ADVICE}")
     return found
 
 

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 
 from onnx import TensorProto
 
-from gqa_fuser.expand.grouped import Grouped
+from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.facts.signature import State, StateKind
 from gqa_fuser.facts.size import Size
 from gqa_fuser.graph.index import Node, Scope, Tensor
@@ -286,12 +286,22 @@ class AttentionBlock:
     lends: bool = False
     leak: str | None = None  # how a later node may read its padded tokens
     twin: AttentionBlock | None = None  # the same layer with a verbatim mask, if this one cannot be right for all input
+    was_counting: bool = False  # `unfuse` made it from a node that counts the mask
     vouches: bool = False  # it is a twin whose mask only a guard shows to hide the padding of other layers
 
     @property
     def lengths(self) -> Lengths:
         """What the original counts. Only an existing node can have closed the gaps in its cache."""
         return self.existing.lengths if self.existing else Lengths.SLOTS
+
+    @property
+    def counts_mask(self) -> bool:
+        """Whether the original reads only each row's sum off the mask, and so keeps each row's cache compact."""
+        return self.existing.counts_mask if self.existing else self.was_counting and self.mask.padded
+
+    @property
+    def takes_ragged_masks(self) -> bool:
+        return self.existing.takes_ragged_masks if self.existing else self.counts_mask
 
     @property
     def context_arrangement(self) -> Arrangement:

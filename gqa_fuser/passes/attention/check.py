@@ -29,15 +29,17 @@ from gqa_fuser.probe import evidence
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import TooLarge
-from gqa_fuser.verification.compare import largest_error
+from gqa_fuser.verification.compare import ROUNDING_MARGIN, largest_error, midpoint
 from gqa_fuser.verification.player import Played
 from gqa_fuser.verification.risks import Risk, expectation
 from gqa_fuser.verification.scripts import PLAIN, SCRIPTS, Script, far_script
+from gqa_fuser.verification.whole import rounds_activations
 
 _logger = logging.getLogger(__name__)
 
 # The largest difference in a layer's output, relative to its largest value.
 TOLERANCES: dict[int, float] = {TensorProto.FLOAT: 5e-4, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 1e-2}
+_JITTER = 2e-3  # relative. Its square is far below the tolerance
 _FAR_ELEMENTS = 2**21  # of repeated keys, in the run on a long cache
 _FAR_CACHE = 4200  # past the most common window and LongRoPE's switch
 _FAR_POSITION = 40000
@@ -135,7 +137,7 @@ class _Pair:
         expected = expectation(self.risks, self.before.player.steps(script))
         if expected.unguarded:
             raise Refuse(Code.LAYOUT, f"it runs into a restriction that has no guard ({expected.unguarded})")
-        reference = self._reference(script)
+        reference = self._reference(script, self.before)
         failed = f"Verification failed for the layer at '{block.label}', in the scenario '{script.name}'"
         try:
             found = self.after.player.play(script)
@@ -144,15 +146,28 @@ class _Pair:
                 raise Refuse(Code.LAYOUT, f"the fused layer refuses it ({error})") from error
             raise self.failure(f"{failed}: {error}. Nothing was written.") from error
         error_found = largest_error(reference, found)
-        if error_found > TOLERANCES[block.dtype]:
+        if error_found > TOLERANCES[block.dtype] and error_found > self._rounding(script, reference):
             raise self.failure(
                 f"{failed}: the error is {error_found:.1e}, and {TOLERANCES[block.dtype]:.0e} is allowed. "
                 "Nothing was written. Try another form, and report this as a fault in gqa-fuser."
             )
         return error_found
 
-    def _reference(self, script: Script) -> Played:
-        player = self.before.player
+    def _rounding(self, script: Script, reference: Played) -> float:
+        """What float32 itself leaves open, as it does beside huge scores.
+
+        The original is run on activations that are changed a little, in both directions. The change cancels in the
+        mean of the two results, and what is left is rounding.
+        """
+        cut = self.before.cut
+        is_float32 = self.plan.block.dtype == TensorProto.FLOAT or cut.mode.widened
+        if not is_float32 or rounds_activations(cut.facts):
+            return 0.0
+        up, down = (self._reference(script, self.before.jittered(jitter)) for jitter in (_JITTER, -_JITTER))
+        return ROUNDING_MARGIN * largest_error(reference, midpoint(up, down))
+
+    def _reference(self, script: Script, layer: LayerCut) -> Played:
+        player = layer.player
         play = player.play_rows_alone if self.plan.block.lengths is Lengths.TOKENS else player.play
         try:
             played = play(replace(script, shared=False))

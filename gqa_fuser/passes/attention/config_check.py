@@ -12,7 +12,7 @@ _SOFTCAP_DIGITS = 3
 
 def disagreements(config: Config, blocks: Sequence[AttentionBlock]) -> Iterator[str]:
     if config.problem:
-        yield config.problem
+        yield f"{config.problem} It was not needed."
     blocks = [block for block in blocks if block.latent is None]  # its heads are not the config's
     if not blocks:
         return

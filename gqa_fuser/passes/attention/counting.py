@@ -14,7 +14,8 @@ from gqa_fuser.passes.attention.plan import Plan
 def why_not_counted(facts: Facts, plans: Sequence[Plan]) -> str | None:
     """None if it can. The nodes that stay then have no use for the mask, or for the number of tokens so far."""
     for plan in plans:
-        if plan.form.padding != "right" or not plan.block.mask.padded:
+        keeps_the_count = plan.form.padding == "right" or plan.block.counts_mask
+        if not (keeps_the_count and plan.form.compact_cache):
             return f"the layer at '{plan.block.label}' takes more from the mask than each row's length"
     record = facts.recorded.record
     if record and record.is_counted:  # what stays of it was written for such a mask

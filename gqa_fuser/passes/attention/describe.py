@@ -19,7 +19,6 @@ from gqa_fuser.passes.attention.block import AttentionBlock, Mask
 from gqa_fuser.passes.attention.lower.caches import is_direct
 from gqa_fuser.passes.attention.plan import DTYPES, Plan
 from gqa_fuser.passes.attention.settings import Settings
-from gqa_fuser.passes.precisions import quantizes_activations
 from gqa_fuser.report import Attention
 
 _MIB = 2**20
@@ -140,11 +139,6 @@ def warnings(facts: Facts, plans: Sequence[Plan], kernel: Kernel) -> Iterator[st
         yield f"The fused model takes text only: it raises if '{opener}' marks an image or a bidirectional prefix."
     if plans and kernel.target.features[Feature.OPERATOR].evidence == "read":
         yield f"What {kernel.target.name} computes was read, not run. Check with `gqa-fuser verify --provider`."
-    if any(plan.block.mask.padded for plan in plans) and quantizes_activations(facts):
-        yield (
-            "The model quantizes activations with one scale for the whole batch, padding included. Padded tokens get "
-            "other values after fusing, so a padded batch is rounded differently."
-        )
     model = facts.index.model
     if kernel.version and kernel.version < oldest_release(facts):
         yield (

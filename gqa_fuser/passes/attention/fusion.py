@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
+from gqa_fuser.callers import declared_caller
 from gqa_fuser.errors import UsageError
 from gqa_fuser.expand.stacked import require_one_rotary_table
 from gqa_fuser.expand.stage import expand
@@ -20,6 +22,7 @@ from gqa_fuser.ort import record
 from gqa_fuser.ort.releases import show
 from gqa_fuser.ort.targets import CAPTURE_SWITCHES, Feature
 from gqa_fuser.passes.attention import describe
+from gqa_fuser.passes.attention.angle_change import find_angle_change
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.check import LayerVerifier, require_feedable
 from gqa_fuser.passes.attention.config_check import disagreements
@@ -28,9 +31,10 @@ from gqa_fuser.passes.attention.lift.model import lift_model, with_role_advice
 from gqa_fuser.passes.attention.lower.emit import emit
 from gqa_fuser.passes.attention.plan import Plan, plan_layer
 from gqa_fuser.passes.attention.recording import is_kept, layer_record
-from gqa_fuser.passes.attention.restrictions import restrictions_of, without_repeats
+from gqa_fuser.passes.attention.restrictions import PADDED_BATCH, restrictions_of, without_repeats
 from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, resolve
 from gqa_fuser.passes.attention.settled import settled_record
+from gqa_fuser.passes.attention.short_masks import short_masks
 from gqa_fuser.passes.attention.together import fit_together
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.precisions import quantizes_activations
@@ -46,19 +50,29 @@ class AttentionPass(Pass):
 
     @classmethod
     def is_wanted(cls, options: Options) -> bool:
-        resolve(options)
+        resolve(options, declared_caller(options))
         return True
 
     def __init__(self, subject: Subject, request: Request) -> None:
         super().__init__(subject, request)
         self._facts = subject.facts
         self._evaluator = Evaluator(subject.facts)
-        self._settings = resolve(_with_defaults(request.options, subject.facts))
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
-        self._settled = settled_record(subject.facts, request.options, self._settings.kernel)
         lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
-        self._lifted = {anchor: each for anchor, each in lifted.items() if isinstance(each, AttentionBlock)}
+        earlier = self._facts.recorded.record
+        self._lifted = {
+            anchor: replace(each, was_counting=bool(earlier and earlier.counts_mask))
+            for anchor, each in lifted.items()
+            if isinstance(each, AttentionBlock)
+        }
+        blocks = list(self._lifted.values())
+        self._settings = resolve(_with_defaults(request, subject.facts, blocks), request.caller)
+        self._settled = settled_record(subject.facts, request.options, self._settings.kernel)
+        self._short_masks = short_masks(self._evaluator, blocks)
+        self._angle_change = (
+            find_angle_change(self._facts, blocks, request.config) if request.caller.counts_mask else None
+        )
         planned = {anchor: self._planned(block) for anchor, block in self._lifted.items()}
         planned = fit_together(self._facts, self._lifted, planned, self._settings)
         self._layers: list[Layer] = []
@@ -71,9 +85,26 @@ class AttentionPass(Pass):
                 layer = self._layer(index, anchor, planned[anchor])
             self._layers.append(replace(layer, branch="/".join(anchor.scope.branch) or None))
         for index, plan in self._plans.items():
-            if is_kept(plan):
+            if is_kept(plan, earlier.caller if earlier else None):
                 self._layers[index] = replace(self._layers[index], status="kept")
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
+        if request.options.shared_buffer:
+            self._require_buffers()
+
+    def _require_buffers(self) -> None:
+        plans = list(self._plans.values())
+        if any(plan.block.has_past for plan in plans) and not self._takes_buffers:
+            raise UsageError(
+                "--shared-buffer cannot be used: it needs every layer fused, with its lengths from a mask and a cache "
+                "that only the operator writes. Leave it out."
+            )
+
+    @property
+    def _takes_buffers(self) -> bool:
+        plans = list(self._plans.values())
+        if any(plan.rejects_buffers for plan in plans):
+            return False
+        return any(plan.takes_buffers for plan in plans) or describe.fills_static_caches(self._facts, plans)
 
     def _planned(self, block: AttentionBlock) -> Plan | Refuse:
         try:
@@ -81,7 +112,7 @@ class AttentionPass(Pass):
             require_feedable(self._evaluator, plan)
         except Refuse as refuse:
             return refuse
-        return plan
+        return replace(plan, short_masks=self._short_masks, angle_change=self._angle_change)
 
     def _layer(self, index: int, anchor: Node, plan: Plan | Refuse) -> Layer:
         block = self._lifted[anchor]
@@ -99,7 +130,7 @@ class AttentionPass(Pass):
         if earlier and earlier.is_final:
             raise Refuse(Code.OPERATOR_FORM, "the model's other layers have a form that cannot be read back")
         try:
-            return plan_layer(block, self._facts.signature, self._settings, self.request.config.max_positions)
+            return plan_layer(block, self._facts.signature, self._settings, self.request.config)
         except UsageError as error:
             if self.request.writes or not block.existing:
                 raise
@@ -159,6 +190,7 @@ class AttentionPass(Pass):
 
     def report(self, report: FuseReport) -> FuseReport:
         plans = list(self._plans.values())
+        keeps = self.request.caller.keeps if self._record.caller == self.request.caller.name else ()
         errors = [layer.error for layer in self._layers if layer.error is not None]
         warnings = [
             *disagreements(self.request.config, list(self._lifted.values())),
@@ -174,6 +206,8 @@ class AttentionPass(Pass):
             max_positions_source=self._tightest.bound_source if self._tightest else None,
             shared_buffer=self._record.shared_buffer,
             restrictions=self._record.restrictions,
+            caller=self._record.caller,
+            kept_by_consumer=tuple(each.code for each in self._record.restrictions if each.code in keeps),
             hazards=self._hazards,
             warnings=(*report.warnings, *warnings),
             max_error=max(errors, default=None),
@@ -196,17 +230,18 @@ class AttentionPass(Pass):
         earlier = self._facts.recorded.record
         oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])
         newest = min((plan.newest for plan in plans if plan.newest), default=None)
-        takes_buffers = any(plan.takes_buffers for plan in plans) or describe.fills_static_caches(self._facts, plans)
         return record.Record(
             target=kernel.target.name,
             oldest_onnxruntime=show(oldest) if plans else None,
             newest_onnxruntime=show(newest) if newest else None,
             max_positions=self._tightest.form.max_positions if self._tightest else None,
-            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and takes_buffers,
+            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and self._takes_buffers,
             restrictions=self._restrictions(),
             roles={tensor.name: role.value for tensor, role in self._facts.signature.stated.items()},
             layers=(),
             lean=bool(earlier and earlier.lean),
+            caller=self.request.caller.name,
+            angle_change=self._angle_change.length if self._angle_change else None,
         )
 
     def _restrictions(self) -> tuple[Restriction, ...]:
@@ -215,16 +250,24 @@ class AttentionPass(Pass):
         found: list[Restriction] = []
         plans = self._plans
         if earlier and earlier.target and len(self._to_write) < len(self._plans):
-            found += earlier.restrictions
+            found += [each for each in earlier.restrictions if each.code != PADDED_BATCH]
             plans = self._to_write
         for plan in plans.values():
             found += [restriction.describe(plan) for restriction in restrictions_of(plan)]
         return without_repeats(found)
 
 
-def _with_defaults(options: Options, facts: Facts) -> Options:
-    """Another tool's window-sized cache counts unpadded tokens, which only the form for right padding does."""
+def _with_defaults(request: Request, facts: Facts, blocks: Collection[AttentionBlock]) -> Options:
+    """An original that only counts the mask has a compact cache, so by default it keeps one."""
+    options = request.options
+    if options.padding is not None:
+        return options
     has_windows = facts.signature.of_kind(StateKind.WINDOWED) and facts.recorded.record is None
-    if has_windows and options.padding is None and options.window_cache is not False:
+    if has_windows and options.window_cache is not False:
         return replace(options, padding="right")
-    return options
+    if not request.caller.is_unknown or request.caller.counts_mask or not any(block.counts_mask for block in blocks):
+        return options
+    # do_rotary would raise on positions that the original took as they came.
+    reads_positions = any(block.rotary and block.rotary.positions == "input" for block in blocks)
+    do_rotary = False if reads_positions and options.do_rotary is None else options.do_rotary
+    return replace(options, padding="compact", do_rotary=do_rotary)

@@ -20,6 +20,7 @@ from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.player import VOCABULARY, Outputs, Player, States, windows_of
 
+_RANGE = 3.0  # of the activations
 # The tensors at which both cuts start, each with its arrangement unless that is [batch, new, channels].
 Frontier = Mapping[Tensor, Arrangement | None]
 
@@ -46,13 +47,23 @@ def _ends_of(side: CacheSide) -> tuple[Tensor | None, Tensor | None]:
 class Activations:
     """Random values that depend on the token alone. The tables are kept, since all layers need the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, jitter: float = 0.0) -> None:
+        """`jitter` is a relative error to give each value."""
+        self._jitter = jitter
         self._tables: dict[tuple[int, int], Array] = {}
 
     def of(self, tokens_bs: Array, width: int, seed: int) -> Array:
         if (width, seed) not in self._tables:
-            self._tables[width, seed] = np.random.default_rng(seed).standard_normal((VOCABULARY, width), np.float32)
+            table = np.random.default_rng(seed).standard_normal((VOCABULARY, width), np.float32).clip(-_RANGE, _RANGE)
+            if width > 2:  # a layer that quantizes its input then has one scale, whichever tokens are in a step
+                tokens = np.arange(VOCABULARY)
+                table[tokens, tokens % width] = _RANGE
+                table[tokens, (tokens + 1) % width] = -_RANGE
+            self._tables[width, seed] = table * self._noise(table.shape)
         return self._tables[width, seed][tokens_bs]
+
+    def _noise(self, shape: tuple[int, ...]) -> Array:
+        return (1 + self._jitter * np.random.default_rng(0).uniform(-1, 1, shape)).astype(np.float32)
 
 
 class LayerCut:
@@ -90,6 +101,10 @@ class LayerCut:
             keeps_padding=bool(block.mask.verbatim) and block.dtype == TensorProto.FLOAT and not block.existing,
         )
 
+    def jittered(self, jitter: float) -> LayerCut:
+        """The same layer, on activations with that relative error."""
+        return LayerCut(self.evaluator, self._scope, self._block, self._starts, self.cut.mode, Activations(jitter))
+
     def _own(self, tensor: Tensor) -> Tensor:
         found = self._scope.lookup(tensor.name)
         if found is None:
@@ -100,8 +115,9 @@ class LayerCut:
         step = step.sized(self.evaluator.facts.signature, states)
         given = {tensor: self._start(tensor, seed, step, tokens_bs) for seed, tensor in enumerate(self._starts)}
         given |= {past: states[past.name] for past in self._pasts}
-        if shared and self._pasts:
+        if self._pasts and (shared or self.cut.mode.measures_lengths):
             given |= self._other_buffers(step, states)
+        if self._pasts and shared:
             context = self.evaluator.run_in_place(self.cut, step, given, self._pasts)
         else:
             context, *presents = self.evaluator.run(self.cut, step, given)

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from onnx import TensorProto
 
+from gqa_fuser.callers import Caller
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.signature import Signature, State, StateKind, declared_apart
+from gqa_fuser.files.config import Config
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Padding
 from gqa_fuser.ort.gqa import WINDOW_INCLUDES_SELF, Gqa, Lengths, has_old_window, window_size
 from gqa_fuser.ort.kernel import Kernel
+from gqa_fuser.ort.record import Trait
 from gqa_fuser.ort.releases import Version
 from gqa_fuser.ort.targets import CPU, FEATURES, Feature
+from gqa_fuser.passes.attention.angle_change import AngleChange
 from gqa_fuser.passes.attention.block import AttentionBlock, Mask, Rotary
 from gqa_fuser.passes.attention.reading import choose_reading, is_non_causal
 from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS, Settings
@@ -34,11 +39,21 @@ _LARGEST_CONFIGURED = MAX_POSITIONS // 4
 _PLANNED = "planned"  # in a slot that emission will fill
 
 
+class History(Enum):
+    """How a layer stays right if the caller edits the cache or the past mask, or brings a cache from the original."""
+
+    SAME = auto()  # the cache is laid out as the original's
+    RESTORED = auto()  # it is moved from that layout before the operator, and back after it
+    UNPADDED = auto()  # it is compact, and raises on padding unless it is a shared buffer
+    TRUSTED = auto()  # it is not the original's, and nothing checks it
+
+
 @dataclass(frozen=True)
 class Plan:
     block: AttentionBlock
     signature: Signature
     kernel: Kernel
+    caller: Caller
     form: Form
     operator: Gqa[str]  # with its attributes, and with a placeholder in each slot that it uses
     oldest: Version  # the range of releases in which the target runs it correctly
@@ -48,7 +63,9 @@ class Plan:
     takes_buffers: bool = False  # whether the model as a whole lets each past and its present be one
     windowed: frozenset[Tensor] = frozenset()  # the model's caches that are, or become, buffers of one window
     gives_presents: bool = True  # the node has those outputs
-    for_genai: bool = False
+    history: History = History.SAME
+    short_masks: Trait | None = None  # which masks the original takes that do not cover its cache
+    angle_change: AngleChange | None = None  # only for a caller who takes each row to be a request of its own
     beside_padded: bool = False  # some layer of the model gives padded tokens other values
     features: tuple[Feature, ...] = ()
 
@@ -61,15 +78,29 @@ class Plan:
         return self.form.padding == "compact" and self.block.mask.padded
 
     @property
+    def keeps_later_slots(self) -> bool:
+        """Whether nodes put back what the kernel clears in a static cache: the slots after the new tokens."""
+        return self.block.is_static and self.caller.is_unknown and self.form.guard
+
+    @property
+    def rejects_buffers(self) -> bool:
+        """Whether a shared buffer has to raise, though the graph could take one."""
+        kernel = self.kernel
+        is_unproven = kernel.can(Feature.SHARED_BUFFER) and not kernel.can(Feature.STATIC_CACHE)
+        is_ambiguous = self.short_masks is Trait.EXTENDS_MASK and self.form.guard and not self.caller.shares_buffers
+        return is_ambiguous or (self.history is History.RESTORED and is_unproven)
+
+    @property
     def caches_to_compare(self) -> list[State]:
         """Those whose lengths could differ unnoticed, since the kernel takes a longer cache for a shared buffer.
 
-        Where buffers are allowed, that has a restriction of its own, and one cache stands for those declared alike.
+        One cache stands for those that are declared alike, unless the caller may feed the original otherwise.
         """
         caches = [state for state in self.signature.caches.values() if state.length == self.block.past]
         counting = [state for state in caches if state.input not in self.windowed]
         distinct = declared_apart(counting)
-        if self.takes_buffers or isinstance(self.block.past, int):
+        is_trusted = self.takes_buffers and (self.block.counts_mask or self.caller.only_appends_in_place)
+        if is_trusted or isinstance(self.block.past, int):
             return distinct
         by_layer = {state.readers: state for state in counting}
         seen = {state.readers for state in distinct}
@@ -81,23 +112,23 @@ def takes_query_lengths(form: Form) -> bool:
     return form.causal and not form.borrowed and not form.graph_capture
 
 
-def plan_layer(block: AttentionBlock, signature: Signature, settings: Settings, configured: int | None) -> Plan:
-    """Raises Refuse if the target cannot compute the layer. `configured` is config.json's context length."""
+def plan_layer(block: AttentionBlock, signature: Signature, settings: Settings, config: Config) -> Plan:
+    """Raises Refuse if the target cannot compute the layer."""
     block = choose_reading(block, signature, settings)
     if block.head_size % _HEAD_SIZE_STEP:
         raise Refuse(Code.HEAD_SIZE, f"the head size is {block.head_size}")
-    return _Planner(block, signature, settings, configured).plan()
+    return _Planner(block, signature, settings, config).plan()
 
 
 class _Planner:
     """Starts from the node that the layer cannot do without, and adds what the target and the settings allow."""
 
-    def __init__(self, block: AttentionBlock, signature: Signature, settings: Settings, configured: int | None) -> None:
+    def __init__(self, block: AttentionBlock, signature: Signature, settings: Settings, config: Config) -> None:
         self._block = block
         self._signature = signature
         self._settings = settings
         self._kernel = settings.kernel
-        self._configured = configured
+        self._config = config
         self._notes: list[str] = []
         self._plain = self._plain_mask()
         self._padding = self._choose_padding()
@@ -140,11 +171,19 @@ class _Planner:
         features = self._features(operator)
         needed = [*features, Feature.GRAPH_CAPTURE] if self._settings.graph_capture else features
         oldest = max(oldest, *map(self._kernel.since, needed))
-        notes = tuple(self._notes)
-        plan = Plan(self._block, self._signature, self._kernel, form, operator, oldest, newest, bound_source, notes)
-        gives_presents = Feature.BORROWED_NO_PRESENT not in features
-        return replace(
-            plan, gives_presents=gives_presents, for_genai=self._settings.for_genai, features=tuple(features)
+        return Plan(
+            block=self._block,
+            signature=self._signature,
+            kernel=self._kernel,
+            caller=self._settings.caller,
+            form=form,
+            operator=operator,
+            oldest=oldest,
+            newest=newest,
+            bound_source=bound_source,
+            notes=tuple(self._notes),
+            gives_presents=Feature.BORROWED_NO_PRESENT not in features,
+            features=tuple(features),
         )
 
     def _plain_mask(self) -> Mask | None:
@@ -338,17 +377,19 @@ class _Planner:
             return rotary.rows, "the graph's own table"
         # On the CPU, the graph's own angles for each step are as fast as a table, and have no bound.
         # But not every mask that genai passes lets the graph count its positions.
-        counts_itself = self._settings.for_genai and self._padding == "right" and rotary.positions != "input"
+        counts_itself = self._settings.caller.counts_mask and self._padding == "right" and rotary.positions != "input"
         if self._kernel.target is CPU and not self._operator.do_rotary and not counts_itself:
             return None, None
         return self._configured_bound()
 
     def _configured_bound(self) -> tuple[int, str]:
-        if not self._configured:
+        self._config.require_readable()
+        configured = self._config.max_positions
+        if not configured:
             return DEFAULT_POSITIONS, "the default"
-        if self._configured > _LARGEST_CONFIGURED:
+        if configured > _LARGEST_CONFIGURED:
             return _LARGEST_CONFIGURED, "config.json, capped"
-        return self._configured + self._settings.spare_positions, "config.json"
+        return configured + self._settings.spare_positions, "config.json"
 
     def _packs(self) -> bool:
         if not self._settings.packed_qkv or self._block.borrows or self._block.latent:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.ort.record import LayerRecord, Trait
-from gqa_fuser.passes.attention.plan import Plan
-from gqa_fuser.passes.attention.restrictions import CACHE_LENGTHS, guards_of
+from gqa_fuser.passes.attention.plan import History, Plan
+from gqa_fuser.passes.attention.restrictions import guards_of
 
 
 def layer_record(plan: Plan, output: str) -> LayerRecord:
@@ -15,15 +13,12 @@ def layer_record(plan: Plan, output: str) -> LayerRecord:
     return LayerRecord(plan.block.scope.branch, output, plan.form, _traits(plan), codes)
 
 
-def is_kept(plan: Plan) -> bool:
-    """Whether the layer is a node in this very form, which still has its guards."""
+def is_kept(plan: Plan, caller: str | None) -> bool:
+    """Whether the layer is a node in this very form, which still has its guards. Those were for `caller`."""
     existing = plan.block.existing
-    if existing is None or existing.record is None:
+    if existing is None or existing.record is None or caller != plan.caller.name:
         return False
     planned = layer_record(plan, existing.record.output)
-    is_declared_alike = len(plan.signature.assumed_equal(plan.block.past)) == 1
-    if is_declared_alike and CACHE_LENGTHS.code not in existing.record.guards:  # as no model of format 1 has
-        planned = replace(planned, guards=tuple(code for code in planned.guards if code != CACHE_LENGTHS.code))
     return existing.record == planned and existing.assertions >= len(planned.guards)
 
 
@@ -42,5 +37,9 @@ def _traits(plan: Plan) -> tuple[Trait, ...]:
         Trait.SHOWS_ZEROS: block.mask.verbatim is not None and not block.mask.verbatim.hides_zeros,
         Trait.IGNORES_MASK: plan.signature.mask is not None and not (block.mask.padded or block.mask.verbatim),
         Trait.FINAL: plan.form.verbatim or block.latent is not None or block.pads_values,
+        Trait.COUNTS_MASK: block.counts_mask,
+        Trait.BROADCASTS_MASK: plan.short_masks is Trait.BROADCASTS_MASK,
+        Trait.EXTENDS_MASK: plan.short_masks is Trait.EXTENDS_MASK,
+        Trait.RESTORES_CACHE: plan.history is History.RESTORED or plan.keeps_later_slots,
     }
     return tuple(trait for trait, holds in applies.items() if holds)

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gqa_fuser import report
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.facts.tensor_info import FLOATS
+from gqa_fuser.graph.assertion import guard_name
 from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.ort.record import Trait
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.faults import Faults
-from gqa_fuser.passes.attention.plan import Plan, takes_query_lengths
+from gqa_fuser.passes.attention.plan import History, Plan, takes_query_lengths
+from gqa_fuser.passes.fault_counts import PROMPT_POSITIONS_MESSAGE
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
 
 _ANY = "Fuse the original with --padding any"
 _COMPACT = "Fuse the original with --padding compact, or --padding any"
-_SPARE_SLOTS = "attention_mask must cover the past too, or else the cache is taken for a shared buffer"
+_DECLARE = "For a loop that only appends to shared buffers, fuse the original with --shared-buffer"
+_OTHER_WIDTHS = (Oddity.ONE_COLUMN, Oddity.SHORT_MASK, Oddity.WIDE_MASK)
+PADDED_BATCH = "padded_batch"  # the code of a restriction that the genai layout adds
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Bounds:
     max_positions: int | None
     has_positions: bool  # as an input
     numbers_slots: bool  # some layer has do_rotary, and its original counts padding among its positions
+    angle_change: int | None
 
 
 @dataclass(frozen=True)
@@ -41,25 +47,26 @@ class Restriction:
     message: Callable[[Plan], str]
     applies: Callable[[Plan], bool]
     count_faults: Callable[[Faults], str] | None = None  # its guard, if one step's inputs can show it
-    kernel_raises: Callable[[Plan], bool] = lambda plan: False  # in place of a guard
+    is_checked: Callable[[Plan], bool] = lambda plan: True  # whether that guard is written for this caller
+    raises_elsewhere: Callable[[Plan], bool] = lambda plan: False  # in the kernel, or in a guard of a later pass
     # Whether a step of verification runs into it.
     trips: Callable[[Step, Bounds], bool] = lambda step, bounds: False
+    may_trip_guard: Callable[[Step], bool] = lambda step: False  # further steps, which are right if they do not raise
 
     def is_guarded(self, plan: Plan) -> bool:
-        return self.count_faults is not None and plan.form.guard
+        return self.count_faults is not None and plan.form.guard and self.is_checked(plan)
 
     def describe(self, plan: Plan) -> report.Restriction:
-        return report.Restriction(self.code, self.message(plan), self.is_guarded(plan) or self.kernel_raises(plan))
+        return report.Restriction(self.code, self.message(plan), self.is_guarded(plan) or self.raises_elsewhere(plan))
 
     def guard_name(self, plan: Plan) -> str:
-        return f"gqa-fuser guard [{self.code}]: {self.message(plan)}"
+        return guard_name(self.code, self.message(plan))
 
     def risk(self, described: report.Restriction, bounds: Bounds) -> Risk:
-        return Risk(described.message, described.enforced, functools.partial(_trips, self, bounds))
+        return Risk(described.message, described.enforced, functools.partial(self._trips, bounds, described.enforced))
 
-
-def _trips(restriction: Restriction, bounds: Bounds, step: Step) -> bool:
-    return bool(restriction.trips(step, bounds))
+    def _trips(self, bounds: Bounds, is_enforced: bool, step: Step) -> bool:
+        return bool(self.trips(step, bounds)) or (is_enforced and self.may_trip_guard(step))
 
 
 def _counts_tokens(plan: Plan) -> bool:
@@ -104,7 +111,7 @@ CACHE_LENGTHS = Restriction(
     message=lambda plan: "the caches of layers that share a mask or positions must be equally long",
     applies=lambda plan: plan.block.has_past and len(plan.caches_to_compare) > 1,
     count_faults=Faults.unequal_caches,
-    trips=lambda step, bounds: is_odd(step, Oddity.UNEQUAL_CACHES),
+    trips=lambda step, bounds: is_odd(step, Oddity.UNEQUAL_CACHES, Oddity.LONGER_CACHE),
 )
 
 MASK_WIDTH = Restriction(
@@ -112,14 +119,33 @@ MASK_WIDTH = Restriction(
     message=lambda plan: "attention_mask must have one column for each past and each new token, for each sequence",
     applies=lambda plan: plan.block.mask.has_width,
     count_faults=Faults.wrong_mask_shape,
-    trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN, Oddity.WIDE_MASK),
+    trips=lambda step, bounds: is_odd(step, *_OTHER_WIDTHS, Oddity.LONGER_CACHE),
 )
+
+
+def _spare_slots_message(plan: Plan) -> str:
+    if plan.caller.shares_buffers or not plan.form.guard:
+        return "attention_mask must cover the past too, or else the cache is taken for a shared buffer"
+    if plan.rejects_buffers:
+        return f"each cache must hold just the tokens so far. {_DECLARE}"
+    return f"an attention_mask of one column needs an empty cache. {_DECLARE}"
+
+
+def _may_mistake_a_cache(plan: Plan) -> bool:
+    """For a shared buffer. If nothing compares the caches, so could a single layer's that is longer than the others."""
+    if not plan.takes_buffers or not plan.block.has_past or (plan.block.counts_mask and not plan.rejects_buffers):
+        return False
+    return plan.short_masks is not None or plan.rejects_buffers or plan.caller.only_appends_in_place
+
 
 SPARE_SLOTS = Restriction(
     code="spare_slots",
-    message=lambda plan: _SPARE_SLOTS,
-    applies=lambda plan: plan.takes_buffers and plan.block.has_past,
-    trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN),
+    message=_spare_slots_message,
+    applies=_may_mistake_a_cache,
+    count_faults=Faults.short_masks,
+    is_checked=lambda plan: not plan.caller.shares_buffers and bool(plan.caches_to_compare),
+    trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN, Oddity.SHORT_MASK, Oddity.LONGER_CACHE),
+    may_trip_guard=lambda step: step.total == 1,  # in a shared buffer
 )
 
 
@@ -169,29 +195,74 @@ def _has_new_padding(step: Step, bounds: Bounds) -> bool:
     return step.past > 0 and not step.valid.all()
 
 
+def _rejects_ragged_masks(plan: Plan) -> bool:
+    """Where the caller or the original may mean spare room by zeros that this form would take for padded tokens."""
+    may_be_ragged = plan.caller.counts_mask or plan.block.takes_ragged_masks
+    has_masked_past = plan.block.has_past and plan.signature.mask is not None and not plan.block.is_static
+    return may_be_ragged and has_masked_past and not plan.form.counted and not RIGHT_PADDING.applies(plan)
+
+
+def _new_padding_message(plan: Plan) -> str:
+    if plan.caller.counts_mask:
+        return "after a past, no new token may be padding, so genai's Engine takes requests of one length"
+    return "after a past, no new token may be padding. For rows of ones and then zeros, fuse with --layout genai"
+
+
 NEW_PADDING = Restriction(
     code="new_padding",
-    message=lambda plan: "after a past, no new token may be padding, so genai's Engine takes requests of one length",
-    applies=lambda plan: (
-        plan.for_genai and plan.form.padding != "right" and plan.block.has_past and plan.signature.mask is not None
-    ),
+    message=_new_padding_message,
+    applies=_rejects_ragged_masks,
     count_faults=Faults.new_padding,
     trips=_has_new_padding,
 )
 COUNTED_MASK = Restriction(
     code="counted_mask",
     message=lambda plan: "after a past, zeros at the end of a row of attention_mask must be spare room, not new tokens",
-    applies=lambda plan: plan.form.counted,
+    applies=lambda plan: plan.form.counted and not plan.block.counts_mask,
     trips=lambda step, bounds: (step.past > 0 and not step.valid[:, -1].all()) or is_odd(step, Oddity.WIDE_MASK),
 )
+
+
+def _stale_keys_message(plan: Plan) -> str:
+    assert plan.angle_change
+    return (
+        f"a cache cannot grow past {plan.angle_change.length} tokens, where LongRoPE changes the angles of its keys. "
+        "Give the whole sequence to a new generator there"
+    )
+
+
+STALE_KEYS = Restriction(
+    code="stale_keys",
+    message=_stale_keys_message,
+    applies=lambda plan: plan.block.has_past and plan.angle_change is not None and plan.angle_change.is_switch,
+    count_faults=Faults.stale_keys,
+    trips=lambda step, bounds: step.past > 0 and step.past <= (bounds.angle_change or 0) < step.total,
+)
+
+
+def _batch_angles_message(plan: Plan) -> str:
+    assert plan.angle_change
+    return (
+        f"past {plan.angle_change.length} tokens the rotary's angles go by the longest row, so genai's Engine cannot "
+        "serve a short request beside such a one"
+    )
+
+
 BATCH_ANGLES = Restriction(
     code="batch_angles",
-    message=lambda plan: (
-        "the rotary's angles go by the longest row or the mask's width, so genai's Engine may not serve a short "
-        "request beside one that is past the length at which they change"
+    message=_batch_angles_message,
+    applies=lambda plan: plan.form.counted and plan.angle_change is not None,
+    count_faults=Faults.rows_with_anothers_angles,
+    trips=lambda step, bounds: (
+        (not step.mask.all() and step.total > (bounds.angle_change or 0)) or step.fed_mask is not None
     ),
-    applies=lambda plan: plan.form.counted and plan.block.rotary is not None and plan.block.rotary.goes_by_length,
-    trips=lambda step, bounds: step.fed_mask is not None,
+)
+PROMPT_POSITIONS = Restriction(
+    code="prompt_positions",
+    message=lambda plan: PROMPT_POSITIONS_MESSAGE,
+    applies=lambda plan: plan.block.existing is not None and plan.block.existing.reads_one_position,
+    count_faults=Faults.other_prompt_positions,
+    trips=lambda step, bounds: step.has_other_prompt_positions,
 )
 GRAPH_CAPTURE = Restriction(
     code="graph_capture",
@@ -284,7 +355,7 @@ SHORT_TABLE = Restriction(
         f"while the rotary has its factors for short sequences, the mask may be {_short_rows(plan)} wide at most"
     ),
     applies=lambda plan: _short_rows(plan) is not None,
-    kernel_raises=lambda plan: True,
+    raises_elsewhere=lambda plan: True,
 )
 
 
@@ -320,6 +391,8 @@ BLIND_TOKENS = Restriction(
     code="blind_tokens",
     message=lambda plan: "in float16, a token whose mask hides every key gets new values, so none may attend to it",
     applies=lambda plan: plan.block.rounds_blind_tokens and plan.form.attention_bias and not plan.block.leak,
+    count_faults=Faults.tokens_that_see_blind_ones,
+    trips=_may_upset_the_mask,
 )
 WRITE_SLOTS = Restriction(
     code="write_slots",
@@ -369,7 +442,7 @@ LATER_SLOTS = Restriction(
         "the static cache's slots after the new tokens come back as zeros, unless each past and its present are one "
         "buffer, so they must be written again before they are read"
     ),
-    applies=lambda plan: plan.block.is_static,
+    applies=lambda plan: plan.block.is_static and not plan.keeps_later_slots,
 )
 WINDOW_BUFFER = Restriction(
     code="window_buffer",
@@ -377,8 +450,8 @@ WINDOW_BUFFER = Restriction(
         f"each cache with a window of {plan.block.mask.window} must keep one length, of at least that, from the first "
         "step on, and the mask must count just the tokens that it has had"
     ),
-    applies=lambda plan: plan.form.window_cache,
-    trips=lambda step, bounds: is_odd(step, Oddity.ONE_COLUMN, Oddity.WIDE_MASK),
+    applies=lambda plan: plan.form.window_cache and plan.block.cache_kind is not StateKind.WINDOWED,
+    trips=lambda step, bounds: is_odd(step, *_OTHER_WIDTHS),
 )
 
 
@@ -412,33 +485,53 @@ BATCH_CHUNK = Restriction(
     code="batch_chunk",
     message=_batch_chunk_message,
     applies=_lacks_batch_chunks,
-    kernel_raises=lambda plan: plan.kernel.status(Feature.BATCH_CHUNK) == "error",
+    count_faults=Faults.further_tokens_in_a_batch,
+    is_checked=lambda plan: plan.kernel.status(Feature.BATCH_CHUNK) != "error",
+    raises_elsewhere=lambda plan: plan.kernel.status(Feature.BATCH_CHUNK) == "error",
     trips=lambda step, bounds: step.past > 0 and step.new > 1 and step.batch > 1,
 )
 
 
 def _cache_history_message(plan: Plan) -> str:
-    if plan.block.has_past:
-        return "the cache must come from this model, and the mask's past columns must not change between steps"
-    return "each row's presents lack its padding, so only a graph that was fused alike can continue from them"
+    if plan.history is History.UNPADDED:
+        return f"after a past, a cache that grows may have no padding. {_ANY}, or with --layout genai for genai alone"
+    if not plan.block.has_past:
+        return "each row's presents lack its padding, so only a graph that was fused alike can continue from them"
+    return "the cache must come from this model, and the mask's past columns must not change between steps"
+
+
+def _has_another_history(plan: Plan) -> bool:
+    """In a merged decoder, the branch with a cache says so."""
+    is_prompts_graph = plan.compacts and plan.block.scope.owner is None
+    return plan.history not in (History.SAME, History.RESTORED) and (plan.block.has_past or is_prompts_graph)
 
 
 CACHE_HISTORY = Restriction(
     code="cache_history",
     message=_cache_history_message,
-    applies=lambda plan: _counts_tokens(plan) if plan.block.has_past else _fills_a_compact_cache(plan),
+    applies=_has_another_history,
+    count_faults=Faults.padding_in_a_growing_cache,
+    is_checked=lambda plan: plan.history is History.UNPADDED,
+    trips=lambda step, bounds: is_odd(step, Oddity.GIVEN_CACHE),
+    may_trip_guard=lambda step: step.past > 0 and not step.mask.all(),
 )
-
-
-def _fills_a_compact_cache(plan: Plan) -> bool:
-    """In a merged decoder, the other branch says so."""
-    return plan.compacts and plan.block.outputs_its_cache and plan.block.scope.owner is None
-
-
 GROWING_CACHE = Restriction(
     code="growing_cache",
-    message=lambda plan: "each present must be bound to the buffer of its past",
+    message=lambda plan: (
+        f"{plan.kernel.target.name} never reads a past, so each cache must be a buffer with room for the whole mask, "
+        "to which its present is bound"
+    ),
     applies=lambda plan: plan.block.has_past and plan.kernel.status(Feature.GROWING_CACHE) == "wrong",
+    raises_elsewhere=lambda plan: plan.form.guard,
+)
+RELEASE = Restriction(
+    code="release",
+    message=lambda plan: (
+        "its window is written for onnxruntime before 1.24, and a later release counts it otherwise. Fuse it again "
+        "with that release as --ort-version"
+    ),
+    applies=lambda plan: plan.newest is not None,
+    raises_elsewhere=lambda plan: plan.form.guard,
 )
 
 # In the order in which guards run, so the first fault is the one that is reported.
@@ -447,11 +540,13 @@ RESTRICTIONS = (
     BINARY_MASK,
     CACHE_LENGTHS,
     MASK_WIDTH,
+    SPARE_SLOTS,
     NO_PADDING,
     RIGHT_PADDING,
     NEW_PADDING,
     PADDED_PAST,
     WINDOW_GAP,
+    PROMPT_POSITIONS,
     POSITIONS,
     MAX_POSITIONS,
     CAUSAL_BIAS,
@@ -463,14 +558,15 @@ RESTRICTIONS = (
     BATCH_CHUNK,
     SHORT_TABLE,
     BLIND_TOKENS,
-    SPARE_SLOTS,
     CACHE_HISTORY,
     COUNTED_MASK,
     BATCH_ANGLES,
+    STALE_KEYS,
     GRAPH_CAPTURE,
     LATER_SLOTS,
     WINDOW_BUFFER,
     GROWING_CACHE,
+    RELEASE,
 )
 
 
@@ -491,10 +587,10 @@ def guards_of(plan: Plan) -> list[Restriction]:
 def layer_risks(plan: Plan) -> list[Risk]:
     described = [each.describe(plan) for each in restrictions_of(plan)]
     numbers_slots = plan.block.rotary is not None and plan.block.rotary.positions != "input"
-    bounds = Bounds(
-        plan.block.mask.window, plan.form.max_positions, plan.signature.positions is not None, numbers_slots
-    )
-    risks = _risks(described, bounds, plan.form.query_seqlens)
+    has_positions = plan.signature.positions is not None
+    angle_change = plan.angle_change.length if plan.angle_change else None
+    bounds = Bounds(plan.block.mask.window, plan.form.max_positions, has_positions, numbers_slots, angle_change)
+    risks = _risks(described, bounds, [plan.form])
     if plan.compacts:
         risks.append(Risk("a later pass moves its tokens", enforced=False, is_tripped_by=_needs_moves))
     return risks
@@ -511,20 +607,32 @@ def model_risks(facts: Facts) -> list[Risk] | None:
         return None
     forms = [layer.form for layer in record.layers if layer.form]
     window = min((form.local_window_size for form in forms if form.local_window_size), default=None)
-    takes_batch_chunks = bool(forms) and all(form.query_seqlens for form in forms)
     traits = {trait for layer in record.layers for trait in layer.traits}
     numbers_slots = not traits.isdisjoint({Trait.POSITIONS_COUNT_PADDING, Trait.POSITIONS_SKIP_PADDING})
-    bounds = Bounds(window, record.max_positions, facts.signature.positions is not None, numbers_slots)
-    restrictions = list(record.restrictions)
-    if record.shared_buffer or facts.recorded.is_migrated:  # format 1 has this restriction, and does not list it
-        restrictions.append(report.Restriction(SPARE_SLOTS.code, _SPARE_SLOTS, enforced=False))
-    return _risks(restrictions, bounds, takes_batch_chunks)
+    has_positions = facts.signature.positions is not None
+    bounds = Bounds(window, record.max_positions, has_positions, numbers_slots, record.angle_change)
+    risks = _risks(list(record.restrictions), bounds, forms)
+    if not any(each.code == "token_inputs" and each.enforced for each in record.restrictions):
+        risks.append(Risk("positions of one row", False, lambda step: is_odd(step, Oddity.ONE_ROW)))
+    if any(each.code == PADDED_BATCH for each in record.restrictions):
+        risks.append(
+            Risk(PADDED_BATCH, enforced=True, is_tripped_by=lambda step: step.batch > 1 or not step.mask.all())
+        )
+    return risks
 
 
-def _risks(described: list[report.Restriction], bounds: Bounds, takes_batch_chunks: bool) -> list[Risk]:
-    """Batch chunks are the limit of the provider that verification runs on, whatever the target does with them."""
+def _risks(described: list[report.Restriction], bounds: Bounds, forms: Sequence[report.Form]) -> list[Risk]:
+    """Some are no restrictions against the original, and still keep a script from being compared."""
     known = {each.code: each for each in RESTRICTIONS if each is not BATCH_CHUNK}
     risks = [known[each.code].risk(each, bounds) for each in described if each.code in known]
-    if not takes_batch_chunks:
-        risks.append(BATCH_CHUNK.risk(report.Restriction(BATCH_CHUNK.code, ""), bounds))
+    implied = (
+        # The limit of the provider that verification runs on, whatever the target does with such steps.
+        (BATCH_CHUNK, True, not forms or not all(form.query_seqlens for form in forms)),
+        # The reference of an original that counts the mask is each row alone, in which a 0 is padding.
+        (COUNTED_MASK, False, any(form.counted for form in forms)),
+        (WINDOW_BUFFER, False, any(form.window_cache for form in forms)),
+    )
+    for restriction, enforced, applies in implied:
+        if applies:
+            risks.append(restriction.risk(report.Restriction(restriction.code, restriction.code, enforced), bounds))
     return risks

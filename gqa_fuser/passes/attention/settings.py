@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import get_args
 
+from gqa_fuser.callers import Caller
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.options import FolderLayout, Options, Padding
-from gqa_fuser.ort.kernel import Kernel, find_target
-from gqa_fuser.ort.releases import OLDEST, parse_version, show
+from gqa_fuser.ort.kernel import Kernel, kernel_for
+from gqa_fuser.ort.releases import OLDEST, enforceable, show
 from gqa_fuser.ort.targets import TRT_RTX, Feature
 from gqa_fuser.passes.base import CannotCapture
 from gqa_fuser.passes.precisions import half_type
@@ -21,6 +22,7 @@ _ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)
 @dataclass(frozen=True)
 class Settings:
     kernel: Kernel
+    caller: Caller
     padding: Padding
     packed_qkv: bool
     do_rotary: bool
@@ -30,7 +32,6 @@ class Settings:
     pad_values: bool | None  # None is where it is faster
     window_cache: bool | None  # None keeps each cache as it is
     reads_padding: bool  # a later pass or a consumer takes a 0 in the mask for padding
-    for_genai: bool
     graph_capture: bool
     asks_do_rotary: bool
     half_type: int | None  # that a later pass turns float32 into
@@ -40,15 +41,16 @@ class Settings:
         return self.kernel.version is not None and self.kernel.can(feature)
 
 
-def resolve(options: Options) -> Settings:
+def resolve(options: Options, caller: Caller) -> Settings:
     _require_values(options)
-    kernel = _kernel(options)
+    kernel = _kernel(options, caller)
     _require_padding(options, kernel)
     _require_features(options, kernel)
     padding = options.padding or _default_padding(options, kernel)
     rotates_by_default = _rotates_by_default(kernel, padding, bool(options.graph_capture))
     return Settings(
         kernel=kernel,
+        caller=caller,
         padding=padding,
         packed_qkv=kernel.target.packed_qkv if options.packed_qkv is None else options.packed_qkv,
         do_rotary=rotates_by_default if options.do_rotary is None else options.do_rotary,
@@ -57,8 +59,7 @@ def resolve(options: Options) -> Settings:
         spare_positions=1 if options.layout == "transformers.js" else 0,  # it numbers some families' tokens from 1
         pad_values=options.pad_values,
         window_cache=options.window_cache,
-        reads_padding=options.last_token_logits or options.skip_padding or options.layout is not None,
-        for_genai=options.layout == "genai",
+        reads_padding=options.last_token_logits or options.skip_padding or caller.reads_padding,
         graph_capture=bool(options.graph_capture),
         asks_do_rotary=bool(options.do_rotary),
         half_type=half_type(options),
@@ -79,14 +80,13 @@ def _require_values(options: Options) -> None:
         raise UsageError(f"--max-positions must be from 1 to {MAX_POSITIONS:,}.")
 
 
-def _kernel(options: Options) -> Kernel:
-    target = find_target(options.target)
-    kernel = Kernel(target, parse_version(options.ort_version) if options.ort_version else None)
+def _kernel(options: Options, caller: Caller) -> Kernel:
+    kernel = kernel_for(options, caller)
     if kernel.version and kernel.version < OLDEST:
         raise UsageError(f"No form was tested before onnxruntime {show(OLDEST)}. Use that release or a later one.")
     if not kernel.can(Feature.OPERATOR):
         raise UsageError(
-            f"No form of GroupQueryAttention is right on {target.name} in onnxruntime {options.ort_version}. "
+            f"No form of GroupQueryAttention is right on {kernel.target.name} in onnxruntime {options.ort_version}. "
             f"Use {show(kernel.since(Feature.OPERATOR))} or later, or leave the model unfused."
         )
     return kernel
@@ -136,5 +136,5 @@ def _default_padding(options: Options, kernel: Kernel) -> Padding:
 def _rotates_by_default(kernel: Kernel, padding: Padding, graph_capture: bool) -> bool:
     # Unless a release is named, leave out what would only narrow the range of releases that run the model.
     needed = Feature.GRAPH_CAPTURE if graph_capture else Feature.OPERATOR
-    oldest = Kernel(kernel.target, kernel.version or kernel.since(needed))
+    oldest = kernel.at(enforceable(kernel.version or kernel.since(needed)))
     return kernel.target.do_rotary and padding != "any" and oldest.can(*_ROTARY_INSIDE)

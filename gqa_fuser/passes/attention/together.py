@@ -11,13 +11,16 @@ from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.ort.gqa import Lengths
 from gqa_fuser.ort.record import Trait
+from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.counting import why_not_counted
 from gqa_fuser.passes.attention.describe import can_share_buffers
+from gqa_fuser.passes.attention.history import choose_history
 from gqa_fuser.passes.attention.lift.sharing import groups_of
 from gqa_fuser.passes.attention.lower.caches import is_direct
-from gqa_fuser.passes.attention.plan import Plan
+from gqa_fuser.passes.attention.plan import History, Plan
 from gqa_fuser.passes.attention.settings import Settings
 from gqa_fuser.passes.base import CannotCapture
 from gqa_fuser.passes.precisions import quantizes_activations
@@ -31,19 +34,24 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
     if not takes_buffers:
         planned |= _window_refusals(_plans(planned), settings)
     planned |= _compact_refusals(facts, _plans(planned))
+    windowed = _windowed(facts, _plans(planned))
+    beside_padded = any(plan.block.mask.padded for plan in _plans(planned).values())
+    for node, plan in _plans(planned).items():
+        plan = replace(plan, takes_buffers=takes_buffers, windowed=windowed, beside_padded=beside_padded)
+        planned[node] = _with_history(plan, choose_history(plan))
     planned |= _for_the_callers_mask(facts, planned, settings)
-    plans = _plans(planned)
-    if settings.graph_capture and plans:
-        _require_capturable(facts, list(plans.values()), takes_buffers)
-    windowed = _windowed(facts, plans)
-    beside_padded = any(plan.block.mask.padded for plan in plans.values())
-    for node, plan in plans.items():
-        planned[node] = replace(plan, takes_buffers=takes_buffers, windowed=windowed, beside_padded=beside_padded)
-    return planned
+    if settings.graph_capture and _plans(planned):
+        _require_capturable(facts, list(_plans(planned).values()), takes_buffers)
+    return planned | _growing_refusals(_plans(planned))
 
 
 def _plans(planned: Planned) -> dict[Node, Plan]:
     return {anchor: plan for anchor, plan in planned.items() if isinstance(plan, Plan)}
+
+
+def _with_history(plan: Plan, history: History) -> Plan:
+    is_compact = plan.lengths is Lengths.TOKENS and history is not History.RESTORED
+    return replace(plan, history=history, form=replace(plan.form, compact_cache=is_compact))
 
 
 def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings) -> Planned:
@@ -51,7 +59,7 @@ def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings) ->
     if settings.graph_capture and len(plans) < len(planned):
         first = next(each for each in planned.values() if isinstance(each, Refuse))
         raise CannotCapture(f"it needs every layer fused, and {first.found}")
-    if settings.for_genai or settings.graph_capture:
+    if settings.caller.counts_mask or settings.graph_capture or all(map(_goes_on_counting, plans.values())):
         obstacle = why_not_counted(facts, list(plans.values()))
         if obstacle is None:
             return {node: replace(plan, form=replace(plan.form, counted=True)) for node, plan in plans.items()}
@@ -59,6 +67,27 @@ def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings) ->
             raise CannotCapture(f"under it the mask has a fixed width, and {obstacle}")
     if found := counts_outside(facts):
         return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, found))
+    return {}
+
+
+def _goes_on_counting(plan: Plan) -> bool:
+    """Whether the layer can take the ragged masks that the original took, and still be read back by a later run."""
+    rotary = plan.block.rotary
+    return plan.block.counts_mask and (rotary is None or plan.form.do_rotary or rotary.positions == "input")
+
+
+def _growing_refusals(plans: Mapping[Node, Plan]) -> Planned:
+    """For a kernel that is right only in a shared buffer. The layers of a merged decoder's two branches go together."""
+    for plan in plans.values():
+        needs_buffers = plan.block.has_past and plan.kernel.status(Feature.GROWING_CACHE) == "wrong"
+        if needs_buffers and (plan.rejects_buffers or not plan.takes_buffers):
+            reason = (
+                "this model's mask could not tell that from a prefix. --shared-buffer says that it is a buffer"
+                if plan.takes_buffers
+                else "for that every layer must be fused, and take its lengths from a mask"
+            )
+            found = f"{plan.kernel.target.name} needs each past and its present in one buffer, and {reason}"
+            return dict.fromkeys(plans, Refuse(Code.TARGET_FEATURE, found))
     return {}
 
 

@@ -11,6 +11,7 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ort import record
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.reordering import stable_places
 from gqa_fuser.passes.waiting import after_guards
 
 SUFFIX = "/compact"  # of a tensor's name while its tokens are moved
@@ -27,12 +28,7 @@ class Moves:
     @functools.cached_property
     def _within_row_bs(self) -> str:
         """The place of each token once the unpadded ones come first."""
-        inputs = self._inputs
-        b = self._b
-        seen_bs = b.op("CumSum", self._valid_bs, 1)
-        count_b1 = b.along("ReduceSum", self._valid_bs, [1], keepdims=1)
-        padded_bs = b.op("Add", count_b1, b.op("Sub", inputs.counter_s, seen_bs))
-        return b.op("Where", b.op("Equal", self._valid_bs, 0), padded_bs, b.op("Sub", seen_bs, 1))
+        return stable_places(self._b, self._valid_bs, self._inputs.counter_s)
 
     @property
     def back_bs(self) -> str:

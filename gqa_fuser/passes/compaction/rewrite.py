@@ -20,7 +20,7 @@ from gqa_fuser.ort import record
 from gqa_fuser.passes.base import Pass, Request, Subject
 from gqa_fuser.passes.compaction.moves import SUFFIX, Moves
 from gqa_fuser.passes.compaction.region import find_region
-from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.counted import inputs_for
 from gqa_fuser.passes.regions import Region
 from gqa_fuser.passes.skips import is_served
 from gqa_fuser.probe.evaluate import Evaluator
@@ -42,6 +42,7 @@ class CompactionPass(Pass):
             if facts.recorded.has(node, record.Trait.COMPACT) and facts.signature.new != 1 and not is_served(node):
                 layers.setdefault(node.scope, []).append(node)
         self._regions = {scope: find_region(facts, scope, own) for scope, own in layers.items()}
+        self._form = next((layer.form for layer in facts.recorded.layers.values() if layer.form), None)
         self._moves = sum(region.moves for region in self._regions.values())
         self._places: dict[tuple[str, ...], tuple[str, str]] = {}  # forth and back, by the scope's path
 
@@ -52,7 +53,7 @@ class CompactionPass(Pass):
         renames: dict[Node, Mapping[str, str]] = {}
         for number, (scope, region) in enumerate(self._regions.items()):
             b = Builder(index.model.opset, index.names, f"gqa_fuser/compaction_{number}")
-            moves = Moves(Inputs(b, facts, scope, facts.past(scope), from_mask=True), region.reads)
+            moves = Moves(inputs_for(self._form, b, facts, scope, facts.past(scope), from_mask=True), region.reads)
             names = self._moved(region, moves)
             renames |= {node: _own(node, region, names) for node in region.reads}
             self._places[scope.path] = (moves.forth_bs, moves.back_bs)
@@ -87,6 +88,8 @@ class CompactionPass(Pass):
             own = evaluator.for_past(rewritten.facts.past(scope))
             cut = own.unaudited_cut(scope, [scope.tensors[name] for name in self._places[scope.path]])
             for step in own.padded_steps():
+                if self._form and self._form.counted and step.past and not step.valid[:, -1].all():
+                    continue  # zeros at a row's end are spare room
                 if not all(map(np.array_equal, own.run(cut, step), _expected_places(step))):
                     raise VerificationError("The tokens are not compacted in order. This is a fault in gqa-fuser.")
 

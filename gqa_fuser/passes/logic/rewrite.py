@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from gqa_fuser.callers import Caller, declared_caller
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.build import Builder
@@ -15,7 +16,7 @@ from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
 from gqa_fuser.options import Options
-from gqa_fuser.ort.kernel import find_target
+from gqa_fuser.ort.kernel import kernel_for
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.base import Pass, Request, Subject
 
@@ -25,7 +26,7 @@ class LogicPass(Pass):
 
     @classmethod
     def is_wanted(cls, options: Options) -> bool:
-        return find_target(options.target).features[Feature.STRETCHED_AND].status == "wrong"
+        return spoils_ands(options, declared_caller(options))
 
     def __init__(self, subject: Subject, request: Request) -> None:
         super().__init__(subject, request)
@@ -50,6 +51,11 @@ class LogicPass(Pass):
     def summary(self) -> tuple[str, ...]:
         count = len(self._nodes)
         return (f"A product for each And that the target may get wrong: {count}",) if count else ()
+
+
+def spoils_ands(options: Options, caller: Caller) -> bool:
+    kernel = kernel_for(options, caller)
+    return any(each.target.features[Feature.STRETCHED_AND].status == "wrong" for each in (kernel, *kernel.devices))
 
 
 def stretched_ands(facts: Facts) -> list[Node]:

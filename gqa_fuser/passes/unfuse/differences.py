@@ -1,50 +1,53 @@
-"""What a caller has to know about a model that has lost GroupQueryAttention."""
+"""The calls on which a model that has lost GroupQueryAttention has to raise, and the nodes that see to it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from gqa_fuser.expand.grouped import Grouped
+from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
-from gqa_fuser.graph.index import Node
+from gqa_fuser.graph.assertion import Assertions, guard_name
 from gqa_fuser.ort.gqa import Gqa, Lengths
+from gqa_fuser.passes.fault_counts import PROMPT_POSITIONS_MESSAGE, FaultCounts
+from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.written import MASK_WIDTH
 from gqa_fuser.report import Restriction
-from gqa_fuser.verification.decoder import compact_presents
 
-MASK_WIDTH = Restriction("mask_width", "attention_mask must have one column for each past and each new token")
 SHARED_BUFFER = Restriction("shared_buffer", "each past must hold just the tokens so far, so no buffer can be shared")
-CACHE_HISTORY = Restriction(
-    "cache_history",
-    "the cache must come from this model, and the new tokens must be the last columns of attention_mask",
-    enforced=False,
+PADDED_STATE = Restriction("padded_state", "no row may be padded: a recurrent state would take in other padded tokens")
+NEW_PADDING = Restriction(
+    "new_padding", "after a past, no new token may be padding, so genai's Engine takes requests of one length"
 )
-PADDED_STATE = Restriction(
-    "padded_state",
-    "no row may be padded: a recurrent state takes in the padded tokens, whose values change",
-    enforced=False,
-)
-# What the guards checked, and the standard nodes still count on.
-_NO_LONGER_GUARDED = ("binary_mask", "max_positions")
-# Where a node without guards departs from its export, so does its spelling.
-_INHERITED = ("positions", "window_gap")
+PROMPT_POSITIONS = Restriction("prompt_positions", PROMPT_POSITIONS_MESSAGE)
+# What the input's guards checked, and the standard nodes still count on.
+_INHERITED = ("binary_mask", "cache_lengths", "max_positions")
 
 
 def restrictions(facts: Facts, replaced: Sequence[Grouped]) -> Iterator[Restriction]:
     signature = facts.signature
     if signature.mask:  # the repaired dimensions say so, and a runtime may rely on them
         yield MASK_WIDTH
-    if not replaced:
-        return
-    if signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
+    if replaced and signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
         yield SHARED_BUFFER
-    if (signature.caches or compact_presents(facts)) and any(each.lengths is Lengths.TOKENS for each in replaced):
-        yield CACHE_HISTORY
+    yield from dict.fromkeys(each for layer in replaced for each in (*_new(facts, layer), *_inherited(facts)))
+
+
+def _new(facts: Facts, layer: Grouped) -> Iterator[Restriction]:
+    """The input took these calls, and standard nodes would give other values."""
     if carries_padding(facts):
         yield PADDED_STATE
-    for each in facts.recorded.record.restrictions if facts.recorded.record else ():
-        if each.code in _NO_LONGER_GUARDED or (each.code in _INHERITED and not each.enforced):
-            yield Restriction(each.code, each.message, enforced=False)
+    if layer.takes_ragged_masks and not layer.counts_mask:  # the export that it came from hid those tokens
+        yield NEW_PADDING
+    if layer.reads_one_position:
+        yield PROMPT_POSITIONS
+
+
+def _inherited(facts: Facts) -> Iterator[Restriction]:
+    record = facts.recorded.record
+    for each in record.restrictions if record else ():
+        if each.code in _INHERITED:
+            yield Restriction(each.code, each.message)
 
 
 def carries_padding(facts: Facts) -> bool:
@@ -54,20 +57,47 @@ def carries_padding(facts: Facts) -> bool:
     return is_recurrent and signature.mask is not None and facts.recorded.record is None
 
 
+class Guards:
+    """Those of one scope's layers."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._counts = FaultCounts(inputs)
+        self._assertions = Assertions(inputs.b)
+
+    def passed(self, number: str, layer: Grouped) -> str:
+        """The same int64 scalar, unless the step breaks one of the layer's restrictions."""
+        facts = self._inputs.facts
+        b = self._inputs.b
+        for each in _new(facts, layer):
+            number = self._assertions.check(number, self._count(each, layer), guard_name(each.code, each.message))
+        # The input raised on these too. A lookup past a table's end is enough, and needs no shape from a value.
+        for each in _inherited(facts):
+            if each.code != "max_positions" or facts.signature.positions:  # counted ones cannot be negative
+                zero = b.op("Gather", [0], self._count(each, layer), label=f"[{each.code}]: {each.message}")
+                number = b.op("Add", number, zero)
+        return number
+
+    def _count(self, restriction: Restriction, layer: Grouped) -> str:
+        counts = self._counts
+        inputs = self._inputs
+        if restriction == PADDED_STATE:
+            return counts.zeros()
+        if restriction == NEW_PADDING:
+            return counts.new_padding()
+        if restriction == PROMPT_POSITIONS:
+            return counts.prompt_positions(Gqa.read(layer.node).position_ids)
+        if restriction.code == "binary_mask":
+            return counts.non_binary_entries()
+        if restriction.code == "cache_lengths":
+            caches = inputs.signature.caches.values()
+            by_layer = {state.readers: state.input for state in caches if state.length == inputs.signature.past}
+            return counts.unequal_lengths(list(by_layer.values()))
+        record = inputs.facts.recorded.record
+        assert record and record.max_positions
+        return counts.outside(inputs.positions_bs("input", inputs.signature.mask is not None), record.max_positions)
+
+
 def warnings(replaced: Sequence[Grouped]) -> Iterator[str]:
     if any(each.lengths is Lengths.TOKENS and not each.assertions for each in replaced):
-        yield (
-            "The input is right only if padding is on the right. On any other padding the result differs from it, "
-            "since it hides the padded tokens."
-        )
-    if any(reads_one_position(each.node) for each in replaced):
-        yield (
-            "The result turns each token by its own entry of position_ids. In a first prompt, the input counts on "
-            "from the first entry instead, on the CPU."
-        )
-
-
-def reads_one_position(node: Node) -> bool:
-    """Whether the CPU kernel takes a first prompt's positions to count on from the first, against the schema."""
-    gqa = Gqa.read(node)
-    return bool(gqa.do_rotary and gqa.position_ids and not gqa.query_seqlens)
+        yield "The input is wrong on left padding, which it only counts. The result hides those tokens, and is right."

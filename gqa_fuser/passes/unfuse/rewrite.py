@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx import NodeProto
 
+from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.expand.expansion import Expansion
-from gqa_fuser.expand.grouped import Grouped, expand_grouped
+from gqa_fuser.expand.grouped import expand_grouped
 from gqa_fuser.expand.lengths import LengthsReader, counts_outside
 from gqa_fuser.expand.stacked import require_one_rotary_table
 from gqa_fuser.expand.stage import require_editable
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.remembered import to_record
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.assertion import passed_through
 from gqa_fuser.graph.build import Builder
@@ -27,6 +29,7 @@ from gqa_fuser.options import Progress
 from gqa_fuser.ort import record
 from gqa_fuser.ort.attention_ops import is_attention_op
 from gqa_fuser.passes.inputs import Inputs
+from gqa_fuser.passes.unfuse.layers import Layers, WrittenLayer, WrittenLayerWithOperators
 from gqa_fuser.passes.unfuse.opset import raise_node, require_raisable
 from gqa_fuser.passes.written import EXPANDERS, OPERATORS_SINCE, Written, WrittenWithOperators
 from gqa_fuser.probe.evaluate import Evaluator
@@ -40,13 +43,19 @@ class Rewritten:
     left: dict[Node, str]  # with the reason
 
 
-def rewrite(facts: Facts, config: Config, opset: int, progress: Progress) -> Rewritten:
-    """GroupQueryAttention goes from every layer or from none: a caller feeds all caches and the mask in one way."""
+def rewrite(
+    facts: Facts, config: Config, opset: int, progress: Progress, staying: Mapping[Node, str] | None = None
+) -> Rewritten:
+    """GroupQueryAttention goes from every layer or from none: a caller feeds all caches and the mask in one way.
+
+    `staying` has the reasons for which such nodes were left in another reading of the same model.
+    """
     model = facts.index.model
     require_raisable(model, opset)
     nodes = [node for node in facts.index.nodes() if _is_fused(node, model.opset)]
     found = counts_outside(facts)
-    left = {node: found for node in nodes if found and node.op == GQA}
+    reasons = {node.label: reason for node, reason in (staying or {}).items()}
+    left = {node: why for node in nodes if node.op == GQA and (why := found or reasons.get(node.label))}
     rewriter = _Rewriter(facts, config, opset)
     left |= rewriter.spell_all([node for node in nodes if node not in left], progress)
     if rewriter.grouped and any(node.op == GQA for node in left):
@@ -84,6 +93,7 @@ class _Rewriter:
         for scope in index.main.walk():
             builder = Builder(opset, index.names, "unfused")
             self._inputs[scope] = Inputs(builder, facts, scope, facts.past(scope), from_mask=False)
+        self._layers = {scope: Layers(inputs) for scope, inputs in self._inputs.items()}
         outputs = [tensor for node in index.nodes() for tensor in node.outputs if tensor]
         self._read = {tensor for tensor in outputs if tensor.consumers or tensor.is_output}
 
@@ -105,14 +115,15 @@ class _Rewriter:
         require_editable(node.scope if is_attention_op(node) else self._facts.index.main)
         inputs = self._inputs[node.scope]
         inputs.b.name_under(node.proto.name or node.output.name)
-        kind = WrittenWithOperators if self._opset >= OPERATORS_SINCE else Written
-        expansion = kind(inputs, node, self._read)
-        if node.op == GQA:
-            require_one_rotary_table(self._config, self._facts)
-            _require_growing_cache(expansion)
-            self.grouped.append(expand_grouped(expansion, self._reader))
-        else:
-            EXPANDERS[node.op](expansion)
+        has_operators = self._opset >= OPERATORS_SINCE
+        if node.op != GQA:
+            EXPANDERS[node.op]((WrittenWithOperators if has_operators else Written)(inputs, node, self._read))
+            return
+        kind = WrittenLayerWithOperators if has_operators else WrittenLayer
+        expansion = kind(self._layers[node.scope], node, self._read)
+        require_one_rotary_table(self._config, self._facts)
+        _require_growing_cache(expansion)
+        self.grouped.append(expand_grouped(expansion, self._reader))
 
     def finish(self) -> Model:
         """The guards and the record go with GroupQueryAttention."""
@@ -129,6 +140,11 @@ class _Rewriter:
         declare_opsets(model.proto, self._opset)
         if self.grouped:
             record.remove(model.proto)
+        detours = tuple(each for layers in self._layers.values() if layers.counting for each in layers.counting.detours)
+        if detours:  # so that `fuse` can read the model, and give it that reading of the mask again
+            inputs = to_record(self._facts.signature)
+            own = record.Record(None, None, None, None, False, (), {}, (), inputs, detours=detours, counts_mask=True)
+            record.write(model.proto, own)
         return model
 
 

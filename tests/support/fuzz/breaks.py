@@ -9,7 +9,7 @@ from support.fuzz.case import Case
 from support.fuzz.feeds import Feed
 from support.fuzz.model import Interface
 
-GUARD = re.compile(r"gqa-fuser guard \[(\w+)\]")
+GUARD = re.compile(r"(?:gqa-fuser guard |Name:')\[(\w+)\]")
 KERNEL_BATCH_CHUNK = "batch_size must be 1 when sequence_length > 1 and past context is given"
 PREFIX = 4  # tokens that see each other, in the twist of that name
 
@@ -40,6 +40,8 @@ class Moment:
     @property
     def pasts(self):
         """The length of each layer's cache."""
+        if any(step.edits for step in self.feed.steps) or "static_cache" in self.case.oddities:
+            return [self.step.past] * len(self.feed.pasts)
         seen = sum(step.new for step in self.feed.steps[: self.number])
         return [past + seen for past in self.feed.pasts]
 
@@ -63,6 +65,9 @@ class Moment:
             sums = step.mask.astype(np.int64)[:, : step.unpadded.shape[1]].cumsum(axis=1)
             positions = np.maximum(sums - 1, 0)[:, -step.new :]
         return np.broadcast_to(positions + step.extras.get("position_offset", 0), step.tokens.shape)
+
+    def may_raise(self, code):
+        return (self.breaks(code) and code != "token_inputs") or (code == "spare_slots" and ambiguous_buffer(self))
 
     def breaks(self, code):
         return code in PREDICATES and bool(PREDICATES[code](self))
@@ -93,6 +98,44 @@ def mask_width(moment):
 def spare_slots(moment):
     """The inputs are those of a shared buffer, and the caller does not mean one."""
     return not moment.feed.capacity and any(moment.step.mask.shape[1] <= past for past in moment.pasts)
+
+
+def ambiguous_buffer(moment):
+    """A shared buffer, given to a model that takes the same inputs for a prefix or for a mask to broadcast."""
+    extends = moment.case.oddities & {"extends_mask", "last_layer_extends"}
+    return moment.feed.capacity and (extends or moment.step.mask.shape[1] == 1)
+
+
+def new_padding(moment):
+    step = moment.step
+    return step.past > 0 and not step.unpadded[:, step.past :].all()
+
+
+def counted_mask(moment):
+    step = moment.step
+    return step.mask.shape[1] > step.new and not step.mask[:, -1].all()
+
+
+def padded_batch(moment):
+    """Without a mask, the pad token is padding. Without guards, any batch may be."""
+    step = moment.step
+    return not step.unpadded.all() or not step.mask.all() or len(step.tokens) > 1
+
+
+def graph_capture(moment):
+    return not moment.step.unpadded.all(axis=1).any()
+
+
+def token_inputs(moment):
+    return bool(moment.step.one_row)
+
+
+def later_slots(moment):
+    return moment.number > 0 and moment.step.past != moment.feed.steps[moment.number - 1].unpadded.shape[1]
+
+
+def shared_buffer(moment):
+    return bool(moment.feed.capacity)
 
 
 def right_padding(moment):
@@ -129,6 +172,8 @@ def positions(moment):
 
 def max_positions(moment):
     rows = moment.max_positions
+    if rows is None:
+        return False
     if moment.do_rotary and moment.step.unpadded.shape[1] > rows:
         return True
     return any(moment.positions(past).max() >= rows for past in moment.pasts)
@@ -153,6 +198,8 @@ def plain_mask(moment):
 def unread_keys(moment):
     """In a sum of masks, a padded token with only padding in its window sees later tokens as well as any other."""
     step = moment.step
+    if "static_cache" in moment.case.oddities:  # there even a single token has later slots
+        return moment.case.spelling.mask == "arithmetic" and not step.mask[:, step.past :][:, : step.new].all()
     return moment.case.spelling.mask == "arithmetic" and step.new > 1 and not step.unpadded[:, step.past :].all()
 
 
@@ -162,7 +209,7 @@ def cache_history(moment):
     past_columns = step.unpadded[:, : step.past]
     if moment.number == 0:
         return not past_columns.all()
-    return not np.array_equal(past_columns, moment.feed.steps[moment.number - 1].unpadded)
+    return bool(step.edits) or not np.array_equal(past_columns, moment.feed.steps[moment.number - 1].unpadded)
 
 
 def growing_cache(moment):
@@ -188,5 +235,12 @@ PREDICATES = {
         unread_keys,
         cache_history,
         growing_cache,
+        new_padding,
+        counted_mask,
+        padded_batch,
+        graph_capture,
+        later_slots,
+        token_inputs,
+        shared_buffer,
     )
 }

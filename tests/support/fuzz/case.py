@@ -53,6 +53,26 @@ FORMS = (
 )
 CONTRADICTIONS = ({"padding": "any", "do_rotary": True}, {"target": "portable", "padding": "any"})
 SHARE_VERIFIED = 0.1
+# Each of these changes how the mask or the cache is read, so it goes with none of the oddities that do too.
+READINGS = ("extends_mask", "last_layer_extends", "segments", "static_cache", "trimmed_cache")
+OTHER_READINGS = {
+    *NEED_A_MASK,
+    *("no_mask", "no_cache", "new_keys_only", "own_lengths", "fixed_shapes", "documents", "unused_input"),
+}
+FURTHER_OPTIONS = (
+    {"skip_padding": True},
+    {"skip_padding": True},
+    {"shared_buffer": True},
+    {"layout": "genai"},
+    {"layout": "transformers.js"},
+    {"target": "webgpu", "graph_capture": True},
+    {"kv_cache": "int8"},
+    {"target": "webgpu"},
+    {"target": "webgpu-jsep"},
+)
+SECOND_RUNS = ("unfuse", "unfuse", {}, {}, {"target": "portable"}, {"padding": "right"})
+DEFAULT_SETTINGS = {"target", "ort_version", "verify"}
+RENAMED = {"opaque_names", "misleading_names", "shuffled_inputs"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +83,13 @@ class Case:
     later: tuple[tuple[int, str], ...]  # each after that layer
     oddities: frozenset[str]
     options: dict
+    second: str | dict | None = None  # what is done to the fused model: "unfuse", or the options of another `fuse`
+
+    @property
+    def has_default_settings(self):
+        """Whether no run has an option but the target and the release. Then nothing excuses a difference."""
+        second = self.second if isinstance(self.second, dict) else {}
+        return {*self.options, *second} <= DEFAULT_SETTINGS
 
     @property
     def is_ordinary(self):
@@ -73,9 +100,22 @@ class Case:
         return is_harmless and self.variant.twist is None and self.oddities <= ORDINARY
 
     @property
+    def is_plain(self):
+        """Whether it has nothing that could rule an option out."""
+        return not (self.oddities or self.later or self.variant.twist) and "target" not in self.options
+
+    @property
+    def is_narrowed(self):
+        """Whether it has a reading or an option with which many layers are rightly left."""
+        return bool(self.oddities & set(READINGS)) or any(
+            each.items() <= self.options.items() for each in FURTHER_OPTIONS
+        )
+
+    @property
     def may_fuse(self):
         """Whether no later node mixes tokens, and the target has every feature."""
-        return all(name in HARMLESS for _, name in self.later) and "target" not in self.options
+        is_open = "target" not in self.options and not self.is_narrowed
+        return all(name in HARMLESS for _, name in self.later) and is_open
 
     def reads_mask(self, layer):
         is_ignored = self.variant.twist == "ignores_padding" and layer == self.variant.layers - 1
@@ -88,10 +128,41 @@ class Case:
         words += [f"{name} after {layer}" for layer, name in self.later]
         words += sorted(self.oddities)
         words += [f"{name}={value}" for name, value in self.options.items() if (name, value) != ("verify", False)]
-        return ", ".join(words)
+        return ", ".join([*words, f"then {self.second}"] if self.second is not None else words)
 
 
 def draw(seed):
+    """A decoder, at times with another reading of its mask or cache, with further options or with a second run."""
+    case = draw_decoder(seed)
+    chance = random.Random(f"caller {seed}")
+    if chance.random() < 0.2:
+        case = _with_reading(case, chance.choice(READINGS))
+    if chance.random() < 0.25:
+        case = replace(case, options={name: case.options[name] for name in case.options.keys() & DEFAULT_SETTINGS})
+    elif chance.random() < 0.35:
+        case = _with_options(case, chance.choice(FURTHER_OPTIONS))
+    if chance.random() < 0.15 and "kv_cache" not in case.options:
+        case = replace(case, second=chance.choice(SECOND_RUNS))
+    return case
+
+
+def _with_reading(case, reading):
+    variant = replace(case.variant, twist=None)
+    if reading == "last_layer_extends":
+        variant = replace(variant, layers=2)
+    if reading == "trimmed_cache":
+        variant = replace(variant, window=5, position_ids=True)
+    return replace(case, variant=variant, oddities=case.oddities - OTHER_READINGS | {reading})
+
+
+def _with_options(case, further):
+    """A target or a consumer chooses its own form. A layout gives the inputs its consumer's names."""
+    dropped = {"padding", "do_rotary", "packed_qkv", "target"} if further.keys() & {"target", "layout"} else set()
+    options = {name: value for name, value in case.options.items() if name not in dropped} | further
+    return replace(case, options=options, oddities=case.oddities - RENAMED if "layout" in further else case.oddities)
+
+
+def draw_decoder(seed):
     chance = random.Random(f"case {seed}")
     variant, spelling = synthetic.draw(seed)
     oddities = _oddities(chance)

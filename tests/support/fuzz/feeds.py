@@ -5,11 +5,30 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from support.fuzz.model import SLOTS
 from support.synthetic import VOCABULARY
 
 ODD_FEEDS = 3  # for each case, besides a plain feed and two padded ones
 PADDINGS = ("left", "right", "gap", "scattered")
+EDITS = ("hide", "trim", "crop", "slide", "delete", "join", "repeat", "reorder", "bring", "hand over")
 SPARE_SLOTS = 5  # in a shared buffer
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Of every cache, as [batch, heads, slots, size]. A column of -1 is one of zeros."""
+
+    name: str
+    rows: list
+    columns: list
+
+    def of(self, array, axis):
+        widths = [(0, int(each == axis)) for each in range(array.ndim)]
+        return np.pad(array[self.rows], widths).take(self.columns, axis)
+
+
+BROUGHT = "the cache that the original made"  # in place of an edit
+HANDED_OVER = "the cache that the fused model made"
 
 
 @dataclass(frozen=True)
@@ -19,6 +38,8 @@ class Step:
     unpadded: np.ndarray  # [batch, past + new]: what the model makes of the mask
     positions: np.ndarray  # [batch, new]
     extras: dict = field(default_factory=dict)  # the other inputs, and overridden defaults
+    edits: tuple = ()  # what the caller does to the caches before it
+    one_row: tuple = ()  # the inputs that it gives once for the whole batch
 
     @property
     def new(self):
@@ -68,7 +89,27 @@ class _Drawer:
             chosen.append(self.mask_values)
         if self.interface.defaults:
             chosen.append(self.overridden)
-        return feeds + [kind() for kind in chosen]
+        chosen += self.callers()
+        return [self.as_read(feed) for feed in feeds + [kind() for kind in chosen]]
+
+    def callers(self):
+        """The feeds of a caller who does more than append."""
+        kinds = [self.one_row] if "position_ids" in self.interface.dtypes else []
+        if "static_cache" in self.odd:
+            return [*kinds, self.rerun]
+        if self.continues and self.has_mask:
+            kinds.append(self.short_mask)
+        if self.continues and self.has_mask and not self.odd & {"trimmed_cache", "new_keys_only"}:
+            kinds += [self.edited, self.edited]
+        return kinds
+
+    def as_read(self, feed):
+        """No entry of a mask of segment numbers is padding. A static cache's mask has a column for each slot."""
+        if "segments" in self.odd:
+            return _each(feed, lambda step: replace(step, unpadded=np.ones_like(step.unpadded)))
+        if "static_cache" in self.odd:
+            return _each(feed, _for_a_static_cache)
+        return feed
 
     def generation(self, name, padding=None, sizes=None, past=0, batch=None):
         """A prompt with that padding, and then unpadded tokens. `sizes` is the number of tokens in each step."""
@@ -195,9 +236,77 @@ class _Drawer:
         feed = self.generation("unequal caches", sizes=[self.pick([1, 1, 3])], past=max(pasts), batch=1)
         return replace(feed, pasts=pasts)
 
+    def one_row(self):
+        names = self.pick([("position_ids",), ("position_ids", "token_types")])
+        feed = self.generation("one row for the batch", self.pick([None, None, "right"]), batch=3)
+        steps = [replace(step, positions=step.positions[[0] * len(step.tokens)], one_row=names) for step in feed.steps]
+        return replace(feed, steps=tuple(steps))
+
+    def short_mask(self):
+        """It does not cover a prefix that is in the cache: of every layer, or of the last."""
+        layers = self.case.variant.layers
+        own, prefix = self.pick([0, 2]), self.pick([1, 3, 5])
+        feed = self.generation("short mask", sizes=[self.pick([1, 3]), 1], past=own + prefix, batch=self.pick([1, 2]))
+        pasts = (*[own] * (layers - 1), own + prefix) if self.pick([True, False]) else feed.pasts
+        return replace(_each(feed, lambda step: replace(step, mask=step.mask[:, prefix:])), pasts=pasts)
+
+    def rerun(self):
+        """An earlier token is run again in its own slot, and then the generation goes on."""
+        first, later = self.generation("token run again", sizes=[8, 1]).steps
+        again = Step(first.tokens[:, 3:4], first.mask[:, :4], first.unpadded[:, :4], first.positions[:, 3:4])
+        extras = {name: value[:, 3:4] if name == "token_types" else value for name, value in first.extras.items()}
+        return Feed("token run again", (first, replace(again, extras=extras), later), (0,) * self.case.variant.layers)
+
+    def edited(self):
+        """A padded prompt, and then steps before each of which the caller changes the mask or the caches."""
+        feed = self.generation("", self.pick([None, "left", *PADDINGS]), sizes=[self.pick([5, 8])], batch=3)
+        steps, names = list(feed.steps), []
+        for _ in range(3):
+            mask, edits = steps[-1].mask.copy(), []
+            for kind in self.chance.sample(EDITS, self.pick([0, 1, 1, 2])):
+                edit = self.edit(kind, mask)
+                mask = edit.of(mask, 1) if isinstance(edit, Edit) else mask
+                edits += [edit] if edit else []
+                names.append(kind)
+            mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
+            if self.chance.random() < 0.15:
+                mask[-1, -1] = 0
+                names.append("pause")
+            tokens = self.random.integers(0, VOCABULARY, (len(mask), 1))
+            positions = np.maximum(mask.sum(axis=1, keepdims=True) - 1, 0)
+            extras = self.extras(mask.shape)(mask.shape[1] - 1, mask.shape[1])
+            steps.append(Step(tokens, mask, mask == 1, positions, extras, tuple(edits)))
+        return replace(feed, name=f"edited ({', '.join(names)})", steps=tuple(steps))
+
+    def edit(self, kind, mask):
+        """None for one that changes the mask alone, in place."""
+        rows, columns = list(range(len(mask))), list(range(mask.shape[1]))
+        column = self.chance.choice(columns)
+        if kind == "hide":
+            mask[self.chance.choice(rows), column] = 0
+            return None
+        if kind in ("bring", "hand over"):
+            return BROUGHT if kind == "bring" else HANDED_OVER
+        if kind in ("trim", "reorder") and "batch" not in self.interface.fixed:
+            rows = rows[-1:] if kind == "trim" else self.chance.choices(rows, k=3)
+        kept = {
+            "trim": columns[int(mask[rows].any(axis=0).argmax()) :],
+            "crop": columns[: column + 1],
+            "slide": columns[column:],
+            "delete": columns[:column] + columns[column + 1 :] or columns,
+            "join": [-1, -1, *columns],
+            "repeat": columns + columns[:2],
+        }
+        return Edit(kind, rows, kept.get(kind, columns))
+
     def overridden(self):
         values = {name: np.asarray(value * np.float32(1.5)) for name, value in self.interface.defaults.items()}
         return _each(self.any_generation("overridden"), lambda step: replace(step, extras=step.extras | values))
+
+
+def _for_a_static_cache(step):
+    mask = np.pad(step.mask, [(0, 0), (0, max(SLOTS - step.mask.shape[1], 0))])
+    return replace(step, mask=mask, extras=step.extras | {"cache_position": step.past + np.arange(step.new)})
 
 
 def _each(feed, change):

@@ -13,6 +13,7 @@ MASK_TYPES = {"int32_mask": TensorProto.INT32, "bool_mask": TensorProto.BOOL, "f
 MISLEADING = {"attention_mask": "position_ids", "position_ids": "input_ids", "input_ids": "attention_mask"}
 OVERRIDDEN = 2  # initializers
 LARGEST_OVERRIDDEN = 1e6
+SLOTS = 64  # of a static cache
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class _Fuzzed(_Decoder):
         if "token_types" in self.odd:
             x = self.op("Add", x, self.op("Gather", self.matrix(4, HIDDEN), "token_types"))
         for layer in range(self.v.layers):
-            if layer == 0 or "own_lengths" in self.odd:
+            if layer == 0 or self.odd & {"own_lengths", "last_layer_extends"}:
                 self.measure(layer)
             self.twist = self.v.twist if layer == self.v.layers - 1 else None
             x = self.follow(self.op("Add", x, self.attention(x, layer)), layer)
@@ -82,8 +83,11 @@ class _Fuzzed(_Decoder):
         self.input("input_ids", TensorProto.INT64, [self.B, self.S])
         if "no_mask" not in self.odd:
             dtype = next((dtype for name, dtype in MASK_TYPES.items() if name in self.odd), TensorProto.INT64)
-            has_own_width = self.odd & {"sliced_mask", "own_lengths"}
-            self.input("attention_mask", dtype, [self.B, "mask_length" if has_own_width else self.T])
+            has_own_width = self.odd & {"sliced_mask", "own_lengths", "trimmed_cache"}
+            width = SLOTS if "static_cache" in self.odd else "mask_length" if has_own_width else self.T
+            self.input("attention_mask", dtype, [self.B, width])
+        if "static_cache" in self.odd:
+            self.input("cache_position", TensorProto.INT64, [self.S])
         if self.v.position_ids:
             self.input("position_ids", TensorProto.INT64, [self.B, self.S])
         self.interface.unused_is_wide = self.pick([True, False])
@@ -109,16 +113,21 @@ class _Fuzzed(_Decoder):
         self.total = op("Add", self.past, self.new)
         self.key_slots = op("Range", 0, op("Squeeze", self.total), 1)
         self.query_slots = op("Range", op("Squeeze", self.past), op("Squeeze", self.total), 1)
+        if "static_cache" in self.odd:
+            self.total = self.constant([SLOTS])
+            self.key_slots, self.query_slots = self.constant(np.arange(SLOTS)), "cache_position"
         self.positions = "position_ids" if self.v.position_ids else op("Unsqueeze", self.query_slots, [0])
         if "no_mask" not in self.odd:
-            self.read_mask()
+            self.read_mask(layer)
         if "position_offset" in self.odd:
             self.positions = op("Add", self.positions, "position_offset")
 
-    def read_mask(self):
+    def read_mask(self, layer):
         op = self.op
         mask = "attention_mask"
-        if "own_lengths" in self.odd:
+        if "extends_mask" in self.odd or ("last_layer_extends" in self.odd and layer):
+            mask = self.extended(mask)
+        if self.odd & {"own_lengths", "trimmed_cache"}:
             mask = op("Slice", mask, op("Neg", self.total), [END], [1])
         elif "sliced_mask" in self.odd:
             mask = op("Slice", mask, [0], self.total, [1])
@@ -131,6 +140,31 @@ class _Fuzzed(_Decoder):
             mask = op("Greater", self.float(mask), 0.0)
         self.mask = mask
 
+    def extended(self, mask):
+        """With ones for the slots of the cache that it has no columns for, as prefix tuning has it."""
+        op = self.op
+        mask = op("Cast", mask, to=TensorProto.INT64)
+        missing = op("Sub", self.total, self.axis("attention_mask", 1))
+        spelling = self.pick(["concat", "pad", "slice"])
+        if spelling == "pad":
+            return op("Pad", mask, self.shape(0, missing, 0, 0), 1)
+        ones = op("Expand", [[1]], self.shape(self.batch, missing if spelling == "concat" else self.total))
+        return op("Slice", op("Concat", ones, mask, axis=1), op("Neg", self.total), [END], [1])
+
+    def same_segment(self):
+        """Whether a query and a key have one number in what is otherwise the mask."""
+        op = self.op
+        numbers = op("Cast", "attention_mask", to=TensorProto.INT64)
+        queries, keys = op("Unsqueeze", self.newest(numbers), [1, 3]), op("Unsqueeze", numbers, [1, 2])
+        spelling = self.pick(["difference", "bounds", "cast", "descending"])
+        if spelling == "difference":
+            return op("Equal", op("Sub", queries, keys), 0)
+        if spelling == "bounds":
+            return op("Not", op("Or", op("Less", queries, keys), op("Greater", queries, keys)))
+        if spelling == "descending":
+            return op("Not", op("Greater", queries, keys))
+        return op("Not", op("Cast", op("Sub", self.float(queries), self.float(keys)), to=TensorProto.BOOL))
+
     def newest(self, x):
         return self.op("Slice", x, self.op("Neg", self.new), [END], [1])
 
@@ -139,11 +173,26 @@ class _Fuzzed(_Decoder):
             return new
         cache = Cache(f"past_key_values.{name}", f"present.{name}", int(name.split(".")[0]), size)
         self.interface.caches.append(cache)
+        if "static_cache" in self.odd:
+            return self.write(new, cache)
+        if "trimmed_cache" in self.odd:
+            past = self.input(cache.past, TensorProto.FLOAT, [self.B, self.v.kv_heads, self.P, size])
+            keys = self.op("Concat", past, new, axis=2)
+            kept = self.slice(keys, 1 - self.v.window, END, axis=2)
+            self.output(cache.present, kept, [self.B, self.v.kv_heads, "kept_length", size])
+            return keys
         if "new_keys_only" not in self.odd:
             return super().append(new, name, size)
         self.input(cache.past, TensorProto.FLOAT, [self.B, self.v.kv_heads, self.P, size])
         self.output(cache.present, new, [self.B, self.v.kv_heads, self.S, size])
         return self.op("Concat", cache.past, new, axis=2)
+
+    def write(self, new, cache):
+        shape = [self.B, self.v.kv_heads, SLOTS, cache.size]
+        slots = self.op("Expand", self.op("Unsqueeze", "cache_position", [0, 1, 3]), self.op("Shape", new))
+        present = self.op("ScatterElements", self.input(cache.past, TensorProto.FLOAT, shape), slots, new, axis=2)
+        self.output(cache.present, present, shape)
+        return present
 
     def scores(self, query, key):
         if "temperature" in self.odd:
@@ -152,6 +201,8 @@ class _Fuzzed(_Decoder):
 
     def twisted_causality(self, queries, keys, distance):
         visible = super().twisted_causality(queries, keys, distance)
+        if "segments" in self.odd:
+            return self.op("And", visible, self.same_segment())
         if "documents" not in self.odd:
             return visible
         op = self.op
@@ -159,7 +210,7 @@ class _Fuzzed(_Decoder):
         return op("And", visible, same)
 
     def hide(self, scores):
-        if "no_mask" in self.odd:
+        if self.odd & {"no_mask", "segments"}:
             self.twist = "ignores_padding"
         first = len(self.weights)
         hidden = super().hide(scores)
@@ -175,7 +226,7 @@ class _Fuzzed(_Decoder):
 
     def unpadded(self):
         """A factor of 1 for each new token and 0 for padding, [batch, new, 1]."""
-        if "no_mask" in self.odd:
+        if self.odd & {"no_mask", "segments", "static_cache"}:
             return self.op("Expand", 1.0, self.shape(self.batch, self.new, 1))
         return self.op("Unsqueeze", self.float(self.newest(self.mask)), [2])
 

@@ -3,6 +3,8 @@
 import numpy as np
 import onnxruntime as ort
 
+from support.fuzz.feeds import Edit
+from support.fuzz.model import SLOTS
 from support.synthetic import HIDDEN
 
 
@@ -26,17 +28,30 @@ class Player:
         batch = len(feed.steps[0].tokens)
         self.carried = {}
         for cache in interface.caches:
-            shape = (batch, case.variant.kv_heads, capacity or feed.pasts[cache.layer], cache.size)
+            length = SLOTS if "static_cache" in case.oddities else capacity or feed.pasts[cache.layer]
+            length = min(length, case.variant.window - 1) if "trimmed_cache" in case.oddities else length
+            shape = (batch, case.variant.kv_heads, length, cache.size)
             self.carried[cache.past] = random.normal(0, 1, shape).astype(np.float32)
+        types = {each.name: each.type for each in session.get_inputs()}
+        for cache in interface.caches:
+            if types[interface.names[cache.past]] == "tensor(int8)":
+                self.carried[cache.past] = self.carried[cache.past].astype(np.int8)
         if interface.has_state:
             self.carried["state"] = np.zeros((batch, 1, HIDDEN), np.float32)
+
+    def edit(self, edit: Edit):
+        self.carried = {
+            name: value[edit.rows] if name == "state" else edit.of(value, 2) for name, value in self.carried.items()
+        }
 
     def run(self, step):
         """Every output, by the name that it was built with."""
         names = self.interface.names
         inputs = {"input_ids": step.tokens, "attention_mask": step.mask, "position_ids": step.positions}
         inputs |= step.extras | self.carried
+        inputs |= {name: inputs[name][:1] for name in step.one_row if name in inputs}
         dtypes = self.interface.dtypes | dict.fromkeys(self.interface.defaults, np.float32)
+        dtypes |= {name: value.dtype for name, value in self.carried.items()}
         fed = {
             names[name]: np.array(value, dtypes[name], order="C") for name, value in inputs.items() if name in dtypes
         }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.expand.grouped import Grouped
+from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.facts.size import product, quotient
 from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.index import Node

@@ -134,6 +134,8 @@ class _MaskProbe:
         if not seen:
             raise Refuse(Code.LAYOUT, "the mask cannot be computed at any of the sizes that were tried")
         mask = Mask(padded=self._reads_mask_input())
+        if mask.padded and any(bias.groups_zeros() for bias in seen):
+            raise Refuse(Code.NOT_CAUSAL, "tokens attend to each other where the mask is 0, so that is no padding")
         if not all(bias.is_causal(mask.padded) for bias in seen):
             is_for_one_token = self._may_be_for_one_token(seen)
             seen = _of_single_tokens(seen)

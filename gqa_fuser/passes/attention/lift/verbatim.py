@@ -22,7 +22,7 @@ from gqa_fuser.passes.attention.lift.before_softmax import REPLACING, replacemen
 from gqa_fuser.passes.attention.lift.context import Context
 from gqa_fuser.passes.attention.lift.product import Rows
 from gqa_fuser.passes.attention.lift.scores import Scores
-from gqa_fuser.passes.attention.lift.visibility import LATER_KEY_GAP, SEES_NOTHING
+from gqa_fuser.passes.attention.lift.visibility import LATER_KEY_GAP, SEES_NOTHING, SeenBias
 from gqa_fuser.passes.masking import HIDDEN
 from gqa_fuser.probe.runnable import at_runnable_steps
 from gqa_fuser.probe.step import Step, as_score_mask
@@ -55,6 +55,9 @@ class _Seen:
     @property
     def hides_zeros(self) -> bool:
         """Among the new tokens, which are the same keys in every kind of cache."""
+        is_whole = self.bias_bhsk.shape[-1] == self.step.total
+        if is_whole and SeenBias(self.step, self.bias_bhsk).groups_zeros():
+            return False
         own_bhss = self.bias_bhsk[..., self.first : self.first + self.step.new]
         is_pair_b1ss = (self.step.valid[:, :, None] & ~self.step.valid[:, None, :])[:, None]
         return bool((own_bhss <= HIDDEN)[np.broadcast_to(is_pair_b1ss, own_bhss.shape)].all())

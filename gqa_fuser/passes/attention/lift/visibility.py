@@ -20,6 +20,7 @@ _WINDOW_SLACK = 2
 SEES_NOTHING = 3 * HIDDEN
 # How far a later key must lie below the best earlier one. A little short of HIDDEN, to leave room for a relative bias.
 LATER_KEY_GAP = 0.9 * HIDDEN
+_NEAR = 2  # tokens
 _SUM_TOLERANCE = 1e-5  # relative: a few roundings in float32
 _SUM_FLOOR = 1e-2  # absolute: the same, of terms as large as HIDDEN that cancel
 
@@ -71,6 +72,23 @@ class SeenBias:
         padded_key = (self.step.mask == 0)[:, None, None, :]
         must_hide_bhst = np.broadcast_to(unpadded_query & padded_key, self.bias_bhst.shape)
         return bool((self.bias_bhst[must_hide_bhst] <= HIDDEN).all())
+
+    def groups_zeros(self) -> bool:
+        """Whether tokens whose entry is 0 attend to each other, as those of a segment with that number do.
+
+        Many exports let a token that sees nothing see everything. So only tokens count that have a later key, which
+        they do not see, and an unpadded one right before them, which no window hides.
+        """
+        step = self.step
+        sees_bst = (self.bias_bhst > HIDDEN).any(axis=1)
+        distance_st = np.arange(step.past, step.total)[:, None] - np.arange(step.total)
+        if step.total > 1 and not step.valid.all() and (sees_bst == (distance_st == 0)).all():
+            return True  # in a window of 1, that is all that they could do
+        unpadded_b1t = (step.mask != 0)[:, None]
+        sees_a_zero_bs = (sees_bst & ~unpadded_b1t & (distance_st > 0)).any(axis=-1)
+        hides_later_bs = (~sees_bst & (distance_st < 0)).any(axis=-1)
+        follows_a_token_bs = (unpadded_b1t & (distance_st > 0) & (distance_st <= _NEAR)).any(axis=-1)
+        return bool((~step.valid & sees_a_zero_bs & hides_later_bs & follows_a_token_bs).any())
 
     def matches(self, mask: Mask) -> bool:
         """Whether the bias is 0 for the keys that the mask shows, and hides all others."""

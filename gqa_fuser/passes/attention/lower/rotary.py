@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Rotaries:
         angles = self.angles(plan, rotary)
         size = plan.block.head_size
         if plan.form.rotary_node:
-            attributes = {"interleaved": 1} if rotary.interleaved else {}
+            attributes: dict[str, Any] = {"interleaved": 1} if rotary.interleaved else {}
             if rotary.dims < size:
                 attributes |= {"num_heads": heads, "rotary_embedding_dim": rotary.dims}
             return b.op(MS + "RotaryEmbedding", x_bsc, angles.rows_bs, angles.cos, angles.sin, **attributes)

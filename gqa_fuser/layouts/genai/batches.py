@@ -1,0 +1,141 @@
+"""Batches that onnxruntime-genai can make, and on which a model would not give each prompt what it gives it alone.
+
+genai pads a batch on the right, and adds the new tokens after the padding. Such a batch gets a guard. Where the
+provider takes no guards, the model is declared for a batch of 1, which onnxruntime checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from onnx import TensorProto
+
+from gqa_fuser.errors import UsageError
+from gqa_fuser.facts.derive import derive
+from gqa_fuser.facts.shapes import ENDLESS
+from gqa_fuser.graph.model import Model
+from gqa_fuser.layouts.genai.interface import Driven
+from gqa_fuser.layouts.genai.loop import is_counted, is_guarded
+from gqa_fuser.layouts.genai.names import with_sizes
+from gqa_fuser.layouts.package import Job
+from gqa_fuser.passes.attention import restrictions
+from gqa_fuser.passes.detours import Detours
+from gqa_fuser.passes.fault_counts import FaultCounts
+from gqa_fuser.passes.runtime_guards import layers_by_scope
+from gqa_fuser.report import Restriction
+
+_EQUAL = "give onnxruntime-genai one prompt at a time, or prompts of one length"
+_ONE_ROW = "give onnxruntime-genai one prompt at a time, since this provider takes no guard that could check a batch"
+_ON_PADDING = {
+    each.code
+    for each in (restrictions.NO_PADDING, restrictions.PADDED_PAST, restrictions.WINDOW_GAP, restrictions.POSITIONS)
+}
+# genai rejects a second prompt on DirectML itself, and the config's context length ends before the angles change.
+_KEPT_BY_THE_CONFIG = {each.code for each in (restrictions.CHUNK, restrictions.STALE_KEYS, restrictions.BATCH_ANGLES)}
+
+
+@dataclass(frozen=True)
+class _Rule:
+    message: str
+    count_faults: Callable[[FaultCounts], str]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """What is done about them for one folder."""
+
+    rule: _Rule | None  # that a guard is to check
+    takes_one_row: bool  # in place of guards
+    keeps: tuple[str, ...]  # the codes of the restrictions that genai cannot run into in this folder
+
+    def applied_to(self, model: Model, job: Job) -> tuple[Model, tuple[Restriction, ...]]:
+        """With the restriction that the model then has."""
+        if self.takes_one_row:
+            assert job.facts.signature.tokens
+            one_row = with_sizes(model, {(job.facts.signature.tokens.name, 0): 1})
+            return one_row, (Restriction(restrictions.PADDED_BATCH, _ONE_ROW),)
+        if self.rule is None:
+            return model, ()
+        restriction = Restriction(restrictions.PADDED_BATCH, self.rule.message, is_guarded(job))
+        if not restriction.enforced:
+            return model, (restriction,)
+        facts = derive(model)
+        own = facts.recorded.record
+        assert own
+        detours = Detours(facts, "batch")
+        for scope, layers in layers_by_scope(facts).items():
+            detours.guard(layers, [(restriction, self.rule.count_faults(FaultCounts(detours.inputs(scope))))])
+        guarded = detours.finish(replace(own, restrictions=(*own.restrictions, restriction)))
+        return guarded, (restriction,)
+
+
+def plan_batches(job: Job, driven: Driven, pad_token: int | None, has_encoder: bool) -> Batches:
+    """Raises UsageError if genai could break a restriction that nothing can check."""
+    rule = None if has_encoder else _rule(job, driven, pad_token)  # with an encoder, the prompts are a few fixed tokens
+    counts_padding = any(block.rotary and block.rotary.positions == "slots" for block in job.blocks)
+    keeps = set() if counts_padding else {restrictions.POSITIONS.code}
+    if is_guarded(job) or not job.options.guard:
+        return Batches(rule, False, tuple(keeps))
+    open_codes = {each.code for each in job.report.restrictions} - {*job.report.kept_by_consumer, *keeps}
+    for each in job.report.restrictions:
+        if each.code in open_codes - _ON_PADDING - _KEPT_BY_THE_CONFIG and not each.enforced:
+            raise UsageError(
+                f"onnxruntime-genai takes no guards here, and nothing else could check that {each.message}. Use "
+                "another --target, or --no-graph-capture."
+            )
+    is_ragged = job.facts.signature.mask is not None and not is_counted(job)
+    takes_one_row = not driven.takes_one_row and bool(rule or is_ragged or open_codes & _ON_PADDING)
+    return Batches(None, takes_one_row, tuple(keeps | open_codes & (_ON_PADDING | _KEPT_BY_THE_CONFIG)))
+
+
+def _rule(job: Job, driven: Driven, pad_token: int | None) -> _Rule | None:
+    if job.facts.signature.mask is None:
+        if driven.takes_one_row or pad_token is None:
+            return None
+        return _Rule(f"{_EQUAL}: the model reads no mask, so it would attend to padding", _pad_tokens(pad_token))
+    if driven.picks_the_last_slot:
+        return _Rule(f"{_EQUAL}: the logits are those of the last slot", FaultCounts.zeros_at_the_end)
+    if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):
+        return _Rule(f"{_EQUAL}: the model counts padding among its positions", _gaps)
+    forms = (layer.form for layer in job.report.layers if layer.form)
+    masks = [block.mask for block, form in zip(job.blocks, forms, strict=True) if form.padding == "any"]
+    window = min((mask.window for mask in masks if mask.window and mask.window_counts_padding), default=None)
+    if window:
+        return _Rule(f"past {window} tokens, {_EQUAL}: the model's window counts padding", _gaps_beyond(window))
+    if driven.has_planes:
+        found = f"a prompt may not hold token {pad_token}, which onnxruntime-genai takes for padding in this model"
+        return _Rule(f"{found}. Choose another with --pad-token-id", _zeros_that_pad_nothing)
+    return None
+
+
+def _pad_tokens(pad_token: int) -> Callable[[FaultCounts], str]:
+    """In the prompts of a batch. genai pads no single one, and a row that has ended gets one such token a step."""
+
+    def count_faults(counts: FaultCounts) -> str:
+        inputs = counts.inputs
+        b = inputs.b
+        ids_bs = b.cast(inputs.signature.tokens, TensorProto.INT64)
+        # The beams of one prompt are a batch too, and end alike.
+        ends_padded_b1 = inputs.ones(b.op("Equal", b.slice(ids_bs, -1, ENDLESS), pad_token))
+        padded = counts.total(ends_padded_b1)
+        others = b.op("Sub", inputs.size(inputs.signature.batch), padded)
+        return counts.both(padded, others, b.op("Sub", counts.new, 1))
+
+    return count_faults
+
+
+def _gaps(counts: FaultCounts) -> str:
+    return counts.total(counts.rises_b1())
+
+
+def _gaps_beyond(window: int) -> Callable[[FaultCounts], str]:
+    return lambda counts: counts.both(_gaps(counts), counts.count(counts.inputs.b.op("Greater", counts.ends, window)))
+
+
+def _zeros_that_pad_nothing(counts: FaultCounts) -> str:
+    inputs = counts.inputs
+    last_column = counts.zeros_at_the_end()
+    is_prompt = inputs.ones_unless(inputs.b.op("Greater", inputs.width, counts.new))
+    in_every_row = inputs.ones(inputs.b.op("Equal", last_column, inputs.size(inputs.signature.batch)))
+    return counts.both(is_prompt, counts.either(in_every_row, _gaps(counts)))

@@ -1,0 +1,89 @@
+"""Give the caller the cache that the original gave, where the kernel keeps another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.ort.record import Trait
+from gqa_fuser.passes.detours import Detours
+from gqa_fuser.passes.reordering import counter, flattened, slot_rows, stable_order
+from gqa_fuser.passes.waiting import after_guards
+
+
+def kept_presents(node: Node) -> list[tuple[int, Tensor]]:
+    """The node's presents that leave the operators, each with 0 for the keys and 1 for the values."""
+    presents = [(side, present) for side, present in enumerate(node.outputs[1:3]) if present]
+    return [(side, each) for side, each in presents if each.is_output or len(_borrowers(each)) < len(each.consumers)]
+
+
+def _borrowers(present: Tensor) -> list[Node]:
+    return [node for node in present.consumers if node.op == GQA]
+
+
+def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
+    """For layers of one scope whose kernel keeps each row's tokens at its front.
+
+    Each past is compacted by the mask of this step, whatever happened to it before. Each present is spread out again,
+    with the row's first token in the padded slots, where some kernels leave values that are not finite.
+    """
+    scope = layers[0].scope
+    inputs = detours.inputs(scope)
+    b = inputs.b
+    operators = {node: Gqa.read(node) for node in layers}
+    first = operators[layers[0]].past_key
+    assert first
+    length = after_guards(inputs, inputs.axis(first, 2), layers)
+    longest = b.op("Where", b.op("Less", length, inputs.width), inputs.width, length)  # a buffer outlasts the mask
+    spare = b.op("Concat", [0, 0, 0], b.op("Sub", longest, inputs.width), axis=0)
+    ones_bm = b.op("Pad", inputs.ones_bt, spare)
+    order_bp = b.op("Slice", stable_order(b, ones_bm, counter(b, longest)), [0], length, [1])
+    sources_bp = b.op("Where", b.op("Less", order_bp, length), order_bp, 0)
+    places_bm = b.op("Mul", b.op("Sub", b.op("CumSum", ones_bm, 1), 1), ones_bm)
+
+    readers: dict[Tensor, list[Node]] = {}
+    for node, gqa in operators.items():
+        for past in filter(None, (gqa.past_key, gqa.past_value)):
+            is_borrowed = past.producer is not None and past.producer.op == GQA
+            if not is_borrowed and inputs.past != 0:
+                readers.setdefault(past, []).append(node)
+    for past, nodes in readers.items():
+        rows_bgp = slot_rows(inputs, sources_bp, operators[nodes[0]].kv_num_heads, length)
+        b.node("Gather", [flattened(b, past), rows_bgp], [detours.before(nodes, past, scope)])
+
+    kernels_length = ""
+    for node, gqa in operators.items():
+        for _, present in kept_presents(node):
+            compact = detours.after(present, _borrowers(present))
+            kernels_length = kernels_length or b.op("Gather", b.op("Shape", compact), [2])
+            rows_bgm = slot_rows(inputs, places_bm, gqa.kv_num_heads, kernels_length)
+            b.node("Gather", [flattened(b, compact), rows_bgm], [present.name])
+
+
+def _restore_later_slots(detours: Detours, node: Node) -> None:
+    """For a static cache. The kernel clears the slots after the new tokens, so only its new rows go into the past."""
+    inputs = detours.inputs(node.scope)
+    b = inputs.b
+    gqa = Gqa.read(node)
+    pasts = (gqa.past_key, gqa.past_value)
+    firsts_b = b.op("Sub", b.cast(gqa.seqlens_k, TensorProto.INT64), inputs.size(inputs.signature.new - 1))
+    slots_bs = b.op("Add", b.op("Reshape", firsts_b, [-1, 1]), inputs.counter_s)
+    for side, present in kept_presents(node):
+        past = pasts[side]
+        rows_bgs = slot_rows(inputs, slots_bs, gqa.kv_num_heads, inputs.axis(past, 2))
+        new_bgsd = b.op("Gather", flattened(b, detours.after(present, _borrowers(present))), rows_bgs)
+        written = b.op("ScatterND", flattened(b, past), b.along("Unsqueeze", rows_bgs, [3]), new_bgsd)
+        b.node("Reshape", [written, b.op("Shape", past)], [present.name])
+
+
+def restore(detours: Detours, layers: Sequence[Node]) -> None:
+    recorded = detours.facts.recorded
+    compact = [node for node in layers if not recorded.has(node, Trait.STATIC)]
+    if compact:
+        _restore_order(detours, compact)
+    for node in (node for node in layers if node not in compact):
+        _restore_later_slots(detours, node)

@@ -1,0 +1,78 @@
+"""The pass. It comes last, since every other pass works on layers that read and write the model's cache directly."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gqa_fuser.callers import Caller
+from gqa_fuser.facts.inference import Facts
+from gqa_fuser.facts.remembered import to_record
+from gqa_fuser.graph.index import Node, Scope
+from gqa_fuser.graph.model import Model
+from gqa_fuser.ort.record import Trait
+from gqa_fuser.passes.base import Pass, Request, Subject
+from gqa_fuser.passes.caller.broadcast import TOKEN_INPUTS, UNEXPANDED, expand_rows, token_inputs
+from gqa_fuser.passes.caller.restoring import kept_presents, restore
+from gqa_fuser.passes.detours import Detours
+from gqa_fuser.report import Form, FuseReport, Restriction
+
+
+class CallerPass(Pass):
+    name = "caller"
+
+    def __init__(self, subject: Subject, request: Request) -> None:
+        super().__init__(subject, request)
+        facts = subject.facts
+        assert facts.recorded.record
+        self._record = facts.recorded.record
+        self._restored: dict[Scope, list[Node]] = {}
+        for node in facts.index.nodes():
+            if facts.recorded.has(node, Trait.RESTORES_CACHE):
+                self._restored.setdefault(node.scope, []).append(node)
+        self._token_inputs = _restriction([layer.form for layer in self._record.layers], facts, request.caller)
+
+    def rewrite(self) -> Model:
+        facts = self.subject.facts
+        detours = Detours(facts, "caller")
+        own = self._record
+        if self._token_inputs == TOKEN_INPUTS:
+            expand_rows(detours)
+            own = replace(own, restrictions=tuple(dict.fromkeys((*own.restrictions, TOKEN_INPUTS))))
+        for layers in self._restored.values():
+            restore(detours, layers)
+        if self._restored:  # the new nodes would hide which inputs are caches
+            own = replace(own, inputs=own.inputs or to_record(facts.signature))
+        return detours.finish(own)
+
+    def check(self, rewritten: Subject) -> None:
+        """The comparison of the whole model has a given cache, and one row of positions for a batch."""
+
+    def summary(self) -> tuple[str, ...]:
+        if not any(kept_presents(node) for layers in self._restored.values() for node in layers):
+            return ()
+        return (
+            "The cache is copied into the original's layout at every step, so that a caller may edit it. If yours "
+            "only appends, --shared-buffer or a --layout saves those copies",
+        )
+
+    def report(self, report: FuseReport) -> FuseReport:
+        return with_token_inputs(super().report(report), self.subject.facts, self.request.caller)
+
+
+def _restriction(forms: Sequence[Form | None], facts: Facts, caller: Caller) -> Restriction | None:
+    """On the inputs that have an entry for each new token. They are expanded only if it is enforced."""
+    if not forms or not token_inputs(facts):
+        return None
+    is_guarded = all(form and form.guard for form in forms)
+    return TOKEN_INPUTS if is_guarded and (caller.is_unknown or not caller.counts_mask) else UNEXPANDED
+
+
+def with_token_inputs(report: FuseReport, facts: Facts, caller: Caller) -> FuseReport:
+    """With the restriction that this pass adds."""
+    found = _restriction([layer.form for layer in report.layers if layer.form], facts, caller)
+    if found is None:
+        return report
+    others = [each for each in report.restrictions if each.code != found.code]
+    kept = (*report.kept_by_consumer, found.code) if found.code in caller.keeps else report.kept_by_consumer
+    return replace(report, restrictions=(*others, found), kept_by_consumer=tuple(dict.fromkeys(kept)))
