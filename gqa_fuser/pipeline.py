@@ -33,8 +33,9 @@ from gqa_fuser.ort.kernel import find_target
 from gqa_fuser.ort.session import CPU, CannotRun
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.fusion import AttentionPass
-from gqa_fuser.passes.attention.restrictions import model_risks
+from gqa_fuser.passes.attention.risks import model_risks
 from gqa_fuser.passes.base import CannotCapture, Pass, Request, Subject
+from gqa_fuser.passes.caller.restoring import find_restoring
 from gqa_fuser.passes.caller.rewrite import CallerPass, with_token_inputs
 from gqa_fuser.passes.capture.rewrite import CapturePass
 from gqa_fuser.passes.compaction.moves import without_moves
@@ -65,9 +66,9 @@ PASSES: Sequence[type[Pass]] = (
     CompactionPass,
     LogicPass,
     CapturePass,
+    CallerPass,
     TidyPass,
     DimensionsPass,
-    CallerPass,
 )
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)
@@ -142,24 +143,23 @@ def fuse_graph(original: Subject, request: Request) -> Fused:
     return replace(fused, report=replace(fused.report, warnings=(*fused.report.warnings, warning)))
 
 
-def _fuse_graph(given: Subject, request: Request) -> Fused:
-    nodes_before = given.model.node_count
-    given, options, cache = shrinking.with_float_cache(_prepared(given, request.options), request.options)
+def _fuse_graph(whole: Subject, request: Request) -> Fused:
+    given, options, cache = shrinking.with_float_cache(_prepared(whole, request.options), request.options)
     request = replace(request, options=options)
     original = readable(given, options.roles)
     subject = original
-    report = replace(blank_report(subject, options), nodes_before=nodes_before)
+    report = replace(blank_report(subject, options), nodes_before=whole.model.node_count)
     blocks: list[AttentionBlock] = []
     is_changed = original is not given  # otherwise than by fusing layers, or by declarations
     for kind in wanted_passes(options):
-        if not kind.applies_to(subject.model):
+        if not kind.applies_to(subject.model, request):
             continue
         step = kind(subject, request)
         if step.stops:
             return Fused(original, request, step.report(report))
         model = step.rewrite()
         if model is not subject.model or kind is AttentionPass:  # which has added its expansions to the analysis
-            is_changed = is_changed or kind not in (AttentionPass, DimensionsPass, CallerPass)
+            is_changed = is_changed or kind not in (AttentionPass, CallerPass, TidyPass, DimensionsPass)
             subject = subject.rewritten_as(model)
         if options.verify:
             step.check(subject)
@@ -168,7 +168,11 @@ def _fuse_graph(given: Subject, request: Request) -> Fused:
             blocks = step.blocks
     del step  # its analysis is large, and the comparison needs the room
     require_loadable(subject.model)
-    if report.verification or (options.verify and is_changed):
+    is_kept = not is_changed and all(layer.status != "fused" for layer in report.layers)
+    if is_kept and given is not whole and not (report.dims or options.kv_cache or options.precision):
+        # What was taken out to read the model has only been put back, under other names.
+        return Fused(original, request, replace(report, nodes_after=report.nodes_before), whole.model, blocks)
+    if report.verification or (options.verify and (is_changed or subject.model.node_count != given.model.node_count)):
         report = shrinking.with_rounding_loss(
             _compared(given, subject, report, request.progress), given, subject, request
         )
@@ -197,7 +201,7 @@ def _prepared(subject: Subject, options: Options) -> Subject:
 
 def without_additions(subject: Subject, roles: Mapping[str, str], keeps: Collection[Tensor] = ()) -> Subject:
     """Without what an earlier run has added for its caller and its runtime, unless that starts at one of `keeps`."""
-    model = without_runtime_guards(without_detours(subject.facts, keeps))
+    model = without_runtime_guards(without_detours(subject.facts, keeps, list(find_restoring(subject.facts))))
     return subject if model is subject.model else Subject.given(model, roles)
 
 
@@ -218,7 +222,7 @@ def packaged(job: Job) -> tuple[Package, FuseReport]:
     """The layout's files, and the report with the layout's part."""
     package = lay_out(job)
     destination = package.destination
-    restrictions = (*job.report.restrictions, *package.restrictions)
+    restrictions = tuple(dict.fromkeys((*job.report.restrictions, *package.restrictions)))
     keeps = {*job.report.kept_by_consumer, *package.keeps}
     report = replace(
         job.report,

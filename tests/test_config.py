@@ -42,9 +42,12 @@ def test_the_bound_is_read_however_the_file_was_saved(content, bound, tmp_path):
 
 
 @pytest.mark.parametrize("content", [b"", b"{", b"[1]", b"[" * 100_000])
-def test_an_unreadable_config_is_a_warning(content, tmp_path):
-    report = beside(content, tmp_path)
-    assert report.ok and "It was ignored" in report.warnings[0]
+def test_no_context_length_is_guessed_for_an_unreadable_config(content, tmp_path):
+    with pytest.raises(gqa_fuser.InputError, match=r"config\.json.*--max-positions"):
+        beside(content, tmp_path)
+    for options in (Options(), Options(padding="right", max_positions=64)):
+        report = gqa_fuser.inspect(tmp_path / "model.onnx", options)
+        assert report.ok and "It was not needed" in report.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ class Config:
     def require_readable(self) -> None:
         """For a caller that would otherwise guess the context length."""
         if self.problem:
-            raise InputError(f"{self.problem} The context length comes from it. Repair it, or pass --max-positions.")
+            raise InputError(f"{self.problem} Or pass --max-positions, since the context length comes from it.")
 
     def read(self, name: str, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
         """A JSON file of the export as it is on disk, or None if there is no such file."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gqa_fuser import pipeline
+from gqa_fuser.callers import ANYONE, TRANSFORMERS_JS, or_anyone
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.facts.derive import derive
 from gqa_fuser.files.config import Config
@@ -21,7 +22,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts import transformers_js
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai import options as genai_options
-from gqa_fuser.options import Options, Progress
+from gqa_fuser.options import Options, Progress, names_a_target
 from gqa_fuser.passes.base import Request, Subject
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import FuseReport, Graph, InspectReport
@@ -184,6 +185,8 @@ class _FusingRun(_Run):
     def _rewrite(self, name: str, subject: Subject, request: Request) -> tuple[FuseReport, bool]:
         if self._writer:
             request = genai_options.for_one_of_several(request, subject)
+            if self._writer.is_for_the_web(name) and request.caller == ANYONE and not names_a_target(request.options):
+                request = replace(request, caller=or_anyone(TRANSFORMERS_JS))
         fused = pipeline.fuse_graph(subject, request)
         if fused.model is None:
             return fused.report, False

@@ -112,7 +112,7 @@ class Recorded:
     """A model's record, if it has one, with each layer's entry matched to its node."""
 
     def __init__(self, index: Index) -> None:
-        nodes = [node for scope in index.main.walk() for node in scope.originals() if node.op == GQA]
+        nodes = grouped_layers(index)
         self.record = _read(index.model.proto, nodes)
         self.layers = _matched(self.record.layers, nodes) if self.record else {}
         self._nodes = nodes
@@ -128,6 +128,12 @@ class Recorded:
     def keys_seen(self, node: Node) -> int | None:
         """The window of a GroupQueryAttention node, in the release that it was written for."""
         return Gqa.read(node).keys_seen(self.has(node, Trait.OLD_WINDOW))
+
+
+def grouped_layers(index: Index) -> list[Node]:
+    """The model's GroupQueryAttention nodes, but for one in a function of ours, which tests the runtime's release."""
+    nodes = [node for scope in index.main.walk() for node in scope.originals() if node.op == GQA]
+    return [node for node in nodes if node.origin is None or node.origin.proto.domain != KEY]
 
 
 def _is_ours(node: Node) -> bool:

@@ -72,7 +72,7 @@ class Pass(ABC):
         return True
 
     @classmethod
-    def applies_to(cls, model: Model) -> bool:
+    def applies_to(cls, model: Model, request: Request) -> bool:
         """Asked of the model that the pass before has written."""
         return True
 

@@ -5,7 +5,7 @@ The model's record lists each by its two ends. So a later run can read the model
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from onnx import TensorProto
@@ -81,23 +81,38 @@ class Detours:
         return model
 
 
-def without_detours(facts: Facts, keeps: Collection[Tensor] = ()) -> Model:
-    """But for those that start at one of `keeps`. One that another tool has renamed is read like any other nodes."""
+def without_detours(facts: Facts, keeps: Collection[Tensor] = (), found: Sequence[Detour] = ()) -> Model:
+    """But for those that start at one of `keeps`.
+
+    `found` are those that go around the caches, by what their nodes are. They count if another tool has renamed the
+    tensors. Any other that cannot be found stays in the model, and one that makes a present stays in its record too.
+    """
     own = facts.recorded.record
     model = facts.index.model
     sources = {tensor.name for tensor in keeps}
     if own is None or all(detour.source in sources for detour in own.detours):
         return model
     index = Index(model)
+    wanted = [detour for detour in own.detours if detour.source not in sources]
+    lost = [detour for detour in wanted if detour.keeps_result and not any(_ends(index, detour))]
+    if lost and sum(detour.keeps_result for detour in found) == sum(detour.keeps_result for detour in wanted):
+        wanted, lost = list(dict.fromkeys([*found, *wanted])), []
     copies = []
     names: dict[Tensor, Tensor] = {}
-    kept = tuple(detour for detour in own.detours if detour.source in sources)
-    for detour in (detour for detour in own.detours if detour not in kept):
-        for scope in (scope for scope in index.main.walk() if scope.branch == detour.branch):
-            source, result = scope.lookup(detour.source), scope.tensors.get(detour.result)
-            if source and result and result.producer:
-                copies.append(result.producer)
-                names |= {source: result} if detour.keeps_result else {result: source}
+    for detour in wanted:
+        for source, result in _ends(index, detour):
+            assert result.producer
+            copies.append(result.producer)
+            names |= {source: result} if detour.keeps_result else {result: source}
     stripped = merged(index, copies, names)
-    record.write(stripped.proto, replace(own, detours=kept))
+    kept = [detour for detour in own.detours if detour.source in sources]
+    record.write(stripped.proto, replace(own, detours=(*kept, *lost)))
     return stripped
+
+
+def _ends(index: Index, detour: Detour) -> Iterator[tuple[Tensor, Tensor]]:
+    """Its source and its result, if the model has them."""
+    for scope in index.main.walk():
+        source, result = scope.lookup(detour.source), scope.tensors.get(detour.result)
+        if scope.branch == detour.branch and source and result and result.producer:
+            yield source, result

@@ -29,7 +29,7 @@ def slot_rows(inputs: Inputs, slots_bt: str, heads: int, length: str) -> str:
     """As [batch, heads, slots]: the row of each of these slots, once a cache of that length is flattened to rows."""
     b = inputs.b
     heads_n = counter(b, inputs.size(inputs.signature.batch * heads))
-    starts_bg1 = b.op("Reshape", b.op("Mul", heads_n, length), [-1, heads, 1])
+    starts_bg1 = b.op("Reshape", b.op("Mul", heads_n, length), inputs.shape([inputs.signature.batch, heads, 1]))
     return b.op("Add", starts_bg1, b.along("Unsqueeze", slots_bt, [1]))
 
 

@@ -15,7 +15,7 @@ from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.index import Index, Node, Scope
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import GQA, MS
+from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.ort import record
 from gqa_fuser.ort.gqa import WINDOW_INCLUDES_SELF, Gqa, most_inputs
@@ -34,7 +34,7 @@ _ATTRIBUTES: dict[Version, tuple[str, float | bytes]] = {
     (1, 32): ("q_norm_epsilon", 1e-6),
 }
 _IR_SINCE_1_24 = 12  # that release changed the window and added nothing to the operator
-_DOMAIN = "gqa_fuser"
+_DOMAIN = record.KEY
 _PROBE = "WindowIncludesSelf"
 _PROBE_SIZE = 16  # of its one head
 
@@ -54,8 +54,8 @@ def with_runtime_guards(facts: Facts, caller: Caller) -> Model:
         if counts:
             detours.guard(layers, counts)
     model = detours.finish(own)
-    if "release" in enforced:
-        _add_probe(model.proto, facts[next(iter(facts.recorded.layers)).output].dtype)
+    if "release" in enforced and not any(map(_is_probe, model.proto.functions)):
+        _add_probe(model.proto, _type_of(facts))
     if own.oldest_onnxruntime is None:
         return model
     # A consumer that pins its releases has to load the model in each.
@@ -64,8 +64,17 @@ def with_runtime_guards(facts: Facts, caller: Caller) -> Model:
 
 
 def layers_by_scope(facts: Facts) -> dict[Scope, list[Node]]:
-    layers = {scope: [node for node in scope.originals() if node.op == GQA] for scope in facts.index.main.walk()}
-    return {scope: nodes for scope, nodes in layers.items() if nodes}
+    layers: dict[Scope, list[Node]] = {}
+    for node in record.grouped_layers(facts.index):
+        layers.setdefault(node.scope, []).append(node)
+    return layers
+
+
+def _type_of(facts: Facts) -> int:
+    """That of the layers, for which the provider has a kernel."""
+    query = Gqa.read(next(iter(facts.recorded.layers))).query
+    assert query
+    return facts[query].dtype
 
 
 def _growing_cache(inputs: Inputs, node: Node) -> str:
@@ -144,7 +153,7 @@ def _require_ir(model: ModelProto, version: int) -> None:
 
 
 def _operators(model: Model) -> Iterator[NodeProto]:
-    return (node.proto for scope in Index(model).main.walk() for node in scope.originals() if node.op == GQA)
+    return (node.proto for node in record.grouped_layers(Index(model)))
 
 
 def without_runtime_guards(model: Model) -> Model:
@@ -159,7 +168,7 @@ def without_runtime_guards(model: Model) -> Model:
     for node in _operators(model):
         for attribute in _idle_attributes(node):
             node.attribute.remove(attribute)
-    if all(node.proto.domain != _DOMAIN for scope in Index(model).main.walk() for node in scope.originals()):
+    if all(node.proto.domain != _DOMAIN for scope in Index(model).main.walk() for node in scope.nodes):
         for function in list(filter(_is_probe, proto.functions)):
             proto.functions.remove(function)
         for opset in [each for each in proto.opset_import if each.domain == _DOMAIN]:

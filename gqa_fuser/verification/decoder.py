@@ -19,7 +19,7 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, LOOKUPS, MOVES
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.ort.kernel import find_target
-from gqa_fuser.ort.record import Trait
+from gqa_fuser.ort.record import Trait, grouped_layers
 from gqa_fuser.ort.session import CPU, CannotRun, Session, model_session, on_device
 from gqa_fuser.ort.targets import CAPTURE_SWITCHES, TARGETS, Feature
 from gqa_fuser.probe.step import Step
@@ -67,7 +67,7 @@ class Decoder:
 
     @property
     def grouped_nodes(self) -> list[Node]:
-        return [node for scope in self.facts.index.main.walk() for node in scope.originals() if node.op == GQA]
+        return grouped_layers(self.facts.index)
 
     def fitted(self, script: Script) -> Script:
         """The nearest script that the model can play."""

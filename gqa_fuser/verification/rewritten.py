@@ -47,7 +47,9 @@ def check_whole(
             narrow = True
             scenarios = _play(original, rewritten, risks, narrow, progress, kind)
         if not is_rounded(original) and any(each.status == "wrong" for each in scenarios):
-            scenarios = _within_rounding(scenarios, _play(original, original, (), narrow, progress, kind, _JITTER))
+            scenarios = _within_rounding(
+                scenarios, _play(original, original, (), narrow, progress, Comparison, _JITTER)
+            )
         _require_agreement(scenarios)
         errors = [scenario.error for scenario in scenarios if scenario.error is not None]
         if not errors:
@@ -59,7 +61,8 @@ def check_whole(
 
 def _within_rounding(scenarios: Sequence[Scenario], jittered: Sequence[Scenario]) -> tuple[Scenario, ...]:
     """Beside huge scores, float32 itself leaves the result open: the last bits of the weights move it as much."""
-    allowed = ROUNDING_MARGIN * max((each.error or 0.0 for each in jittered), default=0.0)
+    unpadded = {script.name for script in SCRIPTS if not script.is_padded and not script.shared}
+    allowed = ROUNDING_MARGIN * max((each.error or 0.0 for each in jittered if each.name in unpadded), default=0.0)
     return tuple(
         replace(each, status="ok", detail="")
         if each.status == "wrong" and (each.error or math.inf) <= allowed

@@ -73,8 +73,16 @@ def test_format_1_migrates_to_what_is_written_today(released, original, options)
     options = replace(options, max_positions=record(old)["max_positions"])
     migrated = gqa_fuser.fuse(old, options=options).model
     fresh = gqa_fuser.fuse(fixture(original), options=options).model
-    assert (record(old)["format"], record(migrated)["format"]) == (1, 2) and set(record(old)) < set(record(migrated))
-    assert record(migrated)["layers"] == record(fresh)["layers"]
+    assert (record(old)["format"], record(migrated)["format"]) == (1, 3) and set(record(old)) < set(record(migrated))
+    assert migrated_layers(migrated) == migrated_layers(fresh)
+
+
+def migrated_layers(model):
+    """An earlier format does not say whether the original broadcast a mask, so that is assumed, and has a guard."""
+    return [
+        (layer["form"], set(layer["traits"]) - {"broadcasts_mask"}, set(layer["guards"]) - {"spare_slots"})
+        for layer in record(model)["layers"]
+    ]
 
 
 def through_graphsurgeon(model):
@@ -115,7 +123,7 @@ def test_a_layer_whose_guards_are_gone_is_written_again():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda content: json.dumps(content | {"format": 3}), "a later gqa-fuser.*Upgrade"),
+        (lambda content: json.dumps(content | {"format": 4}), "a later gqa-fuser.*Upgrade"),
         (lambda content: json.dumps(content)[:-9], "is damaged"),
         (lambda content: json.dumps(content | {"layers": [{}]}), "is damaged"),
         (lambda content: "[]", "is damaged"),

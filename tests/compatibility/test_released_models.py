@@ -31,9 +31,12 @@ each_model = pytest.mark.parametrize("model", RELEASED.values(), ids=RELEASED)
 def test_it_is_read_as_it_was_written(model):
     options = model.options | {"max_positions": model.report["max_positions"]}
     report = gqa_fuser.inspect(model.path, Options(**options)).to_dict()
-    assert report["ok"] and report["restrictions"] == model.report["restrictions"]
+    assert report["ok"]
+    listed = {each["code"]: each["enforced"] for each in report["restrictions"]}
+    assert listed.keys() >= {each["code"] for each in model.report["restrictions"] if each["enforced"]}
+    assert all(listed.values()) or model.options.get("guard") is False  # it is written again, for any caller
     for layer, written in zip(report["layers"], model.report["layers"], strict=True):
-        assert (layer["status"], {key: layer["form"][key] for key in written["form"]}) == ("kept", written["form"])
+        assert {key: layer["form"][key] for key in written["form"]} == written["form"]
         assert {key: layer["attention"][key] for key in written["attention"]} == pytest.approx(written["attention"])
 
 

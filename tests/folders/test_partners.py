@@ -13,6 +13,11 @@ import gqa_fuser
 from gqa_fuser import Options
 
 
+def appending(padding, **options):
+    """For a caller who promises to leave the cache alone, so that it can be compact."""
+    return Options(padding=padding, shared_buffer=True, **options)
+
+
 def expose_the_weights(path, layers=1):
     """This keeps the first layers from being fused."""
     model = onnx.load(path)
@@ -76,14 +81,14 @@ def test_other_precisions_and_whole_decoders_are_no_partners(pair, tmp_path):
 
 @pytest.mark.parametrize(("padding", "nodes"), [("any", 2), ("right", 0)])
 def test_one_of_a_pair_can_be_chosen_only_if_its_cache_stays_as_it_was(padding, nodes, pair):
-    result = gqa_fuser.fuse(pair, None, Options(only=("decode.onnx",), padding=padding, verify=False))
+    result = gqa_fuser.fuse(pair, None, appending(padding, only=("decode.onnx",), verify=False))
     assert len(gqa_nodes(result.model)) == nodes and result.report.ok == bool(nodes)
 
 
 def test_one_of_a_fused_pair_cannot_get_another_padding(pair, tmp_path):
-    gqa_fuser.fuse(pair, fused := tmp_path / "fused", Options(padding="right", verify=False))
+    gqa_fuser.fuse(pair, fused := tmp_path / "fused", appending("right", verify=False))
     assert not gqa_fuser.inspect(fused, Options(only=("prefill.onnx",), padding="any")).fused
-    assert gqa_fuser.inspect(fused, Options(only=("prefill.onnx",), padding="right")).ok
+    assert gqa_fuser.inspect(fused, appending("right", only=("prefill.onnx",))).ok
     assert gqa_fuser.inspect(fused, Options(padding="any")).ok
 
 
@@ -91,34 +96,37 @@ def test_one_of_a_fused_pair_cannot_get_another_padding(pair, tmp_path):
 def test_a_graph_for_later_steps_finds_its_partner_under_any_name(name, pair):
     (pair / "steps").mkdir()
     (pair / "decode.onnx").rename(pair / name)
-    right = Options(padding="right", only=("*",))
+    right = appending("right", only=("*",))
     assert gqa_fuser.inspect(pair, right).ok
     expose_the_weights(pair / "prefill.onnx")
     assert gqa_fuser.inspect(pair, right).fused == 3  # the prompt's other layer still has the guard
-    assert gqa_fuser.inspect(pair, Options(padding="compact", only=("*",))).fused == 1
-    report = gqa_fuser.inspect(pair, Options(padding="right", only=(name,)))
+    assert gqa_fuser.inspect(pair, appending("compact", only=("*",))).fused == 1
+    report = gqa_fuser.inspect(pair, appending("right", only=(name,)))
     assert {layer.refusal.code for layer in report.layers} == {"cache_partner"}
     assert gqa_fuser.inspect(pair, Options(only=(name,))).ok
 
 
-@pytest.mark.parametrize("padding", ["right", "compact"])
-def test_a_graph_for_later_steps_that_is_given_alone_needs_a_partner_that_can_follow(padding, pair, tmp_path):
-    decode, options = pair / "decode.onnx", Options(padding=padding, verify=False)
-    report = gqa_fuser.inspect(decode, options)
-    assert report.ok and any("prefill.onnx. Fuse that" in warning for warning in report.warnings)
-    expose_the_weights(pair / "prefill.onnx", layers=2)
-    shutil.copy(decode, pair / "decode_again.onnx")
-    for report in (gqa_fuser.inspect(decode, options), gqa_fuser.fuse(decode, tmp_path / "out.onnx", options).report):
+@pytest.mark.parametrize("name", ["prefill.onnx", "decode.onnx"])
+def test_by_default_one_of_a_pair_is_right_beside_the_unfused_other(name, pair, tmp_path):
+    shutil.copytree(pair, out := tmp_path / "out")
+    assert gqa_fuser.fuse(pair / name, out / name, Options(target="portable"), force=True).report.ok
+    mask = np.array([[1] * 7, [0] * 3 + [1] * 4])
+    np.testing.assert_allclose(generate(out, mask), generate(pair, mask), atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "padding"), [("decode", "right"), ("decode", "compact"), ("prefill", "compact")])
+def test_a_compact_cache_needs_a_partner_that_has_one(name, padding, pair, tmp_path):
+    graph, options = pair / f"{name}.onnx", appending(padding, verify=False)
+    for report in (gqa_fuser.inspect(graph, options), gqa_fuser.fuse(graph, tmp_path / "out.onnx", options).report):
         assert {layer.refusal.code for layer in report.layers} == {"cache_partner"}
-    assert not (tmp_path / "out.onnx").exists() and gqa_fuser.inspect(decode).ok
+    assert not (tmp_path / "out.onnx").exists()
+    assert gqa_fuser.fuse(pair, fused := tmp_path / "fused", options).report.ok
+    assert gqa_fuser.inspect(fused / graph.name, options).ok
+    assert not gqa_fuser.inspect(fused / graph.name).fused  # the original's layout would not suit the other any more
 
 
-def test_so_does_a_prompts_graph_that_closes_the_gaps(pair):
-    prefill, compact = pair / "prefill.onnx", Options(padding="compact")
-    assert gqa_fuser.inspect(prefill, compact).ok
-    expose_the_weights(pair / "decode.onnx")
-    assert {layer.refusal.code for layer in gqa_fuser.inspect(prefill, compact).layers} == {"cache_partner"}
-    assert gqa_fuser.inspect(prefill, Options(padding="right")).ok
+def test_a_right_padded_prompt_has_the_originals_cache(pair):
+    assert gqa_fuser.inspect(pair / "prefill.onnx", appending("right")).ok
 
 
 def test_a_partner_that_stays_unfused_must_be_right_on_the_target(pair):
@@ -139,4 +147,4 @@ def test_a_pair_can_skip_the_padding(pair, tmp_path):
 def test_without_a_mask_no_cache_has_gaps(whisper):
     expose_the_weights(whisper / "decoder_model.onnx", layers=4)
     report = gqa_fuser.inspect(whisper / "decoder_with_past_model.onnx", Options(padding="right"))
-    assert report.ok and not any("shares its cache" in warning for warning in report.warnings)
+    assert report.ok

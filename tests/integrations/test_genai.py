@@ -96,8 +96,10 @@ def test_the_provider_follows_the_target(target, provider, tmp_path):
 def test_an_unreadable_config_is_named_as_the_cause(tmp_path):
     export = shutil.copytree(fixture("optimum-llama").parent, tmp_path / "export")
     (export / "config.json").write_text('{"eos_token_id": 2,}')
-    with pytest.raises(UsageError, match=r"config\.json is not readable JSON.*Pass --eos-token-id"):
+    with pytest.raises(gqa_fuser.InputError, match=r"config\.json is not readable JSON.*--max-positions"):
         packaged(export, tmp_path / "out")
+    with pytest.raises(UsageError, match=r"config\.json is not readable JSON.*Pass --eos-token-id"):
+        packaged(export, tmp_path / "out", max_positions=64)
 
 
 def test_a_builders_config_is_kept(tmp_path):
@@ -158,15 +160,13 @@ def test_longrope_gets_the_type_that_recomputes_its_keys(tmp_path):
     at_once = decoder.run(Step(tokens[None], np.ones((1, len(tokens))), np.arange(len(tokens))[None]))[0, -1]
     np.testing.assert_allclose(logits, at_once, atol=1e-3)
 
-    stale, _ = logits_past_the_switch(edited(tmp_path / "out", {"model.type": "decoder"}), prompt)
-    assert np.abs(stale - at_once).max() > 1e-2
+    with pytest.raises(RuntimeError, match=r"\[stale_keys\]"):
+        logits_past_the_switch(edited(tmp_path / "out", {"model.type": "decoder"}), prompt)
 
 
 @pytest.mark.parametrize(
-    ("switch", "context", "expected", "warns"),
-    [(8192, 9000, "phi3small", False), (4096, 4096, "decoder", False), (32, 256, "decoder", True)],
+    ("switch", "context", "expected"), [(8192, 9000, "phi3small"), (4096, 4096, "decoder"), (32, 256, "decoder")]
 )
-def test_longrope_at_other_lengths(switch, context, expected, warns, tmp_path):
-    report, config = packaged(longrope(tmp_path / "export", switch), tmp_path / "out", max_positions=context)
+def test_longrope_at_other_lengths(switch, context, expected, tmp_path):
+    _, config = packaged(longrope(tmp_path / "export", switch), tmp_path / "out", max_positions=context)
     assert config["model"]["type"] == expected
-    assert warned(report, f"change after {switch:,} tokens") == warns

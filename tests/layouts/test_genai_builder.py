@@ -151,10 +151,15 @@ def test_window_sized_caches_can_be_given_up(tmp_path):
 ENGINE = {"engine": {"static_batching": {"max_batch_size": 2}}}
 
 
-@pytest.mark.parametrize("padding", ["any", "compact"])
-def test_a_form_that_the_engine_cannot_drive_raises_there(padding, tmp_path):
+def test_the_engine_drives_a_builders_model_with_compact_padding_too(tmp_path):
+    packaged(BUILT, tmp_path, layout=None, padding="compact")
+    assert served(tmp_path, PROMPTS, 6) == served(BUILT, PROMPTS, 6) is not None
+
+
+def test_a_form_that_the_engine_cannot_drive_raises_there(tmp_path):
+    padding = "any"
     report, _ = packaged(BUILT, tmp_path / "out", layout=None, padding=padding)
-    assert warned(report, "Engine raises") and served(tmp_path / "out", PROMPTS, 6) is None
+    assert warned(report, "and raises on them") and served(tmp_path / "out", PROMPTS, 6) is None
     with pytest.raises(UsageError, match="sets that Engine up"):
         packaged(built(tmp_path, ENGINE), tmp_path / "other", layout=None, padding=padding)
 

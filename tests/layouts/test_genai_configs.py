@@ -46,10 +46,9 @@ def test_the_option_replaces_every_other_end_token(tmp_path):
     assert config["model"]["eos_token_id"] == 9
 
 
-def test_an_end_token_without_an_id_is_a_warning(tmp_path):
-    report, config = written(tmp_path, tokenizer_config=NAMED)
-    assert config["model"]["eos_token_id"] == 2
-    assert warned(report, "no id for its end token '<|end|>'")
+def test_an_end_token_without_an_id_is_an_error(tmp_path):
+    with pytest.raises(InputError, match=r"no id for its end token '<\|end\|>'. Pass --eos-token-id"):
+        written(tmp_path, tokenizer_config=NAMED)
 
 
 def test_an_unreadable_tokenizer_config_is_named(tmp_path):
@@ -113,16 +112,11 @@ def test_configs_saved_on_windows_give_the_same_folder(encoding, tmp_path):
     assert json.loads((tmp_path / "again/tokenizer_config.json").read_text("utf-8")) == NAMED
 
 
-def test_tokenizer_files_that_only_add_an_end_token_do_not_stop_the_run(tmp_path):
+def test_an_unreadable_tokenizer_needs_the_end_token_as_an_option(tmp_path):
     odd = NAMED | {"model_max_length": float("inf"), "unk_token": "\ud83d"}
     export = copy_of("optimum-llama", tmp_path / "export", tokenizer_config=odd)
     (export / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
-    report, config = packaged(export, tmp_path / "out")
-    assert config["model"]["eos_token_id"] == 2 and warned(report, "tokenizer.json is not readable")
+    with pytest.raises(InputError, match=r"tokenizer\.json is not readable.*--eos-token-id"):
+        packaged(export, tmp_path / "out")
+    assert packaged(export, tmp_path / "out", eos_token_id=(2,))[1]["model"]["eos_token_id"] == 2
     assert json.loads((tmp_path / "out/tokenizer_config.json").read_bytes()) == NAMED | {"unk_token": "\ud83d"}
-
-
-@pytest.mark.parametrize(("padding", "outcome"), [("any", "gives other tokens"), ("right", "raises")])
-def test_a_window_that_counts_padding_is_a_warning(padding, outcome, tmp_path):
-    report, _ = packaged(fixture("optimum-mistral").parent, tmp_path / "out", padding=padding)
-    assert warned(report, f"window of 8 counts padding, so past it a batch {outcome}")

@@ -7,10 +7,11 @@ from onnx import TensorProto, helper, numpy_helper
 from support import fixture
 from support.consumers import genai_tokens, plain_tokens
 from support.edits import add_input, add_node, redirect, renamed
-from support.genai import NO_END, PROMPTS, packaged, warned
+from support.genai import NO_END, PROMPTS, packaged
 from support.synthetic import Variant, build, save
 
-from gqa_fuser import UsageError
+import gqa_fuser
+from gqa_fuser import Options, UsageError
 
 B, S = "batch_size", "sequence_length"
 PROMPT = PROMPTS[0]
@@ -163,13 +164,13 @@ def test_what_genai_cannot_drive_is_refused(make, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-# Each gives the tokens of optimum-llama, and some a warning.
+# Each gives the tokens of optimum-llama, and some need a guard on their batches.
 ACCEPTED = {
     "int32 ids": (lambda: retyped("input_ids", TensorProto.INT32), None),
-    "a batch of one": (lambda: with_batch(1), "fixed at a batch of 1"),
+    "a batch of one": (lambda: with_batch(1), None),
     "the last slot's logits": (lambda: last_slot([-1], [B, "kept", 128]), "those of the last slot"),
     "an input with a default": (with_default_temperature, None),
-    "three planes": (lambda: with_planes(3), "for padding anywhere"),
+    "three planes": (lambda: with_planes(3), "takes for padding"),
 }
 
 
@@ -178,11 +179,12 @@ def llama_tokens():
     return plain_tokens(fixture("optimum-llama"), PROMPT, 6)
 
 
-@pytest.mark.parametrize(("make", "warning"), ACCEPTED.values(), ids=ACCEPTED)
-def test_what_genai_can_drive_is_written(make, warning, llama_tokens, tmp_path):
+@pytest.mark.parametrize(("make", "limit"), ACCEPTED.values(), ids=ACCEPTED)
+def test_what_genai_can_drive_is_written(make, limit, llama_tokens, tmp_path):
     report, _ = packaged(make(), tmp_path, eos_token_id=NO_END)
     assert genai_tokens(tmp_path, [PROMPT], 6) == [llama_tokens]
-    assert warned(report, warning) if warning else not warned(report, "one prompt at a time")
+    guarded = [each.message for each in report.restrictions if each.code == "padded_batch" and each.enforced]
+    assert limit in guarded[0] if limit else not guarded
 
 
 def test_an_input_that_nothing_reads_is_not_fed(tmp_path):
@@ -217,8 +219,9 @@ def test_a_provider_that_needs_a_shared_buffer_gets_no_model_without_one(tmp_pat
     model = onnx.load(fixture("optimum-llama-fp16"))
     weights = next(node.output[0] for node in model.graph.node if node.op_type == "Softmax")
     redirect(model, weights, lambda x: add_node(model, "Tanh", x))  # so that layer is left
-    with pytest.raises(UsageError, match="needs each past and its present in one buffer"):
-        packaged(model, tmp_path, target="dml", eos_token_id=(2,))
+    report = gqa_fuser.fuse(model, tmp_path, Options(layout="genai", target="dml", eos_token_id=(2,))).report
+    assert "needs each past and its present in one buffer" in report.layers[1].refusal.found
+    assert not report.fused and not list(tmp_path.iterdir())
 
 
 def test_a_fixed_mask_is_refused_where_another_node_reads_its_width(tmp_path):

@@ -62,7 +62,9 @@ def test_float16(tmp_path):
 def test_the_lean_pass_saves_launches(tmp_path):
     counts = []
     for lean in (False, True):
-        _, session = fused("optimum-llama", tmp_path / str(lean), padding="right", lean=lean, verify=False)
+        _, session = fused(
+            "optimum-llama", tmp_path / str(lean), padding="right", shared_buffer=True, lean=lean, verify=False
+        )
         Decoder(session).play(script(np.ones((1, 3), int), []))
         events = json.loads(Path(session.end_profiling()).read_text())
         counts.append(sum(event.get("args", {}).get("provider") == "WebGpuExecutionProvider" for event in events))

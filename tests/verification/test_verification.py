@@ -93,7 +93,8 @@ def test_verify_tells_a_stated_restriction_from_a_failure(options, refused):
     original = fixture("optimum-llama")
     report = gqa_fuser.verify(original, gqa_fuser.fuse(original, options=options).model)
     expected = dict.fromkeys([*refused, "a mask that is wider than the tokens"], "refused")
-    expected["a mask of one column after a past"] = "skipped"
+    rejected = ["a mask of one column after a past", "a mask of the new tokens alone after a past"]
+    expected |= dict.fromkeys([*rejected, "a longer cache in the last layer"], "skipped")
     assert report.ok and {each.name: each.status for each in report.scenarios if each.status != "ok"} == expected
     assert {"shared buffer", "decode after 4200 tokens"} <= {each.name for each in report.scenarios}
 

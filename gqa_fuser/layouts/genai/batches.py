@@ -63,6 +63,8 @@ class Batches:
         facts = derive(model)
         own = facts.recorded.record
         assert own
+        if restriction in own.restrictions:  # the model is the one that was given
+            return model, (restriction,)
         detours = Detours(facts, "batch")
         for scope, layers in layers_by_scope(facts).items():
             detours.guard(layers, [(restriction, self.rule.count_faults(FaultCounts(detours.inputs(scope))))])

@@ -44,7 +44,7 @@ def _turn_end(config: Config) -> int | None:
         token = tokenizer.end_token(config)
         found = None if token is None else tokenizer.token_id(config, token)
     except InputError as error:
-        raise InputError(f"{error} The end token comes from it. Repair it, or pass --eos-token-id.") from error
+        raise InputError(f"{error} Or pass --eos-token-id, since the end token comes from it.") from error
     if token is not None and found is None:
         raise InputError(f"The tokenizer's files give no id for its end token {token!r}. {_ADVICE}")
     return found

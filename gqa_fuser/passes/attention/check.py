@@ -24,7 +24,7 @@ from gqa_fuser.ort.targets import CPU
 from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.passes.attention.layer_cut import Activations, LayerCut, frontier_of
 from gqa_fuser.passes.attention.plan import Plan
-from gqa_fuser.passes.attention.restrictions import layer_risks
+from gqa_fuser.passes.attention.risks import layer_risks
 from gqa_fuser.probe import evidence
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator

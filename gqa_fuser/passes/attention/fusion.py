@@ -84,8 +84,9 @@ class AttentionPass(Pass):
             else:
                 layer = self._layer(index, anchor, planned[anchor])
             self._layers.append(replace(layer, branch="/".join(anchor.scope.branch) or None))
-        for index, plan in self._plans.items():
-            if is_kept(plan, earlier.caller if earlier else None):
+        # All or none: rewriting a layer changes sizes that the guards of the others read.
+        if all(is_kept(plan, earlier.caller if earlier else None) for plan in self._plans.values()):
+            for index in self._plans:
                 self._layers[index] = replace(self._layers[index], status="kept")
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
         if request.options.shared_buffer:
@@ -224,7 +225,7 @@ class AttentionPass(Pass):
     def _record(self) -> record.Record:
         """What holds of the model as a whole."""
         if self._settled:
-            return self._settled
+            return replace(self._settled, restrictions=_without_the_layouts(self._settled))
         plans = list(self._plans.values())
         kernel = self._settings.kernel
         earlier = self._facts.recorded.record
@@ -247,14 +248,14 @@ class AttentionPass(Pass):
     def _restrictions(self) -> tuple[Restriction, ...]:
         """Layers that are kept still have the guards that they were given for the graph that they came from."""
         earlier = self._facts.recorded.record
-        found: list[Restriction] = []
-        plans = self._plans
-        if earlier and earlier.target and len(self._to_write) < len(self._plans):
-            found += [each for each in earlier.restrictions if each.code != PADDED_BATCH]
-            plans = self._to_write
-        for plan in plans.values():
-            found += [restriction.describe(plan) for restriction in restrictions_of(plan)]
-        return without_repeats(found)
+        if earlier and self._plans and not self._to_write:
+            return _without_the_layouts(earlier)
+        return without_repeats([each.describe(plan) for plan in self._plans.values() for each in restrictions_of(plan)])
+
+
+def _without_the_layouts(earlier: record.Record) -> tuple[Restriction, ...]:
+    """Its restrictions, but for the one whose guard has been taken out, and which only a layout adds again."""
+    return tuple(each for each in earlier.restrictions if each.code != PADDED_BATCH)
 
 
 def _with_defaults(request: Request, facts: Facts, blocks: Collection[AttentionBlock]) -> Options:

@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from gqa_fuser.expand.grouped import is_borrowing
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import GQA, MS
+from gqa_fuser.graph.ops import MS
 from gqa_fuser.ort.gqa import Gqa, has_old_window, most_inputs
 from gqa_fuser.ort.kernel import Kernel
-from gqa_fuser.ort.record import Trait
+from gqa_fuser.ort.record import Trait, grouped_layers
 from gqa_fuser.ort.targets import Feature
 from gqa_fuser.passes.attention.plan import DTYPES
 from gqa_fuser.report import Hazard
 
 
 def find_hazards(facts: Facts, kernel: Kernel, captured: bool) -> dict[Node, list[Hazard]]:
-    nodes = [node for scope in facts.index.main.walk() for node in scope.originals() if node.op == GQA]
-    return {node: list(_hazards(facts, node, kernel, captured)) for node in nodes}
+    return {node: list(_hazards(facts, node, kernel, captured)) for node in grouped_layers(facts.index)}
 
 
 def _hazards(facts: Facts, node: Node, kernel: Kernel, captured: bool) -> Iterator[Hazard]:

@@ -137,7 +137,8 @@ class LayerCut:
         """Another layer's cache, of which only the shape is read, is a buffer of the same length."""
         facts = self.evaluator.facts
         own = self._pasts[0]
-        slots = step.total if own in self.player.windows else states[own.name].shape[facts.signature.time_axis(own)]
+        axis = facts.signature.time_axis(own) if own.is_input else self._block.caches[0].time_axis
+        slots = step.total if own in self.player.windows else states[own.name].shape[axis]
         full = Step.plain(step.batch, 1, slots)
         others = [tensor for tensor in self.cut.fed if tensor in facts.signature.caches and tensor not in self._pasts]
         return {tensor: full.feed(facts, tensor) for tensor in others}

@@ -15,8 +15,10 @@ from gqa_fuser.passes.detours import Detours
 from gqa_fuser.passes.fault_counts import FaultCounts
 from gqa_fuser.report import Restriction
 
-TOKEN_INPUTS = Restriction("token_inputs", "the positions must have one entry for each new token, or one for all")
-UNEXPANDED = Restriction(TOKEN_INPUTS.code, "the positions must have an entry for each new token of each row", False)
+TOKEN_INPUTS = Restriction(
+    "token_inputs", "positions and token types must have one entry for each new token, or just one"
+)
+UNEXPANDED = Restriction(TOKEN_INPUTS.code, "positions and token types must have a row for each sequence", False)
 
 
 def token_inputs(facts: Facts) -> dict[Tensor, int]:

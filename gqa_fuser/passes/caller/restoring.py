@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from onnx import TensorProto
 
+from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.ops import GQA, RESHAPES
 from gqa_fuser.ort.gqa import Gqa
-from gqa_fuser.ort.record import Trait
+from gqa_fuser.ort.record import Detour, Trait
 from gqa_fuser.passes.detours import Detours
 from gqa_fuser.passes.reordering import counter, flattened, slot_rows, stable_order
 from gqa_fuser.passes.waiting import after_guards
@@ -37,13 +38,23 @@ def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
     operators = {node: Gqa.read(node) for node in layers}
     first = operators[layers[0]].past_key
     assert first
-    length = after_guards(inputs, inputs.axis(first, 2), layers)
-    longest = b.op("Where", b.op("Less", length, inputs.width), inputs.width, length)  # a buffer outlasts the mask
-    spare = b.op("Concat", [0, 0, 0], b.op("Sub", longest, inputs.width), axis=0)
-    ones_bm = b.op("Pad", inputs.ones_bt, spare)
+    length = inputs.axis(first, 2)
+    longest = b.op("Where", b.op("Less", length, inputs.width), inputs.width, length)
+    batch = inputs.size(inputs.signature.batch)
+    spare = b.concat([inputs.axis(inputs.signature.mask, 0), b.op("Sub", longest, inputs.width)], axis=0)
+    spare_bn = b.op("Expand", 0, spare)  # the slots of a shared buffer that the mask does not reach
+    ones_bm = after_guards(inputs, b.concat([inputs.ones_bt, spare_bn], axis=1), layers)
     order_bp = b.op("Slice", stable_order(b, ones_bm, counter(b, longest)), [0], length, [1])
     sources_bp = b.op("Where", b.op("Less", order_bp, length), order_bp, 0)
     places_bm = b.op("Mul", b.op("Sub", b.op("CumSum", ones_bm, 1), 1), ones_bm)
+
+    def rows(slots_bt: str, heads: int, own_length: str) -> str:
+        """In a shape that is taken from the cache's, so that the result's can be derived."""
+        return b.op(
+            "Reshape",
+            slot_rows(inputs, slots_bt, heads, own_length),
+            b.op("Concat", batch, [heads], own_length, axis=0),
+        )
 
     readers: dict[Tensor, list[Node]] = {}
     for node, gqa in operators.items():
@@ -52,7 +63,7 @@ def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
             if not is_borrowed and inputs.past != 0:
                 readers.setdefault(past, []).append(node)
     for past, nodes in readers.items():
-        rows_bgp = slot_rows(inputs, sources_bp, operators[nodes[0]].kv_num_heads, length)
+        rows_bgp = rows(sources_bp, operators[nodes[0]].kv_num_heads, length)
         b.node("Gather", [flattened(b, past), rows_bgp], [detours.before(nodes, past, scope)])
 
     kernels_length = ""
@@ -60,7 +71,7 @@ def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
         for _, present in kept_presents(node):
             compact = detours.after(present, _borrowers(present))
             kernels_length = kernels_length or b.op("Gather", b.op("Shape", compact), [2])
-            rows_bgm = slot_rows(inputs, places_bm, gqa.kv_num_heads, kernels_length)
+            rows_bgm = rows(places_bm, gqa.kv_num_heads, kernels_length)
             b.node("Gather", [flattened(b, compact), rows_bgm], [present.name])
 
 
@@ -78,6 +89,29 @@ def _restore_later_slots(detours: Detours, node: Node) -> None:
         new_bgsd = b.op("Gather", flattened(b, detours.after(present, _borrowers(present))), rows_bgs)
         written = b.op("ScatterND", flattened(b, past), b.along("Unsqueeze", rows_bgs, [3]), new_bgsd)
         b.node("Reshape", [written, b.op("Shape", past)], [present.name])
+
+
+def find_restoring(facts: Facts) -> Iterator[Detour]:
+    """The detours that `_restore_order` made, whatever their tensors are called now."""
+    for node in facts.recorded.layers:
+        if not facts.recorded.has(node, Trait.RESTORES_CACHE) or facts.recorded.has(node, Trait.STATIC):
+            continue
+        gqa = Gqa.read(node)
+        for past in filter(None, (gqa.past_key, gqa.past_value)):
+            if source := _gathered_from(facts, past.producer):
+                yield Detour(node.scope.branch, source.name, past.name, keeps_result=False)
+        for _, present in kept_presents(node):
+            readers = [reader for each in present.consumers if each.op in RESHAPES for reader in each.output.consumers]
+            for reader in (reader for reader in readers if _gathered_from(facts, reader) is present):
+                yield Detour(node.scope.branch, present.name, reader.output.name, keeps_result=True)
+
+
+def _gathered_from(facts: Facts, node: Node | None) -> Tensor | None:
+    """If the node gathers a tensor's rows in an order that the mask gives, that tensor."""
+    if node is None or node.op != "Gather" or facts.signature.mask not in facts.reads(node.required(1)):
+        return None
+    flattening = node.required(0).producer
+    return flattening.required(0) if flattening and flattening.op in RESHAPES else None
 
 
 def restore(detours: Detours, layers: Sequence[Node]) -> None:

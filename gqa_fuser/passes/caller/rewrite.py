@@ -1,4 +1,4 @@
-"""The pass. It comes last, since every other pass works on layers that read and write the model's cache directly."""
+"""The pass. It follows all that work on layers, since those expect them to read and write the model's cache."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ class CallerPass(Pass):
         self._record = facts.recorded.record
         self._restored: dict[Scope, list[Node]] = {}
         for node in facts.index.nodes():
-            if facts.recorded.has(node, Trait.RESTORES_CACHE):
+            # Detours that are still in the record could not be taken out, so they are there already.
+            if facts.recorded.has(node, Trait.RESTORES_CACHE) and not self._record.detours:
                 self._restored.setdefault(node.scope, []).append(node)
         self._token_inputs = _restriction([layer.form for layer in self._record.layers], facts, request.caller)
 

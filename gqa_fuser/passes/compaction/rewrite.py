@@ -31,7 +31,7 @@ class CompactionPass(Pass):
     name = "compaction"
 
     @classmethod
-    def applies_to(cls, model: Model) -> bool:
+    def applies_to(cls, model: Model, request: Request) -> bool:
         return record.has_trait(model.proto, record.Trait.COMPACT)
 
     def __init__(self, subject: Subject, request: Request) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from gqa_fuser.callers import Caller, declared_caller
+from gqa_fuser.callers import Caller
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.build import Builder
@@ -25,8 +25,8 @@ class LogicPass(Pass):
     name = "logic"
 
     @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return spoils_ands(options, declared_caller(options))
+    def applies_to(cls, model: Model, request: Request) -> bool:
+        return spoils_ands(request.options, request.caller)
 
     def __init__(self, subject: Subject, request: Request) -> None:
         super().__init__(subject, request)

@@ -1,5 +1,6 @@
 """Other spellings of each kind of cache and mask, the feeds that only they allow, and their near misses."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +25,7 @@ from support.caches import (
     Static,
     in_float16,
 )
+from support.callers import Loop
 from support.edits import add_input, add_node, redirect
 from support.synthetic import Spelling, Variant, build
 
@@ -57,10 +59,8 @@ def test_each_row_of_a_static_cache_has_its_own_offset(write, tmp_path):
     assert pair.report.shared_buffer and "offset" in {each.role for each in pair.report.signature}
     assert pair.outcome(ones, 1, 9, offset=[9, 2], **empty_from(9, 2)) == "ok"
     assert pair.outcome(in_slots(LEFT), 6, 0, offset=[0, 0], **empty_from(0, 0)) == "ok"  # at padded tokens too
-    # The slots after the new tokens come back as zeros, which the report lists as not checked.
-    assert pair.outcome(ones, 1, 9, offset=[9, 2], outputs=["logits"]) == "ok"
-    assert pair.outcome(ones, 1, 9, offset=[9, 2]) == "WRONG"
-    assert {each.code: each.enforced for each in pair.report.restrictions}["later_slots"] is False
+    assert pair.outcome(ones, 1, 9, offset=[9, 2]) == "ok"  # the slots after the new tokens too
+    assert all(each.enforced for each in pair.report.restrictions)
 
 
 def test_a_static_cache_with_lengths_in_place_of_a_mask(tmp_path):
@@ -209,6 +209,15 @@ def test_in_float16_no_later_node_may_read_a_token_that_sees_no_key(reads_paddin
     assert pair.outcome(RIGHT, 6, at=RIGHT == 1, **text) == "ok"
     assert pair.outcome(LEFT, 6, at=LEFT == 1, **text) == left
     assert ("blind_tokens" in {each.code for each in pair.report.restrictions}) != reads_padding
+
+
+def test_in_float16_a_token_that_attends_to_a_blind_one_raises():
+    model = in_float16(onnx.load(fixture("recent/dynamo-llama-mask4d")))
+    fused = Loop(gqa_fuser.fuse(model, options=Options(ort_version="1.30")).model)
+    for sees_the_first, outcome in ((False, nullcontext()), (True, pytest.raises(Exception, match="blind_tokens"))):
+        visible = np.array([[0, 0, 0], [0, 1, 0], [sees_the_first, 1, 1]], bool)
+        with outcome:
+            fused.start(1, 0).step([[1] * 3], 3, attention_mask=np.where(visible, 0, -65504)[None, None])
 
 
 def test_an_image_may_cover_padding_only_if_every_layer_keeps_its_values(tmp_path):

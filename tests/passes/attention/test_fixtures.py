@@ -79,7 +79,7 @@ def test_bfloat16_says_how_it_was_verified():
 
 
 def test_the_old_attention_and_its_shape_arithmetic_are_gone():
-    result = gqa_fuser.fuse(fixture("optimum-llama"), options=Options(padding="right"))
+    result = gqa_fuser.fuse(fixture("optimum-llama"), options=Options(padding="right", shared_buffer=True))
     counts = op_counts(result.model)
     assert not {"Softmax", "Cos", "Sin", "Neg", "Transpose", "Trilu", "ScatterND", "Range"}.intersection(counts)
     assert result.report.nodes_after == counts.total() < result.report.nodes_before / 3

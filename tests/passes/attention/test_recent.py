@@ -83,7 +83,11 @@ def test_without_causal_0_an_image_raises_and_the_report_says_so(tmp_path):
 
 def test_an_encoder_keeps_every_token(tmp_path):
     report = gqa_fuser.fuse(fixture("optimum-bert"), tmp_path / "fused.onnx", NEWEST).report
-    assert report.ok and not report.restrictions[1:] and not any(layer.attention.causal for layer in report.layers)
+    assert (
+        report.ok
+        and [each.code for each in report.restrictions] == ["mask_width", "token_inputs"]
+        and not any(layer.attention.causal for layer in report.layers)
+    )
     assert {attributes(node)["causal"] for node in gqa_nodes(onnx.load(report.output))} == {0}
     assert {each.status for each in report.scenarios if "padded" in each.name} == {"ok"}
 

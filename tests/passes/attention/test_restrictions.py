@@ -1,6 +1,6 @@
 """Every restriction is tripped by a real run, and its guard survives the tools that people run afterwards."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,8 @@ from gqa_fuser import Options, UsageError
 from gqa_fuser.passes.attention.restrictions import RESTRICTIONS
 
 RIGHT = Options(padding="right")
+HALF_FOR_CUDA = Options(target="cuda", precision="fp16", verify=False)
+SHARED = Options(shared_buffer=True)
 FINE = [[1, 1, 1, 1, 1]]
 
 
@@ -40,7 +42,7 @@ def feeds(session, mask, new, past=None, **given):
             slots = each.shape[2] if isinstance(each.shape[2], int) else past
             shape = (batch, each.shape[1], slots if value is None else value, each.shape[3])
             value = np.random.default_rng(len(found)).standard_normal(shape, np.float32)
-        found[each.name] = np.asarray(value)
+        found[each.name] = np.asarray(value, np.float16 if each.type == "tensor(float16)" else None)
     return found
 
 
@@ -102,7 +104,9 @@ GUARDED = {
     "one_token": Trip(merged, Options(), FINE, 2),
     "binary_mask": Trip(with_an_arithmetic_mask, Options(), [[1, 2, 1]], 3),
     "cache_lengths": Trip(two_declared_lengths, Options(), FINE, 1, SECOND_LAYER),
-    "mask_width": Trip(build, Options(), [[1]], 1, {"past": 6, "position_ids": [[6]]}),
+    "mask_width": Trip(build, Options(), FINE, 1, {"past": 2}),
+    "spare_slots": Trip(build, Options(), [[1]], 1, {"past": 6}),
+    "token_inputs": Trip(build, Options(), FINE, 3, {"position_ids": [[3, 4]]}),
     "right_padding": Trip(build, RIGHT, [[0, 1, 1]], 3),
     "padded_past": Trip(without_presents, RIGHT, [[1, 1, 0, 1]], 1),
     "window_gap": Trip(lambda: build(Variant(window=3)), RIGHT, [[1, 1, 0, 1, 1]], 1),
@@ -116,8 +120,10 @@ GUARDED = {
         lambda: build(Variant(window=3)), Options(padding="right", window_cache=True), [[1, 1, 0]], 3, {"past": 4}
     ),
     "unread_keys": Trip(lambda: with_a_mask_that_lifts_causality(CutShort().model()), Options(), [[1] * 6 + [7]], 3),
-    "plain_mask": Trip(lambda: CutShort(window=4).model(), Options(ort_version="1.21"), [[1] * 5 + [0, 1]], 3),
-    "chunk": Trip(build, Options(target="dml"), FINE, 2),
+    "plain_mask": Trip(lambda: CutShort(window=4).model(), HALF_FOR_CUDA, [[1] * 5 + [0, 1]], 3),
+    "chunk": Trip(build, Options(target="dml"), FINE, 2, {"past": 8}),
+    "growing_cache": Trip(build, Options(target="dml"), FINE, 1),
+    "batch_chunk": Trip(build, Options(target="trt-rtx", precision="fp16", verify=False), FINE * 2, 2),
     "new_padding": Trip(build, Options(padding="any", layout="genai", eos_token_id=(2,)), [[1, 1, 1], [1, 1, 0]], 1),
     "write_slots": Trip(written_at_its_positions, Options(), FINE, 2, {"position_ids": [[4, 3]]}),
 }
@@ -131,24 +137,19 @@ def fused_for(trip, folder):
 
 def assert_trips(code, session, message=None):
     trip = GUARDED[code]
-    assert np.isfinite(session.run(None, feeds(session, FINE, 1))[0]).all()
+    assert np.isfinite(
+        session.run(None, feeds(session, FINE, 1, past=8 if trip.options.target == "dml" else 4))[0]
+    ).all()
     with pytest.raises(Exception, match=message or rf"gqa-fuser guard \[{code}\]"):
         session.run(None, feeds(session, trip.mask, trip.new, **trip.odd))
 
 
 def test_every_restriction_has_a_test_here():
-    others = {"batch_chunk", "spare_slots", "cache_history", "growing_cache"}
-    others |= {
-        "later_slots",
-        "blind_tokens",
-        "window_buffer",
-        "short_table",
-        "counted_mask",
-        "graph_capture",
-        "batch_angles",
-    }  # in the tests of their forms
-    assert {each.code for each in RESTRICTIONS if each.count_faults} == set(GUARDED)
-    assert {each.code for each in RESTRICTIONS} == set(GUARDED) | others
+    in_their_forms_tests = {"later_slots", "blind_tokens", "window_buffer", "short_table", "counted_mask"}
+    in_their_forms_tests |= {"graph_capture"}
+    in_the_callers_tests = {"cache_history", "batch_angles", "stale_keys", "prompt_positions", "release"}
+    known = {each.code for each in RESTRICTIONS} | {"token_inputs"}
+    assert known == set(GUARDED) | in_their_forms_tests | in_the_callers_tests
 
 
 @pytest.mark.parametrize("code", GUARDED)
@@ -169,20 +170,15 @@ def test_the_kernel_raises_on_chunks_in_a_batch(tmp_path):
 @pytest.mark.parametrize(
     ("code", "trip"),
     [
-        ("spare_slots", Trip(lambda: build(Variant(position_ids=False)), Options(), [[1]], 1, {"past": 6})),
-        ("cache_history", Trip(build, RIGHT, [[1, 1, 0, 1, 1]], 1)),
+        ("spare_slots", Trip(lambda: build(Variant(position_ids=False)), SHARED, [[1]], 1, {"past": 6})),
+        ("cache_history", Trip(build, replace(SHARED, padding="right"), [[1, 1, 0, 1, 1]], 1)),
     ],
 )
-def test_what_no_guard_can_see_is_listed_as_not_checked(code, trip, tmp_path):
+def test_what_a_declared_caller_does_not_do_is_listed_and_not_checked(code, trip, tmp_path):
     path, listed = fused_for(trip, tmp_path)
     sessions = [open_session(each) for each in (save(trip.make(), tmp_path), path)]
     want, got = (session.run(None, feeds(session, trip.mask, trip.new, **trip.odd))[0] for session in sessions)
     assert listed[code] is False and not np.allclose(want, got, atol=1e-2)
-
-
-def test_directml_lists_that_it_needs_one_buffer():
-    report = gqa_fuser.inspect(fixture("optimum-llama-fp16"), Options(target="dml"))
-    assert {each.code: each.enforced for each in report.restrictions}["growing_cache"] is False
 
 
 def test_a_model_that_cannot_share_a_buffer_takes_no_narrow_mask(tmp_path):
@@ -220,6 +216,7 @@ def optimized_offline(path, out):
 
 
 def optimized_for_transformers(path, out):
+    require_modules("torch")
     from onnxruntime.transformers import optimizer
 
     optimizer.optimize_model(str(path), "gpt2", opt_level=1).save_model_to_file(str(out))

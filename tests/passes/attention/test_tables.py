@@ -77,7 +77,9 @@ def test_two_stacked_tables_become_a_switch_in_the_graph(target, tmp_path):
     report = gqa_fuser.fuse(stacked.parent, tmp_path, Options(target=target, ort_version="1.32")).report
     assert report.ok and all(layer.form.do_rotary for layer in report.layers)
     assert "multiRotaryCacheConcatOffset" not in (tmp_path / "genai_config.json").read_text()
-    found = judge(fixture("interfaces/stacked-longrope-for-cpu"), report.output, head_dim=16)
+    unguarded = Options(target=target, ort_version="1.32", guard=False)  # these generations pass the switch
+    path = gqa_fuser.fuse(stacked.parent, tmp_path / "unguarded", unguarded).report.output
+    found = judge(fixture("interfaces/stacked-longrope-for-cpu"), path, head_dim=16)
     assert {found[name][0] for name in ("single", "chunked", "batch")} == {"ok"}
     assert judge(fixture("interfaces/stacked-longrope-for-cpu"), stacked, head_dim=16)["single"][0] == "WRONG"
     assert gqa_fuser.verify(stacked, report.output).ok

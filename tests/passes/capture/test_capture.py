@@ -125,10 +125,3 @@ def test_a_captured_model_stays_so_and_is_not_given_other_masks():
 def test_under_capture_positions_cannot_count_padding():
     report = gqa_fuser.fuse(build(Variant(position_ids=False)), options=replace(CAPTURE, do_rotary=False)).report
     assert {each.code: each.enforced for each in report.restrictions}["positions"] is False
-
-
-@pytest.mark.parametrize(("name", "is_listed"), [("dynamo-phi3-longrope", True), ("optimum-llama", False)])
-def test_angles_that_go_by_the_longest_request_are_listed(name, is_listed, tmp_path):
-    report, _ = packaged(fixture(name), tmp_path, eos_token_id=NO_END)
-    shown = {each.code for each in report.restrictions} - set(report.kept_by_consumer)
-    assert ("batch_angles" in shown) == is_listed

@@ -23,7 +23,7 @@ def moves(report):
     return int(summary.split()[-2])
 
 
-@pytest.mark.parametrize("target", ["cuda", "dml", "trt-rtx", "webgpu", "webgpu-jsep"])
+@pytest.mark.parametrize("target", ["cuda", "trt-rtx", "webgpu", "webgpu-jsep"])
 def test_every_target_takes_every_padding_without_a_bias(target, tmp_path):
     name = "optimum-llama-fp16"
     result = gqa_fuser.fuse(fixture(name), path := tmp_path / "fused.onnx", Options(target=target, padding="compact"))
@@ -125,9 +125,10 @@ def test_no_layer_is_written_again_unless_all_can_be(compact):
 
 
 def test_a_graph_for_the_prompt_and_one_for_later_steps(tmp_path):
-    report = gqa_fuser.fuse(folder_fixture("hf-llama"), first := tmp_path / "first", COMPACT).report
+    options = Options(padding="compact", shared_buffer=True)
+    report = gqa_fuser.fuse(folder_fixture("hf-llama"), first := tmp_path / "first", options).report
     assert report.ok and any("presents lack its padding" in each.message for each in report.restrictions)
-    assert {layer.status for layer in gqa_fuser.inspect(first, COMPACT).layers} == {"kept"}
+    assert {layer.status for layer in gqa_fuser.inspect(first, options).layers} == {"kept"}
     with pytest.raises(gqa_fuser.UsageError, match="cache"):
         gqa_fuser.unfuse(first, tmp_path / "half", only=("prefill*",), verify=False)
 

@@ -30,7 +30,7 @@ def test_genai_runs_it_in_a_part_of_the_memory(width, kind, share, most, tmp_pat
     options = Options(layout="genai", kv_cache=width, eos_token_id=NO_END)
     result = gqa_fuser.fuse(LLAMA, tmp_path / "small", options)
     assert stored(result.model) == kind and result.report.cache_bytes * share == full.cache_bytes
-    assert result.report.loss.divergence < most and result.report.oldest_onnxruntime == "1.27"
+    assert result.report.loss.divergence < most and result.report.oldest_onnxruntime == "1.28"
     assert "saves memory and costs time" in result.report.passes[-1].summary[0]
     small, whole = (genai_tokens(tmp_path / name, PROMPTS[:1], 4)[0] for name in ("small", "full"))
     assert small == whole if width == "int8" else len(small) == 4

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support import command, fixture, gqa_nodes
 from support.consumers import genai_tokens
-from support.genai import copy_of, edited
+from support.genai import copy_of, edited, served
 from support.standard import assert_standard, builder_model
 
 import gqa_fuser
@@ -70,7 +70,7 @@ def test_a_folder_appears_whole_or_not_at_all(published, tmp_path):
 def test_graphs_that_share_a_cache_are_unfused_together(tmp_path):
     (folder := tmp_path / "in").mkdir()
     for name, file in (("optimum-llama-nopast", "prompt.onnx"), ("optimum-llama", "step.onnx")):
-        gqa_fuser.fuse(fixture(name), folder / file, Options(padding="right", verify=False))
+        gqa_fuser.fuse(fixture(name), folder / file, Options(padding="right", shared_buffer=True, verify=False))
     prompt = onnx.load(folder / "prompt.onnx")
     for layer, node in enumerate(gqa_nodes(prompt)):
         node.output[1:] = [f"present.{layer}.key", f"present.{layer}.value"]
@@ -123,11 +123,18 @@ def test_an_argument_of_the_wrong_type_is_named(wrong):
         gqa_fuser.unfuse(**{"model": BUILT} | wrong)
 
 
-def test_the_engine_is_warned_of_and_a_config_for_it_is_refused(tmp_path):
+def test_the_engine_serves_an_unfused_folder(tmp_path):
     folder = copy_of("genai-llama", tmp_path / "in")
     edited(folder, {"model.decoder.session_options.log_id": "modèle"})
-    assert any("Engine" in each for each in gqa_fuser.unfuse(folder, tmp_path / "out").report.warnings)
+    gqa_fuser.unfuse(folder, tmp_path / "out")
     assert genai_tokens(tmp_path / "out", PROMPTS, 3) == genai_tokens(BUILT, PROMPTS, 3)
+    assert served(tmp_path / "out", PROMPTS, 6) == served(BUILT, PROMPTS, 6) is not None
+
+
+def test_where_the_export_hid_such_tokens_the_engine_raises(tmp_path):
+    gqa_fuser.fuse(fixture("optimum-llama"), folder := tmp_path / "in", Options(layout="genai", verify=False))
+    gqa_fuser.unfuse(folder, tmp_path / "out")
+    assert served(tmp_path / "out", PROMPTS, 6) is None
     edited(folder, {"engine": {"static_batching": {"max_batch_size": 4}}})
     with pytest.raises(UsageError, match="sets that Engine up"):
         gqa_fuser.unfuse(folder, tmp_path / "refused")

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 from support import FIXTURES, fixture, having, op_counts, verdicts
+from support.callers import Loop
 from support.compare import SCENARIOS, logits, outcomes
 from support.decoder import Decoder, Step, open_session, script
 from support.edits import add_input, add_node
@@ -47,7 +48,7 @@ def test_opset_23_has_the_standard_operators_but_for_a_softcap():
 
 def test_a_left_padded_row_gets_what_it_gets_alone(tmp_path):
     report = gqa_fuser.unfuse(fixture("genai-gemma2"), path := tmp_path / "m.onnx", verify=False).report
-    assert "only if padding is on the right" in report.warnings[0]
+    assert "wrong on left padding" in report.warnings[0]
     steps = script(np.array([[0] * 4 + [1] * 9]), [1, 1])
     cuts = [slice(4, None), slice(None), slice(None)]
     row = [Step(s.tokens[:, cut], s.mask[:, 4:], s.positions[:, cut]) for s, cut in zip(steps, cuts, strict=True)]
@@ -93,12 +94,12 @@ def test_a_released_model_is_unfused(name, tmp_path):
     assert outcomes(fixture(original), session, names) == dict.fromkeys(names, "ok")
 
 
-@pytest.mark.parametrize(("guard", "inherited"), [(True, set()), (False, {"positions", "window_gap"})])
-def test_the_report_has_what_nothing_checks(guard, inherited):
-    fused = gqa_fuser.fuse(fixture("optimum-mistral"), options=Options(padding="right", guard=guard, verify=False))
-    restrictions = gqa_fuser.unfuse(fused.model, verify=False).report.restrictions
-    unchecked = {each.code for each in restrictions if not each.enforced}
-    assert unchecked == {"cache_history", "max_positions", *inherited}
+def test_a_position_outside_the_table_still_raises():
+    fused = gqa_fuser.fuse(fixture("optimum-llama"), options=Options(target="portable", verify=False))
+    result = gqa_fuser.unfuse(fused.model, verify=False)
+    assert {each.code: each.enforced for each in result.report.restrictions}["max_positions"]
+    with pytest.raises(Exception, match=r"\[max_positions\]"):
+        Loop(result.model).step([[1] * 2], 2, position_ids=[[-2, -1]])
 
 
 def test_a_cached_branch_that_took_one_token_takes_several(tmp_path):
@@ -108,14 +109,9 @@ def test_a_cached_branch_that_took_one_token_takes_several(tmp_path):
     np.testing.assert_allclose(logits(session, script(row, [4])), one_by_one, atol=1e-4)
 
 
-def test_positions_inside_the_node_are_taken_token_by_token():
-    report = gqa_fuser.unfuse(fixture("hf-llama-ortfusions-batch1")).report
-    assert report.ok and "its own entry of position_ids" in report.warnings[0]
-
-
 def test_an_unfused_model_can_be_fused_again(tmp_path):
     report = gqa_fuser.fuse(unfused(fixture("genai-llama"), tmp_path)).report
-    assert report.ok and report.fused == 2
+    assert report.ok and report.fused == 2 and all(layer.form.compact_cache for layer in report.layers)
 
 
 @pytest.mark.parametrize("opset", [None, 23])
@@ -146,5 +142,6 @@ def test_a_recurrent_state_rules_padding_out():
     last = add_node(model, "Slice", head.input[0], [-1], [2**31], [1])
     model.graph.output.append(onnx.helper.make_tensor_value_info(last, onnx.TensorProto.FLOAT, ["batch_size", 1, 64]))
     report = gqa_fuser.unfuse(model).report
-    assert report.verified and "padded_state" in {each.code for each in report.restrictions if not each.enforced}
+    assert report.verified and "padded_state" in {each.code for each in report.restrictions if each.enforced}
+    assert {each.name: each.status for each in report.scenarios}["right-padded batch"] == "refused"
     assert "padded_state" not in {each.code for each in gqa_fuser.unfuse(fixture("genai-llama")).report.restrictions}

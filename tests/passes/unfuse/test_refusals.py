@@ -93,7 +93,7 @@ def test_a_table_that_a_provider_option_splits_is_left(tmp_path):
 
 
 def test_a_node_whose_record_is_lost_is_left():
-    options = Options(padding="right", ort_version="1.23", verify=False)
+    options = Options(padding="right", verify=False)
     model = gqa_fuser.fuse(fixture("optimum-mistral"), options=options).model
     del model.metadata_props[:]
     assert "another tool has dropped" in reasons(model)[0]
