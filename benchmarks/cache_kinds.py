@@ -20,8 +20,8 @@ NEWEST = "1.32"
 KINDS = {
     "trimmed": ("Trimmed cache: Gemma 3 4B", Options()),
     "window": ("`--window-cache`: Gemma 3 4B", Options(window_cache=True)),
-    "static": ("Static cache of 8,192, ScatterND: Llama 3.2 1B", Options()),
-    "tensorscatter": ("The same with TensorScatter and Attention", Options()),
+    "static": ("Static cache of 8,192, ScatterND: Llama 3.2 1B", Options(shared_buffer=True)),
+    "tensorscatter": ("The same with TensorScatter and Attention", Options(shared_buffer=True)),
     "shared": ("Shared KV, an owner and a reader: Gemma 4 E2B", Options()),
     "shared-newest": (f"The same for {NEWEST}", Options(ort_version=NEWEST)),
     "latent": ("Latent cache: DeepSeek-V2-Lite", Options()),

@@ -14,13 +14,14 @@ from pathlib import Path
 
 from common import FUSER, ROOT, exported, measured, print_table, quietly
 
+SHARED = "--shared-buffer"
 LAST = "--last-token-logits"
 FORMS = {
     "default": [],
     "any": [LAST],
-    "compact": ["--padding", "compact", LAST],
-    "skip": ["--skip-padding", LAST],
-    "skip, 1.32": ["--skip-padding", LAST, "--ort-version", "1.32"],
+    "compact": ["--padding", "compact", SHARED, LAST],
+    "skip": ["--skip-padding", SHARED, LAST],
+    "skip, 1.32": ["--skip-padding", SHARED, LAST, "--ort-version", "1.32"],
     "genai": ["--layout", "genai", LAST],
     "genai, no guards": ["--layout", "genai", LAST, "--no-guard"],
     "genai, not lean": ["--layout", "genai", LAST, "--no-lean"],

@@ -6,7 +6,7 @@ Both are cut out of their graphs between the same tensors, so only one layer's w
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onnx import TensorProto
@@ -39,7 +39,10 @@ _logger = logging.getLogger(__name__)
 
 # The largest difference in a layer's output, relative to its largest value.
 TOLERANCES: dict[int, float] = {TensorProto.FLOAT: 5e-4, TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 1e-2}
-_JITTER = 2e-3  # relative. Its square is far below the tolerance
+# Relative. The square of the first is far below the tolerance. A layer that is far from smooth at that scale has
+# coarser roundings, and it takes the second to flip them all.
+_JITTERS = (2e-3, 2e-2)
+_ORDINARY_ROUNDING = 1e-4
 _FAR_ELEMENTS = 2**21  # of repeated keys, in the run on a long cache
 _FAR_CACHE = 4200  # past the most common window and LongRoPE's switch
 _FAR_POSITION = 40000
@@ -146,14 +149,14 @@ class _Pair:
                 raise Refuse(Code.LAYOUT, f"the fused layer refuses it ({error})") from error
             raise self.failure(f"{failed}: {error}. Nothing was written.") from error
         error_found = largest_error(reference, found)
-        if error_found > TOLERANCES[block.dtype] and error_found > self._rounding(script, reference):
+        if error_found > TOLERANCES[block.dtype] and error_found > self._rounding([script, _fitted(PLAIN, self.plan)]):
             raise self.failure(
                 f"{failed}: the error is {error_found:.1e}, and {TOLERANCES[block.dtype]:.0e} is allowed. "
                 "Nothing was written. Try another form, and report this as a fault in gqa-fuser."
             )
         return error_found
 
-    def _rounding(self, script: Script, reference: Played) -> float:
+    def _rounding(self, scripts: Sequence[Script]) -> float:
         """What float32 itself leaves open, as it does beside huge scores.
 
         The original is run on activations that are changed a little, in both directions. The change cancels in the
@@ -163,8 +166,15 @@ class _Pair:
         is_float32 = self.plan.block.dtype == TensorProto.FLOAT or cut.mode.widened
         if not is_float32 or rounds_activations(cut.facts):
             return 0.0
-        up, down = (self._reference(script, self.before.jittered(jitter)) for jitter in (_JITTER, -_JITTER))
-        return ROUNDING_MARGIN * largest_error(reference, midpoint(up, down))
+        found = 0.0
+        for jitter in _JITTERS:
+            for script in scripts:  # one with a few huge scores may flip no rounding by chance
+                with attempt(f"to find the rounding in the scenario '{script.name}'"):
+                    up, down = (self._reference(script, self.before.jittered(each)) for each in (jitter, -jitter))
+                    found = max(found, largest_error(self._reference(script, self.before), midpoint(up, down)))
+            if found < _ORDINARY_ROUNDING:
+                break
+        return ROUNDING_MARGIN * found
 
     def _reference(self, script: Script, layer: LayerCut) -> Played:
         player = layer.player

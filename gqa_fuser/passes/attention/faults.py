@@ -143,7 +143,7 @@ class Faults(FaultCounts):
         change = self.plan.angle_change
         assert change
         least = change.length + 1 if change.is_switch else self.inputs.reach
-        return self.both(self.count(self.inputs.b.op("Less", self.ends, least)), self._is_past_the_change())
+        return self.both(self.count(self.inputs.b.op("Less", self.inputs.counts_b, least)), self._is_past_the_change())
 
     def _is_past_the_change(self) -> str:
         assert self.plan.angle_change

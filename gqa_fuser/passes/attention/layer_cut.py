@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -89,7 +90,10 @@ class LayerCut:
         self._presents = {(past or present).name: self._own(present) for past, present in ends if present}
         inner = [past for past in self._pasts if not past.is_input]
         outputs = [self._own(block.context), *self._presents.values()]
-        self.cut = evaluator.unaudited_cut(scope, outputs, [*self._starts, *inner], mode)
+        # A guard measures every layer's cache. With those shapes fed, the cuts of equal layers are equal.
+        shapes = _cache_shapes(evaluator.facts) if mode.faithful else {}
+        self.cut = evaluator.unaudited_cut(scope, outputs, {*self._starts, *inner, *shapes}, mode)
+        self._shapes = {tensor: shapes[tensor] for tensor in self.cut.fed if tensor in shapes}
         types = {past: numpy_type(self.cut.dtype(past)) for past in self._pasts}
         self.player = Player(
             evaluator.facts,
@@ -115,8 +119,7 @@ class LayerCut:
         step = step.sized(self.evaluator.facts.signature, states)
         given = {tensor: self._start(tensor, seed, step, tokens_bs) for seed, tensor in enumerate(self._starts)}
         given |= {past: states[past.name] for past in self._pasts}
-        if self._pasts and (shared or self.cut.mode.measures_lengths):
-            given |= self._other_buffers(step, states)
+        given |= self._other_caches(step, states, is_buffer=shared or self.cut.mode.measures_lengths)
         if self._pasts and shared:
             context = self.evaluator.run_in_place(self.cut, step, given, self._pasts)
         else:
@@ -133,12 +136,23 @@ class LayerCut:
         arrangement = self._starts[tensor]
         return (arrangement.restore(values_bsc) if arrangement else values_bsc).reshape(shape)
 
-    def _other_buffers(self, step: Step, states: States) -> dict[Tensor, Array]:
-        """Another layer's cache, of which only the shape is read, is a buffer of the same length."""
+    def _other_caches(self, step: Step, states: States, is_buffer: bool) -> dict[Tensor, Array]:
+        """What the cut reads of caches but its own values. Beside a buffer, each is one of the same length."""
         facts = self.evaluator.facts
-        own = self._pasts[0]
-        axis = facts.signature.time_axis(own) if own.is_input else self._block.caches[0].time_axis
-        slots = step.total if own in self.player.windows else states[own.name].shape[axis]
-        full = Step.plain(step.batch, 1, slots)
+        if is_buffer and self._pasts:
+            own = self._pasts[0]
+            axis = facts.signature.time_axis(own) if own.is_input else self._block.caches[0].time_axis
+            slots = step.total if own in self.player.windows else states[own.name].shape[axis]
+            step = Step.plain(step.batch, 1, slots)
         others = [tensor for tensor in self.cut.fed if tensor in facts.signature.caches and tensor not in self._pasts]
-        return {tensor: full.feed(facts, tensor) for tensor in others}
+        given = {tensor: step.feed(facts, tensor) for tensor in others}
+        derived = functools.cache(step.shape)
+        for tensor, cache in self._shapes.items():
+            given[tensor] = np.array(states[cache.name].shape if cache in self._pasts else derived(facts[cache].dims))
+        return given
+
+
+def _cache_shapes(facts: Facts) -> dict[Tensor, Tensor]:
+    """The outputs of Shape nodes on whole caches, each with its cache."""
+    readers = ((node, cache) for cache in facts.signature.caches for node in cache.consumers)
+    return {node.output: cache for node, cache in readers if node.op == "Shape" and not node.proto.attribute}

@@ -241,15 +241,15 @@ STALE_KEYS = Restriction(
 def _batch_angles_message(plan: Plan) -> str:
     assert plan.angle_change
     return (
-        f"past {plan.angle_change.length} tokens the rotary's angles go by the longest row, so genai's Engine cannot "
-        "serve a short request beside such a one"
+        f"past {plan.angle_change.length} tokens the rotary's angles go by the longest row, so a shorter "
+        "request cannot be in a batch with such a one"
     )
 
 
 BATCH_ANGLES = Restriction(
     code="batch_angles",
     message=_batch_angles_message,
-    applies=lambda plan: plan.form.counted and plan.angle_change is not None,
+    applies=lambda plan: plan.angle_change is not None and plan.block.mask.padded,
     count_faults=Faults.rows_with_anothers_angles,
     trips=lambda step, bounds: (
         (not step.mask.all() and step.total > (bounds.angle_change or 0)) or step.fed_mask is not None

@@ -250,6 +250,8 @@ def test_guards_survive(tool, fused_models, tmp_path):
     for code, path in fused_models.items():
         if (tool, code) == (optimized_for_transformers, "one_token"):
             continue  # it drops the If node of a merged decoder, fused or not, and the result does not load
+        if tool is in_8_bits and GUARDED[code].options.precision:
+            continue  # it takes float32 only
         tool(path, out := tmp_path / f"{code}.onnx")
         assert_trips(code, open_session(out))
 
