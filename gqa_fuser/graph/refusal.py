@@ -59,7 +59,7 @@ ADVICE = {
     Code.TARGET_FEATURE: (
         "Choose another --target, or a newer --ort-version. `gqa-fuser targets` lists what each can do."
     ),
-    Code.CACHE_PARTNER: "Use a merged decoder, or choose this graph alone with --only and --padding any.",
+    Code.CACHE_PARTNER: "Give the whole folder, or choose this graph alone with --only and --padding any.",
 }
 
 

@@ -432,7 +432,7 @@ UNREAD_KEYS = Restriction(
     message=_unread_keys_message,
     applies=_leaves_keys_unread,
     count_faults=Faults.keys_out_of_reach,
-    trips=_may_upset_the_mask,
+    trips=lambda step, bounds: not step.valid.all() or _may_upset_the_mask(step, bounds),
 )
 LATER_SLOTS = Restriction(
     code="later_slots",

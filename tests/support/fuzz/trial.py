@@ -176,6 +176,8 @@ class _Trial:
         self.before = before
         self.after = after
         self.listed = {restriction.code for restriction in report.restrictions}
+        if case.options.get("target") == "webgpu-jsep":  # its kernel takes such steps, and the CPU's runs them here
+            self.listed.add("batch_chunk")
         unenforced = [restriction.code for restriction in report.restrictions if not restriction.enforced]
         self.unenforced = [] if case.has_default_settings else unenforced
         self.is_compact = any(layer.form and layer.form.compact_cache for layer in report.layers)
