@@ -13,6 +13,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.standard import non_standard, opened
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import files as genai_files
+from gqa_fuser.layouts.genai.batches import batch_guard_sources
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.layouts.growing_cache import edited_config
 from gqa_fuser.layouts.left_behind import left_behind
@@ -33,12 +34,15 @@ class Job:
     opset: int | None  # None keeps the model's
     verify: bool
     progress: Progress
+    to_folder: bool = False  # so that a folder which onnxruntime-genai ran stays one
 
 
 def unfuse_alone(original: Model, output: Path | None, job: Job, force: bool) -> tuple[Model, UnfuseReport]:
     if output:
         write.check(plain.plain(original, output, Config()), original, force)
-    unfused, report = unfuse_graph(original, job)
+    unfused, report = unfuse_graph(
+        original, replace(job, to_folder=output is not None and not plain.is_file_name(output))
+    )
     if output is None or not report.replaced:
         return unfused, report
     destination = _destination(unfused, output, report)
@@ -68,12 +72,18 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
         return model, report
     config = Config.beside(model.path)
     whole = Subject.given(opened(model), {})
-    given = pipeline.without_additions(whole, {}, keeps=token_inputs(whole.facts))
+    own = whole.facts.recorded.record
+    # genai can make batches and lengths on which the export itself is wrong, so the guards against those stay.
+    keeps_guards = (
+        job.to_folder and own is not None and config.folder is not None and (config.folder / CONFIG).is_file()
+    )
+    keeps = [*token_inputs(whole.facts), *(batch_guard_sources(whole.facts) if keeps_guards else ())]
+    given = pipeline.without_additions(whole, {}, keeps)
     original = pipeline.readable(given, {})
-    rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress)
+    rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress, keeps_guards)
     if original is given and given is not whole and not rewritten.grouped:  # the nodes around the operator stay with it
         given = original = whole
-        rewritten = rewrite(whole.facts, config, job.opset or model.opset, job.progress, rewritten.left)
+        rewritten = rewrite(whole.facts, config, job.opset or model.opset, job.progress, staying=rewritten.left)
     left = tuple(LeftNode(node.label, node.op, reason) for node, reason in rewritten.left.items())
     if rewritten.model is None or (original is not given and not rewritten.grouped):
         return model, replace(report, left=left)
@@ -89,7 +99,7 @@ def unfuse_graph(model: Model, job: Job) -> tuple[Model, UnfuseReport]:
         remaining=non_standard(unfused),
         left=left,
         nodes_after=unfused.node_count,
-        restrictions=tuple(differences.restrictions(original.facts, rewritten.grouped)),
+        restrictions=tuple(differences.restrictions(original.facts, rewritten.grouped, keeps_guards)),
         warnings=tuple(differences.warnings(rewritten.grouped)),
         dims=repaired.findings,
     )

@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.expand.expansion import Angles, Bias, Expansion, Heads
-from gqa_fuser.expand.lengths import LengthsReader
+from gqa_fuser.expand.lengths import Counted, LengthsReader
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.shapes import ENDLESS
 from gqa_fuser.facts.size import Size
@@ -35,9 +35,13 @@ def expand_grouped(e: Expansion, reader: LengthsReader) -> Grouped:
     e.gives_only(3)
     assert gqa.seqlens_k  # the schema requires it
     past = _past_length(e, gqa)
-    counted = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
     record = e.facts.recorded.layers.get(e.node)
     is_compact = record is not None and Trait.COMPACT in record.traits
+    if record and record.form and record.form.counted and is_compact:
+        # Such lengths look for each row's end, which is more than a plain count. The record says what they are.
+        counted = Counted(Lengths.TOKENS, binary="binary_mask" in record.guards, compact=True)
+    else:
+        counted = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
     if counted.compact and not is_compact:
         raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{KEY}' could explain")
     lengths = Lengths.TOKENS if is_compact else counted.lengths  # without a past, they look like those of all slots

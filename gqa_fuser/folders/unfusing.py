@@ -40,7 +40,9 @@ def unfuse_folder(folder: Folder, output: Path | None, job: Job, force: bool) ->
         writer = stack.enter_context(writing(folder, output, force)) if output else None
         for name in folder.selected:
             path = folder.root / name
-            own_job = replace(job, progress=functools.partial(_progress, job.progress, name))
+            own_job = replace(
+                job, to_folder=output is not None, progress=functools.partial(_progress, job.progress, name)
+            )
             with naming(name):
                 models[name], reports[name] = unfuse_graph(load(path), own_job)
                 if writer and output and reports[name].replaced:

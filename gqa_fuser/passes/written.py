@@ -118,7 +118,7 @@ class Written(Expansion):
     def _has_the_masks_cache(self) -> bool:
         signature = self.facts.signature
         lengths = {state.length for state in signature.read_by(self.node)}
-        return self._inputs.past != 0 and lengths == {signature.past}
+        return lengths == {signature.past} if self._inputs.past != 0 else self.node.scope.owner is not None
 
 
 class WrittenWithOperators(Written):

@@ -28,7 +28,7 @@ MASK_SIZES: Sizes = ((4, 13, 0), (4, 1, 12), (4, 5, 9), (1, 1, 0), (2, 2, 1))
 
 _SHORTEST_PADDED = 3
 _SHARE_UNPADDED = 0.6
-_MASK_VALUES = (2, 3, 1, -1)
+_MASK_VALUES = (2, 3, 1, -1, 256)  # the last is 0 in a byte
 _OTHER = 4  # the value of any other symbol, such as the length of an encoder's output
 SPARE_SLOTS = 3  # in a static cache or a shared buffer, so that it is never just full
 _FRONT = 2  # rows of an input that goes in front of the tokens

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 from support import FIXTURES, fixture, gqa_nodes, synthetic
 from support.callers import LEFT, Loop, assert_same
-from support.edits import add_input
+from support.edits import add_input, add_node, redirect
 from support.fuzz import model as fuzzed
 from support.fuzz.case import Case
 
@@ -178,7 +178,10 @@ def rewritten_builders(command, **options):
 @pytest.mark.parametrize("command", ["fuse", "unfuse"])
 def test_the_builders_model_keeps_its_reading_of_the_mask(command):
     model = rewritten_builders(command)
-    for each in (model, gqa_fuser.fuse(model, options=Options(packed_qkv=False)).model, gqa_fuser.unfuse(model).model):
+    again = [gqa_fuser.fuse(model, options=Options(packed_qkv=False))]
+    again += [gqa_fuser.unfuse(model)] if command == "fuse" else []
+    assert all(each.report.ok for each in again)
+    for each in (model, *(each.model for each in again)):
         assert_same(ragged(Loop(each)), ragged(Loop(fixture("genai-llama"))))
 
 
@@ -199,6 +202,25 @@ def test_a_form_that_would_hide_a_ragged_rows_token_raises(options):
     model = gqa_fuser.fuse(onnx.load(fixture("genai-llama")), options=Options(**options)).model
     with pytest.raises(Exception, match=r"\[new_padding\]"):
         ragged(Loop(model))
+
+
+def test_the_builders_present_is_as_wide_as_the_mask_if_every_row_is_short():
+    loops = [Loop(fixture("genai-llama")), Loop(rewritten_builders("fuse"))]
+    for width in (10, 11):
+        assert_same(*(loop.step([[1] * (width - 4) + [0] * 4], 1) for loop in loops))
+
+
+def test_an_unfused_merged_decoder_raises_on_a_prompts_narrow_mask():
+    unfused = gqa_fuser.unfuse(gqa_fuser.fuse(fixture("optimum116-llama-merged")).model).model
+    with pytest.raises(Exception, match=r"\[mask_width\]"):
+        Loop(unfused).step([[1] * 3], 3, attention_mask=[[1]], use_cache_branch=[False])
+
+
+def test_a_mask_that_is_narrowed_to_a_byte_must_be_binary():
+    model = synthetic.build()
+    redirect(model, "attention_mask", lambda mask: add_node(model, "Cast", mask, to=onnx.TensorProto.UINT8))
+    with pytest.raises(Exception, match=r"\[binary_mask\]"):
+        Loop(gqa_fuser.fuse(model).model).step([[1, 256, 1]], 3)
 
 
 def test_a_static_cache_keeps_its_later_slots():

@@ -64,6 +64,8 @@ def test_an_option_that_breaks_what_the_config_turns_on_is_a_usage_error(entries
         (lambda: build(Variant(position_ids=False)), {}),
         (lambda: build(Variant(position_ids=False)), {"padding": "any"}),
         (lambda: onnx.load(fixture("optimum-mistral")), {"padding": "any"}),
+        (lambda: onnx.load(fixture("recent/dynamo-lfm2")), {}),
+        (lambda: build(Variant(twist="alibi")), {}),  # by slots
     ],
 )
 def test_a_batch_raises_where_a_prompt_would_not_get_its_own_tokens(make, options, tmp_path):
@@ -72,8 +74,10 @@ def test_a_batch_raises_where_a_prompt_would_not_get_its_own_tokens(make, option
     assert all(each.enforced or each.code in report.kept_by_consumer for each in report.restrictions)
     prompts = [[5, 17, 33, 9, 8, 41], [23, 7, 11, 12, 4, 6]]
     assert genai_tokens(out, prompts, 5) == [genai_tokens(out, [prompt], 5)[0] for prompt in prompts]
-    with pytest.raises(Exception, match=PADDED):
-        genai_tokens(out, [prompts[0], prompts[1][:2]], 5)
+    gqa_fuser.unfuse(out, unfused := tmp_path / "unfused")
+    for folder in (out, unfused) if unfused.exists() else (out,):
+        with pytest.raises(Exception, match=PADDED):
+            genai_tokens(folder, [prompts[0], prompts[1][:2]], 5)
 
 
 @pytest.mark.parametrize("options", [{"target": "trt-rtx"}, {"target": "cuda", "graph_capture": True}])
@@ -97,6 +101,16 @@ def test_longrope_raises_where_its_cached_keys_would_go_stale(tmp_path):
         generated(tmp_path, short, 8)
     assert served(tmp_path, [long, long[:-1]], 3) == [generated(tmp_path, each, 3) for each in (long, long[:-1])]
     assert served(tmp_path, [long, short], 1) is None
+
+
+def test_an_unfused_folder_keeps_the_guards_against_what_genai_would_get_wrong(tmp_path):
+    packaged(fixture("dynamo-phi3-longrope"), fused := tmp_path / "fused", eos_token_id=NO_END)
+    report = gqa_fuser.unfuse(fused, out := tmp_path / "out").report
+    assert report.ok and "stale_keys" in {each.code for each in report.restrictions}
+    prompt = list(range(3, SWITCH))
+    assert generated(out, prompt, 2) == generated(fused, prompt, 2)
+    with pytest.raises(Exception, match=r"\[stale_keys\]"):
+        generated(out, prompt, 8)
 
 
 def test_a_folder_that_only_has_genais_config_serves_a_plain_session_too(tmp_path):

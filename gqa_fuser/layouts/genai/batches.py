@@ -13,20 +13,35 @@ from onnx import TensorProto
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.facts.derive import derive
+from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.shapes import ENDLESS
+from gqa_fuser.facts.signature import StateKind
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.layouts.genai.interface import Driven
 from gqa_fuser.layouts.genai.loop import is_counted, is_guarded
 from gqa_fuser.layouts.genai.names import with_sizes
 from gqa_fuser.layouts.package import Job
+from gqa_fuser.ort.session import small_session
 from gqa_fuser.passes.attention import restrictions
 from gqa_fuser.passes.detours import Detours
 from gqa_fuser.passes.fault_counts import FaultCounts
 from gqa_fuser.passes.runtime_guards import layers_by_scope
 from gqa_fuser.report import Restriction
+from gqa_fuser.verification.compare import largest_error
+from gqa_fuser.verification.decoder import Decoder
+from gqa_fuser.verification.scripts import Script
+from gqa_fuser.verification.stand_in import is_large, stand_in
+from gqa_fuser.verification.whole import rounds_activations
 
+_PREFIX = "batch"  # in the names of the guard's tensors
 _EQUAL = "give onnxruntime-genai one prompt at a time, or prompts of one length"
 _ONE_ROW = "give onnxruntime-genai one prompt at a time, since this provider takes no guard that could check a batch"
+_SHORT_BATCH = Script("short padded batch", ("11", "10"), (1,))
+_LONG_BATCH = Script("long padded batch", ("1" * 140, "1" * 70 + "0" * 70), (1,))
+_CHANNELS = 512  # of the logits that are compared
+_TOLERANCE = 5e-3  # relative. Positions that are off by one move far more
 _ON_PADDING = {
     each.code
     for each in (restrictions.NO_PADDING, restrictions.PADDED_PAST, restrictions.WINDOW_GAP, restrictions.POSITIONS)
@@ -65,11 +80,18 @@ class Batches:
         assert own
         if restriction in own.restrictions:  # the model is the one that was given
             return model, (restriction,)
-        detours = Detours(facts, "batch")
+        detours = Detours(facts, _PREFIX)
         for scope, layers in layers_by_scope(facts).items():
             detours.guard(layers, [(restriction, self.rule.count_faults(FaultCounts(detours.inputs(scope))))])
         guarded = detours.finish(replace(own, restrictions=(*own.restrictions, restriction)))
         return guarded, (restriction,)
+
+
+def batch_guard_sources(facts: Facts) -> list[Tensor]:
+    """The tensors at which such a guard's detours start."""
+    own = facts.recorded.record
+    names = [each.source for each in own.detours if each.result.endswith(f"/{_PREFIX}")] if own else []
+    return list(filter(None, map(facts.index.main.lookup, names)))
 
 
 def plan_batches(job: Job, driven: Driven, pad_token: int | None, has_encoder: bool) -> Batches:
@@ -105,10 +127,32 @@ def _rule(job: Job, driven: Driven, pad_token: int | None) -> _Rule | None:
     window = min((mask.window for mask in masks if mask.window and mask.window_counts_padding), default=None)
     if window:
         return _Rule(f"past {window} tokens, {_EQUAL}: the model's window counts padding", _gaps_beyond(window))
+    if _moves_with_padding(job):
+        return _Rule(f"{_EQUAL}: the padding changes what this model gives for the later tokens", _gaps)
     if driven.has_planes:
         found = f"a prompt may not hold token {pad_token}, which onnxruntime-genai takes for padding in this model"
         return _Rule(f"{found}. Choose another with --pad-token-id", _zeros_that_pad_nothing)
     return None
+
+
+def _moves_with_padding(job: Job) -> bool:
+    """Whether the input gives a padded row's later tokens other values than it gives that row alone.
+
+    A convolution or a recurrent state takes the padding in. So may learned positions or a bias, which a run shows.
+    """
+    facts = job.facts
+    has_states = bool(facts.signature.of_kind(StateKind.RECURRENT))
+    if has_states or facts.signature.batch == 1 or rounds_activations(facts):
+        return has_states
+    # A window that is the operator's has a guard of its own, and a short script stays inside it.
+    is_all_known = not any(block.mask.bias for block in job.blocks)
+    script = _SHORT_BATCH if is_all_known else _LONG_BATCH
+    with attempt("to compare a padded batch with its rows"):
+        decoder = Decoder(facts, widened=True, most_channels=_CHANNELS)
+        decoder.session = small_session(stand_in(facts, is_large(facts.index.model)))
+        error = largest_error(decoder.player.play_rows_alone(script), decoder.player.play(script))
+        return error > _TOLERANCE
+    return False
 
 
 def _pad_tokens(pad_token: int) -> Callable[[FaultCounts], str]:

@@ -33,7 +33,7 @@ def find_angle_change(facts: Facts, blocks: Sequence[AttentionBlock], config: Co
     rotaries = [(block, block.rotary) for block in blocks if block.rotary]
     configured = AngleChange(config.longrope_switch) if config.longrope_switch else None
     for block, rotary in rotaries:
-        if rotary.goes_by_length:
+        if rotary.goes_by_length and not isinstance(facts.signature.new, int):
             try:
                 return _Angles(facts, block, rotary).change(min(rotary.rows or _LONGEST_PROMPT, _LONGEST_PROMPT))
             except (CannotRun, TooLarge):

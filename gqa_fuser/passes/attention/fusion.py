@@ -173,7 +173,8 @@ class AttentionPass(Pass):
             layers.append(layer_record(plan, output))
         written = replace(self._record, layers=tuple(layers))
         has_switch = any(plan.block.rotary and plan.block.rotary.switch for plan in self._plans.values())
-        if written.is_final or written.is_counted or has_switch:
+        has_odd_masks = bool(self._facts.signature.unsized)  # one of which could pass for the padding mask
+        if written.is_final or written.is_counted or has_switch or has_odd_masks:
             written = replace(written, inputs=to_record(self._facts.signature))
         record.write(emitted.model.proto, written)
         return emitted.model

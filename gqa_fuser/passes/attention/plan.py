@@ -19,7 +19,7 @@ from gqa_fuser.options import Padding
 from gqa_fuser.ort.gqa import WINDOW_INCLUDES_SELF, Gqa, Lengths, has_old_window, window_size
 from gqa_fuser.ort.kernel import Kernel
 from gqa_fuser.ort.record import Trait
-from gqa_fuser.ort.releases import Version
+from gqa_fuser.ort.releases import Version, enforceable
 from gqa_fuser.ort.targets import CPU, FEATURES, Feature
 from gqa_fuser.passes.attention.angle_change import AngleChange
 from gqa_fuser.passes.attention.block import AttentionBlock, Mask, Rotary
@@ -170,7 +170,7 @@ class _Planner:
         )
         features = self._features(operator)
         needed = [*features, Feature.GRAPH_CAPTURE] if self._settings.graph_capture else features
-        oldest = max(oldest, *map(self._kernel.since, needed))
+        oldest = max(oldest, *map(self._since, needed))
         return Plan(
             block=self._block,
             signature=self._signature,
@@ -185,6 +185,17 @@ class _Planner:
             gives_presents=Feature.BORROWED_NO_PRESENT not in features,
             features=tuple(features),
         )
+
+    def _since(self, feature: Feature) -> Version:
+        """One release later than the table says, if that is named, and only so can a wrong one be kept out."""
+        major, minor = since = self._kernel.since(feature)
+        kernels = (self._kernel, *self._kernel.devices)
+        # JSEP 1.20, the one kernel that gets the operator itself wrong, raises on every first step.
+        befores = {each.target.features[feature].before for each in kernels if feature is not Feature.OPERATOR}
+        is_wrong_before = "wrong" in befores
+        is_named = since < min(each.version or since for each in kernels)
+        is_harmful = is_wrong_before or feature is Feature.BORROWED_NO_PRESENT  # which crashes the process
+        return (major, minor + 1) if is_harmful and is_named and enforceable(since) < since else since
 
     def _plain_mask(self) -> Mask | None:
         """In place of a verbatim one, where the kernel takes no bias. A guard then checks that the two agree."""

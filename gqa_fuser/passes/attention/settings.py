@@ -38,7 +38,7 @@ class Settings:
 
     def has(self, feature: Feature) -> bool:
         """For what only a release that is named may be relied on to have."""
-        return self.kernel.version is not None and self.kernel.can(feature)
+        return self.kernel.version is not None and self.kernel.at(enforceable(self.kernel.version)).can(feature)
 
 
 def resolve(options: Options, caller: Caller) -> Settings:

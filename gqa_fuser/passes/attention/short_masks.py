@@ -24,9 +24,10 @@ from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step, TooLarge
 
 _AS_WRITTEN = Mode(faithful=True, widened=True, measures_lengths=True)
-_SIZES = ((1, 1), (2, 1), (1, 3))  # of the batch and the new tokens
+_SIZES = ((1, 1), (2, 1), (4, 1), (1, 3))  # of the batch and the new tokens
 _LENGTHS = (1, 2, 3, 4, 8)  # of the cache. Every narrower mask is tried with each
 _MOST_ELEMENTS = 2**21  # of the repeated keys, in a step near one of the graph's constants
+_LARGEST_BATCH = 256  # that is tried beside such a constant
 _SAME = 1e-4  # relative
 _KINDS = (Trait.EXTENDS_MASK, Trait.BROADCASTS_MASK)
 
@@ -73,6 +74,8 @@ class _Layer:
             # A prefix of that length, or a branch that is taken only past it.
             yield self._evaluator.step(1, 1, 1), constant + 1
             yield self._evaluator.step(1, 1, constant), constant + 1
+            if constant < _LARGEST_BATCH:
+                yield self._evaluator.step(constant + 1, 1, 1), 3
 
     def means_no_buffer(self, step: Step, length: int) -> bool:
         """Whether it runs, and reads more of the cache than the mask has columns for."""

@@ -13,7 +13,6 @@ from gqa_fuser.ort.gqa import Gqa
 from gqa_fuser.ort.record import Detour, Trait
 from gqa_fuser.passes.detours import Detours
 from gqa_fuser.passes.reordering import counter, flattened, slot_rows, stable_order
-from gqa_fuser.passes.waiting import after_guards
 
 
 def kept_presents(node: Node) -> list[tuple[int, Tensor]]:
@@ -43,7 +42,9 @@ def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
     batch = inputs.size(inputs.signature.batch)
     spare = b.concat([inputs.axis(inputs.signature.mask, 0), b.op("Sub", longest, inputs.width)], axis=0)
     spare_bn = b.op("Expand", 0, spare)  # the slots of a shared buffer that the mask does not reach
-    ones_bm = after_guards(inputs, b.concat([inputs.ones_bt, spare_bn], axis=1), layers)
+    # Waiting for the lengths, which have passed the guards, lets those name the cause of a wrong call.
+    zero = b.op("Mul", b.op("ReduceSum", b.cast(operators[layers[0]].seqlens_k, TensorProto.INT64), keepdims=0), 0)
+    ones_bm = b.op("Add", b.concat([inputs.ones_bt, spare_bn], axis=1), zero)
     order_bp = b.op("Slice", stable_order(b, ones_bm, counter(b, longest)), [0], length, [1])
     sources_bp = b.op("Where", b.op("Less", order_bp, length), order_bp, 0)
     places_bm = b.op("Mul", b.op("Sub", b.op("CumSum", ones_bm, 1), 1), ones_bm)

@@ -36,6 +36,8 @@ def check(
         PROMPT_POSITIONS: lambda step: step.has_other_prompt_positions,
     }
     risks = [Risk(each.message, each.enforced, trips[each]) for each in restrictions if each in trips]
+    # onnxruntime plans its memory by the repaired dimensions, and may then raise on an input that defies them.
+    risks.append(Risk(Oddity.ONE_ROW.value, True, lambda step: is_odd(step, Oddity.ONE_ROW)))
     risks.append(Risk(MASK_WIDTH.message, MASK_WIDTH.enforced, _has_another_width))
     return check_whole(original, unfused, risks, progress, _WithItsInput if had_grouped else Comparison)
 

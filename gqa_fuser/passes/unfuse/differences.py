@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from onnx import TensorProto
+
 from gqa_fuser.expand.existing import Grouped
 from gqa_fuser.facts.inference import Facts
 from gqa_fuser.facts.signature import StateKind
@@ -22,15 +24,20 @@ NEW_PADDING = Restriction(
 PROMPT_POSITIONS = Restriction("prompt_positions", PROMPT_POSITIONS_MESSAGE)
 # What the input's guards checked, and the standard nodes still count on.
 _INHERITED = ("binary_mask", "cache_lengths", "max_positions")
+# Of a model whose guards all stay: those that are listed anyway, and those that only the kernel had.
+_NOT_KEPT = ("mask_width", "new_padding", "batch_chunk", "short_table", "growing_cache", "release")
 
 
-def restrictions(facts: Facts, replaced: Sequence[Grouped]) -> Iterator[Restriction]:
+def restrictions(facts: Facts, replaced: Sequence[Grouped], keeps_guards: bool) -> Iterator[Restriction]:
     signature = facts.signature
     if signature.mask:  # the repaired dimensions say so, and a runtime may rely on them
         yield MASK_WIDTH
     if replaced and signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
         yield SHARED_BUFFER
     yield from dict.fromkeys(each for layer in replaced for each in (*_new(facts, layer), *_inherited(facts)))
+    record = facts.recorded.record
+    kept = record.restrictions if record and replaced and keeps_guards else ()
+    yield from (each for each in kept if each.enforced and each.code not in (*_INHERITED, *_NOT_KEPT))
 
 
 def _new(facts: Facts, layer: Grouped) -> Iterator[Restriction]:
@@ -60,8 +67,10 @@ def carries_padding(facts: Facts) -> bool:
 class Guards:
     """Those of one scope's layers."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, keeps_all: bool) -> None:
+        """With `keeps_all`, every guard that the operator had still runs."""
         self._inputs = inputs
+        self._keeps_all = keeps_all
         self._counts = FaultCounts(inputs)
         self._assertions = Assertions(inputs.b)
 
@@ -71,6 +80,9 @@ class Guards:
         b = self._inputs.b
         for each in _new(facts, layer):
             number = self._assertions.check(number, self._count(each, layer), guard_name(each.code, each.message))
+        if self._keeps_all:
+            lengths_b = b.cast(Gqa.read(layer.node).seqlens_k, TensorProto.INT64)
+            return b.op("Add", number, b.op("Mul", b.op("ReduceSum", lengths_b, keepdims=0), 0))
         # The input raised on these too. A lookup past a table's end is enough, and needs no shape from a value.
         for each in _inherited(facts):
             if each.code != "max_positions" or facts.signature.positions:  # counted ones cannot be negative

@@ -17,9 +17,9 @@ from gqa_fuser.passes.written import Written, WrittenWithOperators
 class Layers:
     """What the layers of one scope share."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, keeps_guards: bool) -> None:
         self.inputs = inputs
-        self.guards = Guards(inputs)
+        self.guards = Guards(inputs, keeps_guards)
         self.counting: Counting | None = None
 
 

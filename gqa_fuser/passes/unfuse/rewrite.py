@@ -44,7 +44,12 @@ class Rewritten:
 
 
 def rewrite(
-    facts: Facts, config: Config, opset: int, progress: Progress, staying: Mapping[Node, str] | None = None
+    facts: Facts,
+    config: Config,
+    opset: int,
+    progress: Progress,
+    keeps_guards: bool = False,
+    staying: Mapping[Node, str] | None = None,
 ) -> Rewritten:
     """GroupQueryAttention goes from every layer or from none: a caller feeds all caches and the mask in one way.
 
@@ -56,11 +61,11 @@ def rewrite(
     found = counts_outside(facts)
     reasons = {node.label: reason for node, reason in (staying or {}).items()}
     left = {node: why for node in nodes if node.op == GQA and (why := found or reasons.get(node.label))}
-    rewriter = _Rewriter(facts, config, opset)
+    rewriter = _Rewriter(facts, config, opset, keeps_guards)
     left |= rewriter.spell_all([node for node in nodes if node not in left], progress)
     if rewriter.grouped and any(node.op == GQA for node in left):
         left |= {each.node: "another GroupQueryAttention node has to stay" for each in rewriter.grouped}
-        rewriter = _Rewriter(facts, config, opset)
+        rewriter = _Rewriter(facts, config, opset, keeps_guards)
         rewriter.spell_all([node for node in nodes if node not in left], progress)
     replaced = tuple(node for node in nodes if node not in left)
     return Rewritten(rewriter.finish() if replaced else None, replaced, tuple(rewriter.grouped), left)
@@ -82,18 +87,19 @@ def _require_growing_cache(e: Expansion) -> None:
 
 
 class _Rewriter:
-    def __init__(self, facts: Facts, config: Config, opset: int) -> None:
+    def __init__(self, facts: Facts, config: Config, opset: int, keeps_guards: bool) -> None:
         index = facts.index
         self._facts = facts
         self._config = config
         self._opset = opset
+        self._keeps_guards = keeps_guards
         self._reader = LengthsReader(Evaluator(facts))
         self.grouped: list[Grouped] = []
         self._inputs: dict[Scope, Inputs] = {}
         for scope in index.main.walk():
             builder = Builder(opset, index.names, "unfused")
             self._inputs[scope] = Inputs(builder, facts, scope, facts.past(scope), from_mask=False)
-        self._layers = {scope: Layers(inputs) for scope, inputs in self._inputs.items()}
+        self._layers = {scope: Layers(inputs, keeps_guards) for scope, inputs in self._inputs.items()}
         outputs = [tensor for node in index.nodes() for tensor in node.outputs if tensor]
         self._read = {tensor for tensor in outputs if tensor.consumers or tensor.is_output}
 
@@ -126,9 +132,9 @@ class _Rewriter:
         self.grouped.append(expand_grouped(expansion, self._reader))
 
     def finish(self) -> Model:
-        """The guards and the record go with GroupQueryAttention."""
+        """The record goes with GroupQueryAttention, and so do the guards unless they are to stay."""
         index = self._facts.index
-        drops_guards = bool(self.grouped and self._facts.recorded.record)
+        drops_guards = bool(self.grouped and self._facts.recorded.record) and not self._keeps_guards
         for node in index.nodes():
             b = self._inputs[node.scope].b
             b.name_under("unfused")

@@ -97,7 +97,7 @@ def test_an_encoder_keeps_every_token(tmp_path):
     [
         ({}, "1.27", True, 3),
         ({"ort_version": "1.30"}, "1.27", True, 3),
-        ({"ort_version": "1.31"}, "1.31", True, 1),
+        ({"ort_version": "1.32"}, "1.32", True, 1),
         ({"ort_version": "1.26"}, "1.22", False, 3),
     ],
 )

@@ -192,7 +192,8 @@ def causal_bias(moment):
 
 
 def plain_mask(moment):
-    return moment.step.extras.get("extra", np.zeros(1)).any() or not moment.step.unpadded.all()
+    has_segments = "segments" in moment.case.oddities and len(np.unique(moment.step.mask)) > 1
+    return moment.step.extras.get("extra", np.zeros(1)).any() or not moment.step.unpadded.all() or has_segments
 
 
 def unread_keys(moment):

@@ -225,7 +225,8 @@ class _Trial:
         code = code_raised(str(error))
         if code is None and moment.contradicts_the_declaration:
             return Verdict("raised", "by the kernel, on caches that are declared alike", where)
-        if code is None and (broken := next(filter(moment.breaks, self.unenforced), None)):
+        is_explained = code in self.listed and moment.may_raise(code)
+        if not is_explained and (broken := next(filter(moment.breaks, self.unenforced), None)):
             return Verdict("unchecked", broken, where)
         if code is None and self.case.second == "unfuse":  # standard nodes raise by themselves
             code = next(filter(moment.breaks, sorted({"mask_width", "max_positions"} & self.listed)), None)

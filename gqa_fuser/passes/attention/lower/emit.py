@@ -208,7 +208,8 @@ class _Emitter:
     def _total(self, plan: Plan, extent: Extent) -> str:
         """Some providers read it on the host, and take the buffer's length for it. There it is the mask's width."""
         b = self._b
-        if plan.form.counted and not plan.kernel.has_integers_on_device:
+        keeps_the_width = plan.block.counts_mask and plan.caller.is_unknown  # the presents are then as long as before
+        if plan.form.counted and not plan.kernel.has_integers_on_device and not keeps_the_width:
             return self._inputs.as_int32(b.along("Squeeze", self._inputs.reach, [0]))
         return b.cast(b.along("Squeeze", extent.total, [0]), TensorProto.INT32)
 

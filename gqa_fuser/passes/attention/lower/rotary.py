@@ -72,7 +72,7 @@ class Rotaries:
         pairs = rotary.dims // 2
 
         def rows(selection: Selection) -> str:
-            values = selected(inputs, selection, dtype)
+            values = selected(inputs, selection, dtype, self._after_the_masks_guard(plan, selection.tensor))
             if not selection.arrangement.batched:
                 values = b.op("Expand", values, inputs.shape([batch, new, pairs]))
             return b.op("Reshape", values, [-1, pairs])
@@ -83,6 +83,15 @@ class Rotaries:
             sin = b.op("Mul", sin, np.array(rotary.signs).astype(numpy_type(dtype)))
         numbers = b.op("Range", 0, inputs.scalar(batch * new), 1)
         return Angles(cos, sin, b.op("Reshape", numbers, inputs.shape([batch, new])))
+
+    def _after_the_masks_guard(self, plan: Plan, angles: Tensor) -> str:
+        """Angles that are counted from a mask of another shape have another shape too, so its guard comes first."""
+        inputs = self._inputs
+        is_counted = inputs.signature.mask in inputs.facts.reads(angles)
+        if not (is_counted and MASK_WIDTH.applies(plan) and MASK_WIDTH.is_guarded(plan)):
+            return ""
+        one = guarded(self._assertions, self._b.argument([1]), [MASK_WIDTH], Faults(inputs, plan))
+        return self._b.op("Expand", angles, one)
 
     def _table(self, plan: Plan, rotary: Rotary) -> Angles:
         assert rotary.positions
