@@ -66,9 +66,9 @@ PASSES: Sequence[type[Pass]] = (
     CompactionPass,
     LogicPass,
     CapturePass,
+    DimensionsPass,  # while the operators still read the caches, whose sizes they prove
     CallerPass,
     TidyPass,
-    DimensionsPass,
 )
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)

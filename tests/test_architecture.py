@@ -130,7 +130,7 @@ def test_a_new_pass_is_one_line_in_the_pipeline(monkeypatch, tmp_path):
     assert "Stamp         the doc string is new" in CliRunner().invoke(cli.app, words).stdout
     assert onnx.load(tmp_path / "out.onnx").doc_string == "stamped"
     passes = json.loads(CliRunner().invoke(cli.app, [*words, "--json"]).stdout)["passes"]
-    assert [each["name"] for each in passes] == ["attention", "lean", "caller", "tidy", "dimensions", "stamp"]
+    assert [each["name"] for each in passes] == ["attention", "lean", "dimensions", "caller", "tidy", "stamp"]
     monkeypatch.setattr(Stamp, "text", "smudged")
     with pytest.raises(VerificationError, match="The stamp is wrong"):
         gqa_fuser.fuse(fixture("optimum-llama"))
