@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from onnx import TensorProto
 
 from gqa_fuser.facts.inference import Facts
+from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, RESHAPES
 from gqa_fuser.ort.gqa import Gqa
@@ -43,7 +44,7 @@ def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
     spare = b.concat([inputs.axis(inputs.signature.mask, 0), b.op("Sub", longest, inputs.width)], axis=0)
     spare_bn = b.op("Expand", 0, spare)  # the slots of a shared buffer that the mask does not reach
     # Waiting for the lengths, which have passed the guards, lets those name the cause of a wrong call.
-    zero = b.op("Mul", b.op("ReduceSum", b.cast(operators[layers[0]].seqlens_k, TensorProto.INT64), keepdims=0), 0)
+    zero = b.op("Mul", b.op("ReduceSum", _wide_lengths(b, operators[layers[0]]), keepdims=0), 0)
     ones_bm = b.op("Add", b.concat([inputs.ones_bt, spare_bn], axis=1), zero)
     order_bp = b.op("Slice", stable_order(b, ones_bm, counter(b, longest)), [0], length, [1])
     sources_bp = b.op("Where", b.op("Less", order_bp, length), order_bp, 0)
@@ -74,6 +75,13 @@ def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
             kernels_length = kernels_length or b.op("Gather", b.op("Shape", compact), [2])
             rows_bgm = rows(places_bm, gqa.kv_num_heads, kernels_length)
             b.node("Gather", [flattened(b, compact), rows_bgm], [present.name])
+
+
+def _wide_lengths(b: Builder, gqa: Gqa) -> str:
+    """seqlens_k as int64. The cast to int32 runs on WebGPU's device, from which its result would be read back."""
+    assert gqa.seqlens_k
+    cast = gqa.seqlens_k.producer
+    return b.cast(cast.required(0) if cast and cast.op == "Cast" else gqa.seqlens_k, TensorProto.INT64)
 
 
 def _restore_later_slots(detours: Detours, node: Node) -> None:
