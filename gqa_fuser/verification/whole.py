@@ -40,6 +40,7 @@ _EXACT = Measure(5e-4, 1.0, "largest error of any token", 0.25)
 # In half precision, or with quantized activations, one rounding that falls the other way moves a few tokens a lot.
 _ROUNDED = Measure(5e-2, 0.75, "error of the token at the 75th percentile", 0.9)
 _LIKE_BUFFERS = (Oddity.ONE_COLUMN, Oddity.SHORT_MASK, Oddity.LONGER_CACHE)
+_PAST_THE_CACHE = (Oddity.MASK_VALUES, Oddity.WIDE_MASK)  # the sum of such a mask is more than the cache holds
 _FAR = 4200  # past the most common window and LongRoPE's switch
 _FAR_ELEMENTS = 2**28  # of the whole cache
 _SHORT_WINDOW = 100  # the long generation outgrows one up to this size
@@ -118,6 +119,8 @@ class Comparison:
             return False  # its cache may have another layout
         if script.oddity in _LIKE_BUFFERS and is_rewritten and self.before.grouped_nodes:
             return False  # it takes the cache for a shared buffer, whose spare slots hold anything
+        if script.oddity in _PAST_THE_CACHE and self.original_ignores_padding:
+            return False  # older kernels then reach outside their buffers, and damage the results of other scenarios
         if script.oddity:
             return is_possible(self.before.facts, script.oddity) and is_possible(self.after.facts, script.oddity)
         signature = self.before.signature

@@ -108,6 +108,13 @@ def test_odd_feeds_are_among_the_scenarios():
     assert statuses["mask values other than 0 and 1"] == "ok" and "caches of different lengths" in statuses
 
 
+def test_an_unguarded_operator_gets_no_mask_that_counts_past_its_cache():
+    original = fixture("genai-llama")
+    names = {scenario.name for scenario in gqa_fuser.verify(original, gqa_fuser.fuse(original).model).scenarios}
+    assert "a mask of one column after a past" in names
+    assert names.isdisjoint({"mask values other than 0 and 1", "a mask that is wider than the tokens"})
+
+
 def with_token_ids(seed):
     model = build()
     noise = np.random.default_rng(seed).standard_normal(128, np.float32) * seed
