@@ -77,7 +77,7 @@ def _restore_order(detours: Detours, layers: Sequence[Node]) -> None:
             b.node("Gather", [flattened(b, compact), rows_bgm], [present.name])
 
 
-def _wide_lengths(b: Builder, gqa: Gqa) -> str:
+def _wide_lengths(b: Builder, gqa: Gqa[Tensor]) -> str:
     """seqlens_k as int64. The cast to int32 runs on WebGPU's device, from which its result would be read back."""
     assert gqa.seqlens_k
     cast = gqa.seqlens_k.producer
