@@ -14,7 +14,7 @@ import gpu_speed
 
 import gqa_fuser
 from gqa_fuser import UsageError
-from gqa_fuser.ort.session import provider_name
+from gqa_fuser.runtime.session import provider_name
 
 GPU_TARGETS = ("cuda", "dml", "trt-rtx", "webgpu")
 PARTS = ("kernels", "forms", "speed")

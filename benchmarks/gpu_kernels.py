@@ -17,13 +17,13 @@ from support.caches import Custom, Spans, Static, in_float16
 
 import gqa_fuser
 from gqa_fuser import InputError, Options
-from gqa_fuser.facts.derive import derive
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
-from gqa_fuser.ort.session import CPU, CannotRun
+from gqa_fuser.runtime.session import CPU, CannotRun
 from gqa_fuser.verification.compare import errors
-from gqa_fuser.verification.decoder import Decoder
+from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.placement import find_placement
-from gqa_fuser.verification.scripts import Script
+from gqa_fuser.verification.scenarios import ScenarioSpec
 
 HEAD_SIZE = 64  # the fast kernels take it
 TOLERANCE, QUANTILE = 5e-2, 0.9  # one flipped rounding moves a few tokens a lot
@@ -78,20 +78,20 @@ PROBES = {
 }
 
 
-def script_of(probe: Probe, prompt: int) -> Script:
+def script_of(probe: Probe, prompt: int) -> ScenarioSpec:
     short = "1" * (prompt // 2)
     second = {"": [], "left": [short.rjust(prompt, "0")], "right": [short.ljust(prompt, "0")]}[probe.padding]
-    return Script("probe", (*["1" * prompt] * probe.rows, *second), probe.chunks)
+    return ScenarioSpec("probe", (*["1" * prompt] * probe.rows, *second), probe.chunks)
 
 
-def opened(model: Path | onnx.ModelProto, provider: str) -> Decoder:
-    own = Decoder(derive(load(model)))
+def opened(model: Path | onnx.ModelProto, provider: str) -> ModelSession:
+    own = ModelSession(derive(load(model)))
     own.open(provider)
     return own
 
 
-def distance(original: onnx.ModelProto, script: Script, found: object) -> float:
-    expected = opened(original, CPU).player.play(script)
+def distance(original: onnx.ModelProto, script: ScenarioSpec, found: object) -> float:
+    expected = opened(original, CPU).runner.run_scenario(script)
     return max(float(np.quantile(each, QUANTILE, method="higher")) for _, each in errors(expected, found))
 
 
@@ -105,7 +105,9 @@ def status(name: str, provider: str, prompt: int) -> tuple[str, str]:
         if "GroupQueryAttention" in find_placement(derive(load(fused)), provider).nodes.get(CPU, {}):
             return "error", "the provider leaves the node to the CPU"
         after = opened(fused, provider)
-        found = after.player.play(replace(script, shared=after.needs_buffers if probe.shared is None else probe.shared))
+        found = after.runner.run_scenario(
+            replace(script, shared=after.needs_buffers if probe.shared is None else probe.shared)
+        )
     except (CannotRun, InputError) as error:
         return "error", str(error)[-100:]
     error = distance(original, script, found)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from gqa_fuser._version import __version__
 from gqa_fuser.errors import GqaFuserError, InputError, OutputError, UsageError, VerificationError
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.ort.targets import targets
 from gqa_fuser.report import (
     BenchReport,
     DimsReport,
@@ -21,6 +20,7 @@ from gqa_fuser.report import (
     UnfuseReport,
     VerifyReport,
 )
+from gqa_fuser.runtime.targets import targets
 
 __all__ = [
     "BenchReport",

@@ -8,29 +8,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gqa_fuser import arguments, pipeline, unfusing
+from gqa_fuser import arguments, pipeline
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.arguments import PathLike
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.derive import derive
 from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import Folder, resolve
 from gqa_fuser.files.read import Source, load
-from gqa_fuser.folders.alone import beside_partners
-from gqa_fuser.folders.choosing import decoders_of, one_for_genai
-from gqa_fuser.folders.fusing import fuse_folder, inspect_folder
-from gqa_fuser.folders.repairing import repair_folder
-from gqa_fuser.folders.unfusing import unfuse_folder
-from gqa_fuser.folders.verifying import Compare, find_both, verify_folders
 from gqa_fuser.graph.model import Model
+from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import options as genai_options
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.ort.session import CPU, provider_name
-from gqa_fuser.passes.base import Subject
-from gqa_fuser.passes.unfuse.opset import checked_opset
+from gqa_fuser.package.choosing import decoders_of, one_for_genai
+from gqa_fuser.package.fusing import fuse_folder, inspect_folder
+from gqa_fuser.package.lone_graph import beside_partners
+from gqa_fuser.package.repairing import repair_folder
+from gqa_fuser.package.unfusing import unfuse_folder
+from gqa_fuser.package.verifying import Compare, find_both, verify_folders
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import BenchReport, DimsReport, FuseReport, Graph, InspectReport, UnfuseReport, VerifyReport
+from gqa_fuser.runtime.session import CPU, provider_name
+from gqa_fuser.unfusing import graph
+from gqa_fuser.unfusing.opset import checked_opset
 from gqa_fuser.verification import timing, workloads
 from gqa_fuser.verification.placement import find_placement
 
@@ -55,7 +56,7 @@ def inspect(
         report = inspect_folder(source, options, progress)
         facts = derive(load(decoders_of(source)[0]), options.roles) if provider else None
     else:
-        subject = Subject.given(load(source), options.roles)
+        subject = Decoder.given(load(source), options.roles)
         facts = derive(subject.model, options.roles) if provider else None
         request = pipeline.request_for(subject, options, progress)
         report = InspectReport(**vars(beside_partners(subject, request, pipeline.inspect_graph(subject, request))))
@@ -89,11 +90,11 @@ def fuse(
         source = one_for_genai(source)
     if isinstance(source, Folder):
         return fuse_folder(source, path, options, force, progress)
-    return _fuse_alone(Subject.given(load(source), options.roles), path, options, force, progress)
+    return _fuse_alone(Decoder.given(load(source), options.roles), path, options, force, progress)
 
 
 def _fuse_alone(
-    original: Subject, path: Path | None, options: Options, force: bool, progress: Progress
+    original: Decoder, path: Path | None, options: Options, force: bool, progress: Progress
 ) -> Result[FuseReport]:
     if path:
         write.check(plain.plain(original.model, path, Config()), original.model, force)
@@ -132,11 +133,11 @@ def unfuse(
     force = arguments.checked("force", force, bool)
     only = arguments.checked("only", only, Sequence[str])
     path = arguments.output_path(output)
-    job = unfusing.Job(checked_opset(opset), verify, arguments.checked_progress(progress))
+    job = graph.UnfuseJob(checked_opset(opset), verify, arguments.checked_progress(progress))
     source = resolve(model, only, path)
     if isinstance(source, Folder):
         return unfuse_folder(source, path, job, force)
-    unfused, report = unfusing.unfuse_alone(load(source), path, job, force)
+    unfused, report = graph.unfuse_alone(load(source), path, job, force)
     return Result(unfused, replace(report, graphs=_alone(unfused, bool(report.replaced), report.ok)))
 
 
@@ -247,7 +248,7 @@ def bench(
         arguments.require_model("Each of models", model)
         source = resolve(model, only)
         graphs += decoders_of(source) if isinstance(source, Folder) else [source]
-    return timing.bench(graphs, timing.Job(contexts, prompts, batch, pad, rounds, provider, threads), progress)
+    return timing.bench(graphs, timing.BenchJob(contexts, prompts, batch, pad, rounds, provider, threads), progress)
 
 
 def _name(model: Model) -> str:

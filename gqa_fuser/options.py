@@ -26,7 +26,7 @@ _CPU = _Unnamed("cpu")
 
 
 @dataclass(frozen=True)
-class About:
+class OptionHelp:
     """How an option is offered."""
 
     help: str
@@ -39,54 +39,60 @@ class About:
 class Options:
     """The options of `fuse` and `inspect`. None leaves the choice to the target."""
 
-    target: Annotated[str, About("The provider to write for: see `targets`.", "NAME", inspects=True)] = _CPU
+    target: Annotated[str, OptionHelp("The provider to write for: see `targets`.", "NAME", inspects=True)] = _CPU
     ort_version: Annotated[
-        str | None, About("The onnxruntime release that will run the model.", "X.Y", inspects=True)
+        str | None, OptionHelp("The onnxruntime release that will run the model.", "X.Y", inspects=True)
     ] = None
     padding: Annotated[
         Padding | None,
-        About("any and compact take every mask, with a bias and without. right raises on others.", inspects=True),
+        OptionHelp("any and compact take every mask, with a bias and without. right raises on others.", inspects=True),
     ] = None
-    packed_qkv: Annotated[bool | None, About("One projection for Q, K and V.", inspects=True)] = None
-    do_rotary: Annotated[bool | None, About("Rotary inside the node. Not with --padding any.", inspects=True)] = None
-    max_positions: Annotated[int | None, About("Rows of the rotary table.", "N", inspects=True)] = None
+    packed_qkv: Annotated[bool | None, OptionHelp("One projection for Q, K and V.", inspects=True)] = None
+    do_rotary: Annotated[bool | None, OptionHelp("Rotary inside the node. Not with --padding any.", inspects=True)] = (
+        None
+    )
+    max_positions: Annotated[int | None, OptionHelp("Rows of the rotary table.", "N", inspects=True)] = None
     pad_values: Annotated[
-        bool | None, About("Fuse layers whose values are narrower than their keys.", inspects=True)
+        bool | None, OptionHelp("Fuse layers whose values are narrower than their keys.", inspects=True)
     ] = None
     window_cache: Annotated[
-        bool | None, About("Sliding layers keep one window, in a buffer of fixed size.", inspects=True)
+        bool | None, OptionHelp("Sliding layers keep one window, in a buffer of fixed size.", inspects=True)
     ] = None
     graph_capture: Annotated[
-        bool | None, About("A graph that the provider can capture and replay. It has no guards.", inspects=True)
+        bool | None, OptionHelp("A graph that the provider can capture and replay. It has no guards.", inspects=True)
     ] = None
     shared_buffer: Annotated[
-        bool, About("Promise that the caller only appends, to buffers that past and present share.", inspects=True)
+        bool, OptionHelp("Promise that the caller only appends, to buffers that past and present share.", inspects=True)
     ] = False
     precision: Annotated[
-        Precision | None, About("Lossy: half precision, or weights in 8 or 4 bits.", inspects=True)
+        Precision | None, OptionHelp("Lossy: half precision, or weights in 8 or 4 bits.", inspects=True)
     ] = None
     roles: Annotated[
         Mapping[str, str],
-        About("The role of an input that the graph does not show.", "INPUT=ROLE", flag="role", inspects=True),
+        OptionHelp("The role of an input that the graph does not show.", "INPUT=ROLE", flag="role", inspects=True),
     ] = field(default_factory=dict, hash=False)
     only: Annotated[
-        tuple[str, ...], About("In a folder, work on these graphs and copy the others.", "GLOB", inspects=True)
+        tuple[str, ...], OptionHelp("In a folder, work on these graphs and copy the others.", "GLOB", inspects=True)
     ] = ()
-    layout: Annotated[FolderLayout | None, About("Write the folder that this consumer loads.")] = None
-    last_token_logits: Annotated[bool, About("Logits for each row's last unpadded token only.")] = False
-    skip_padding: Annotated[bool, About("Run all but attention on unpadded tokens only, for ragged batches.")] = False
-    lean: Annotated[bool, About("One operator for each RMS norm and activation, and no idle nodes.")] = True
-    block_size: Annotated[int | None, About("Weights that share a scale, in 8 or 4 bits. 32 by default.", "N")] = None
-    exclude: Annotated[tuple[str, ...], About("Do not quantize the nodes or weights of these names.", "GLOB")] = ()
-    kv_cache: Annotated[KvCache | None, About("Lossy: a cache in 8 or 4 bits. float undoes that.")] = None
-    calibrate: Annotated[bool, About("Run the model to choose the scales of 8 or 4 bits.")] = True
-    calibration: Annotated[str | None, About("Calibrate on this text, and not on the model's own.", "FILE")] = None
-    guard: Annotated[bool, About("Raise on inputs that the form would get wrong.")] = True
-    verify: Annotated[bool, About("Run what was rewritten against the original.")] = True
-    dims: Annotated[bool, About("Repair the declared dimensions.")] = True
-    bos_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None
-    eos_token_id: Annotated[tuple[int, ...], About("For --layout genai, in place of the configs'.", "ID")] = ()
-    pad_token_id: Annotated[int | None, About("For --layout genai, in place of the configs'.", "ID")] = None
+    layout: Annotated[FolderLayout | None, OptionHelp("Write the folder that this consumer loads.")] = None
+    last_token_logits: Annotated[bool, OptionHelp("Logits for each row's last unpadded token only.")] = False
+    skip_padding: Annotated[bool, OptionHelp("Run all but attention on unpadded tokens only, for ragged batches.")] = (
+        False
+    )
+    lean: Annotated[bool, OptionHelp("One operator for each RMS norm and activation, and no idle nodes.")] = True
+    block_size: Annotated[int | None, OptionHelp("Weights that share a scale, in 8 or 4 bits. 32 by default.", "N")] = (
+        None
+    )
+    exclude: Annotated[tuple[str, ...], OptionHelp("Do not quantize the nodes or weights of these names.", "GLOB")] = ()
+    kv_cache: Annotated[KvCache | None, OptionHelp("Lossy: a cache in 8 or 4 bits. float undoes that.")] = None
+    calibrate: Annotated[bool, OptionHelp("Run the model to choose the scales of 8 or 4 bits.")] = True
+    calibration: Annotated[str | None, OptionHelp("Calibrate on this text, and not on the model's own.", "FILE")] = None
+    guard: Annotated[bool, OptionHelp("Raise on inputs that the form would get wrong.")] = True
+    verify: Annotated[bool, OptionHelp("Run what was rewritten against the original.")] = True
+    dims: Annotated[bool, OptionHelp("Repair the declared dimensions.")] = True
+    bos_token_id: Annotated[int | None, OptionHelp("For --layout genai, in place of the configs'.", "ID")] = None
+    eos_token_id: Annotated[tuple[int, ...], OptionHelp("For --layout genai, in place of the configs'.", "ID")] = ()
+    pad_token_id: Annotated[int | None, OptionHelp("For --layout genai, in place of the configs'.", "ID")] = None
 
 
 def names_a_target(options: Options) -> bool:
@@ -94,24 +100,24 @@ def names_a_target(options: Options) -> bool:
 
 
 @dataclass(frozen=True)
-class Declared:
+class OptionField:
     """One field of `Options`."""
 
     name: str
     type: Any
     default: Any
-    about: About
+    about: OptionHelp
 
     @property
     def flag(self) -> str:
         return "--" + (self.about.flag or self.name).replace("_", "-")
 
 
-def declared_options(options: type[Options] = Options) -> list[Declared]:
+def declared_options(options: type[Options] = Options) -> list[OptionField]:
     hints = typing.get_type_hints(options, include_extras=True)
     defaults = options()
     found = []
     for each in dataclasses.fields(options):
         kind, about = typing.get_args(hints[each.name])
-        found.append(Declared(each.name, kind, getattr(defaults, each.name), about))
+        found.append(OptionField(each.name, kind, getattr(defaults, each.name), about))
     return found

@@ -12,46 +12,46 @@ from typing import Generic, TypeVar
 
 import onnx
 
-from gqa_fuser import shrinking
+from gqa_fuser.analysis.derive import derive
+from gqa_fuser.analysis.describe import describe_inputs
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.size import Size
 from gqa_fuser.callers import SHARED_BUFFER, declared_caller
+from gqa_fuser.cleanup.cse import CsePass
+from gqa_fuser.cleanup.dimensions.declarations import DimensionsPass
+from gqa_fuser.cleanup.dimensions.repair import repair
+from gqa_fuser.cleanup.graph_capture import CapturePass
+from gqa_fuser.cleanup.norms.rewrite import NormsPass
+from gqa_fuser.cleanup.webgpu_and import WebGpuAndPass
+from gqa_fuser.decompositions.stacked_rotary import unstacked
+from gqa_fuser.emit.shims import without_shims
 from gqa_fuser.errors import InputError, UsageError, VerificationError
-from gqa_fuser.expand.stacked import unstacked
-from gqa_fuser.facts.derive import derive
-from gqa_fuser.facts.describe import describe_inputs
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.size import Size
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.text import tokenized_lines
 from gqa_fuser.files.validate import validate
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
+from gqa_fuser.ir.block import AttentionBlock
+from gqa_fuser.ir.decoder import CannotCapture, Decoder, Pass, Request
 from gqa_fuser.layouts.choose import lay_out
 from gqa_fuser.layouts.genai.options import captures
-from gqa_fuser.layouts.package import Job, Package
+from gqa_fuser.layouts.package import LaidOut, LayoutJob
+from gqa_fuser.lower.attention import AttentionPass
+from gqa_fuser.lower.cache_layout import find_restoring
+from gqa_fuser.lower.caller import CallerPass, with_token_inputs
+from gqa_fuser.lower.release_gates import with_runtime_guards, without_runtime_guards
+from gqa_fuser.lower.risks import model_risks
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.ort.kernel import find_target
-from gqa_fuser.ort.session import CPU, CannotRun
-from gqa_fuser.passes.attention.block import AttentionBlock
-from gqa_fuser.passes.attention.fusion import AttentionPass
-from gqa_fuser.passes.attention.risks import model_risks
-from gqa_fuser.passes.base import CannotCapture, Pass, Request, Subject
-from gqa_fuser.passes.caller.restoring import find_restoring
-from gqa_fuser.passes.caller.rewrite import CallerPass, with_token_inputs
-from gqa_fuser.passes.capture.rewrite import CapturePass
-from gqa_fuser.passes.compaction.moves import without_moves
-from gqa_fuser.passes.compaction.rewrite import CompactionPass
-from gqa_fuser.passes.detours import without_detours
-from gqa_fuser.passes.dimensions.declarations import DimensionsPass
-from gqa_fuser.passes.dimensions.repair import repair
-from gqa_fuser.passes.last_token.selection import LastTokenPass
-from gqa_fuser.passes.lean.rewrite import LeanPass
-from gqa_fuser.passes.lean.tidying import TidyPass
-from gqa_fuser.passes.logic.rewrite import LogicPass
-from gqa_fuser.passes.runtime_guards import with_runtime_guards, without_runtime_guards
-from gqa_fuser.passes.samples import Quantized
-from gqa_fuser.passes.skip_padding.rewrite import SkipPaddingPass
-from gqa_fuser.passes.skips import without_skips
+from gqa_fuser.quantization import loss
+from gqa_fuser.quantization.calibration import CacheQuantization
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
+from gqa_fuser.runtime.kernel import find_target
+from gqa_fuser.runtime.session import CPU, CannotRun
+from gqa_fuser.transforms.compaction.moves import without_moves
+from gqa_fuser.transforms.compaction.rewrite import CompactionPass
+from gqa_fuser.transforms.last_token.selection import LastTokenPass
+from gqa_fuser.transforms.skip_padding.rewrite import SkipPaddingPass
+from gqa_fuser.transforms.skips import without_skips
 from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
 from gqa_fuser.verification.rewritten import check_whole
@@ -60,15 +60,15 @@ from gqa_fuser.verification.whole import compare_models
 # Each takes the model that the one before it wrote.
 PASSES: Sequence[type[Pass]] = (
     AttentionPass,
-    LeanPass,
+    NormsPass,
     LastTokenPass,
     SkipPaddingPass,
     CompactionPass,
-    LogicPass,
+    WebGpuAndPass,
     CapturePass,
     DimensionsPass,  # while the operators still read the caches, whose sizes they prove
     CallerPass,
-    TidyPass,
+    CsePass,
 )
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)
@@ -89,16 +89,16 @@ class Result(Generic[R]):
 
 @dataclass(frozen=True)
 class Fused:
-    original: Subject
+    original: Decoder
     request: Request
     report: FuseReport
     model: Model | None = None  # None if a pass stopped the run
     blocks: Sequence[AttentionBlock] = ()  # the fused layers, which a layout describes to its consumer
 
-    def job(self, output: Path, name: str | None = None) -> Job:
+    def job(self, output: Path, name: str | None = None) -> LayoutJob:
         assert self.model
         request = self.request
-        return Job(
+        return LayoutJob(
             self.model, self.original.facts, self.blocks, request.config, request.options, self.report, output, name
         )
 
@@ -106,11 +106,11 @@ class Fused:
 def wanted_passes(options: Options) -> list[type[Pass]]:
     """Raises UsageError for options that no model could have."""
     wanted = [kind for kind in PASSES if kind.is_wanted(options)]
-    shrinking.wanted_lossy_passes(options)
+    loss.wanted_lossy_passes(options)
     return wanted
 
 
-def request_for(subject: Subject, options: Options, progress: Progress) -> Request:
+def request_for(subject: Decoder, options: Options, progress: Progress) -> Request:
     """For the caller that the options name. A folder's config may then name a consumer."""
     return Request(options, declared_caller(options), Config.beside(subject.model.path), progress)
 
@@ -120,18 +120,18 @@ def _capturing(request: Request) -> Request:
     return replace(request, options=replace(request.options, graph_capture=True), caller=caller)
 
 
-def inspect_graph(subject: Subject, request: Request) -> InspectReport:
+def inspect_graph(subject: Decoder, request: Request) -> InspectReport:
     if request.options.graph_capture is None and captures(subject, request.options):
         with suppress(CannotCapture):
             return inspect_graph(subject.afresh(), _capturing(request))
     first, *_ = wanted_passes(request.options)
-    subject, options, _ = shrinking.with_float_cache(_prepared(subject, request.options), request.options)
+    subject, options, _ = loss.with_float_cache(_prepared(subject, request.options), request.options)
     subject = readable(subject, options.roles)
     report = first(subject, replace(request, options=options, writes=False)).report(blank_report(subject, options))
     return InspectReport(**vars(with_token_inputs(report, subject.facts, request.caller)))
 
 
-def fuse_graph(original: Subject, request: Request) -> Fused:
+def fuse_graph(original: Decoder, request: Request) -> Fused:
     """A model that is captured stays so if it can."""
     if request.options.graph_capture is not None or not captures(original, request.options):
         return _fuse_graph(original, request)
@@ -143,8 +143,8 @@ def fuse_graph(original: Subject, request: Request) -> Fused:
     return replace(fused, report=replace(fused.report, warnings=(*fused.report.warnings, warning)))
 
 
-def _fuse_graph(whole: Subject, request: Request) -> Fused:
-    given, options, cache = shrinking.with_float_cache(_prepared(whole, request.options), request.options)
+def _fuse_graph(whole: Decoder, request: Request) -> Fused:
+    given, options, cache = loss.with_float_cache(_prepared(whole, request.options), request.options)
     request = replace(request, options=options)
     original = readable(given, options.roles)
     subject = original
@@ -158,8 +158,8 @@ def _fuse_graph(whole: Subject, request: Request) -> Fused:
         if step.stops:
             return Fused(original, request, step.report(report))
         model = step.rewrite()
-        if model is not subject.model or kind is AttentionPass:  # which has added its expansions to the analysis
-            is_changed = is_changed or kind not in (AttentionPass, CallerPass, TidyPass, DimensionsPass)
+        if model is not subject.model or kind is AttentionPass:  # which has added its decompositions to the analysis
+            is_changed = is_changed or kind not in (AttentionPass, CallerPass, CsePass, DimensionsPass)
             subject = subject.rewritten_as(model)
         if options.verify:
             step.check(subject)
@@ -173,52 +173,54 @@ def _fuse_graph(whole: Subject, request: Request) -> Fused:
         # What was taken out to read the model has only been put back, under other names.
         return Fused(original, request, replace(report, nodes_after=report.nodes_before), whole.model, blocks)
     if report.verification or (options.verify and (is_changed or subject.model.node_count != given.model.node_count)):
-        report = shrinking.with_rounding_loss(
-            _compared(given, subject, report, request.progress), given, subject, request
-        )
+        report = loss.with_rounding_loss(_compared(given, subject, report, request.progress), given, subject, request)
     subject, report = _shrunk(subject, request, report, blocks, cache)
     model = with_runtime_guards(subject.facts, request.caller)
     return Fused(original, request, replace(report, nodes_after=model.node_count), model, blocks)
 
 
 def _shrunk(
-    exact: Subject, request: Request, report: FuseReport, blocks: Sequence[AttentionBlock], cache: Quantized | None
-) -> tuple[Subject, FuseReport]:
+    exact: Decoder,
+    request: Request,
+    report: FuseReport,
+    blocks: Sequence[AttentionBlock],
+    cache: CacheQuantization | None,
+) -> tuple[Decoder, FuseReport]:
     """The lossy passes change the cache's type, so the nodes around it are made again after them."""
-    if not shrinking.wanted_lossy_passes(request.options):
+    if not loss.wanted_lossy_passes(request.options):
         return exact, report
-    bare = without_detours(exact.facts)
-    shrunk, report = shrinking.shrink(exact.rewritten_as(bare), request, report, blocks, cache)
+    bare = without_shims(exact.facts)
+    shrunk, report = loss.shrink(exact.rewritten_as(bare), request, report, blocks, cache)
     shrunk = shrunk.rewritten_as(CallerPass(shrunk, request).rewrite())
     require_loadable(shrunk.model)
     return shrunk, report
 
 
-def _prepared(subject: Subject, options: Options) -> Subject:
+def _prepared(subject: Decoder, options: Options) -> Decoder:
     """As its layers compute, for a caller who only appends. It can still be run, in any release."""
     return _unstacked(without_additions(subject, options.roles), options)
 
 
-def without_additions(subject: Subject, roles: Mapping[str, str], keeps: Collection[Tensor] = ()) -> Subject:
+def without_additions(subject: Decoder, roles: Mapping[str, str], keeps: Collection[Tensor] = ()) -> Decoder:
     """Without what an earlier run has added for its caller and its runtime, unless that starts at one of `keeps`."""
-    model = without_runtime_guards(without_detours(subject.facts, keeps, list(find_restoring(subject.facts))))
-    return subject if model is subject.model else Subject.given(model, roles)
+    model = without_runtime_guards(without_shims(subject.facts, keeps, list(find_restoring(subject.facts))))
+    return subject if model is subject.model else Decoder.given(model, roles)
 
 
-def _unstacked(subject: Subject, options: Options) -> Subject:
+def _unstacked(subject: Decoder, options: Options) -> Decoder:
     model = unstacked(subject.model, Config.beside(subject.model.path))
-    return subject if model is subject.model else Subject.given(model, options.roles)
+    return subject if model is subject.model else Decoder.given(model, options.roles)
 
 
-def readable(subject: Subject, roles: Mapping[str, str]) -> Subject:
+def readable(subject: Decoder, roles: Mapping[str, str]) -> Decoder:
     """Without the nodes that move or drop padding, so that its layers can be read. It is then no model to run."""
     for strip in (without_skips, without_moves):
         model = strip(subject.facts)
-        subject = subject if model is subject.model else Subject.given(model, roles)
+        subject = subject if model is subject.model else Decoder.given(model, roles)
     return subject
 
 
-def packaged(job: Job) -> tuple[Package, FuseReport]:
+def packaged(job: LayoutJob) -> tuple[LaidOut, FuseReport]:
     """The layout's files, and the report with the layout's part."""
     package = lay_out(job)
     destination = package.destination
@@ -282,7 +284,7 @@ def _token_interface(facts: Facts) -> tuple[Size | None, ...] | None:
     return facts[tokens].dims[2:] if tokens else None
 
 
-def blank_report(original: Subject, options: Options) -> FuseReport:
+def blank_report(original: Decoder, options: Options) -> FuseReport:
     """What is known before any pass has added its part."""
     return FuseReport(
         target=find_target(options.target).name,
@@ -309,7 +311,7 @@ def require_loadable(rewritten: Model) -> None:
         ) from error
 
 
-def _compared(original: Subject, rewritten: Subject, report: FuseReport, progress: Progress) -> FuseReport:
+def _compared(original: Decoder, rewritten: Decoder, report: FuseReport, progress: Progress) -> FuseReport:
     compared = check_whole(original.facts, rewritten.facts, model_risks(rewritten.facts) or (), progress)
     verification = "; ".join(filter(None, (report.verification, compared.summary)))
     return replace(report, scenarios=compared.scenarios, verification=verification)

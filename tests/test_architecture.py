@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import gqa_fuser
 from gqa_fuser import Options, VerificationError, cli, options, pipeline
 from gqa_fuser.cli import flags
-from gqa_fuser.passes.base import Pass
+from gqa_fuser.ir.decoder import Pass
 
 PACKAGE = ROOT / "gqa_fuser"
 # Each may import from those after it.
@@ -138,7 +138,7 @@ def test_a_new_pass_is_one_line_in_the_pipeline(monkeypatch, tmp_path):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoreOptions(Options):
-    block_size: Annotated[int | None, options.About("Weights in a block.", "N")] = None
+    block_size: Annotated[int | None, options.OptionHelp("Weights in a block.", "N")] = None
 
 
 def test_a_new_option_reaches_the_command(monkeypatch):

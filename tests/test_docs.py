@@ -10,10 +10,10 @@ from support import FIXTURES, ROOT, command
 
 import gqa_fuser
 from gqa_fuser import cli
+from gqa_fuser.analysis.signature import Role, StateKind
 from gqa_fuser.cli import text as lines
-from gqa_fuser.facts.signature import Role, StateKind
 from gqa_fuser.graph.refusal import ADVICE
-from gqa_fuser.passes.attention import restrictions
+from gqa_fuser.lower import restrictions
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import gqa_fuser
 from gqa_fuser import VerificationError, cli
-from gqa_fuser.passes.attention.lower.emit import _Emitter as Emitter
+from gqa_fuser.lower.nodes.emit import _Emitter as Emitter
 
 
 def run_saved(folder, name):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Context, Option
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.options import Declared, Options, declared_options
+from gqa_fuser.options import OptionField, Options, declared_options
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -59,7 +59,7 @@ def pairs(words: Iterable[str] | None, usage: str) -> dict[str, str]:
     return found
 
 
-def _parameter(option: Declared) -> inspect.Parameter:
+def _parameter(option: OptionField) -> inspect.Parameter:
     kind = option.type
     default = option.default
     flag = option.flag

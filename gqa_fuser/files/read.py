@@ -31,7 +31,7 @@ from gqa_fuser.graph.weights import (
     raw_size,
     tensors_in,
 )
-from gqa_fuser.ort import record
+from gqa_fuser.runtime import record
 
 __all__ = ["Model", "Source", "data_locations", "is_fused", "load"]
 

@@ -17,8 +17,8 @@ from gqa_fuser.graph.index import Index
 from gqa_fuser.graph.limits import check_depth, check_nodes
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in
-from gqa_fuser.ort import session
-from gqa_fuser.ort.releases import show
+from gqa_fuser.runtime import session
+from gqa_fuser.runtime.releases import show
 
 # A custom operator, or one of a later release. It is kept as it is, and what follows from it is unknown.
 _UNKNOWN_OPERATOR = re.compile("is not a registered function/op|No Op registered for")

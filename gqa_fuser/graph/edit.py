@@ -22,7 +22,7 @@ _WEIGHTS = {"Gather": 1, "MatMul": 2, "Gemm": 2}
 def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights: Sequence[TensorProto] = ()) -> Model:
     """A copy of the model with nodes added to its scopes, and weights to its main graph.
 
-    A new node takes over any existing tensor that it outputs. An expansion replaces its node if a new one reads or
+    A new node takes over any existing tensor that it outputs. A decomposition replaces its node if a new one reads or
     takes over a tensor of it.
     """
     model = index.model.copy()
@@ -168,20 +168,20 @@ class _Splice:
 
     def _surviving(self, nodes: Sequence[Node], taken: set[str]) -> Iterator[Node]:
         for node in nodes:
-            if node.expansion is not None and self._is_opened(node, taken):
-                yield from self._surviving(node.expansion, taken)
+            if node.decomposition is not None and self._is_opened(node, taken):
+                yield from self._surviving(node.decomposition, taken)
             else:
                 yield node
 
     def _is_opened(self, node: Node, taken: set[str]) -> bool:
-        """Whether the edit reaches inside a node's expansion, which must then replace it."""
+        """Whether the edit reaches inside a node's decomposition, which must then replace it."""
         leaves = list(node.leaves())
         bodies = [body for leaf in leaves for body in leaf.bodies.values()]
         if any(map(self._has_additions, bodies)):
             return True
         produced = {tensor.name for leaf in leaves for tensor in leaf.outputs if tensor}
         inner = produced - set(node.proto.output)
-        # An expansion's placeholders are always given new producers, so only its real outputs count.
+        # A decomposition's placeholders are always given new producers, so only its real outputs count.
         replaceable = produced if node.is_call else produced - inner
         is_taken_over = not replaceable.isdisjoint(taken)
         is_read_inside = not (inner - taken).isdisjoint(self._wanted)

@@ -1,6 +1,6 @@
 """A read-only index of a model: tensors and nodes as linked objects, in topological order.
 
-A node may have an *expansion*: simpler nodes that compute the same. Analysis sees only the expansion, so a function
+A node may have a *decomposition*: simpler nodes that compute the same. Analysis sees only those, so a function
 call, an assertion or a fused operator needs no recogniser of its own. The model keeps the node unless an edit reaches
 inside it.
 """
@@ -53,25 +53,25 @@ class Tensor:
 
     @property
     def is_virtual(self) -> bool:
-        """Whether it exists only inside the expansion of a fused operator."""
+        """Whether it exists only inside the decomposition of a fused operator."""
         return self.producer is not None and self not in self.producer.original.outputs
 
 
 class Node:
     """`op` is the operator type, after its domain unless that is the standard one."""
 
-    __slots__ = ("bodies", "captures", "expansion", "inputs", "op", "order", "origin", "outputs", "proto", "scope")
+    __slots__ = ("bodies", "captures", "decomposition", "inputs", "op", "order", "origin", "outputs", "proto", "scope")
 
     def __init__(self, proto: NodeProto, scope: Scope, origin: Node | None) -> None:
         self.proto = proto
         self.scope = scope
-        self.origin = origin  # the node in whose expansion this one is
+        self.origin = origin  # the node in whose decomposition this one is
         self.op: str = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
         self.inputs: tuple[Tensor | None, ...] = ()
         self.outputs: tuple[Tensor | None, ...] = ()
         self.captures: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
         self.bodies: dict[str, Scope] = {}
-        self.expansion: list[Node] | None = None
+        self.decomposition: list[Node] | None = None
         self.order: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
@@ -90,7 +90,7 @@ class Node:
 
     @property
     def original(self) -> Node:
-        """The node as the model has it: itself, unless it is part of an operator's expansion."""
+        """The node as the model has it: itself, unless it is part of an operator's decomposition."""
         return self.origin if self.origin and not self.origin.is_call else self
 
     @property
@@ -127,10 +127,10 @@ class Node:
         return tuple([attribute.SerializeToString() for attribute in self.proto.attribute])
 
     def leaves(self) -> Iterator[Node]:
-        if self.expansion is None:
+        if self.decomposition is None:
             yield self
         else:
-            for node in self.expansion:
+            for node in self.decomposition:
                 yield from node.leaves()
 
 
@@ -162,7 +162,7 @@ class Scope:
             tensor.is_output = True
 
     def leaves(self) -> Iterator[Node]:
-        """The nodes in topological order, with expansions in place of what they expand."""
+        """The nodes in topological order, with decompositions in place of what they expand."""
         for node in self.nodes:
             yield from node.leaves()
 
@@ -206,9 +206,9 @@ class Scope:
             tensor.consumers.remove(node)
         for tensor in filter(None, node.outputs):
             tensor.producer = None
-        node.expansion = self._link(protos, node)
-        _number(node.expansion, node.order)
-        return node.expansion
+        node.decomposition = self._link(protos, node)
+        _number(node.decomposition, node.order)
+        return node.decomposition
 
     def _define(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -295,8 +295,8 @@ def in_order(nodes: Iterable[Node]) -> list[Node]:
 def _number(nodes: list[Node], prefix: tuple[int, ...]) -> None:
     for position, node in enumerate(nodes):
         node.order = (*prefix, position)
-        if node.expansion:
-            _number(node.expansion, node.order)
+        if node.decomposition:
+            _number(node.decomposition, node.order)
         for branch, body in enumerate(node.bodies.values()):
             _number(body.nodes, (*node.order, branch))
 

@@ -24,7 +24,7 @@ from olive.passes.pass_config import PassConfigParam
 import gqa_fuser
 from gqa_fuser import GqaFuserError, Options, UsageError
 from gqa_fuser.cli import text
-from gqa_fuser.options import Declared, declared_options
+from gqa_fuser.options import OptionField, declared_options
 
 __all__ = ["GqaFuser", "package_config"]
 
@@ -71,7 +71,7 @@ class GqaFuser(Pass):  # type: ignore[misc]
         )
 
 
-def _parameter(option: Declared) -> PassConfigParam:
+def _parameter(option: OptionField) -> PassConfigParam:
     """Olive makes each optional itself, and keeps its config as JSON."""
     kind = option.type
     if typing.get_origin(kind) in (typing.Union, types.UnionType):

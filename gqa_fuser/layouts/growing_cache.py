@@ -8,8 +8,8 @@ from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.layouts.genai.values import CONFIG, encoded
-from gqa_fuser.passes.unfuse.differences import NEW_PADDING, PADDED_STATE
 from gqa_fuser.report import UnfuseReport
+from gqa_fuser.unfusing.differences import NEW_PADDING, PADDED_STATE
 
 # Graph capture needs a shared buffer, and only GroupQueryAttention reads a cache that the provider quantizes.
 _NEED_THE_KERNEL = ("enable_cuda_graph", "enable_graph_capture", "enableGraphCapture", "kvCacheQuantizationBits")

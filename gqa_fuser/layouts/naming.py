@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import Role, StateKind
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role, StateKind
 from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
-from gqa_fuser.ort import record
-from gqa_fuser.passes.attention.block import AttentionBlock, CacheSide
+from gqa_fuser.ir.block import AttentionBlock, CacheSide
+from gqa_fuser.runtime import record
 
 _INPUT_NAMES = {
     Role.TOKENS: "input_ids",

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gqa_fuser.facts.inference import Facts
+from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.model import Model
+from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.options import Options
-from gqa_fuser.passes.attention.block import AttentionBlock
 from gqa_fuser.report import FuseReport, Restriction
 
 
 @dataclass(frozen=True)
-class Job:
+class LayoutJob:
     model: Model
     facts: Facts  # of the original
     blocks: Sequence[AttentionBlock]
@@ -28,7 +28,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Package:
+class LaidOut:
     model: Model
     destination: Destination
     warnings: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from gqa_fuser.files.config import Config
 from gqa_fuser.files.serialize import needs_data_file, starts_faster_mapped
 from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.model import Model
-from gqa_fuser.passes.attention.block import AttentionBlock
+from gqa_fuser.ir.block import AttentionBlock
 
 MODEL = "model.onnx"
 _SIDE_FILES = (

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from onnx import TensorProto
 
+from gqa_fuser.analysis.signature import Role
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.signature import Role
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.destination import data_names
 from gqa_fuser.files.locate import top_models
@@ -16,11 +16,11 @@ from gqa_fuser.files.serialize import data_sizes, needs_data_file
 from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
+from gqa_fuser.ir.precision import half_type
 from gqa_fuser.layouts import web_config
 from gqa_fuser.layouts.naming import read_interface, with_names
-from gqa_fuser.layouts.package import Job, Package
+from gqa_fuser.layouts.package import LaidOut, LayoutJob
 from gqa_fuser.layouts.plain import side_files
-from gqa_fuser.passes.precisions import half_type
 
 NAME = "transformers.js"
 SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_q2", "_q2f16", "_q1", "_q1f16", "_bnb4")
@@ -30,7 +30,7 @@ _FED_BY_A_GRAPH = (Role.EMBEDDINGS, Role.ENCODER_STATES)
 _INTEGER_PRODUCTS = {"MatMulInteger", MS + "DynamicQuantizeMatMul", MS + "MatMulIntegerToFloat"}
 
 
-def package(job: Job) -> Package:
+def package(job: LayoutJob) -> LaidOut:
     config = require_config(job.config)
     if job.name and half_type(job.options):
         raise UsageError(
@@ -46,10 +46,10 @@ def package(job: Job) -> Package:
     extras = side_files(job.config.folder)
     extras[web_config.NAME] = web_config.with_counts(config, web_config.counts_in(job.output) | counts)
     destination = Destination(job.output, name, data, is_folder=True, extras=extras, chunk_bytes=CHUNK_BYTES)
-    return Package(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME)
+    return LaidOut(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME)
 
 
-def _has_half_caches(job: Job) -> bool:
+def _has_half_caches(job: LayoutJob) -> bool:
     names = {past.name for past in job.facts.signature.caches}
     return any(name in names and dtype == TensorProto.FLOAT16 for name, dtype in job.model.interface)
 
@@ -69,7 +69,7 @@ def data_name(name: str, model: Model) -> str | None:
     return f"{name}_data" if needs_data_file(model, CHUNK_BYTES) else None
 
 
-def warnings(job: Job) -> Iterator[str]:
+def warnings(job: LayoutJob) -> Iterator[str]:
     if any(each.code == "right_padding" for each in job.report.restrictions):
         yield (
             "transformers.js pads a batch on the left, which this form cannot take. Run one prompt at a time, or "
@@ -80,7 +80,7 @@ def warnings(job: Job) -> Iterator[str]:
         yield f"One weight has {largest:,} bytes, which is more than a browser can load. Quantize it."
 
 
-def _other_name(job: Job) -> Iterator[str]:
+def _other_name(job: LayoutJob) -> Iterator[str]:
     """In a folder of several graphs each keeps its name, which may not be the one that is looked for."""
     if job.name is None or _is_part_of_a_larger_model(job):
         return
@@ -92,7 +92,7 @@ def _other_name(job: Job) -> Iterator[str]:
         yield f"transformers.js finds {job.name} only if it is given the option model_file_name: '{stem}'."
 
 
-def _with_usual_names(job: Job) -> Model:
+def _with_usual_names(job: LayoutJob) -> Model:
     """Caches that it can already follow keep their names, as those of an encoder-decoder must."""
     interface = read_interface(job.facts, job.blocks, NAME)
     names = interface.names
@@ -101,7 +101,7 @@ def _with_usual_names(job: Job) -> Model:
     return with_names(job.model, names, job.facts.index.names)
 
 
-def _follows_the_caches(job: Job) -> bool:
+def _follows_the_caches(job: LayoutJob) -> bool:
     for past, present in job.facts.signature.presents.items():
         is_usual = past.name.startswith("past_key_values.") and past.name.endswith((".key", ".value"))
         if not is_usual or present.name != past.name.replace("past_key_values", "present", 1):
@@ -109,7 +109,7 @@ def _follows_the_caches(job: Job) -> bool:
     return True
 
 
-def _is_part_of_a_larger_model(job: Job) -> bool:
+def _is_part_of_a_larger_model(job: LayoutJob) -> bool:
     """Whether another graph computes some of its inputs."""
     signature = job.facts.signature
     return len(signature.states) > len(signature.caches) or any(map(signature.having, _FED_BY_A_GRAPH))
@@ -121,7 +121,7 @@ def split_name(path: Path) -> tuple[str, str]:
     return path.stem.removesuffix(suffix), suffix
 
 
-def _stem(job: Job) -> str:
+def _stem(job: LayoutJob) -> str:
     """It looks for a decoder that stands alone under `model`, whatever the exporter called it."""
     path = job.facts.index.model.path
     stem = split_name(path)[0] if path else ""
@@ -131,7 +131,7 @@ def _stem(job: Job) -> str:
     return stem if others or path.parent.name == "onnx" or _is_part_of_a_larger_model(job) else "model"
 
 
-def _suffix(job: Job) -> str:
+def _suffix(job: LayoutJob) -> str:
     """The input file's own, or the one for what the graph holds."""
     path = job.facts.index.model.path
     own = split_name(path)[1] if path else ""

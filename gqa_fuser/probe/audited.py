@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gqa_fuser.facts.signature import Role
+from gqa_fuser.analysis.signature import Role
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array

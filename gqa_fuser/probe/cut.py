@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import lengths_in
-from gqa_fuser.facts.tensor_info import HALVES, INTEGERS, TensorInfo
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import lengths_in
+from gqa_fuser.analysis.tensor_info import HALVES, INTEGERS, TensorInfo
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import Array
@@ -17,7 +17,7 @@ from gqa_fuser.graph.weights import Array
 
 @dataclass(frozen=True)
 class Mode:
-    faithful: bool  # run the model's own nodes, rather than expansions and symbolic shape arithmetic
+    faithful: bool  # run the model's own nodes, rather than decompositions and symbolic shape arithmetic
     widened: bool  # compute half precision in float32
     measures_lengths: bool = False  # if faithful, take no cache's length from the facts, so that feeds may defy them
 

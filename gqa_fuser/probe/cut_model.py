@@ -6,15 +6,15 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from gqa_fuser.facts.tensor_info import HALVES
+from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import CASTS, GQA
 from gqa_fuser.graph.weights import numpy_type, tensors_in
-from gqa_fuser.ort.gqa import Gqa
-from gqa_fuser.ort.on_cpu import on_cpu
 from gqa_fuser.probe.cut import Cut
+from gqa_fuser.runtime.gqa import Gqa
+from gqa_fuser.runtime.on_cpu import on_cpu
 
 _OLDEST_IR_VERSION = 7
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from gqa_fuser.graph.refusal import Refuse
-from gqa_fuser.ort.session import CannotLoad
 from gqa_fuser.probe.step import Step, TooLarge
+from gqa_fuser.runtime.session import CannotLoad
 
 _logger = logging.getLogger(__name__)
 

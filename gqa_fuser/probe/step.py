@@ -11,11 +11,11 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import BATCH, NEW, PAST, Role, Signature, StateKind, lengths_in
+from gqa_fuser.analysis.size import Size, substitute, symbol, symbols
+from gqa_fuser.analysis.tensor_info import FLOATS, Shape
 from gqa_fuser.errors import InputError
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import BATCH, NEW, PAST, Role, Signature, StateKind, lengths_in
-from gqa_fuser.facts.size import Size, substitute, symbol, symbols
-from gqa_fuser.facts.tensor_info import FLOATS, Shape
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_ELEMENTS
 from gqa_fuser.graph.weights import Array, numpy_type

@@ -1,4 +1,4 @@
-"""How far two plays of one script are apart."""
+"""How far two plays of one scenario are apart."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.verification.player import Piece, Played
+from gqa_fuser.verification.runner import Piece, RunOutputs
 
 _INCOMPARABLE = np.array([np.inf])
 ROUNDING_MARGIN = 4  # an error counts as rounding up to so many times what rounding was seen to do
@@ -16,7 +16,7 @@ _TINY = 1e-30
 _BANNED = 1e9  # a value of this size stands for infinity, and would make any error look small
 
 
-def errors(expected: Played, found: Played) -> Iterator[tuple[str, Array]]:
+def errors(expected: RunOutputs, found: RunOutputs) -> Iterator[tuple[str, Array]]:
     """For each output and state, each token's largest difference, relative to the largest expected value.
 
     NaN and another shape count as infinite. For integers, it is the share of the token's entries that differ.
@@ -29,7 +29,7 @@ def errors(expected: Played, found: Played) -> Iterator[tuple[str, Array]]:
             yield name, _differences(wanted, got)
 
 
-def discrete_names(played: Played) -> set[str]:
+def discrete_names(played: RunOutputs) -> set[str]:
     names = {name for name, array in played.states.items() if array is not None and is_discrete(array)}
     for name, pieces in played.pieces.items():
         if any(is_discrete(piece.values_sc) for piece in pieces.values()):
@@ -37,12 +37,12 @@ def discrete_names(played: Played) -> set[str]:
     return names
 
 
-def largest_error(expected: Played, found: Played) -> float:
+def largest_error(expected: RunOutputs, found: RunOutputs) -> float:
     return max((float(each.max(initial=0)) for _, each in errors(expected, found)), default=np.inf)
 
 
-def midpoint(first: Played, second: Played) -> Played:
-    """The mean of the outputs of two plays of one script."""
+def midpoint(first: RunOutputs, second: RunOutputs) -> RunOutputs:
+    """The mean of the outputs of two plays of one scenario."""
     pieces = {
         name: {
             key: replace(piece, values_sc=(piece.values_sc + second.pieces[name][key].values_sc) / 2)
@@ -50,7 +50,7 @@ def midpoint(first: Played, second: Played) -> Played:
         }
         for name, own in first.pieces.items()
     }
-    return Played(pieces)
+    return RunOutputs(pieces)
 
 
 def _of_output(expected: Mapping[tuple[int, int], Piece], found: Mapping[tuple[int, int], Piece]) -> Array:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from gqa_fuser.facts.inference import Facts
+from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, LOOKUPS, MS
-from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.runtime.gqa import Gqa
 
 _COS_INPUTS = {MS + "RotaryEmbedding": 2, "RotaryEmbedding": 1}
 _RESERVED_ROWS = 2  # some families number their first token 2

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.ort.session import model_session
+from gqa_fuser.runtime.session import model_session
 
 # Only Linux says it here. The peak that `resource` gives starts from the parent's.
 _STATUS = Path("/proc/self/status")

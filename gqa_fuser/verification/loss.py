@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import InputError
-from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.report import Loss
 from gqa_fuser.verification.generator import LENGTH, Generator, can_generate, predicts_tokens
-from gqa_fuser.verification.stand_in import weight_bytes
+from gqa_fuser.verification.reduced_model import weight_bytes
 
 ROWS = 4
 MOST_GIVEN_TOKENS = 1024

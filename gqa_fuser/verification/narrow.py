@@ -19,7 +19,7 @@ from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array, Weights, is_plain, is_stub, numpy_type, raw_size
 
-TABLE_ROWS = 128  # more than any token or position in the scripts that a narrow model plays
+TABLE_ROWS = 128  # more than any token or position in the scenarios that a narrow model plays
 _RANK = 4
 _GAIN = 0.5  # of A. Below 1, rounding errors die out from layer to layer
 _BITS_IN_A_BYTE = 8

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role, State, StateKind
-from gqa_fuser.facts.tensor_info import FLOATS
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import Role, State, StateKind
+from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.step import Step

@@ -6,23 +6,23 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import InputError
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.ort.session import CannotRun
 from gqa_fuser.probe.step import TooLarge
 from gqa_fuser.report import Placement
-from gqa_fuser.verification.decoder import Decoder
-from gqa_fuser.verification.scripts import Script
+from gqa_fuser.runtime.session import CannotRun
+from gqa_fuser.verification.model_session import ModelSession
+from gqa_fuser.verification.scenarios import ScenarioSpec
 from gqa_fuser.verification.timing import can_share, forward_pass
 
-_DECODE = Script("decode", ("1",), (), cached=4)
-_PROMPT = Script("prompt", ("1111",), ())
+_DECODE = ScenarioSpec("decode", ("1",), (), cached=4)
+_PROMPT = ScenarioSpec("prompt", ("1111",), ())
 _TO_HOST = "MemcpyToHost"
 _FROM_HOST = "MemcpyFromHost"
 
 
 def find_placement(facts: Facts, provider: str) -> Placement:
-    decoder = Decoder(facts)
+    decoder = ModelSession(facts)
     has_cache = facts.signature.caches or facts.signature.static
     step = decoder.fitted(_DECODE if has_cache else _PROMPT).steps()[0]
     with tempfile.TemporaryDirectory() as folder:

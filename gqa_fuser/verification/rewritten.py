@@ -10,17 +10,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import VerificationError
-from gqa_fuser.facts.inference import Facts
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Progress
-from gqa_fuser.ort.session import small_session
 from gqa_fuser.report import Scenario
+from gqa_fuser.runtime.session import small_session
 from gqa_fuser.verification.compare import ROUNDING_MARGIN
-from gqa_fuser.verification.decoder import Decoder
+from gqa_fuser.verification.model_session import ModelSession
+from gqa_fuser.verification.reduced_model import is_large, reduced_model
 from gqa_fuser.verification.risks import Risk
-from gqa_fuser.verification.scripts import COUNTED_SCRIPTS, LONG, ODD_SCRIPTS, SCRIPTS
-from gqa_fuser.verification.stand_in import is_large, stand_in
+from gqa_fuser.verification.scenarios import LONG, ODD_SCENARIOS, SCENARIOS, SPARE_ROOM_SCENARIOS
 from gqa_fuser.verification.whole import Comparison, is_rounded, rounds_activations
 
 _FAR_ELEMENTS = 2**21  # of the whole cache
@@ -61,7 +61,7 @@ def check_whole(
 
 def _within_rounding(scenarios: Sequence[Scenario], jittered: Sequence[Scenario]) -> tuple[Scenario, ...]:
     """Beside huge scores, float32 itself leaves the result open: the last bits of the weights move it as much."""
-    unpadded = {script.name for script in SCRIPTS if not script.is_padded and not script.shared}
+    unpadded = {scenario.name for scenario in SCENARIOS if not scenario.is_padded and not scenario.shared}
     allowed = ROUNDING_MARGIN * max((each.error or 0.0 for each in jittered if each.name in unpadded), default=0.0)
     return tuple(
         replace(each, status="ok", detail="")
@@ -85,18 +85,20 @@ def _play(
         if node.proto.op_type.startswith(_RANDOM):
             raise Refuse(Code.LAYOUT, f"'{node.label}' draws random numbers")
     channels = _NARROW_CHANNELS if narrow else None
-    before = Decoder(original, widened=True, most_channels=channels)
-    after = Decoder(rewritten, widened=True, most_channels=channels)
+    before = ModelSession(original, widened=True, most_channels=channels)
+    after = ModelSession(rewritten, widened=True, most_channels=channels)
     comparison = kind(before, after, risks, progress)
-    scripts = [*SCRIPTS, *COUNTED_SCRIPTS, *ODD_SCRIPTS]
+    scenarios = [*SCENARIOS, *SPARE_ROOM_SCENARIOS, *ODD_SCENARIOS]
     if not narrow:
-        scripts += [LONG, *comparison.far_scripts(_FAR_ELEMENTS)]
+        scenarios += [LONG, *comparison.far_scenarios(_FAR_ELEMENTS)]
 
-    def open_stand_in(decoder: Decoder) -> None:
-        decoder.session = small_session(stand_in(decoder.facts, narrow, jitter if decoder is after else 0.0))
+    def open_reduced(decoder: ModelSession) -> None:
+        decoder.session = small_session(reduced_model(decoder.facts, narrow, jitter if decoder is after else 0.0))
 
-    scripts = [script for script in comparison.playable(scripts) if comparison.has_a_reference(script)]
-    return comparison.play(scripts, open_stand_in, open_stand_in)
+    scenarios = [
+        scenario for scenario in comparison.runnable_scenarios(scenarios) if comparison.has_a_reference(scenario)
+    ]
+    return comparison.run(scenarios, open_reduced, open_reduced)
 
 
 def _require_agreement(scenarios: Sequence[Scenario]) -> None:

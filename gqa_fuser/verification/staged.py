@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto, helper
 from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import Array, is_plain, is_stub, raw_size, tensors_in
-from gqa_fuser.ort.session import CannotRun, Session, literal_session, model_session
+from gqa_fuser.runtime.session import CannotRun, Session, literal_session, model_session
 
 _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
 _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which saves protobuf's copies of it

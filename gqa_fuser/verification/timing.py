@@ -10,20 +10,20 @@ from typing import Literal
 
 import numpy as np
 
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.facts.derive import derive
 from gqa_fuser.files.read import Source, load
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.options import Progress
-from gqa_fuser.ort import session
-from gqa_fuser.ort.releases import show
-from gqa_fuser.ort.session import CannotRun
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import BenchReport, Timing
+from gqa_fuser.runtime import session
+from gqa_fuser.runtime.releases import show
+from gqa_fuser.runtime.session import CannotRun
 from gqa_fuser.verification.context_length import context_of, past_a_table, past_known_bound
-from gqa_fuser.verification.decoder import Decoder
-from gqa_fuser.verification.player import VOCABULARY
+from gqa_fuser.verification.model_session import ModelSession
+from gqa_fuser.verification.runner import VOCABULARY
 from gqa_fuser.verification.workloads import Side, Workload, workloads
 
 _MEDIAN_AND_QUARTILES = (0.5, 0.25, 0.75)
@@ -33,11 +33,11 @@ _MEDIAN_AND_QUARTILES = (0.5, 0.25, 0.75)
 class _Entry:
     name: str
     cache: Literal["growing", "shared"]
-    decoder: Decoder
+    decoder: ModelSession
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     contexts: Sequence[int]
     prompts: Sequence[int]
     batch: int | Sequence[int]
@@ -47,7 +47,7 @@ class Job:
     threads: int
 
 
-def bench(models: Sequence[Source], job: Job, progress: Progress) -> BenchReport:
+def bench(models: Sequence[Source], job: BenchJob, progress: Progress) -> BenchReport:
     rows = [job.batch] if isinstance(job.batch, int) else job.batch
     if not models or job.threads < 0 or min([*job.contexts, *job.prompts, *rows, job.rounds]) < 1:
         raise UsageError("bench needs a model, and contexts, prompts, a batch and rounds of at least 1.")
@@ -94,7 +94,7 @@ def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list
     entries = []
     seconds: dict[str, float] = {}
     for number, model in enumerate(map(load, models), 1):
-        decoder = Decoder(derive(model))
+        decoder = ModelSession(derive(model))
         name = decoder.name if model.path and decoder.name not in seconds else f"{decoder.name} ({number})"
         try:
             start = time.perf_counter()
@@ -109,7 +109,7 @@ def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list
     return entries, seconds
 
 
-def can_share(decoder: Decoder) -> bool:
+def can_share(decoder: ModelSession) -> bool:
     record = decoder.facts.recorded.record
     if record:
         return record.shared_buffer
@@ -179,19 +179,19 @@ def _warmed_up(entry: _Entry, workload: Workload) -> Callable[[], object]:
     return one_pass
 
 
-def forward_pass(decoder: Decoder, past: int, new: int, shared: bool) -> Callable[[], object]:
+def forward_pass(decoder: ModelSession, past: int, new: int, shared: bool) -> Callable[[], object]:
     return functools.partial(decoder.run, _feeds(decoder, Workload(past, (new,)), shared), shared)
 
 
-def _step(decoder: Decoder, workload: Workload) -> Step:
+def _step(decoder: ModelSession, workload: Workload) -> Step:
     batch = decoder.signature.batch
     return workload.step(batch if isinstance(batch, int) else None)
 
 
-def _feeds(decoder: Decoder, workload: Workload, shared: bool) -> dict[str, Array]:
+def _feeds(decoder: ModelSession, workload: Workload, shared: bool) -> dict[str, Array]:
     if workload.past and not decoder.signature.caches and not decoder.signature.static:
         raise CannotRun("the model has no cache")
     step = _step(decoder, workload)
-    states = decoder.player.first_states(step.batch, step.total if shared else step.past, step.past, step.total)
+    states = decoder.runner.first_states(step.batch, step.total if shared else step.past, step.past, step.total)
     tokens_bs = np.random.default_rng(0).integers(0, VOCABULARY, step.positions.shape)
     return decoder.feeds(step, tokens_bs, states)

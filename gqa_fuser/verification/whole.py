@@ -8,24 +8,33 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.errors import InputError
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.tensor_info import HALVES
 from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.options import Progress
-from gqa_fuser.ort.gqa import Gqa
-from gqa_fuser.ort.record import Trait
-from gqa_fuser.ort.session import CPU, CannotLoad, CannotRun
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import Scenario, VerifyReport
+from gqa_fuser.runtime.gqa import Gqa
+from gqa_fuser.runtime.record import Trait
+from gqa_fuser.runtime.session import CPU, CannotLoad, CannotRun
 from gqa_fuser.verification import compare
-from gqa_fuser.verification.decoder import LOGITS, Decoder
+from gqa_fuser.verification.model_session import LOGITS, ModelSession
 from gqa_fuser.verification.odd_feeds import Oddity, is_possible
-from gqa_fuser.verification.player import Played
 from gqa_fuser.verification.risks import Risk, expectation
-from gqa_fuser.verification.scripts import COUNTED_SCRIPTS, LONG, ODD_SCRIPTS, PLAIN, SCRIPTS, Script, alone, far_script
+from gqa_fuser.verification.runner import RunOutputs
+from gqa_fuser.verification.scenarios import (
+    LONG,
+    ODD_SCENARIOS,
+    PLAIN,
+    SCENARIOS,
+    SPARE_ROOM_SCENARIOS,
+    ScenarioSpec,
+    alone,
+    far_script,
+)
 
 
 @dataclass(frozen=True)
@@ -52,22 +61,24 @@ def compare_models(
     original: Facts, fused: Facts, risks: Sequence[Risk] | None, provider: str, progress: Progress
 ) -> VerifyReport:
     """The two models as they are. The original runs on the CPU provider."""
-    comparison = Comparison(Decoder(original), Decoder(fused), risks, progress)
-    scripts = [*SCRIPTS, *COUNTED_SCRIPTS, LONG, *comparison.far_scripts(_FAR_ELEMENTS), *ODD_SCRIPTS]
-    scripts = comparison.playable(scripts)
+    comparison = Comparison(ModelSession(original), ModelSession(fused), risks, progress)
+    scenarios = [*SCENARIOS, *SPARE_ROOM_SCENARIOS, LONG, *comparison.far_scenarios(_FAR_ELEMENTS), *ODD_SCENARIOS]
+    scenarios = comparison.runnable_scenarios(scenarios)
     try:
-        scenarios = comparison.play(scripts, lambda before: before.open(CPU), lambda after: after.open(provider))
+        results = comparison.run(scenarios, lambda before: before.open(CPU), lambda after: after.open(provider))
     except CannotLoad as error:
         raise InputError(
             f"The CPU provider cannot load {comparison.before.name}, so there is nothing to compare with: {error}"
         ) from error
-    return VerifyReport(provider, comparison.measure.tolerance, comparison.measure.name, scenarios)
+    return VerifyReport(provider, comparison.measure.tolerance, comparison.measure.name, results)
 
 
 class Comparison:
     """`risks` are the fused model's restrictions. Without them, it may raise in any scenario but the plainest."""
 
-    def __init__(self, before: Decoder, after: Decoder, risks: Sequence[Risk] | None, progress: Progress) -> None:
+    def __init__(
+        self, before: ModelSession, after: ModelSession, risks: Sequence[Risk] | None, progress: Progress
+    ) -> None:
         self.before = before
         self.after = after
         self.measure = _ROUNDED if is_rounded(before.facts) or is_rounded(after.facts) else _EXACT
@@ -79,10 +90,10 @@ class Comparison:
         record = after.facts.recorded.record
         codes = [each.code for each in record.restrictions] if record else []
         if _ONE_TOKEN in codes and after.signature.branch is None:  # it has no branch for a prompt
-            before.player = replace(before.player, one_by_one=True)
-            after.player = replace(after.player, one_by_one=True)
+            before.runner = replace(before.runner, one_by_one=True)
+            after.runner = replace(after.runner, one_by_one=True)
 
-    def far_scripts(self, most_elements: int) -> list[Script]:
+    def far_scenarios(self, most_elements: int) -> list[ScenarioSpec]:
         """Steps on a long cache of random values, as far as that many elements allow."""
         lengths = {_FAR}
         for decoder in (self.before, self.after):
@@ -93,88 +104,93 @@ class Comparison:
         per_token = sum(math.prod(one_token.shape(facts[past].dims)) for past in facts.signature.caches)
         return [far_script(length) for length in sorted(lengths) if 0 < length * per_token <= most_elements]
 
-    def playable(self, scripts: Sequence[Script]) -> list[Script]:
+    def runnable_scenarios(self, scenarios: Sequence[ScenarioSpec]) -> list[ScenarioSpec]:
         """Those that the models have the inputs for, fitted to them."""
-        return [self.before.fitted(script) for script in scripts if self._has_inputs_for(script)]
+        return [self.before.fitted(scenario) for scenario in scenarios if self._has_inputs_for(scenario)]
 
-    def has_a_reference(self, script: Script) -> bool:
+    def has_a_reference(self, scenario: ScenarioSpec) -> bool:
         """Whether the original says what a rewrite of it has to give."""
         if self.original_ignores_padding:  # what it should give for these is a matter of reading, layer by layer
-            return not script.is_padded and script.oddity is None
-        return not script.is_padded or not self.scales_by_the_batch
+            return not scenario.is_padded and scenario.oddity is None
+        return not scenario.is_padded or not self.scales_by_the_batch
 
     @property
     def scales_by_the_batch(self) -> bool:
         """One scale for the whole batch is taken from the padding too. What that moves is measured as a loss."""
         return any(node.proto.op_type.startswith("DynamicQuantize") for node in self.before.facts.index.nodes())
 
-    def _has_inputs_for(self, script: Script) -> bool:
+    def _has_inputs_for(self, scenario: ScenarioSpec) -> bool:
         record = self.after.facts.recorded.record
-        if script.masks != "growing" and not (record and record.is_counted):
+        if scenario.masks != "growing" and not (record and record.is_counted):
             return False
-        if script.shared:
+        if scenario.shared:
             return record is not None and record.shared_buffer
         is_rewritten = self.before.facts.recorded.record is not None
-        if script.oddity is Oddity.GIVEN_CACHE and (is_rewritten or self.before.grouped_nodes):
+        if scenario.oddity is Oddity.GIVEN_CACHE and (is_rewritten or self.before.grouped_nodes):
             return False  # its cache may have another layout
-        if script.oddity in _LIKE_BUFFERS and is_rewritten and self.before.grouped_nodes:
+        if scenario.oddity in _LIKE_BUFFERS and is_rewritten and self.before.grouped_nodes:
             return False  # it takes the cache for a shared buffer, whose spare slots hold anything
-        if script.oddity in _PAST_THE_CACHE and self.original_ignores_padding:
+        if scenario.oddity in _PAST_THE_CACHE and self.original_ignores_padding:
             return False  # older kernels then reach outside their buffers, and damage the results of other scenarios
-        if script.oddity:
-            return is_possible(self.before.facts, script.oddity) and is_possible(self.after.facts, script.oddity)
+        if scenario.oddity:
+            return is_possible(self.before.facts, scenario.oddity) and is_possible(self.after.facts, scenario.oddity)
         signature = self.before.signature
         takes_padding = signature.mask is not None or any(mask.input in signature.scored for mask in signature.masks)
-        return takes_padding or not script.is_padded
+        return takes_padding or not scenario.is_padded
 
-    def play(
-        self, scripts: Sequence[Script], open_before: Callable[[Decoder], None], open_after: Callable[[Decoder], None]
+    def run(
+        self,
+        scenarios: Sequence[ScenarioSpec],
+        open_before: Callable[[ModelSession], None],
+        open_after: Callable[[ModelSession], None],
     ) -> tuple[Scenario, ...]:
         """Raises CannotLoad if it is the original that does not load."""
         open_before(self.before)
         references = []
-        for done, script in enumerate(scripts):
-            self._progress("Running the original", done, len(scripts))
-            references.append(self._reference(script))
+        for done, scenario in enumerate(scenarios):
+            self._progress("Running the original", done, len(scenarios))
+            references.append(self._reference(scenario))
         self.before.session = None
         try:
             open_after(self.after)
         except CannotLoad as error:
             return (Scenario("load", "failed", detail=error.found),)
-        scenarios = []
-        for done, (script, reference) in enumerate(zip(scripts, references, strict=True)):
-            self._progress("Running the fused model", done, len(scripts))
-            scenarios.append(self._scenario(script, reference) if isinstance(reference, Played) else reference)
+        results = []
+        for done, (scenario, reference) in enumerate(zip(scenarios, references, strict=True)):
+            self._progress("Running the fused model", done, len(scenarios))
+            results.append(self._scenario(scenario, reference) if isinstance(reference, RunOutputs) else reference)
         self.after.session = None
-        return tuple(scenarios)
+        return tuple(results)
 
-    def _reference(self, script: Script) -> Played | Scenario:
+    def _reference(self, scenario: ScenarioSpec) -> RunOutputs | Scenario:
         """What the original gives, or the scenario as skipped."""
         try:
-            played = self._play_original(script.as_reference())
+            played = self._run_original(scenario.as_reference())
         except (CannotRun, TooLarge) as error:
-            return Scenario(script.name, "skipped", detail=f"the original does not run it: {error}")
-        return played if played.is_finite else Scenario(script.name, "skipped", detail="the original gives NaN")
+            return Scenario(scenario.name, "skipped", detail=f"the original does not run it: {error}")
+        return played if played.is_finite else Scenario(scenario.name, "skipped", detail="the original gives NaN")
 
-    def _play_original(self, script: Script) -> Played:
-        player = self.before.player
-        is_alone = self.original_ignores_padding or script.rows_are_requests
-        return player.play_rows_alone(script) if is_alone else player.play(script)
+    def _run_original(self, scenario: ScenarioSpec) -> RunOutputs:
+        runner = self.before.runner
+        is_alone = self.original_ignores_padding or scenario.rows_are_requests
+        return runner.run_rows_alone(scenario) if is_alone else runner.run_scenario(scenario)
 
-    def _scenario(self, script: Script, reference: Played) -> Scenario:
-        steps = self.after.player.steps(script)
-        if script.rows_are_requests:
+    def _scenario(self, scenario: ScenarioSpec, reference: RunOutputs) -> Scenario:
+        steps = self.after.runner.steps(scenario)
+        if scenario.rows_are_requests:
             steps = [step for row in range(steps[0].batch) for _, step in alone(steps, row)] + steps[:1]
         expected = expectation(self._risks or (), steps)
-        unguarded = Scenario(script.name, "skipped", detail=f"not guarded: {expected.unguarded}")
-        if self.after.needs_buffers and script.oddity:
-            return Scenario(script.name, "skipped", detail="there the model runs only with shared buffers")
+        unguarded = Scenario(scenario.name, "skipped", detail=f"not guarded: {expected.unguarded}")
+        if self.after.needs_buffers and scenario.oddity:
+            return Scenario(scenario.name, "skipped", detail="there the model runs only with shared buffers")
         try:
-            found = self.after.player.play(replace(script, shared=script.shared or self.after.needs_buffers))
+            found = self.after.runner.run_scenario(
+                replace(scenario, shared=scenario.shared or self.after.needs_buffers)
+            )
         except (CannotRun, TooLarge) as error:
-            is_allowed = script.name != PLAIN.name if self._risks is None else expected.may_raise
-            return Scenario(script.name, "refused" if is_allowed else "failed", detail=str(error))
-        return unguarded if expected.unguarded else _judged(script.name, reference, found, self.measure)
+            is_allowed = scenario.name != PLAIN.name if self._risks is None else expected.may_raise
+            return Scenario(scenario.name, "refused" if is_allowed else "failed", detail=str(error))
+        return unguarded if expected.unguarded else _judged(scenario.name, reference, found, self.measure)
 
 
 def _ignores_padding(node: Node) -> bool:
@@ -183,7 +199,7 @@ def _ignores_padding(node: Node) -> bool:
     return gqa.attention_bias is None and not (gqa.seqlens_k and assertions_before(gqa.seqlens_k))
 
 
-def _judged(name: str, reference: Played, found: Played, measure: Measure) -> Scenario:
+def _judged(name: str, reference: RunOutputs, found: RunOutputs, measure: Measure) -> Scenario:
     worst: dict[str, float] = {}
     discrete = compare.discrete_names(reference)
     for output, errors in compare.errors(reference, found):

@@ -5,7 +5,7 @@ import re
 import pytest
 from support.expression import RESULT, decoder_around
 
-from gqa_fuser.facts.derive import derive
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.probe.audit import landmarks, mask_distances, require_no_length, require_pointwise, require_uniform

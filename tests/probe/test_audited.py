@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 from support.expression import RESULT, decoder_around
 
-from gqa_fuser.facts.derive import derive
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.refusal import Refuse
 from gqa_fuser.probe import audited
@@ -24,7 +24,7 @@ def unaudited_calls(source):
 def test_no_recogniser_evaluates_an_unaudited_cut():
     assert len(unaudited_calls("self._evaluator.run(context.evaluator.cut(scope, outputs), step)")) == 2
     package = ROOT / "gqa_fuser"
-    files = [*package.glob("passes/attention/lift/*.py"), *package.glob("expand/*.py")]
+    files = [*package.glob("lift/*.py"), *package.glob("decompositions/*.py")]
     assert len(files) > 20
     assert {file.name: calls for file in files if (calls := unaudited_calls(file.read_text()))} == {}
 

@@ -10,8 +10,8 @@ from support import command, fixture, gqa_nodes
 
 import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
-from gqa_fuser.passes.attention.lower import tables
-from gqa_fuser.passes.attention.lower.emit import _Emitter as Emitter
+from gqa_fuser.lower.nodes import tables
+from gqa_fuser.lower.nodes.emit import _Emitter as Emitter
 
 RIGHT = Options(padding="right")
 CORRUPTIONS = [

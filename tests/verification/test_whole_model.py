@@ -11,13 +11,13 @@ from support.synthetic import Variant, build, save
 
 import gqa_fuser
 from gqa_fuser import Options, VerificationError, pipeline
-from gqa_fuser.facts.derive import derive
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
-from gqa_fuser.passes.attention.check import LayerVerifier
-from gqa_fuser.passes.attention.lift import model as lifting
-from gqa_fuser.passes.attention.lower import projections
-from gqa_fuser.passes.base import Pass
-from gqa_fuser.verification import stand_in
+from gqa_fuser.ir.decoder import Pass
+from gqa_fuser.lift import model as lifting
+from gqa_fuser.lower.check import LayerVerifier
+from gqa_fuser.lower.nodes import projections
+from gqa_fuser.verification import reduced_model
 
 KINDS_OF_WEIGHTS = [
     "optimum-llama",
@@ -35,7 +35,7 @@ KINDS_OF_WEIGHTS = [
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(stand_in, "_MOST_AS_IT_IS", 0)
+    monkeypatch.setattr(reduced_model, "_MOST_AS_IT_IS", 0)
 
 
 def test_a_leak_that_recognition_missed_stops_fuse(monkeypatch, tmp_path):
@@ -79,7 +79,8 @@ def test_a_large_model_is_compared_with_narrow_weights(name):
     facts = derive(load(fixture(name)))
     weights = [
         sum(
-            len(tensor.raw_data) for tensor in onnx.load_from_string(stand_in.stand_in(facts, narrow)).graph.initializer
+            len(tensor.raw_data)
+            for tensor in onnx.load_from_string(reduced_model.stand_in(facts, narrow)).graph.initializer
         )
         for narrow in (False, True)
     ]

@@ -12,8 +12,8 @@ from gqa_fuser.cli.text.layers import by_layers, counted, cross_layers, form_tex
 from gqa_fuser.cli.text.shared import field, printable
 from gqa_fuser.cli.text.terms import findings_lines, terms_lines
 from gqa_fuser.cli.text.verify import loss_text
-from gqa_fuser.ort.targets import targets
 from gqa_fuser.report import FuseReport, Graph, Layer
+from gqa_fuser.runtime.targets import targets
 
 _NOTHING = "Nothing was written."
 

@@ -11,35 +11,35 @@ from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
+from gqa_fuser.analysis.derive import derive
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.shapes import ENDLESS
+from gqa_fuser.analysis.signature import StateKind
+from gqa_fuser.emit.guards import ViolationCounts
+from gqa_fuser.emit.shims import Shims
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.derive import derive
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.signature import StateKind
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.layouts.genai.interface import Driven
 from gqa_fuser.layouts.genai.loop import is_counted, is_guarded
 from gqa_fuser.layouts.genai.names import with_sizes
-from gqa_fuser.layouts.package import Job
-from gqa_fuser.ort.session import small_session
-from gqa_fuser.passes.attention import restrictions
-from gqa_fuser.passes.detours import Detours
-from gqa_fuser.passes.fault_counts import FaultCounts
-from gqa_fuser.passes.runtime_guards import layers_by_scope
+from gqa_fuser.layouts.package import LayoutJob
+from gqa_fuser.lower import restrictions
+from gqa_fuser.lower.release_gates import layers_by_scope
 from gqa_fuser.report import Restriction
+from gqa_fuser.runtime.session import small_session
 from gqa_fuser.verification.compare import largest_error
-from gqa_fuser.verification.decoder import Decoder
-from gqa_fuser.verification.scripts import Script
-from gqa_fuser.verification.stand_in import is_large, stand_in
+from gqa_fuser.verification.model_session import ModelSession
+from gqa_fuser.verification.reduced_model import is_large, reduced_model
+from gqa_fuser.verification.scenarios import ScenarioSpec
 from gqa_fuser.verification.whole import rounds_activations
 
 _PREFIX = "batch"  # in the names of the guard's tensors
 _EQUAL = "give onnxruntime-genai one prompt at a time, or prompts of one length"
 _ONE_ROW = "give onnxruntime-genai one prompt at a time, since this provider takes no guard that could check a batch"
-_SHORT_BATCH = Script("short padded batch", ("11", "10"), (1,))
-_LONG_BATCH = Script("long padded batch", ("1" * 140, "1" * 70 + "0" * 70), (1,))
+_SHORT_BATCH = ScenarioSpec("short padded batch", ("11", "10"), (1,))
+_LONG_BATCH = ScenarioSpec("long padded batch", ("1" * 140, "1" * 70 + "0" * 70), (1,))
 _CHANNELS = 512  # of the logits that are compared
 _TOLERANCE = 5e-3  # relative. Positions that are off by one move far more
 _ON_PADDING = {
@@ -53,7 +53,7 @@ _KEPT_BY_THE_CONFIG = {each.code for each in (restrictions.CHUNK, restrictions.S
 @dataclass(frozen=True)
 class _Rule:
     message: str
-    count_faults: Callable[[FaultCounts], str]
+    count_faults: Callable[[ViolationCounts], str]
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Batches:
     takes_one_row: bool  # in place of guards
     keeps: tuple[str, ...]  # the codes of the restrictions that genai cannot run into in this folder
 
-    def applied_to(self, model: Model, job: Job) -> tuple[Model, tuple[Restriction, ...]]:
+    def applied_to(self, model: Model, job: LayoutJob) -> tuple[Model, tuple[Restriction, ...]]:
         """With the restriction that the model then has."""
         if self.takes_one_row:
             assert job.facts.signature.tokens
@@ -80,21 +80,21 @@ class Batches:
         assert own
         if restriction in own.restrictions:  # the model is the one that was given
             return model, (restriction,)
-        detours = Detours(facts, _PREFIX)
+        shims = Shims(facts, _PREFIX)
         for scope, layers in layers_by_scope(facts).items():
-            detours.guard(layers, [(restriction, self.rule.count_faults(FaultCounts(detours.inputs(scope))))])
-        guarded = detours.finish(replace(own, restrictions=(*own.restrictions, restriction)))
+            shims.guard(layers, [(restriction, self.rule.count_faults(ViolationCounts(shims.inputs(scope))))])
+        guarded = shims.finish(replace(own, restrictions=(*own.restrictions, restriction)))
         return guarded, (restriction,)
 
 
 def batch_guard_sources(facts: Facts) -> list[Tensor]:
-    """The tensors at which such a guard's detours start."""
+    """The tensors at which such a guard's shims start."""
     own = facts.recorded.record
-    names = [each.source for each in own.detours if each.result.endswith(f"/{_PREFIX}")] if own else []
+    names = [each.source for each in own.shims if each.result.endswith(f"/{_PREFIX}")] if own else []
     return list(filter(None, map(facts.index.main.lookup, names)))
 
 
-def plan_batches(job: Job, driven: Driven, pad_token: int | None, has_encoder: bool) -> Batches:
+def plan_batches(job: LayoutJob, driven: Driven, pad_token: int | None, has_encoder: bool) -> Batches:
     """Raises UsageError if genai could break a restriction that nothing can check."""
     rule = None if has_encoder else _rule(job, driven, pad_token)  # with an encoder, the prompts are a few fixed tokens
     counts_padding = any(block.rotary and block.rotary.positions == "slots" for block in job.blocks)
@@ -113,13 +113,13 @@ def plan_batches(job: Job, driven: Driven, pad_token: int | None, has_encoder: b
     return Batches(None, takes_one_row, tuple(keeps | open_codes & (_ON_PADDING | _KEPT_BY_THE_CONFIG)))
 
 
-def _rule(job: Job, driven: Driven, pad_token: int | None) -> _Rule | None:
+def _rule(job: LayoutJob, driven: Driven, pad_token: int | None) -> _Rule | None:
     if job.facts.signature.mask is None:
         if driven.takes_one_row or pad_token is None:
             return None
         return _Rule(f"{_EQUAL}: the model reads no mask, so it would attend to padding", _pad_tokens(pad_token))
     if driven.picks_the_last_slot:
-        return _Rule(f"{_EQUAL}: the logits are those of the last slot", FaultCounts.zeros_at_the_end)
+        return _Rule(f"{_EQUAL}: the logits are those of the last slot", ViolationCounts.zeros_at_the_end)
     if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):
         return _Rule(f"{_EQUAL}: the model counts padding among its positions", _gaps)
     forms = (layer.form for layer in job.report.layers if layer.form)
@@ -135,7 +135,7 @@ def _rule(job: Job, driven: Driven, pad_token: int | None) -> _Rule | None:
     return None
 
 
-def _moves_with_padding(job: Job) -> bool:
+def _moves_with_padding(job: LayoutJob) -> bool:
     """Whether the input gives a padded row's later tokens other values than it gives that row alone.
 
     A convolution or a recurrent state takes the padding in. So may learned positions or a bias, which a run shows.
@@ -144,21 +144,21 @@ def _moves_with_padding(job: Job) -> bool:
     has_states = bool(facts.signature.of_kind(StateKind.RECURRENT))
     if has_states or facts.signature.batch == 1 or rounds_activations(facts):
         return has_states
-    # A window that is the operator's has a guard of its own, and a short script stays inside it.
+    # A window that is the operator's has a guard of its own, and a short scenario stays inside it.
     is_all_known = not any(block.mask.bias for block in job.blocks)
-    script = _SHORT_BATCH if is_all_known else _LONG_BATCH
+    scenario = _SHORT_BATCH if is_all_known else _LONG_BATCH
     with attempt("to compare a padded batch with its rows"):
-        decoder = Decoder(facts, widened=True, most_channels=_CHANNELS)
-        decoder.session = small_session(stand_in(facts, is_large(facts.index.model)))
-        error = largest_error(decoder.player.play_rows_alone(script), decoder.player.play(script))
+        decoder = ModelSession(facts, widened=True, most_channels=_CHANNELS)
+        decoder.session = small_session(reduced_model(facts, is_large(facts.index.model)))
+        error = largest_error(decoder.runner.run_rows_alone(scenario), decoder.runner.run_scenario(scenario))
         return error > _TOLERANCE
     return False
 
 
-def _pad_tokens(pad_token: int) -> Callable[[FaultCounts], str]:
+def _pad_tokens(pad_token: int) -> Callable[[ViolationCounts], str]:
     """In the prompts of a batch. genai pads no single one, and a row that has ended gets one such token a step."""
 
-    def count_faults(counts: FaultCounts) -> str:
+    def count_faults(counts: ViolationCounts) -> str:
         inputs = counts.inputs
         b = inputs.b
         ids_bs = b.cast(inputs.signature.tokens, TensorProto.INT64)
@@ -171,15 +171,15 @@ def _pad_tokens(pad_token: int) -> Callable[[FaultCounts], str]:
     return count_faults
 
 
-def _gaps(counts: FaultCounts) -> str:
+def _gaps(counts: ViolationCounts) -> str:
     return counts.total(counts.rises_b1())
 
 
-def _gaps_beyond(window: int) -> Callable[[FaultCounts], str]:
+def _gaps_beyond(window: int) -> Callable[[ViolationCounts], str]:
     return lambda counts: counts.both(_gaps(counts), counts.count(counts.inputs.b.op("Greater", counts.ends, window)))
 
 
-def _zeros_that_pad_nothing(counts: FaultCounts) -> str:
+def _zeros_that_pad_nothing(counts: ViolationCounts) -> str:
     inputs = counts.inputs
     last_column = counts.zeros_at_the_end()
     is_prompt = inputs.ones_unless(inputs.b.op("Greater", inputs.width, counts.new))

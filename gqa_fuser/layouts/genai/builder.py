@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import Role
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role
 from gqa_fuser.layouts.genai.interface import Fed, refusal
 from gqa_fuser.layouts.genai.names import CACHE_NAMES
 from gqa_fuser.layouts.genai.values import CONFIG, Entries, put, section

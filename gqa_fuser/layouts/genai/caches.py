@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import State, StateKind
-from gqa_fuser.facts.tensor_info import HALVES
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import State, StateKind
+from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.layouts.genai.interface import Driven, refusal, require_any_batch, shown, type_name
 from gqa_fuser.layouts.genai.names import CACHE_NAMES, Sizes

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from gqa_fuser.analysis.signature import NEW, StateKind
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.facts.signature import NEW, StateKind
 from gqa_fuser.graph.model import Model
+from gqa_fuser.ir.block import AttentionBlock
+from gqa_fuser.ir.settings import DEFAULT_POSITIONS
 from gqa_fuser.layouts.genai import builder, caches, longrope, loop, providers
 from gqa_fuser.layouts.genai.batches import Batches, plan_batches
 from gqa_fuser.layouts.genai.hybrid import Hybrid, read_hybrid, without_counters
@@ -18,10 +20,8 @@ from gqa_fuser.layouts.genai.tokens import new_token_ids, update_token_ids
 from gqa_fuser.layouts.genai.values import CONFIG, LARGEST_INTEGER, Entries, Warn, section
 from gqa_fuser.layouts.genai.windows import fit_windows, windows_in
 from gqa_fuser.layouts.naming import Interface, read_interface, with_names
-from gqa_fuser.layouts.package import Job
+from gqa_fuser.layouts.package import LayoutJob
 from gqa_fuser.options import names_a_target
-from gqa_fuser.passes.attention.block import AttentionBlock
-from gqa_fuser.passes.attention.settings import DEFAULT_POSITIONS
 
 Settings = dict[str, Any]
 
@@ -34,7 +34,7 @@ _PLANES_TYPE = "qwen2_5_vl_text"  # one of the types under which genai feeds thr
 _NO_IMAGES = {"image_token_id": -1, "video_token_id": -1, "vision_start_token_id": -1}
 
 
-def configure(job: Job, warn: Warn) -> tuple[Model, Settings, Batches]:
+def configure(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
     """The model to write, and its config. Raises UsageError if genai could not run them."""
     settings = job.config.read(CONFIG)
     if settings is None:
@@ -42,7 +42,7 @@ def configure(job: Job, warn: Warn) -> tuple[Model, Settings, Batches]:
     return job.model, settings, _update_folder(job, settings, warn)
 
 
-def _new_folder(job: Job, warn: Warn) -> tuple[Model, Settings, Batches]:
+def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
     caches.require_growing_states(job.facts)
     interface = read_interface(job.facts, job.blocks, "onnxruntime-genai")
     hybrid = read_hybrid(job.facts, interface.layers)
@@ -72,7 +72,7 @@ def _new_folder(job: Job, warn: Warn) -> tuple[Model, Settings, Batches]:
     return model, settings, _fit_to_form(job, driven, settings, windows_in(model), warn)
 
 
-def _update_folder(job: Job, settings: Settings, warn: Warn) -> Batches:
+def _update_folder(job: LayoutJob, settings: Settings, warn: Warn) -> Batches:
     decoder = builder.decoder_of(settings)
 
     driven = Driven(job, builder.configured_names(settings, job.facts))
@@ -103,12 +103,14 @@ def _required_length(entries: dict[str, Any], key: str) -> int:
     return length
 
 
-def _require_drivable(job: Job, driven: Driven) -> None:
+def _require_drivable(job: LayoutJob, driven: Driven) -> None:
     caches.require_open_caches(job.facts, driven)
     loop.require_drivable_form(job, driven)
 
 
-def _model_and_patterns(job: Job, driven: Driven, interface: Interface, hybrid: Hybrid) -> tuple[Model, dict[str, str]]:
+def _model_and_patterns(
+    job: LayoutJob, driven: Driven, interface: Interface, hybrid: Hybrid
+) -> tuple[Model, dict[str, str]]:
     block = _first_cached(job)
     sizes = dict(caches.cache_sizes(job.facts, driven, interface, (block.kv_heads, block.head_size)))
     if job.options.kv_cache == "int4":  # the declared sizes are those of the packed cache already
@@ -123,12 +125,12 @@ def _model_and_patterns(job: Job, driven: Driven, interface: Interface, hybrid: 
     return model, patterns
 
 
-def _first_cached(job: Job) -> AttentionBlock:
+def _first_cached(job: LayoutJob) -> AttentionBlock:
     """The layer whose sizes the config states. genai takes those of the others from their declarations."""
     return next((block for block in job.blocks if block.has_past), job.blocks[0])
 
 
-def _new_context(job: Job, driven: Driven) -> int:
+def _new_context(job: LayoutJob, driven: Driven) -> int:
     if not job.options.max_positions:
         job.config.require_readable()
     asked = job.options.max_positions or job.config.max_positions or job.report.max_positions or DEFAULT_POSITIONS
@@ -136,7 +138,7 @@ def _new_context(job: Job, driven: Driven) -> int:
     return min(bound for bound in bounds if bound)
 
 
-def _decoder(job: Job, fed: Fed, layers: int, patterns: dict[str, str], hybrid: Hybrid) -> dict[str, Any]:
+def _decoder(job: LayoutJob, fed: Fed, layers: int, patterns: dict[str, str], hybrid: Hybrid) -> dict[str, Any]:
     block = _first_cached(job)
     pasts = {key: pattern for key, pattern in patterns.items() if key.startswith("past")}
     presents = {key: pattern for key, pattern in patterns.items() if key.startswith("present")}
@@ -153,7 +155,7 @@ def _decoder(job: Job, fed: Fed, layers: int, patterns: dict[str, str], hybrid: 
     }
 
 
-def _hidden_size(job: Job) -> int:
+def _hidden_size(job: LayoutJob) -> int:
     """From the graph, or else from config.json, or else the width of all heads together."""
     block = job.blocks[0]
     if block.projections:
@@ -163,7 +165,7 @@ def _hidden_size(job: Job) -> int:
     return job.config.count("hidden_size") or block.heads * block.head_size
 
 
-def _fit_to_form(job: Job, driven: Driven, settings: Settings, windows: dict[str, int], warn: Warn) -> Batches:
+def _fit_to_form(job: LayoutJob, driven: Driven, settings: Settings, windows: dict[str, int], warn: Warn) -> Batches:
     """What depends on the fused form, in a new config or an existing one."""
     entries = settings["model"]
     is_on_target = _fit_providers(job, entries["decoder"], warn)
@@ -181,7 +183,7 @@ def _fit_to_form(job: Job, driven: Driven, settings: Settings, windows: dict[str
     return batches
 
 
-def _fit_providers(job: Job, decoder: dict[str, Any], warn: Warn) -> bool:
+def _fit_providers(job: LayoutJob, decoder: dict[str, Any], warn: Warn) -> bool:
     """Returns whether the config's provider is the target's."""
     own = providers.accelerators(providers.listed_providers(decoder))
     is_on_target = names_a_target(job.options) or not own

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.signature import Role, State, StateKind
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import Role, State, StateKind
 from gqa_fuser.graph.edit import without_outputs
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.genai.interface import refusal, shown

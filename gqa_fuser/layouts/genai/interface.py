@@ -8,16 +8,16 @@ from functools import cached_property
 
 from onnx import TensorProto
 
+from gqa_fuser.analysis.declared import Declaration, Dim, declaration
+from gqa_fuser.analysis.describe import written_size
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.outputs import weight_behind
+from gqa_fuser.analysis.signature import Role
+from gqa_fuser.analysis.tensor_info import HALVES, INTEGERS, Shape
 from gqa_fuser.errors import UsageError
-from gqa_fuser.facts.declared import Declaration, Dim, declaration
-from gqa_fuser.facts.describe import written_size
-from gqa_fuser.facts.inference import Facts
-from gqa_fuser.facts.outputs import weight_behind
-from gqa_fuser.facts.signature import Role
-from gqa_fuser.facts.tensor_info import HALVES, INTEGERS, Shape
 from gqa_fuser.graph.index import Index, Tensor
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.layouts.package import Job
+from gqa_fuser.layouts.package import LayoutJob
 
 PLANES = 3  # of positions: an image's time, rows and columns
 
@@ -64,7 +64,7 @@ class Fed:
 class Driven:
     """The fused model as genai drives it. Making one raises UsageError if genai cannot."""
 
-    def __init__(self, job: Job, fed: Fed) -> None:
+    def __init__(self, job: LayoutJob, fed: Fed) -> None:
         self.fed = fed
         self.index = Index(job.model)
         self._facts = job.facts

@@ -15,7 +15,7 @@ from gqa_fuser.layouts.genai.files import other_files
 from gqa_fuser.layouts.genai.providers import PROVIDERS
 from gqa_fuser.layouts.genai.values import CONFIG, encoded, without_nulls
 from gqa_fuser.layouts.genai.windows import CPU_SLACK, windows_in
-from gqa_fuser.layouts.package import Job, Package
+from gqa_fuser.layouts.package import LaidOut, LayoutJob
 from gqa_fuser.layouts.plain import MODEL, side_files
 from gqa_fuser.probe.step import Step
 
@@ -24,7 +24,7 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", _TOKENIZER_CONFIG)
 
 
-def package(job: Job) -> Package:
+def package(job: LayoutJob) -> LaidOut:
     if job.report.target not in PROVIDERS:
         raise UsageError(f"onnxruntime-genai does not run on {job.report.target}. Use --target webgpu.")
     warnings: list[str] = []
@@ -43,7 +43,7 @@ def package(job: Job) -> Package:
     cache_bytes = _cache_bytes(job, settings["search"]["max_length"])
     data = unique(f"{name}.data", set(extras)) if starts_faster_mapped(model) else None
     destination = Destination(job.output, name, data, is_folder=True, extras=extras)
-    return Package(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", batches.keeps, restrictions)
+    return LaidOut(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", batches.keeps, restrictions)
 
 
 def _with_finite_numbers(content: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _with_finite_numbers(content: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in content.items() if not isinstance(value, float) or math.isfinite(value)}
 
 
-def _cache_bytes(job: Job, length: int) -> int:
+def _cache_bytes(job: LayoutJob, length: int) -> int:
     windows = windows_in(job.model)
     slack = CPU_SLACK if job.report.target == "cpu" else 0
     declared = {value.name: value.type.tensor_type for value in job.model.proto.graph.input}

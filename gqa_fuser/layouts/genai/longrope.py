@@ -9,17 +9,17 @@ from typing import Any
 
 from gqa_fuser.layouts.genai.loop import is_guarded
 from gqa_fuser.layouts.genai.values import CONFIG, Warn
-from gqa_fuser.layouts.package import Job
-from gqa_fuser.ort import record
-from gqa_fuser.ort.targets import DML
-from gqa_fuser.passes.attention.restrictions import STALE_KEYS
+from gqa_fuser.layouts.package import LayoutJob
+from gqa_fuser.lower.restrictions import STALE_KEYS
+from gqa_fuser.runtime import record
+from gqa_fuser.runtime.targets import DML
 
 GENERIC_TYPE = "decoder"
 
 _RECOMPUTES_AFTER = {"phi3": 4096, "phi3small": 8192}
 
 
-def fit_angles(job: Job, entries: dict[str, Any], warn: Warn) -> None:
+def fit_angles(job: LayoutJob, entries: dict[str, Any], warn: Warn) -> None:
     """Give the config's model the type that recomputes at the switch. Only the generic type is replaced.
 
     If the provider takes no guards, the context ends where the angles change.

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from gqa_fuser.decompositions.gqa_lengths import reaches_past_the_lengths
 from gqa_fuser.errors import UsageError
-from gqa_fuser.expand.lengths import reaches_past_the_lengths
 from gqa_fuser.files.config import number
 from gqa_fuser.files.json_file import entry
 from gqa_fuser.layouts.genai.interface import Driven, refusal
 from gqa_fuser.layouts.genai.values import CONFIG, Warn
-from gqa_fuser.layouts.package import Job
-from gqa_fuser.ort.targets import TRT_RTX
-from gqa_fuser.passes.attention.restrictions import CHUNK, GROWING_CACHE, ONE_TOKEN, WINDOW_BUFFER, Restriction
+from gqa_fuser.layouts.package import LayoutJob
+from gqa_fuser.lower.restrictions import CHUNK, GROWING_CACHE, ONE_TOKEN, WINDOW_BUFFER, RestrictionRule
+from gqa_fuser.runtime.targets import TRT_RTX
 
 
-def require_drivable_form(job: Job, driven: Driven) -> None:
+def require_drivable_form(job: LayoutJob, driven: Driven) -> None:
     if _has(job, ONE_TOKEN):
         cause = "feeds a whole prompt at once, and this graph has no causal mask, so it takes one token a step"
         raise refusal(cause, "Export one decoder for both the prompt and the later steps")
@@ -26,15 +26,15 @@ def require_drivable_form(job: Job, driven: Driven) -> None:
         )
 
 
-def _has(job: Job, restriction: Restriction) -> bool:
+def _has(job: LayoutJob, restriction: RestrictionRule) -> bool:
     return any(each.code == restriction.code for each in job.report.restrictions)
 
 
-def is_counted(job: Job) -> bool:
+def is_counted(job: LayoutJob) -> bool:
     return any(layer.form and layer.form.counted for layer in job.report.layers)
 
 
-def _takes_a_fixed_mask(job: Job, driven: Driven) -> bool:
+def _takes_a_fixed_mask(job: LayoutJob, driven: Driven) -> bool:
     """A rotary's switch is the one thing in a counted model that may go by the mask's width."""
     has_switch = any(block.rotary and block.rotary.switch for block in job.blocks)
     name = driven.fed.inputs.get("attention_mask")
@@ -43,7 +43,7 @@ def _takes_a_fixed_mask(job: Job, driven: Driven) -> bool:
     return not reaches_past_the_lengths(driven.index.main.tensors[name], by_shape=True)
 
 
-def check_engine(job: Job, is_configured: bool, warn: Warn) -> None:
+def check_engine(job: LayoutJob, is_configured: bool, warn: Warn) -> None:
     """For a folder that genai ran before. Its Engine ends each shorter row of the mask with zeros, at every step."""
     if is_configured and job.options.last_token_logits:
         raise UsageError(f"{CONFIG} sets up the Engine, which reads every token's logits. Drop --last-token-logits.")
@@ -59,7 +59,7 @@ def check_engine(job: Job, is_configured: bool, warn: Warn) -> None:
         warn(f"{problem}, and with --no-guard it gives wrong tokens. {advice}")
 
 
-def require_configured_steps(job: Job, settings: dict[str, Any]) -> None:
+def require_configured_steps(job: LayoutJob, settings: dict[str, Any]) -> None:
     """Speculative decoding scores several tokens after a past, and rewinds. A prompt in chunks has such steps too."""
     speculates = bool(entry(settings, "model", "draft") or number(entry(settings, "speculative", "ngram_size")))
     has_chunks = speculates or bool(number(entry(settings, "search", "chunk_size")))
@@ -72,11 +72,11 @@ def require_configured_steps(job: Job, settings: dict[str, Any]) -> None:
         raise UsageError(f"{turned_on}, which cannot rewind a window-sized cache. Drop --window-cache.")
 
 
-def is_guarded(job: Job) -> bool:
+def is_guarded(job: LayoutJob) -> bool:
     return any(layer.form and layer.form.guard for layer in job.report.layers)
 
 
-def why_no_beams(job: Job, driven: Driven, takes_one_row: bool) -> str | None:
+def why_no_beams(job: LayoutJob, driven: Driven, takes_one_row: bool) -> str | None:
     if driven.takes_one_row or takes_one_row:
         return "the model is fixed at a batch of 1"
     if driven.has_planes:

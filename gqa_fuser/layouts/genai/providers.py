@@ -6,11 +6,11 @@ import copy
 import json
 from typing import Any
 
+from gqa_fuser.decompositions.stacked_rotary import STACKS_TABLES
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.expand.stacked import STACKS_TABLES
 from gqa_fuser.files.config import is_spelling_of, truth
 from gqa_fuser.layouts.genai.values import CONFIG, Warn, section
-from gqa_fuser.ort.targets import CAPTURE_SWITCHES
+from gqa_fuser.runtime.targets import CAPTURE_SWITCHES
 
 _ProviderOptions = dict[str, dict[str, Any]]  # by the provider's name
 

@@ -11,7 +11,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.layouts.genai.names import CACHE_NAMES
 from gqa_fuser.layouts.genai.values import CONFIG, Warn
-from gqa_fuser.ort.gqa import Gqa
+from gqa_fuser.runtime.gqa import Gqa
 
 _KEY = "sliding_window"
 CPU_SLACK = 16  # slots that genai adds to the window there

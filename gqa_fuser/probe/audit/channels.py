@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from gqa_fuser.facts.apply import CANNOT_TELL
-from gqa_fuser.facts.shapes import python_slice
-from gqa_fuser.facts.size import Expr
-from gqa_fuser.facts.tensor_info import FLOATS, Shape
+from gqa_fuser.analysis.apply import CANNOT_TELL
+from gqa_fuser.analysis.shapes import python_slice
+from gqa_fuser.analysis.size import Expr
+from gqa_fuser.analysis.tensor_info import FLOATS, Shape
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.audit import labels as lab

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gqa_fuser.facts.size import Expr, Size, constant_term, is_polynomial, terms
+from gqa_fuser.analysis.size import Expr, Size, constant_term, is_polynomial, terms
 
 
 @dataclass(frozen=True)

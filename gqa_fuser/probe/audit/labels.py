@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from gqa_fuser.facts.tensor_info import Shape
+from gqa_fuser.analysis.tensor_info import Shape
 from gqa_fuser.graph.weights import Array
 
 _LONGEST_AXIS = 1024  # no head has more channels

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from gqa_fuser.facts.size import Expr
+from gqa_fuser.analysis.size import Expr
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import COMPARISONS
 from gqa_fuser.graph.refusal import Code, Refuse

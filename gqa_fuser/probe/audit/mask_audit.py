@@ -10,9 +10,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.size import Expr, Size, constant_term, is_polynomial
-from gqa_fuser.facts.tensor_info import FLOATS
+from gqa_fuser.analysis.shapes import ENDLESS
+from gqa_fuser.analysis.size import Expr, Size, constant_term, is_polynomial
+from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import COMPARISONS, LOOKUPS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.size import Expr, constant_term
+from gqa_fuser.analysis.shapes import ENDLESS
+from gqa_fuser.analysis.size import Expr, constant_term
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.probe.audit.thresholds import SMALL, far_numbers

@@ -2,7 +2,7 @@
 
 from onnx import TensorProto
 
-from gqa_fuser.facts.tensor_info import INTEGERS
+from gqa_fuser.analysis.tensor_info import INTEGERS
 from gqa_fuser.graph.ops import COMPARISONS, LOGIC, LOOKUPS, MOVES, PRODUCTS
 
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Neg"})

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gqa_fuser.facts.size import Atom, Expr, atoms, is_polynomial
-from gqa_fuser.facts.tensor_info import FLOATS, INTEGERS, Shape
+from gqa_fuser.analysis.size import Atom, Expr, atoms, is_polynomial
+from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS, Shape
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import MOVES, RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from gqa_fuser.facts.size import Expr, constant_term, is_polynomial
+from gqa_fuser.analysis.size import Expr, constant_term, is_polynomial
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import COMPARISONS, LOOKUPS, MOVES
 from gqa_fuser.probe.audit.operators import ON_FLAGS, REDUCTIONS

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gqa_fuser.facts.shapes import ENDLESS
-from gqa_fuser.facts.size import Expr, atoms, constant_term
+from gqa_fuser.analysis.shapes import ENDLESS
+from gqa_fuser.analysis.size import Expr, atoms, constant_term
 from gqa_fuser.probe.cut import Cut
 
 SMALL = 3  # the ordinary probes lie on both sides of any threshold up to here

@@ -1,0 +1,107 @@
+"""From a model to its signature, and the facts that follow from that."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gqa_fuser.analysis import cache_lengths
+from gqa_fuser.analysis.axes import with_sizes
+from gqa_fuser.analysis.flow import Flow
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.prefix_embeddings import find_front
+from gqa_fuser.analysis.recorded_signature import as_recorded
+from gqa_fuser.analysis.roles import FoundRoles, find_roles
+from gqa_fuser.analysis.signature import COUNTING, Role, State
+from gqa_fuser.analysis.stated_roles import check_stated
+from gqa_fuser.analysis.states import kind_of_growing
+from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.assertion import open_assertions
+from gqa_fuser.graph.index import Index, Tensor
+from gqa_fuser.graph.model import Model
+from gqa_fuser.runtime.record import Recorded
+
+_logger = logging.getLogger(__name__)
+
+
+def derive(
+    model: Model,
+    stated: Mapping[str, str] | None = None,
+    *,
+    remembered: Mapping[str, str] | None = None,
+    optimistic: bool = True,
+) -> Facts:
+    """`stated` are roles by the input's name, which must fit. `remembered` ones, and those in the model's record, were
+    stated for another version of the model, and hold if they fit.
+    """
+    index = Index(model)
+    open_assertions(index)
+    recorded = Recorded(index)
+    flow = Flow(index)
+    found = find_roles(index, flow, {})
+    earlier = {**(recorded.record.roles if recorded.record else {}), **(remembered or {})}
+    given = _still_fitting(earlier, found, flow) | check_stated(stated or {}, found, flow)
+    if given:
+        found = find_roles(index, flow, given)
+    if recorded.record and recorded.record.inputs:
+        found = as_recorded(found, index, flow, recorded.record.inputs)
+
+    # Shapes need a signature, and can then show that it was too simple: a cache is trimmed, or two lengths meet.
+    signature = with_sizes(found, cache_lengths.group_caches(found), given)
+    facts = Facts(index, signature, recorded, optimistic=optimistic)
+    found = replace(found, front=find_front(facts))
+    if found.front:
+        facts = Facts(
+            index, with_sizes(found, cache_lengths.group_caches(found), given), recorded, optimistic=optimistic
+        )
+    found = cache_lengths.with_trimming(found, facts)
+    signature = with_sizes(found, cache_lengths.group_caches(found), given)
+    if signature != facts.signature:
+        facts = Facts(index, signature, recorded, optimistic=optimistic)
+    meetings = list(cache_lengths.meetings(facts))
+    if meetings:
+        signature = with_sizes(found, cache_lengths.group_caches(found, meetings), given)
+        facts = Facts(index, signature, recorded, optimistic=optimistic)
+    return facts
+
+
+def derive_rewritten(model: Model, before: Facts) -> Facts:
+    """For a rewrite that has kept the interface. What was proven of that holds, even if the new nodes show less."""
+    index = Index(model)
+    open_assertions(index)
+    flow = Flow(index)
+    old = before.signature
+
+    def own(tensor: Tensor) -> Tensor:
+        return index.main.tensors[tensor.name]
+
+    def own_state(state: State) -> State:
+        output = own(state.output) if state.output else None
+        past = own(state.input)
+        kind = kind_of_growing(past) if state.kind in COUNTING else state.kind
+        return replace(state, input=past, output=output, kind=kind, readers=flow.readers(past))
+
+    signature = replace(
+        old,
+        roles={own(tensor): role for tensor, role in old.roles.items()},
+        infos={own(tensor): before[tensor] for tensor in old.infos},
+        stated={own(tensor): role for tensor, role in old.stated.items()},
+        likely=frozenset(map(own, old.likely)),
+        scored=frozenset(map(own, old.scored)),
+        states=tuple(map(own_state, old.states)),
+        masks=tuple(replace(mask, input=own(mask.input)) for mask in old.masks),
+        tokens=own(old.tokens) if old.tokens else None,
+        logits=own(old.logits),
+    )
+    return Facts(index, signature, Recorded(index), optimistic=True)
+
+
+def _still_fitting(roles: Mapping[str, str], found: FoundRoles, flow: Flow) -> dict[Tensor, Role]:
+    given: dict[Tensor, Role] = {}
+    for name, role in roles.items():
+        try:
+            given |= check_stated({name: role}, found, flow)
+        except UsageError as error:
+            _logger.debug("a role in the model's record no longer holds: %s", error)
+    return given

@@ -1,0 +1,113 @@
+"""Which elements of a tensor may hold a padded token's values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from gqa_fuser.analysis.size import Size, product, quotient
+from gqa_fuser.analysis.tensor_info import Shape
+from gqa_fuser.graph.index import Node
+from gqa_fuser.graph.refusal import Code, Refuse
+
+
+def unsafe(reason: str) -> Refuse:
+    """`reason` completes "it ...", of a node."""
+    return Refuse(Code.PADDING_LEAK, reason)
+
+
+class Span(Enum):
+    """What the entries along a mark's token place are."""
+
+    LATEST = auto()  # the last slots of the mask: the new tokens, perhaps after cached ones
+    PAST = auto()  # the slots before the new tokens
+    LISTED = auto()  # tokens in an order that a router chose
+    PICKED = auto()  # one slot of each row, which no axis stands for
+    COUNTED = auto()  # none: the values are numbers of listed tokens
+
+
+@dataclass(frozen=True)
+class Place:
+    """Index i on the axis belongs to entry (i // stride) % size."""
+
+    axis: int
+    stride: Size
+    size: Size
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The order in which a node lists tokens; or one of the `parts` consecutive runs of that list."""
+
+    node: Node
+    length: Size
+    part: int | None = None
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class Mark:
+    """An element is affected only if the token at its batch row and slot is padding. A size of 1 has no place."""
+
+    span: Span
+    batch: Place | None = None
+    token: Place | None = None
+    listing: Listing | None = None
+
+    @property
+    def axes(self) -> set[int]:
+        return {place.axis for place in (self.batch, self.token) if place}
+
+    def moved(self, move: Callable[[Place], Place]) -> Mark:
+        batch = move(self.batch) if self.batch else None
+        token = move(self.token) if self.token else None
+        return replace(self, batch=batch, token=token)
+
+    def on_axes(self, new_axis: Callable[[int], int]) -> Mark:
+        return self.moved(lambda place: replace(place, axis=new_axis(place.axis)))
+
+    def shifted(self, by: int, start: int = 0) -> Mark:
+        """With the axes from `start` on moved up."""
+        return self.on_axes(lambda axis: axis + by if axis >= start else axis)
+
+    def fills(self, axis: int, dims: Shape) -> bool:
+        """Whether that axis is the tokens and nothing else."""
+        return self.token == Place(axis, 1, dims[axis])
+
+
+Marks = frozenset[Mark]  # an element is affected if any of them says so
+
+
+def listed(listing: Listing, axis: int) -> Mark:
+    return Mark(Span.LISTED, token=Place(axis, 1, listing.length), listing=listing)
+
+
+def reshaped(mark: Mark, old: Shape, new: Shape) -> Mark:
+    """The same elements, in the same order in memory, under another shape."""
+    return mark.moved(lambda place: _placed(place.stride * _volume(old[place.axis + 1 :]), place.size, new))
+
+
+def tokens_in(dims: Shape, batch: Size, new: Size, inner: Size) -> Mark:
+    """Of a tensor that is [batch, any, new, inner] in memory."""
+    row = quotient(_volume(dims), batch)
+    if row is None:
+        raise unsafe("has no batch axis")
+    rows = None if batch == 1 else _placed(row, batch, dims)
+    slots = None if new == 1 else _placed(inner, new, dims)
+    return Mark(Span.LATEST, rows, slots)
+
+
+def _placed(stride: Size, size: Size, dims: Shape) -> Place:
+    """The axis that holds all the entries, which lie `stride` apart in memory."""
+    for axis in reversed(range(len(dims))):
+        within = quotient(stride, _volume(dims[axis + 1 :]))
+        if within is not None and dims[axis] is not None and quotient(dims[axis], within * size) is not None:
+            return Place(axis, within, size)
+    raise unsafe("spreads the tokens over several axes")
+
+
+def _volume(dims: Shape) -> Size:
+    if None in dims or 0 in dims:
+        raise unsafe("has a shape that cannot be derived")
+    return product(dims)

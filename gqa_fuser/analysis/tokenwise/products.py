@@ -1,0 +1,92 @@
+"""Products. Each is read as an einsum, which may sum over tokens only where the other factor is 0 at the padding."""
+
+from __future__ import annotations
+
+import string
+from dataclasses import replace
+
+from gqa_fuser.analysis.shapes import einsum_labels
+from gqa_fuser.analysis.tokenwise.elementwise import aligned
+from gqa_fuser.analysis.tokenwise.marks import Mark, Span, unsafe
+from gqa_fuser.analysis.tokenwise.visit import Affected, Visit, marked, require_off, rule
+
+_SUMS_TOKENS = "sums over the tokens or the batch"
+
+
+@rule("MatMul MatMulInteger", microsoft="DynamicQuantizeMatMul MatMulIntegerToFloat")
+def _matmul(visit: Visit) -> Affected:
+    visit.only(0, 1)
+    left, left_kept = _matrix_labels(len(visit.dims(0)), "mk")
+    right, right_kept = _matrix_labels(len(visit.dims(1)), "kn")
+    leading = max(left[:-2], right[:-2], key=len)
+    return marked(_contract(visit, [left, right], leading + left_kept + right_kept))
+
+
+def _matrix_labels(rank: int, matrix: str) -> tuple[str, str]:
+    """An operand's labels, and the one of its last two that the result has."""
+    if rank == 1:
+        return "k", ""
+    return string.ascii_uppercase[: rank - 2][::-1] + matrix, matrix.replace("k", "")
+
+
+@rule("Gemm", microsoft="FusedGemm")
+def _gemm(visit: Visit) -> Affected:
+    left = "km" if visit.node.get("transA", 0) else "mk"
+    right = "nk" if visit.node.get("transB", 0) else "kn"
+    return marked(_contract(visit, [left, right], "mn") | aligned(visit, 2))
+
+
+@rule("Einsum")
+def _einsum(visit: Visit) -> Affected:
+    ranks = [len(visit.dims(position)) for position in range(len(visit.node.inputs))]
+    operands, result = einsum_labels(visit.node.get("equation"), ranks)
+    return marked(_contract(visit, operands, result))
+
+
+@rule("QLinearMatMul", microsoft="MatMulNBits MatMulBnb4")
+def _with_packed_weights(visit: Visit) -> Affected:
+    visit.only(0)
+    rank = len(visit.dims(0))
+    require_off(visit.marks(0), [rank - 1])
+    return marked(aligned(visit, 0))
+
+
+@rule("Conv ConvInteger", microsoft="FusedConv")
+def _convolution(visit: Visit) -> Affected:
+    """It sums over the channels, and along each axis on which it is more than a product with weights."""
+    visit.only(0)
+    kernel = visit.dims(1)[2:]
+    pads = visit.node.get("pads", [0] * 2 * len(kernel))
+    strides = visit.node.get("strides", [1] * len(kernel))
+    spatial = [axis for axis, size in enumerate(kernel) if size != 1 or strides[axis] != 1]
+    padded = [position % len(kernel) for position, pad in enumerate(pads) if pad]
+    require_off(visit.marks(0), [1, *(axis + 2 for axis in spatial + padded)])
+    return marked(visit.marks(0))
+
+
+def _contract(visit: Visit, operands: list[str], result: str) -> set[Mark]:
+    marks = set()
+    for position, labels in enumerate(operands):
+        for mark in visit.marks(position):
+            if all(labels[axis] in result for axis in mark.axes):
+                marks.add(_relabelled(mark, labels, result))
+            elif len(operands) != 2 or not _is_cleared(visit, mark, labels, 1 - position, operands[1 - position]):
+                raise unsafe(_SUMS_TOKENS)
+    return marks
+
+
+def _relabelled(mark: Mark, old: str, new: str) -> Mark:
+    if any(old[axis] not in new for axis in mark.axes):
+        raise unsafe(_SUMS_TOKENS)
+    return mark.on_axes(lambda axis: new.index(old[axis]))
+
+
+def _is_cleared(visit: Visit, mark: Mark, labels: str, other: int, other_labels: str) -> bool:
+    """Whether the other factor is 0 wherever it meets the mark's padding."""
+    factor = visit.node.required(other)
+    dims = visit.dims(other)
+    theirs = _relabelled(mark, labels, other_labels)
+    if not visit.masking.weighs_no_padding(factor):
+        return visit.masking.is_at_padding(visit.node, factor, False, theirs, dims)
+    same_rows = all(replace(query, token=None) == replace(theirs, token=None) for query in visit.marks(other))
+    return same_rows and mark.span is Span.LATEST and theirs.fills(len(dims) - 1, dims)

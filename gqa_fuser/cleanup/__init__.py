@@ -1,0 +1,1 @@
+"""Passes beside attention: norms, common subexpressions, declared dimensions and provider workarounds."""

@@ -1,0 +1,145 @@
+"""The pass for norms and activations."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from gqa_fuser.analysis.tensor_info import HALVES
+from gqa_fuser.cleanup.norms.find import Activation, find_functions
+from gqa_fuser.cleanup.norms.writing import NormWriter, Replaced
+from gqa_fuser.decompositions.decompose import require_editable
+from gqa_fuser.decompositions.inlining import DECOMPOSITIONS, InlinedDecomposition
+from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.errors import VerificationError
+from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.edit import splice
+from gqa_fuser.graph.index import Node, Scope, Tensor
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import MS, SKIP_RMS_NORM
+from gqa_fuser.graph.refusal import attempt
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.ir.decoder import Decoder, Pass, Request
+from gqa_fuser.ir.precision import half_type
+from gqa_fuser.probe.cut import Mode
+from gqa_fuser.probe.evaluate import Evaluator
+from gqa_fuser.report import FuseReport
+from gqa_fuser.runtime import record
+from gqa_fuser.runtime.kernel import Kernel, find_target
+from gqa_fuser.runtime.releases import OLDEST, parse_version
+from gqa_fuser.runtime.targets import Feature
+
+_GELU = MS + "Gelu"  # it has no bfloat16 kernel
+_ACTIVATIONS = {_GELU, MS + "FastGelu", MS + "QuickGelu"}
+_MAGNITUDES = (1e-3, 1, 30)  # from data that an epsilon dominates to data at which a curve is flat
+_TOLERANCE = 1e-5
+
+
+class NormsPass(Pass):
+    """It also runs under --no-lean, to spell out what an earlier run wrote for a target that could compute it."""
+
+    name = "lean"
+
+    def __init__(self, subject: Decoder, request: Request) -> None:
+        super().__init__(subject, request)
+        options = request.options
+        own = subject.facts.recorded.record
+        # Unless a release is named, leave out what would narrow the range of releases that run the model.
+        release = options.ort_version or (own and own.oldest_onnxruntime)
+        self._kernel = Kernel(find_target(options.target), parse_version(release) if release else OLDEST)
+        self._half_type = half_type(options)
+        self._was_lean = bool(own and own.lean)
+        self._used = subject.facts.index.used()
+        self._replaced: list[Replaced] = []
+
+    def rewrite(self) -> Model:
+        facts = self.subject.facts
+        index = facts.index
+        additions = {}
+        for number, scope in enumerate(index.main.walk()):
+            b = Builder(index.model.opset, index.names, f"gqa_fuser/lean_{number}")
+            with attempt("norms and activations as operators"):
+                require_editable(scope)
+                self._spell_out(b, scope)
+                self._fuse(b, scope)
+            if b.taken_over:
+                additions[scope] = b.finish()
+        if not additions:
+            return self.subject.model
+        model = splice(index, additions)
+        record.update(model.proto, lean=True)
+        return model
+
+    def _has_kernel(self, op: str, dtype: int) -> bool:
+        if dtype == TensorProto.FLOAT:
+            dtype = self._half_type or dtype
+        if op == SKIP_RMS_NORM:
+            return self._kernel.can(Feature.HALF_SKIP_NORM if dtype in HALVES else Feature.SKIP_NORM)
+        return self._kernel.can(Feature.ACTIVATIONS) and (op, dtype) != (_GELU, TensorProto.BFLOAT16)
+
+    def _spell_out(self, b: Builder, scope: Scope) -> None:
+        facts = self.subject.facts
+        inputs = StepInputs(b, facts, scope, facts.past(scope), from_mask=False)
+        for node in scope.leaves() if self._was_lean else ():
+            if node.op in {SKIP_RMS_NORM, *_ACTIVATIONS} and not self._has_kernel(node.op, facts[node.output].dtype):
+                DECOMPOSITIONS[node.op](InlinedDecomposition(inputs, node, _read_outputs(node)))
+
+    def _fuse(self, b: Builder, scope: Scope) -> None:
+        facts = self.subject.facts
+        writer = NormWriter(facts, b, becomes_half=self._half_type is not None)
+        for found in find_functions(facts, scope, self._used) if self.request.options.lean else ():
+            op = found.function.op if isinstance(found.function, Activation) else SKIP_RMS_NORM
+            if self._has_kernel(op, facts[found.source].dtype) and (replaced := writer.write(found)):
+                self._replaced.append(replaced)
+
+    def check(self, rewritten: Decoder) -> None:
+        """The old and the new nodes of each, on random values."""
+        if not self._replaced:
+            return
+        before = Evaluator(self.subject.facts)
+        after = Evaluator(rewritten.facts)
+        scopes = {scope.path: scope for scope in rewritten.facts.index.main.walk()}
+        for replaced in self._replaced:
+            scope = replaced.outputs[0].scope
+            values = _random_inputs(before, replaced)
+            expected = _results(before, scope, replaced, values)
+            found = _results(after, scopes[scope.path], replaced, values)
+            if not all(map(_agree, expected, found)):
+                raise VerificationError(
+                    f"The operator for '{replaced.outputs[0].name}' does not compute what its nodes did. Nothing was "
+                    "written. Pass --no-lean, and report this as a fault in gqa-fuser."
+                )
+
+    def summary(self) -> tuple[str, ...]:
+        norms = sum(each.is_norm for each in self._replaced)
+        counts = {"RMS norm": norms, "activation": len(self._replaced) - norms}
+        parts = [f"{count} {what}{'s' * (count > 1)}" for what, count in counts.items() if count]
+        return (f"One operator for each of {' and '.join(parts)}",) if parts else ()
+
+    def report(self, report: FuseReport) -> FuseReport:
+        return super().report(report) if self.request.options.lean else report
+
+
+def _read_outputs(node: Node) -> set[Tensor]:
+    return {tensor for tensor in node.outputs if tensor and (tensor.consumers or tensor.is_output)}
+
+
+def _random_inputs(evaluator: Evaluator, replaced: Replaced) -> list[list[Array]]:
+    facts = evaluator.facts
+    shapes = [evaluator.step(2, 3, 0).shape(facts[tensor].dims) for tensor in replaced.inputs]
+    random = np.random.default_rng(0)
+    return [[random.normal(0, magnitude, shape) for shape in shapes] for magnitude in _MAGNITUDES]
+
+
+def _results(evaluator: Evaluator, scope: Scope, replaced: Replaced, values: list[list[Array]]) -> list[Array]:
+    """The tensors are found by their names, in either model."""
+    inputs = [scope.lookup(tensor.name) or tensor for tensor in replaced.inputs]
+    outputs = [scope.tensors[tensor.name] for tensor in replaced.outputs]
+    cut = evaluator.unaudited_cut(scope, outputs, inputs, Mode(faithful=True, widened=True))
+    step = evaluator.step(2, 3, 0)
+    return [result for each in values for result in evaluator.run(cut, step, dict(zip(inputs, each, strict=True)))]
+
+
+def _agree(expected: Array, found: Array) -> bool:
+    atol = _TOLERANCE * np.abs(expected).max()
+    return expected.shape == found.shape and bool(np.allclose(found, expected, rtol=_TOLERANCE, atol=atol))

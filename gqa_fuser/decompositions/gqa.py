@@ -1,0 +1,245 @@
+"""What is known of a GroupQueryAttention node that a model has already."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.shapes import ENDLESS
+from gqa_fuser.analysis.size import Size
+from gqa_fuser.decompositions.decomposition import Bias, Decomposition, Heads, RotaryOperands
+from gqa_fuser.decompositions.gqa_lengths import LengthsMeaning, LengthsReader
+from gqa_fuser.graph.assertion import assertions_before
+from gqa_fuser.graph.build import Argument
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.runtime.gqa import Gqa, Lengths, beyond_the_schema
+from gqa_fuser.runtime.record import KEY, LayerRecord, Trait
+
+
+@dataclass(frozen=True)
+class ExistingGqa:
+    """A GroupQueryAttention node that was expanded."""
+
+    node: Node
+    lengths: Lengths
+    record: LayerRecord | None  # if gqa-fuser wrote it
+    assertions: int  # how many its seqlens_k really passes
+    binary: bool  # its seqlens_k counts the mask's values, so only 0 and 1 mean what it is read as
+
+    @property
+    def counts_mask(self) -> bool:
+        """Whether the original reads only each row's sum off the mask, and so keeps each row's cache compact."""
+        return self.lengths is Lengths.TOKENS if self.record is None else Trait.COUNTS_MASK in self.record.traits
+
+    @property
+    def takes_ragged_masks(self) -> bool:
+        """Whether it serves a batch whose shorter rows end in zeros after a past, where an export would hide tokens."""
+        form = self.record.form if self.record else None
+        return self.counts_mask or bool(form and form.counted)
+
+    @property
+    def reads_one_position(self) -> bool:
+        """Whether the CPU kernel takes a first prompt's positions to count on from the first, against the schema."""
+        gqa = Gqa.read(self.node)
+        return bool(gqa.do_rotary and gqa.position_ids and not gqa.query_seqlens)
+
+    def was_guarded(self, code: str) -> bool:
+        return self.record is not None and code in self.record.guards
+
+
+def is_borrowing(facts: Facts, gqa: Gqa[Tensor]) -> bool:
+    """Whether it has no keys of its own, so that its past, another node's present, holds the new tokens too."""
+    return gqa.key is not None and (facts[gqa.key].shape or ())[1:2] == (0,)
+
+
+def decompose_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
+    gqa = Gqa.read(e.node)
+    _require_readable(e, gqa)
+    e.gives_only(3)
+    assert gqa.seqlens_k  # the schema requires it
+    past = _past_length(e, gqa)
+    record = e.facts.recorded.layers.get(e.node)
+    is_compact = record is not None and Trait.COMPACT in record.traits
+    if record and record.form and record.form.counted and is_compact:
+        # Such lengths look for each row's end, which is more than a plain count. The record says what they are.
+        counted = LengthsMeaning(Lengths.TOKENS, binary="binary_mask" in record.guards, compact=True)
+    else:
+        counted = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
+    if counted.compact and not is_compact:
+        raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{KEY}' could explain")
+    lengths = Lengths.TOKENS if is_compact else counted.lengths  # without a past, they look like those of all slots
+    found = ExistingGqa(e.node, lengths, record, len(assertions_before(gqa.seqlens_k)), counted.binary)
+    e.stand_for(found)
+    _GqaDecomposer(e, gqa, found, has_past=past != 0).spell()
+    return found
+
+
+def _require_readable(e: Decomposition, gqa: Gqa[Tensor]) -> None:
+    if e.facts.recorded.is_lost:
+        raise e.refuse(f"a form that only the metadata entry '{KEY}' explained, which another tool has dropped")
+    for what in beyond_the_schema(e.node):
+        raise e.refuse(what)
+    record = e.facts.recorded.record
+    unreadable = {
+        "a quantized cache": gqa.has_quantized_cache,
+        "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa),
+        "nodes around it from which the original cannot be read back": bool(record and record.is_final),
+        "nodes around it that compact the tokens, and that another tool has changed": bool(record and record.moves),
+        "nodes around it that drop the padding, and that another tool has changed": bool(record and record.skips),
+        "causal=0 and a window": not gqa.causal and gqa.local_window_size > 0,
+        "empty keys and no past": is_borrowing(e.facts, gqa) and gqa.past_key is None,
+        "the attribute smooth_softmax": gqa.smooth_softmax == 1,
+        "local_window_size=0": gqa.local_window_size == 0,
+        "a negative scale or softcap": min(gqa.scale, gqa.softcap) < 0,
+    }
+    for what, present in unreadable.items():
+        if present:
+            raise e.refuse(what)
+
+
+def _is_a_plain_window(e: Decomposition, gqa: Gqa[Tensor]) -> bool:
+    """Such a cache is read as the growing one that it stands for. That holds if nothing else sees the buffer."""
+    states = [e.facts.signature.caches.get(past) if past else None for past in (gqa.past_key, gqa.past_value)]
+    for state in states:
+        if state is None or state.output is None or state.output.consumers or state.input.consumers != [e.node]:
+            return False
+    return not e.is_inlined and e.facts.signature.ruler is not None and gqa.local_window_size > 0
+
+
+def _past_length(e: Decomposition, gqa: Gqa[Tensor]) -> Size:
+    """0 in a branch without a cache, where a past input is only room to write in."""
+    scope = e.node.scope
+    if e.facts.past(scope) == 0 or gqa.past_key is None:
+        return 0
+    length: Size = e.dims(gqa.past_key)[2]
+    return length - e.facts.signature.new if is_borrowing(e.facts, gqa) else length
+
+
+class _GqaDecomposer:
+    def __init__(self, e: Decomposition, gqa: Gqa[Tensor], found: ExistingGqa, has_past: bool) -> None:
+        self._e = e
+        self._b = e.b
+        self._gqa = gqa
+        self._found = found
+        self._has_past = has_past
+        self._size = e.fixed(e.node.output, -1) // max(gqa.num_heads, 1)
+        self._new = e.length(gqa.query, 1)
+        self._borrows = is_borrowing(e.facts, gqa)
+        self._past = e.length(gqa.past_key, 2) if has_past else e.b.argument(0)
+        if self._borrows and has_past:
+            self._past = e.b.op("Sub", self._past, self._new)
+        self._total = e.b.op("Add", self._past, self._new)
+
+    def spell(self) -> None:
+        e = self._e
+        gqa = self._gqa
+        query_bshd, *news_bsgd = self._operands()
+        query_bhsd = self._rotated(self._normed(query_bshd, gqa.q_norm_weight))
+        key, value = self._all_keys_and_values(*news_bsgd)
+        given = Heads(query_bhsd, key, value, heads=gqa.num_heads, kv_heads=gqa.kv_num_heads, size=self._size)
+        context = e.attend(given, self._biases(), self._sinks())
+        e.finish(e.merge_heads(context), given.key, given.value)
+
+    def _all_keys_and_values(self, key_bsgd: str, value_bsgd: str) -> tuple[str, str]:
+        gqa = self._gqa
+        if self._borrows:
+            return self._e.borrowed(gqa.past_key), self._e.borrowed(gqa.past_value)
+        key_bgsd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
+        return self._appended(gqa.past_key, key_bgsd), self._appended(gqa.past_value, self._e.heads_first(value_bsgd))
+
+    def _has(self, trait: Trait) -> bool:
+        """A node without guards runs what the graph before it did otherwise, and what replaces it has to agree."""
+        if self._e.is_inlined and not self._found.assertions:
+            return False
+        return self._e.facts.recorded.has(self._e.node, trait)
+
+    def _operands(self) -> list[str]:
+        gqa = self._gqa
+        counts = (gqa.num_heads, gqa.kv_num_heads, gqa.kv_num_heads)
+        parts: list[Argument] = [gqa.query, gqa.key, gqa.value]
+        if gqa.is_packed:
+            parts = [*self._b.split(gqa.query, [count * self._size for count in counts])]
+        return [self._b.op("Reshape", x, [0, 0, count, self._size]) for x, count in zip(parts, counts, strict=True)]
+
+    def _normed(self, x_bshd: str, weight: Tensor | None) -> str:
+        return self._e.rms_norm(x_bshd, weight, self._gqa.qk_norm_epsilon) if weight else x_bshd
+
+    def _rotated(self, x_bshd: str) -> str:
+        """With the heads first."""
+        gqa = self._gqa
+        if not gqa.do_rotary:
+            return self._e.heads_first(x_bshd)
+        if gqa.cos_cache is None or gqa.sin_cache is None:
+            raise self._e.refuse("do_rotary and no tables")
+        dims = 2 * self._e.fixed(gqa.cos_cache, -1)
+        angles = RotaryOperands(
+            gqa.cos_cache, gqa.sin_cache, self._positions_bs, dims, self._size, bool(gqa.rotary_interleaved)
+        )
+        return self._e.turn_to_heads_first(x_bshd, angles)
+
+    def _appended(self, past: Tensor | None, new_bgsd: str) -> str:
+        return self._e.append(past if self._has_past else None, new_bgsd)
+
+    @functools.cached_property
+    def _positions_bs(self) -> Argument:
+        b = self._b
+        if self._gqa.position_ids:
+            return self._gqa.position_ids
+        own_positions = self._e.facts.signature.positions
+        if own_positions and self._found.was_guarded("positions"):
+            return own_positions
+        skips_padding = self._found.lengths is Lengths.TOKENS or self._has(Trait.POSITIONS_SKIP_PADDING)
+        if not skips_padding or self._has(Trait.POSITIONS_COUNT_PADDING):
+            return b.along("Unsqueeze", b.op("Range", self._past, self._total, 1), [0])
+        has_started = b.cast(b.op("Greater", self._seen_bs, 0), TensorProto.INT64)
+        return b.op("Mul", b.op("Sub", self._seen_bs, 1), has_started)
+
+    @functools.cached_property
+    def _mask(self) -> Tensor:
+        mask = self._e.facts.signature.mask
+        if mask is None:
+            raise self._e.refuse("a record that counts on a mask, which the model no longer has")
+        return mask
+
+    @functools.cached_property
+    def _seen_bt(self) -> str:
+        """The number of unpadded tokens up to and including each."""
+        b = self._b
+        return b.op("CumSum", b.cast(b.cast(self._e.slots_of(self._mask), TensorProto.BOOL), TensorProto.INT64), 1)
+
+    @functools.cached_property
+    def _seen_bs(self) -> str:
+        return self._b.op("Slice", self._seen_bt, self._b.along("Unsqueeze", self._past, [0]), [ENDLESS], [1])
+
+    def _biases(self) -> list[Bias]:
+        e = self._e
+        distance = e.distance(self._past, self._new, self._total)
+        # The guard let only a causal bias pass. Once it is gone, the bias alone is the mask that the export had.
+        is_left_to_the_bias = e.is_inlined and self._found.was_guarded("causal_bias")
+        biases: list[Bias] = [] if is_left_to_the_bias or not self._gqa.causal else [e.causal(distance)]
+        if self._gqa.attention_bias:
+            biases.append(self._gqa.attention_bias)
+        counts_tokens = self._found.lengths is Lengths.TOKENS
+        if counts_tokens:
+            biases.append(e.key_padding(self._mask))
+        keys = e.facts.recorded.keys_seen(e.node)
+        if keys:
+            skips_padding = counts_tokens and not self._has(Trait.WINDOW_COUNTS_PADDING)
+            biases.append(e.window(self._distance_in_tokens() if skips_padding else distance, keys))
+        return biases
+
+    def _distance_in_tokens(self) -> str:
+        b = self._b
+        return b.op("Sub", b.along("Unsqueeze", self._seen_bs, [1, 3]), b.along("Unsqueeze", self._seen_bt, [1, 2]))
+
+    def _sinks(self) -> str:
+        b = self._b
+        gqa = self._gqa
+        if gqa.head_sink is None:
+            return ""
+        batch = b.along("Unsqueeze", self._e.length(gqa.query, 0), [0])
+        shape = b.op("Concat", batch, [gqa.num_heads], b.along("Unsqueeze", self._new, [0]), [1], axis=0)
+        return b.op("Expand", b.op("Reshape", gqa.head_sink, [1, gqa.num_heads, 1, 1]), shape)

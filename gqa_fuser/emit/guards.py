@@ -1,0 +1,125 @@
+"""Nodes that count how often one step's inputs break a restriction, where that takes no knowledge of a layer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from gqa_fuser.analysis.shapes import ENDLESS
+from gqa_fuser.emit.mask_conventions import SpareRoomInputs, StepInputs
+from gqa_fuser.graph.assertion import assertions_before
+from gqa_fuser.graph.build import Argument
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.runtime.gqa import Gqa
+
+PROMPT_POSITIONS_MESSAGE = (
+    "in a first prompt, each row's positions must count on from the batch's very first, which is all that the "
+    "input's nodes read on the CPU"
+)
+
+
+@dataclass(frozen=True)
+class ViolationCounts:
+    """A count is an int64 tensor with one element, which is 0 if all is well and positive if not."""
+
+    inputs: StepInputs
+
+    def non_binary_entries(self) -> str:
+        b = self.inputs.b
+        mask = self.inputs.signature.mask
+        assert mask
+        if self.inputs.facts[mask].dtype == TensorProto.INT64:
+            return self.differences(mask.name, self.inputs.ones_bt)
+        return self.differences(b.cast(mask, TensorProto.FLOAT), b.cast(self.inputs.ones_bt, TensorProto.FLOAT))
+
+    def unequal_lengths(self, pasts: Sequence[Tensor]) -> str:
+        """The caches that are not as long as the first. With one node for each, since a deep model has many."""
+        inputs = self.inputs
+        b = inputs.b
+        starts = np.cumsum([0, *(len(inputs.facts[past].dims) for past in pasts[:-1])])
+        places = starts + np.array([inputs.signature.time_axis(past) for past in pasts])
+        lengths = b.op("Gather", b.concat([b.op("Shape", past) for past in pasts], axis=0), places.tolist())
+        return self.total(self.unequal(lengths, inputs.length_of(pasts[0])))
+
+    def zeros(self) -> str:
+        """In the mask. Spare room at a row's end counts too."""
+        return self.count(self.inputs.b.op("Equal", self.inputs.ones_bt, 0))
+
+    def zeros_at_the_end(self) -> str:
+        b = self.inputs.b
+        return self.count(b.op("Equal", b.slice(self.inputs.ones_bt, -1, ENDLESS), 0))
+
+    def new_padding(self) -> str:
+        """Padded tokens among the new ones, after a past."""
+        return self.total(self.both(self.has_past(), self.inputs.b.op("Sub", 1, self.inputs.valid_bs)))
+
+    def prompt_positions(self, positions: Argument) -> str:
+        """The unpadded tokens of a first prompt whose positions do not count on from the batch's very first."""
+        inputs = self.inputs
+        b = inputs.b
+        given_bs = b.cast(positions, TensorProto.INT64)
+        first = b.slice(b.op("Reshape", given_bs, [-1]), 0, 1)
+        faults_bs = inputs.ones_unless(b.op("Equal", given_bs, b.op("Add", first, inputs.counter_s)))
+        if inputs.signature.mask:
+            faults_bs = self.both(faults_bs, inputs.valid_bs)
+        return self.total(self.both(faults_bs, b.op("Sub", 1, self.has_past())))
+
+    def outside(self, positions: str, rows: int) -> str:
+        """The positions that a table with so many rows does not have."""
+        b = self.inputs.b
+        return self.either(self.count(b.op("Less", positions, 0)), self.count(b.op("Greater", positions, rows - 1)))
+
+    @property
+    def new(self) -> str:
+        return self.inputs.size(self.inputs.signature.new)
+
+    @property
+    def ends(self) -> str:
+        """The columns of the mask that are in use: for each row, as [batch, 1], if rows can differ."""
+        return self.inputs.ends_b1 if isinstance(self.inputs, SpareRoomInputs) else self.inputs.reach
+
+    def has_past(self) -> str:
+        """1 after a past, in the shape of `ends`."""
+        return self.inputs.ones(self.inputs.b.op("Greater", self.ends, self.new))
+
+    def rises_b1(self) -> str:
+        """How many times padding is followed by a token, as [batch, 1]."""
+        b = self.inputs.b
+        ones_bt = self.inputs.ones_bt
+        before_bt = b.op("Concat", b.slice(ones_bt, 0, 1), b.slice(ones_bt, 0, -1), axis=1)
+        return b.along("ReduceSum", self.inputs.ones(b.op("Greater", ones_bt, before_bt)), [1], keepdims=1)
+
+    def total(self, numbers: str) -> str:
+        return self.inputs.b.op("ReduceSum", numbers, keepdims=0)
+
+    def count(self, condition: str) -> str:
+        return self.total(self.inputs.ones(condition))
+
+    def differences(self, first: str, second: str) -> str:
+        return self.total(self.inputs.ones_unless(self.inputs.b.op("Equal", first, second)))
+
+    def unequal(self, first: Argument, second: Argument) -> str:
+        """For sizes. onnxslim folds Equal on those, by whether their declared names are the same."""
+        b = self.inputs.b
+        return b.op("Where", b.op("Less", first, second), 1, self.inputs.ones(b.op("Greater", first, second)))
+
+    def either(self, *counts: str) -> str:
+        return functools.reduce(functools.partial(self.inputs.b.op, "Add"), counts)
+
+    def both(self, *counts: str) -> str:
+        return functools.reduce(functools.partial(self.inputs.b.op, "Mul"), counts)
+
+
+def after_guards(inputs: StepInputs, numbers: str, nodes: Iterable[Node]) -> str:
+    """The same int64 values, once the lengths of the first layer among the nodes have passed their guards."""
+    b = inputs.b
+    lengths = next((Gqa.read(node).seqlens_k for node in nodes if node.op == GQA), None)
+    guards = assertions_before(lengths) if lengths else []
+    if not guards:
+        return numbers
+    return b.op("Add", numbers, b.op("Mul", b.op("ReduceSum", guards[-1].output, keepdims=0), 0))

@@ -1,0 +1,118 @@
+"""Nodes that go around a finished model's tensors for its caller's sake, and taking them out again.
+
+The model's record lists each by its two ends. So a later run can read the model as if they were not there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.graph.assertion import Assertions, guard_name
+from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.edit import merged, rewired
+from gqa_fuser.graph.functions import unique
+from gqa_fuser.graph.index import Index, Node, Scope, Tensor
+from gqa_fuser.graph.model import Model
+from gqa_fuser.report import Restriction
+from gqa_fuser.runtime import record
+from gqa_fuser.runtime.gqa import Gqa
+from gqa_fuser.runtime.record import Record, Shim
+
+
+class Shims:
+    """Collects those of one edit."""
+
+    def __init__(self, facts: Facts, prefix: str) -> None:
+        self.facts = facts
+        self._prefix = prefix
+        self._inputs: dict[Scope, StepInputs] = {}
+        self._renames: dict[Node, dict[str, str]] = {}
+        self._detours: list[Shim] = []
+
+    def inputs(self, scope: Scope) -> StepInputs:
+        if scope not in self._inputs:
+            facts = self.facts
+            b = Builder(facts.index.model.opset, facts.index.names, f"gqa_fuser/{self._prefix}_{len(self._inputs)}")
+            self._inputs[scope] = StepInputs(b, facts, scope, facts.past(scope), facts.signature.mask is not None)
+        return self._inputs[scope]
+
+    def before(self, readers: Iterable[Node], tensor: Tensor, scope: Scope) -> str:
+        """The name that those nodes now read in place of the tensor. A new node in that scope has to output it."""
+        result = unique(f"{tensor.name}/{self._prefix}", self.facts.index.names)
+        for node in readers:
+            self._renames.setdefault(node, {})[tensor.name] = result
+        self._detours.append(Shim(scope.branch, tensor.name, result, keeps_result=False))
+        return result
+
+    def after(self, tensor: Tensor, readers: Iterable[Node] = ()) -> str:
+        """The name that the tensor's producer now writes, and `readers` read. A new node has to output the old one."""
+        assert tensor.producer
+        source = unique(f"{tensor.name}/{self._prefix}", self.facts.index.names)
+        for node in (tensor.producer, *readers):
+            self._renames.setdefault(node, {})[tensor.name] = source
+        self._detours.append(Shim(tensor.scope.branch, source, tensor.name, keeps_result=True))
+        return source
+
+    def guard(self, layers: Iterable[Node], counts: Iterable[tuple[Restriction, str]]) -> None:
+        """Make GroupQueryAttention nodes of one scope raise if any of these counts of faults is positive."""
+        layers = list(layers)
+        scope = layers[0].scope
+        b = self.inputs(scope).b
+        lengths = Gqa.read(layers[0]).seqlens_k
+        assert lengths
+        assertions = Assertions(b)
+        checked = b.cast(lengths, TensorProto.INT64)
+        for restriction, count in counts:
+            checked = assertions.check(checked, count, guard_name(restriction.code, restriction.message))
+        b.node("Cast", [checked], [self.before(layers, lengths, scope)], to=TensorProto.INT32)
+
+    def finish(self, own: Record) -> Model:
+        """The new model, with that record."""
+        if not self._detours:
+            return self.facts.index.model
+        additions = {scope: inputs.b.finish() for scope, inputs in self._inputs.items()}
+        model = rewired(self.facts.index, additions, self._renames)
+        record.write(model.proto, replace(own, shims=(*own.shims, *self._detours)))
+        return model
+
+
+def without_shims(facts: Facts, keeps: Collection[Tensor] = (), found: Sequence[Shim] = ()) -> Model:
+    """But for those that start at one of `keeps`.
+
+    `found` are those that go around the caches, by what their nodes are. They count if another tool has renamed the
+    tensors. Any other that cannot be found stays in the model, and one that makes a present stays in its record too.
+    """
+    own = facts.recorded.record
+    model = facts.index.model
+    sources = {tensor.name for tensor in keeps}
+    if own is None or all(shim.source in sources for shim in own.shims):
+        return model
+    index = Index(model)
+    wanted = [shim for shim in own.shims if shim.source not in sources]
+    lost = [shim for shim in wanted if shim.keeps_result and not any(_ends(index, shim))]
+    if lost and sum(shim.keeps_result for shim in found) == sum(shim.keeps_result for shim in wanted):
+        wanted, lost = list(dict.fromkeys([*found, *wanted])), []
+    copies = []
+    names: dict[Tensor, Tensor] = {}
+    for shim in wanted:
+        for source, result in _ends(index, shim):
+            assert result.producer
+            copies.append(result.producer)
+            names |= {source: result} if shim.keeps_result else {result: source}
+    stripped = merged(index, copies, names)
+    kept = [shim for shim in own.shims if shim.source in sources]
+    record.write(stripped.proto, replace(own, shims=(*kept, *lost)))
+    return stripped
+
+
+def _ends(index: Index, shim: Shim) -> Iterator[tuple[Tensor, Tensor]]:
+    """Its source and its result, if the model has them."""
+    for scope in index.main.walk():
+        source, result = scope.lookup(shim.source), scope.tensors.get(shim.result)
+        if scope.branch == shim.branch and source and result and result.producer:
+            yield source, result

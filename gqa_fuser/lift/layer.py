@@ -1,0 +1,269 @@
+"""One anchor to one `AttentionBlock`."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import TensorProto
+
+from gqa_fuser.analysis.size import product, quotient
+from gqa_fuser.analysis.tensor_info import HALVES
+from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.graph.index import Node
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.ir.block import AttentionBlock, CacheSide, HeadNorm, Latent, Mask, Projection, Rotary, Selection
+from gqa_fuser.lift.cache import read_cache
+from gqa_fuser.lift.context import Context
+from gqa_fuser.lift.encoder import refuse_encoder
+from gqa_fuser.lift.latent import LatentCache, find_latent_parts, read_latent
+from gqa_fuser.lift.linear import LinearOutput
+from gqa_fuser.lift.mask import read_mask
+from gqa_fuser.lift.norm import read_norm
+from gqa_fuser.lift.operand import trace_plain
+from gqa_fuser.lift.output import read_output
+from gqa_fuser.lift.product import Product, Rows
+from gqa_fuser.lift.projection import find_projection
+from gqa_fuser.lift.query_key import QueryAndKey, follows_positions, read_query_and_key
+from gqa_fuser.lift.scores import Scores, read_scores
+from gqa_fuser.lift.sinks import read_sinks
+
+_logger = logging.getLogger(__name__)
+
+_NOT_ROWS = "the scores are not one row for each batch row, head and new token"
+
+
+@dataclass(frozen=True)
+class _Core:
+    """mixing(softmax(scoring(queries, keys)), values): what is known of a layer before its layout is."""
+
+    softmax: Node
+    scores: Scores
+    scoring: Product
+    mixing: Product
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """What the operator is to be given."""
+
+    pair: QueryAndKey
+    value: Selection
+    kv_heads: int
+    head_size: int
+    key_scale: float
+    dtype: int
+    caches: tuple[CacheSide, CacheSide]
+    store: tuple[object, ...] = ()
+    other_readers: frozenset[Node] = frozenset()
+    latent: Latent | None = None
+
+
+@dataclass(frozen=True)
+class _Upstream:
+    """What computes the operands. A layer is fused without either, so neither can refuse it."""
+
+    projections: tuple[Projection, ...]
+    norms: tuple[HeadNorm, HeadNorm] | None
+
+
+def lift_layer(context: Context, softmax: Node, verbatim: bool = False) -> AttentionBlock:
+    """context = softmax(scale * rotary(query) . keys + mask) . values. Raises Refuse."""
+    _logger.debug("reading the layer at '%s'", softmax.label)
+    if context.signature.tokens is None:
+        refuse_encoder(context, softmax)
+    scores = read_scores(context, softmax)
+    scoring = Product.of_scores(context, scores.product)
+    mixing = Product.of_context(context, scores.context_product, scores.weights)
+    core = _Core(softmax, scores, scoring, mixing)
+    _require_self_attention(context, core)
+
+    heads = _count_heads(context, core)
+
+    refusals: list[Refuse] = []
+    for order, heads_first in (("bhst", True), ("bsht", False)):
+        with attempt(f"'{softmax.label}' with {heads} heads and scores in the order {order}") as outcome:
+            return _lift(context, core, Rows(heads, heads_first), verbatim)
+        assert outcome.refused
+        refusals.append(outcome.refused)
+    raise _most_telling(refusals)
+
+
+def _most_telling(refusals: list[Refuse]) -> Refuse:
+    """The wrong order of the scores fails on the layout, so any other refusal is the real one."""
+    for refuse in refusals:
+        if refuse.code != Code.LAYOUT:
+            return refuse
+    return refusals[0]
+
+
+def _require_self_attention(context: Context, core: _Core) -> None:
+    tokens = context.signature.tokens
+    if tokens is None:
+        raise Refuse(Code.LAYOUT, "no input holds a batch of tokens or embeddings")
+    if tokens not in context.facts.reads(core.scoring.right.tensor):
+        raise Refuse(Code.CROSS_ATTENTION, "the keys come from another input than the tokens")
+
+
+def _value_size(context: Context, core: _Core) -> int:
+    size = core.mixing.size(context, core.mixing.kept)
+    if not isinstance(size, int) or size < 1:
+        raise Refuse(Code.LAYOUT, "the values have no fixed head size")
+    return size
+
+
+def _count_heads(context: Context, core: _Core) -> int:
+    """The scores are [batch * heads * new, keys] all the way, however their leading axes are split."""
+    scores = core.scores
+    shapes = [context.dims(tensor) for tensor in (scores.product.output, scores.biased, scores.weights)]
+    matrices = {(product(shape[:-1]), shape[-1]) for shape in shapes}
+    tokens = context.signature.batch * context.signature.new
+    if len(matrices) > 1 or tokens == 0:
+        raise Refuse(Code.LAYOUT, _NOT_ROWS)
+    rows, keys = matrices.pop()
+    heads = quotient(rows, tokens)
+    head_size = core.scoring.size(context, core.scoring.summed)
+    if not isinstance(heads, int) or not isinstance(head_size, int) or min(heads, head_size) < 1:
+        raise Refuse(Code.LAYOUT, _NOT_ROWS)
+    if core.mixing.size(context, core.mixing.summed) != keys:
+        raise Refuse(Code.LAYOUT, "there are not as many values as keys")
+    return heads
+
+
+def _query(context: Context, core: _Core, rows: Rows, dtype: int) -> LinearOutput:
+    indices_bhsd = [core.scoring.left_rows(context, step, rows) for step in context.steps]
+    return LinearOutput(core.scoring.left.tensor, indices_bhsd, dtype)
+
+
+def _read_operands(context: Context, core: _Core, rows: Rows) -> _Operands:
+    parts = find_latent_parts(context, core.scoring, core.mixing) if context.past != 0 else {}
+    if parts:
+        return _latent_operands(context, core, rows, read_latent(context, core.scoring, core.mixing, rows, parts))
+    stored = read_cache(context, core.scoring, core.mixing, rows)
+    dtype = stored.dtype
+    _require_precision(context, core.scores, dtype)
+    query = _query(context, core, rows, dtype)
+    head_size = query.indices_bhsd[0].shape[-1]
+    if _value_size(context, core) > head_size:
+        raise Refuse(Code.LATENT_ATTENTION, f"keys have head size {head_size} and values {_value_size(context, core)}")
+    pair = read_query_and_key(context, query, LinearOutput(stored.key.new, stored.key.indices_bgsd, dtype))
+    value = trace_plain(
+        context, LinearOutput(stored.value.new, stored.value.indices_bgsd, dtype), scaled=False
+    ).selection
+    caches = (stored.key.cache, stored.value.cache)
+    places = [side.indices_bgsd[0].tobytes() for side in (stored.key, stored.value)]  # a tensor may hold several
+    store = (stored.key.new, stored.value.new, *places, *(side.past.tensor for side in caches if side.past))
+    return _Operands(
+        pair, value, stored.kv_heads, head_size, stored.key_scale, dtype, caches, store, stored.other_readers
+    )
+
+
+def _latent_operands(context: Context, core: _Core, rows: Rows, found: LatentCache) -> _Operands:
+    """The rotary turns only a part of the query and of the row, and stays as it is."""
+    _require_precision(context, core.scores, found.dtype)
+    query = trace_plain(context, _query(context, core, rows, found.dtype), scaled=True)
+    first, last = found.news
+    pair = QueryAndKey(query.selection, first, query.scale, rotary=None)
+    return _Operands(pair, last, 1, found.width, found.key_scale, found.dtype, found.caches, latent=found.latent)
+
+
+def _lift(context: Context, core: _Core, rows: Rows, verbatim: bool) -> AttentionBlock:
+    scores = core.scores
+    operands = _read_operands(context, core, rows)
+    pair = operands.pair
+    value = operands.value
+    dtype = operands.dtype
+    head_size = operands.head_size
+    scale = scores.scale * pair.query_scale * operands.key_scale
+    _logger.debug(
+        "operands: query '%s', key '%s', value '%s', head size %d, scale %g in all",
+        pair.query.tensor.name,
+        pair.key.tensor.name,
+        value.tensor.name,
+        head_size,
+        scale,
+    )
+
+    mask = read_mask(context, scores, rows, dtype, operands.caches[0].state, verbatim)
+    output = read_output(context, core.mixing, rows, mask, dtype)
+    if not 0 < np.float32(scale) < np.inf:
+        raise Refuse(Code.SCORE_FUNCTION, f"the scores are scaled by {scale}")
+    sinks = read_sinks(context, scores.sinks, rows) if scores.sinks else None
+    upstream = _Upstream((), None) if operands.latent else _read_upstream(context, pair, value, head_size)
+    keys = (pair.key.tensor, value.tensor) if operands.latent else (pair.key.tensor,)
+    existing = context.expanded.grouped.get(core.softmax.original)
+    return AttentionBlock(
+        scope=context.scope,
+        label=core.softmax.label,
+        dtype=dtype,
+        heads=rows.heads,
+        kv_heads=operands.kv_heads,
+        head_size=head_size,
+        value_size=_value_size(context, core),
+        query=pair.query,
+        key=pair.key,
+        value=value,
+        projections=upstream.projections,
+        norms=upstream.norms,
+        rotary=_for_padding_too(context, pair.rotary) if mask.verbatim and pair.rotary else pair.rotary,
+        rotary_left=pair.rotary is None and any(follows_positions(context, key) for key in keys),
+        scale=scale,
+        softcap=scores.softcap,
+        sinks=sinks,
+        mask=_as_before_fusion(mask, existing) if existing else mask,
+        caches=operands.caches,
+        context=output.tensor,
+        heads_first=output.heads_first,
+        past=context.past,
+        existing=existing,
+        keys=core.scoring.size(context, core.scoring.kept),
+        latent=operands.latent,
+        store=operands.store,
+        products=frozenset({core.scoring.node, core.mixing.node}),
+        other_readers=operands.other_readers,
+    )
+
+
+def _for_padding_too(context: Context, rotary: Rotary) -> Rotary:
+    """A table is proven to hold the angles of unpadded tokens, and those of padding only if nothing tells it apart."""
+    inputs = context.facts.reads(rotary.cos.tensor) | context.facts.reads(rotary.sin.tensor)
+    if inputs == {context.signature.positions} or rotary.positions is None:
+        return rotary
+    return replace(rotary, positions=None, varies="they are not taken from the positions alone", binary=False)
+
+
+def _require_precision(context: Context, scores: Scores, dtype: int) -> None:
+    if dtype not in HALVES | {TensorProto.FLOAT}:
+        raise Refuse(Code.PRECISION, f"attention is computed in {TensorProto.DataType.Name(dtype).lower()}")
+    for node in scores.nodes:
+        if node.op != "IsNaN" and not context.keeps_precision(node, dtype):
+            raise Refuse(Code.PRECISION, f"'{node.label}' rounds the scores to a narrower type")
+
+
+def _read_upstream(context: Context, pair: QueryAndKey, value: Selection, head_size: int) -> _Upstream:
+    operands = {"query": pair.query, "key": pair.key, "value": value}
+    projections = {}
+    for role, operand in operands.items():
+        with attempt(f"a projection behind the {role} '{operand.tensor.name}'"):
+            projections[role] = find_projection(context, operand.tensor)
+
+    norms = None
+    if "query" in projections and "key" in projections:
+        with attempt("a norm of the query and of the key"):
+            query_norm = read_norm(context, pair.query, projections["query"], head_size)
+            key_norm = read_norm(context, pair.key, projections["key"], head_size)
+            norms = (query_norm, key_norm)
+    if len(projections) < len(operands):
+        return _Upstream((), norms)
+    _logger.debug("projections: %s", [projection.output.name for projection in projections.values()])
+    return _Upstream(tuple(projections.values()), norms)
+
+
+def _as_before_fusion(mask: Mask, existing: ExistingGqa) -> Mask:
+    """A node's guards say what the graph before it could not take."""
+    return replace(
+        mask,
+        single_token=mask.single_token or existing.was_guarded("one_token"),
+        binary=mask.binary or existing.binary or existing.was_guarded("binary_mask"),
+    )

@@ -1,0 +1,275 @@
+"""The pass: expand, lift and plan; emit; check each layer."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.signature import StateKind
+from gqa_fuser.callers import declared_caller
+from gqa_fuser.decompositions.decompose import expand
+from gqa_fuser.decompositions.stacked_rotary import require_one_rotary_table
+from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.index import Node
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.ir.block import AttentionBlock
+from gqa_fuser.ir.decoder import Decoder, Pass, Request
+from gqa_fuser.ir.precision import quantizes_activations
+from gqa_fuser.ir.settings import DEFAULT_POSITIONS, resolve
+from gqa_fuser.lift.model import lift_model, with_role_advice
+from gqa_fuser.lower import describe
+from gqa_fuser.lower.check import LayerVerifier, require_feedable
+from gqa_fuser.lower.config_check import disagreements
+from gqa_fuser.lower.hazards import find_hazards
+from gqa_fuser.lower.longrope import find_angle_change
+from gqa_fuser.lower.model_plan import fit_together
+from gqa_fuser.lower.nodes.emit import emit
+from gqa_fuser.lower.plan import Plan, plan_layer
+from gqa_fuser.lower.recording import is_kept, layer_record
+from gqa_fuser.lower.restrictions import PADDED_BATCH, restrictions_of, without_repeats
+from gqa_fuser.lower.settled import settled_record
+from gqa_fuser.lower.short_masks import short_masks
+from gqa_fuser.options import Options
+from gqa_fuser.probe.evaluate import Evaluator
+from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
+from gqa_fuser.runtime import record
+from gqa_fuser.runtime.releases import show
+from gqa_fuser.runtime.targets import CAPTURE_SWITCHES, Feature
+
+_logger = logging.getLogger(__name__)
+_UNDESCRIBED = (Code.NOT_CAUSAL, Code.MASK_INPUT, Code.PADDING_LEAK, Code.SHARED_KV)  # as JSON schema 1 has them
+
+
+class AttentionPass(Pass):
+    name = "attention"
+
+    @classmethod
+    def is_wanted(cls, options: Options) -> bool:
+        resolve(options, declared_caller(options))
+        return True
+
+    def __init__(self, subject: Decoder, request: Request) -> None:
+        super().__init__(subject, request)
+        self._facts = subject.facts
+        self._evaluator = Evaluator(subject.facts)
+        self._plans: dict[int, Plan] = {}  # by the layer's index
+        self._verification: str | None = None
+        lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
+        earlier = self._facts.recorded.record
+        self._lifted = {
+            anchor: replace(each, was_counting=bool(earlier and earlier.counts_mask))
+            for anchor, each in lifted.items()
+            if isinstance(each, AttentionBlock)
+        }
+        blocks = list(self._lifted.values())
+        self._settings = resolve(_with_defaults(request, subject.facts, blocks), request.caller)
+        self._settled = settled_record(subject.facts, request.options, self._settings.kernel)
+        self._short_masks = short_masks(self._evaluator, blocks)
+        self._angle_change = (
+            find_angle_change(self._facts, blocks, request.config) if request.caller.counts_mask else None
+        )
+        planned = {anchor: self._planned(block) for anchor, block in self._lifted.items()}
+        planned = fit_together(self._facts, self._lifted, planned, self._settings)
+        self._layers: list[Layer] = []
+        for index, (anchor, found) in enumerate(lifted.items()):
+            if self._settled and anchor in self._facts.recorded.layers:
+                layer = Layer(index, anchor.label, "kept", form=self._facts.recorded.layers[anchor].form)
+            elif isinstance(found, Refusal):
+                layer = Layer(index, found.node, "refused", refusal=found)
+            else:
+                layer = self._layer(index, anchor, planned[anchor])
+            self._layers.append(replace(layer, branch="/".join(anchor.scope.branch) or None))
+        # All or none: rewriting a layer changes sizes that the guards of the others read.
+        if all(is_kept(plan, earlier.caller if earlier else None) for plan in self._plans.values()):
+            for index in self._plans:
+                self._layers[index] = replace(self._layers[index], status="kept")
+        self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
+        if request.options.shared_buffer:
+            self._require_buffers()
+
+    def _require_buffers(self) -> None:
+        plans = list(self._plans.values())
+        if any(plan.block.has_past for plan in plans) and not self._takes_buffers:
+            raise UsageError(
+                "--shared-buffer cannot be used: it needs every layer fused, with its lengths from a mask and a cache "
+                "that only the operator writes. Leave it out."
+            )
+
+    @property
+    def _takes_buffers(self) -> bool:
+        plans = list(self._plans.values())
+        if any(plan.rejects_buffers for plan in plans):
+            return False
+        return any(plan.takes_buffers for plan in plans) or describe.fills_static_caches(self._facts, plans)
+
+    def _planned(self, block: AttentionBlock) -> Plan | Refuse:
+        try:
+            plan = self._plan(block)
+            require_feedable(self._evaluator, plan)
+        except Refuse as refuse:
+            return refuse
+        return replace(plan, short_masks=self._short_masks, angle_change=self._angle_change)
+
+    def _layer(self, index: int, anchor: Node, plan: Plan | Refuse) -> Layer:
+        block = self._lifted[anchor]
+        if isinstance(plan, Refuse):
+            _logger.debug("layer '%s' is left [%s]: %s", block.label, plan.code, plan.found)
+            refusal = with_role_advice(self._facts, anchor, plan)
+            attention = None if plan.code in _UNDESCRIBED else describe.describe(block)
+            return Layer(index, block.label, "refused", attention, refusal=refusal)
+        self._plans[index] = plan
+        return Layer(index, block.label, "fused", describe.describe(plan.block), plan.form, notes=plan.notes)
+
+    def _plan(self, block: AttentionBlock) -> Plan:
+        require_one_rotary_table(self.request.config, self._facts)
+        earlier = self._facts.recorded.record
+        if earlier and earlier.is_final:
+            raise Refuse(Code.OPERATOR_FORM, "the model's other layers have a form that cannot be read back")
+        try:
+            return plan_layer(block, self._facts.signature, self._settings, self.request.config)
+        except UsageError as error:
+            if self.request.writes or not block.existing:
+                raise
+            # `inspect` is there to say what a target makes of an existing node, even if it has no kernel for its type.
+            raise Refuse(Code.PRECISION, str(error)) from error
+
+    @property
+    def blocks(self) -> list[AttentionBlock]:
+        """The layers that are fused, or already were."""
+        return [plan.block for plan in self._plans.values()]
+
+    @property
+    def stops(self) -> bool:
+        return not (self._plans or self._settled) or bool(self._hazards)
+
+    @cached_property
+    def _hazards(self) -> tuple[Hazard, ...]:
+        """For `fuse`, those that would remain."""
+        switch = CAPTURE_SWITCHES.get(self._settings.kernel.target.name)
+        is_configured = not self.request.writes and switch and self.request.config.provider_option(switch)
+        found = find_hazards(self._facts, self._settings.kernel, bool(is_configured) or self._settings.graph_capture)
+        if self.request.writes:
+            for plan in self._to_write.values():
+                if plan.block.existing:
+                    del found[plan.block.existing.node]
+        return tuple(hazard for hazards in found.values() for hazard in hazards)
+
+    def rewrite(self) -> Model:
+        self.request.progress("Rewriting", 0, 1)
+        if self._settled:
+            return self.subject.model
+        others_read_padding = len(self._plans) < len(self._layers) or quantizes_activations(self._facts)
+        emitted = emit(self._evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
+        outputs = dict(zip(self._to_write, emitted.outputs, strict=True))
+        layers = []
+        for index, plan in self._plans.items():
+            existing = plan.block.existing
+            output = existing.node.output.name if existing and index not in outputs else outputs[index]
+            layers.append(layer_record(plan, output))
+        written = replace(self._record, layers=tuple(layers))
+        has_switch = any(plan.block.rotary and plan.block.rotary.switch for plan in self._plans.values())
+        has_odd_masks = bool(self._facts.signature.unsized)  # one of which could pass for the padding mask
+        if written.is_final or written.is_counted or has_switch or has_odd_masks:
+            written = replace(written, inputs=to_record(self._facts.signature))
+        record.write(emitted.model.proto, written)
+        return emitted.model
+
+    def check(self, rewritten: Decoder) -> None:
+        verifier = LayerVerifier(self._evaluator, Evaluator(rewritten.facts), self._record.shared_buffer)
+        for done, (index, plan) in enumerate(self._to_write.items()):
+            self.request.progress("Verifying", done, len(self._to_write))
+            self._layers[index] = replace(self._layers[index], error=verifier.verify(plan))
+            self._verification = verifier.method
+
+    def summary(self) -> tuple[str, ...]:
+        context = self._record.max_positions or self.request.config.max_positions or DEFAULT_POSITIONS
+        return tuple(describe.window_savings(list(self._plans.values()), context))
+
+    def report(self, report: FuseReport) -> FuseReport:
+        plans = list(self._plans.values())
+        keeps = self.request.caller.keeps if self._record.caller == self.request.caller.name else ()
+        errors = [layer.error for layer in self._layers if layer.error is not None]
+        warnings = [
+            *disagreements(self.request.config, list(self._lifted.values())),
+            *describe.warnings(self._facts, plans, self._settings.kernel),
+        ]
+        return replace(
+            super().report(report),
+            target=self._settings.kernel.target.name,
+            layers=tuple(self._layers),
+            oldest_onnxruntime=self._record.oldest_onnxruntime,
+            newest_onnxruntime=self._record.newest_onnxruntime,
+            max_positions=self._record.max_positions,
+            max_positions_source=self._tightest.bound_source if self._tightest else None,
+            shared_buffer=self._record.shared_buffer,
+            restrictions=self._record.restrictions,
+            caller=self._record.caller,
+            kept_by_consumer=tuple(each.code for each in self._record.restrictions if each.code in keeps),
+            hazards=self._hazards,
+            warnings=(*report.warnings, *warnings),
+            max_error=max(errors, default=None),
+            verification=self._verification,
+        )
+
+    @cached_property
+    def _tightest(self) -> Plan | None:
+        """The plan with the shortest rotary table."""
+        bounded = [plan for plan in self._plans.values() if plan.form.max_positions]
+        return min(bounded, key=lambda plan: plan.form.max_positions or 0, default=None)
+
+    @cached_property
+    def _record(self) -> record.Record:
+        """What holds of the model as a whole."""
+        if self._settled:
+            return replace(self._settled, restrictions=_without_the_layouts(self._settled))
+        plans = list(self._plans.values())
+        kernel = self._settings.kernel
+        earlier = self._facts.recorded.record
+        oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])
+        newest = min((plan.newest for plan in plans if plan.newest), default=None)
+        return record.Record(
+            target=kernel.target.name,
+            oldest_onnxruntime=show(oldest) if plans else None,
+            newest_onnxruntime=show(newest) if newest else None,
+            max_positions=self._tightest.form.max_positions if self._tightest else None,
+            shared_buffer=kernel.can(Feature.SHARED_BUFFER) and self._takes_buffers,
+            restrictions=self._restrictions(),
+            roles={tensor.name: role.value for tensor, role in self._facts.signature.stated.items()},
+            layers=(),
+            lean=bool(earlier and earlier.lean),
+            caller=self.request.caller.name,
+            angle_change=self._angle_change.length if self._angle_change else None,
+        )
+
+    def _restrictions(self) -> tuple[Restriction, ...]:
+        """Layers that are kept still have the guards that they were given for the graph that they came from."""
+        earlier = self._facts.recorded.record
+        if earlier and self._plans and not self._to_write:
+            return _without_the_layouts(earlier)
+        return without_repeats([each.describe(plan) for plan in self._plans.values() for each in restrictions_of(plan)])
+
+
+def _without_the_layouts(earlier: record.Record) -> tuple[Restriction, ...]:
+    """Its restrictions, but for the one whose guard has been taken out, and which only a layout adds again."""
+    return tuple(each for each in earlier.restrictions if each.code != PADDED_BATCH)
+
+
+def _with_defaults(request: Request, facts: Facts, blocks: Collection[AttentionBlock]) -> Options:
+    """An original that only counts the mask has a compact cache, so by default it keeps one."""
+    options = request.options
+    if options.padding is not None:
+        return options
+    has_windows = facts.signature.of_kind(StateKind.WINDOWED) and facts.recorded.record is None
+    if has_windows and options.window_cache is not False:
+        return replace(options, padding="right")
+    if not request.caller.is_unknown or request.caller.counts_mask or not any(block.counts_mask for block in blocks):
+        return options
+    # do_rotary would raise on positions that the original took as they came.
+    reads_positions = any(block.rotary and block.rotary.positions == "input" for block in blocks)
+    do_rotary = False if reads_positions and options.do_rotary is None else options.do_rotary
+    return replace(options, padding="compact", do_rotary=do_rotary)

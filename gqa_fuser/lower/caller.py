@@ -1,0 +1,79 @@
+"""The pass. It follows all that work on layers, since those expect them to read and write the model's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.callers import Caller
+from gqa_fuser.emit.shims import Shims
+from gqa_fuser.graph.index import Node, Scope
+from gqa_fuser.graph.model import Model
+from gqa_fuser.ir.decoder import Decoder, Pass, Request
+from gqa_fuser.lower.broadcast_inputs import TOKEN_INPUTS, UNEXPANDED, expand_rows, token_inputs
+from gqa_fuser.lower.cache_layout import kept_presents, restore
+from gqa_fuser.report import Form, FuseReport, Restriction
+from gqa_fuser.runtime.record import Trait
+
+
+class CallerPass(Pass):
+    name = "caller"
+
+    def __init__(self, subject: Decoder, request: Request) -> None:
+        super().__init__(subject, request)
+        facts = subject.facts
+        assert facts.recorded.record
+        self._record = facts.recorded.record
+        self._restored: dict[Scope, list[Node]] = {}
+        for node in facts.index.nodes():
+            # Shims that are still in the record could not be taken out, so they are there already.
+            if facts.recorded.has(node, Trait.RESTORES_CACHE) and not self._record.shims:
+                self._restored.setdefault(node.scope, []).append(node)
+        self._token_inputs = _restriction([layer.form for layer in self._record.layers], facts, request.caller)
+
+    def rewrite(self) -> Model:
+        facts = self.subject.facts
+        shims = Shims(facts, "caller")
+        own = self._record
+        if self._token_inputs == TOKEN_INPUTS:
+            expand_rows(shims)
+            own = replace(own, restrictions=tuple(dict.fromkeys((*own.restrictions, TOKEN_INPUTS))))
+        for layers in self._restored.values():
+            restore(shims, layers)
+        if self._restored:  # the new nodes would hide which inputs are caches
+            own = replace(own, inputs=own.inputs or to_record(facts.signature))
+        return shims.finish(own)
+
+    def check(self, rewritten: Decoder) -> None:
+        """The comparison of the whole model has a given cache, and one row of positions for a batch."""
+
+    def summary(self) -> tuple[str, ...]:
+        if not any(kept_presents(node) for layers in self._restored.values() for node in layers):
+            return ()
+        return (
+            "The cache is copied into the original's layout at every step, so that a caller may edit it. If yours "
+            "only appends, --shared-buffer or a --layout saves those copies",
+        )
+
+    def report(self, report: FuseReport) -> FuseReport:
+        return with_token_inputs(super().report(report), self.subject.facts, self.request.caller)
+
+
+def _restriction(forms: Sequence[Form | None], facts: Facts, caller: Caller) -> Restriction | None:
+    """On the inputs that have an entry for each new token. They are expanded only if it is enforced."""
+    if not forms or not token_inputs(facts):
+        return None
+    is_guarded = all(form and form.guard for form in forms)
+    return TOKEN_INPUTS if is_guarded and (caller.is_unknown or not caller.counts_mask) else UNEXPANDED
+
+
+def with_token_inputs(report: FuseReport, facts: Facts, caller: Caller) -> FuseReport:
+    """With the restriction that this pass adds."""
+    found = _restriction([layer.form for layer in report.layers if layer.form], facts, caller)
+    if found is None:
+        return report
+    others = [each for each in report.restrictions if each.code != found.code]
+    kept = (*report.kept_by_consumer, found.code) if found.code in caller.keeps else report.kept_by_consumer
+    return replace(report, restrictions=(*others, found), kept_by_consumer=tuple(dict.fromkeys(kept)))

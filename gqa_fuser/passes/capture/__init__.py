@@ -1,1 +1,0 @@
-"""`--graph-capture`: leave no size that is computed at run time."""

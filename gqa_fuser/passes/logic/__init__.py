@@ -1,1 +1,0 @@
-"""Spell out the And nodes that a target gets wrong."""

@@ -1,0 +1,109 @@
+"""What the lossy passes learn from running the exact model, and the loss that they cause together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.files.text import tokenized_lines
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.ir.decoder import Request
+from gqa_fuser.report import Attention, Loss
+from gqa_fuser.runtime.session import CannotRun
+from gqa_fuser.verification.generator import LENGTH, Generator, can_generate
+from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, first_tokens, fits_in_memory, require_known
+
+_CALIBRATION_SEED = 0
+
+
+@dataclass(frozen=True)
+class CacheQuantization:
+    """A cache."""
+
+    bits: int
+    scales: Mapping[str, Array]  # by the name of the past, [KV heads, head size]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    tokens: int = 0
+    squares: dict[str, Array] = field(default_factory=dict)  # by a product's input, each channel's sum of squares
+    caches: dict[str, Array] = field(default_factory=dict)  # by the name of the past, [rows, heads, tokens, size]
+
+
+class Samples:
+    """`attention` is by the name of each layer's past keys. `cache_before` is how the given model was quantized."""
+
+    def __init__(
+        self, exact: Facts, request: Request, attention: Mapping[str, Attention], cache_before: CacheQuantization | None
+    ) -> None:
+        self._facts = exact
+        self._options = request.options
+        self._config = request.config
+        self._progress = request.progress
+        self.attention = attention
+        self.cache_before = cache_before
+        self._generator: Generator | None = None
+
+    @property
+    def why_uncalibrated(self) -> str | None:
+        if not self._options.calibrate:
+            return "--no-calibrate is given"
+        return None if can_generate(self._facts) else "the model cannot generate from token ids alone"
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        """Empty if there is none."""
+        if self.why_uncalibrated:
+            if self._options.calibration:
+                raise UsageError(f"--calibration cannot be used, since {self.why_uncalibrated}.")
+            return Calibration()
+        products = [node for node in self._facts.index.main.nodes if node.op in ("MatMul", "Gemm")]
+        inputs = [node.required(0) for node in products if not self._facts.is_data(node.required(1))]
+        self._generator = Generator(self._facts, keeps=True, watched={each.name for each in inputs if each.producer})
+        try:
+            return self._calibrate(self._generator)
+        except CannotRun as error:
+            raise InputError(f"The model fails while it is calibrated: {error}. Pass --no-calibrate.") from error
+
+    def _calibrate(self, generator: Generator) -> Calibration:
+        squares: dict[str, Array] = {}
+
+        def add(name: str, values: Array) -> None:
+            rows = values.reshape(-1, values.shape[-1]).astype(np.float64)
+            squares[name] = squares.get(name, 0) + np.square(rows).sum(axis=0)
+
+        random = np.random.default_rng(_CALIBRATION_SEED)
+        tokens_bt = self._given_tokens(generator) if self._options.calibration else first_tokens(generator, random)
+        generator.session.watch = add
+        for done, _ in enumerate(generator.steps(tokens_bt, None if self._options.calibration else random)):
+            self._progress("Calibrating", done, tokens_bt.shape[1])
+        generator.session.watch = None
+        return Calibration(tokens_bt.size, squares, generator.states)
+
+    def _given_tokens(self, generator: Generator) -> Array:
+        """The text, cut into rows of one length."""
+        lines = tokenized_lines(Path(self._options.calibration or ""), self._config, MOST_GIVEN_TOKENS)
+        tokens = [token for line in lines for token in line]
+        require_known(tokens, generator)
+        if len(tokens) < LENGTH:
+            raise InputError(f"Calibration needs {LENGTH} tokens or more, and the text has {len(tokens)}.")
+        _, length = generator.fitted(1, LENGTH)
+        return np.resize(tokens, generator.fitted(len(tokens) // length, length))
+
+    def loss(self, lossy: Facts) -> Loss:
+        """On other tokens than those of the calibration. Raises CannotRun."""
+        self._progress("Measuring the loss", 0, 2)
+        generator = self._generator or Generator(self._facts, keeps=fits_in_memory(self._facts))
+        reference = Reference.of(generator)
+        keeps = generator.keeps
+        self._generator = None
+        del generator  # one model is in memory at a time
+        self._progress("Measuring the loss", 1, 2)
+        return reference.loss(lossy, keeps)

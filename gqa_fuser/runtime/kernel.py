@@ -1,0 +1,91 @@
+"""Questions to the target table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from gqa_fuser.callers import Caller
+from gqa_fuser.errors import UsageError
+from gqa_fuser.options import Options
+from gqa_fuser.report import Target
+from gqa_fuser.runtime.releases import OLDEST, Version, parse_version, show
+from gqa_fuser.runtime.targets import CPU, FEATURES, INTEGERS_ON_DEVICE, JSEP, PORTABLE, TARGETS, Feature
+
+_EFFECTS = {
+    "error": "rejects",
+    "ignored": "silently ignores",
+    "wrong": "gives wrong results with",
+    "unknown": "is not known to be right with",
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A target in one release, or without `version` in the newest.
+
+    `devices` are the other kernels that the caller may run the model on. A feature is right only if it is on them all.
+    """
+
+    target: Target
+    version: Version | None
+    devices: tuple[Kernel, ...] = ()
+
+    def at(self, version: Version) -> Kernel:
+        """In that release, or in a device's own if that is older."""
+        devices = tuple(device.at(min(device.version or version, version)) for device in self.devices)
+        return replace(self, version=version, devices=devices)
+
+    def status(self, feature: Feature) -> str:
+        return self._worst(feature)._own_status(feature)
+
+    def _worst(self, feature: Feature) -> Kernel:
+        return next((each for each in (self, *self.devices) if each._own_status(feature) != "right"), self)
+
+    def _own_status(self, feature: Feature) -> str:
+        support = self.target.features[feature]
+        if self.version and support.since and self.version < parse_version(support.since):
+            return support.before
+        return support.status
+
+    def can(self, *features: Feature) -> bool:
+        return all(self.status(feature) == "right" for feature in features)
+
+    def accepts(self, feature: Feature) -> bool:
+        """As `can`. But the CPU provider runs no bfloat16 model at all, so there it stands for any provider."""
+        return self.can(feature) or (feature is Feature.BFLOAT16 and self.target is CPU)
+
+    @property
+    def has_integers_on_device(self) -> bool:
+        return any(self.target is target for target in INTEGERS_ON_DEVICE)
+
+    def since(self, feature: Feature) -> Version:
+        since = self.target.features[feature].since
+        return max([parse_version(since) if since else OLDEST, *(device.since(feature) for device in self.devices)])
+
+    def why_not(self, feature: Feature) -> str:
+        worst = self._worst(feature)
+        release = f" in onnxruntime {show(worst.version)}" if worst.version else ""
+        found = f"{worst.target.name}{release} {_EFFECTS[self.status(feature)]} {FEATURES[feature]}"
+        return found if worst is self else f"{found}, and the folder's consumer may choose that device"
+
+
+def kernel_for(options: Options, caller: Caller) -> Kernel:
+    """The target in its release, with every device that the caller may choose."""
+    target = find_target(options.target)
+    devices = tuple(Kernel(find_target(name), parse_version(release)) for name, release in caller.devices)
+    if devices and any(target is each for each in (JSEP, PORTABLE)):  # for a page whose WebGPU may be either kernel
+        devices = (Kernel(PORTABLE, None),)
+    kernel = Kernel(target, None, devices)
+    return kernel.at(parse_version(options.ort_version)) if options.ort_version else kernel
+
+
+def find_target(name: str) -> Target:
+    """By its own name, or by onnxruntime's for its provider."""
+    for target in TARGETS:
+        if _short(name) in (target.name, _short(target.provider or target.name)):
+            return target
+    raise UsageError(f"There is no target '{name}'. Choose one of: {', '.join(target.name for target in TARGETS)}.")
+
+
+def _short(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")

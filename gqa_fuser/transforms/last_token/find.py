@@ -1,0 +1,80 @@
+"""The language-model head: the nodes from the last hidden state to the logits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.size import Size
+from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
+from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.refusal import Code, Refuse
+
+_LINEAR = {"MatMul", "MatMulInteger", MS + "MatMulNBits", MS + "FusedMatMul"}
+_ELEMENTWISE = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Tanh"}
+
+
+@dataclass(frozen=True)
+class Head:
+    """The nodes, in order, from the last hidden state to the logits. They treat each token alone."""
+
+    hidden: Tensor
+    nodes: tuple[Node, ...]
+    results: tuple[Tensor, ...]  # the logits, and what they become as outputs of If nodes
+
+    @property
+    def scope(self) -> Scope:
+        return self.nodes[-1].scope
+
+
+def find_heads(facts: Facts, tokens: Size) -> list[Head]:
+    """The head of each branch that computes the logits for that many tokens."""
+    return [_head(facts, results, tokens) for results in _by_branch((facts.signature.logits,))]
+
+
+def _by_branch(results: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
+    logits = results[0]
+    if logits.consumers:
+        raise Refuse(Code.LAYOUT, f"'{logits.consumers[0].label}' reads the logits of every token too")
+    node = logits.producer
+    if node is None or node.op != "If":
+        return [results]
+    position = node.outputs.index(logits)
+    return [each for body in node.bodies.values() for each in _by_branch((body.outputs[position], *results))]
+
+
+def _head(facts: Facts, results: tuple[Tensor, ...], tokens: Size) -> Head:
+    tensor = results[0]
+    nodes: list[Node] = []
+    while not nodes or nodes[-1].op not in _LINEAR:
+        _require_by_token(facts, tensor, tokens)
+        node = tensor.producer
+        if node and node.op == MS + "DynamicQuantizeMatMul":
+            raise Refuse(Code.LAYOUT, f"'{node.label}' takes its scale from all tokens")
+        if node is None or node.scope is not results[0].scope or node.op not in _ELEMENTWISE | _LINEAR:
+            raise Refuse(Code.LAYOUT, f"'{tensor.name}' does not come from a product, a bias or a softcap")
+        _require_constants_alike_for_all_tokens(facts, node)
+        nodes.append(node)
+        tensor = _activation(facts, node)
+    _require_by_token(facts, tensor, tokens)
+    return Head(tensor, tuple(in_order(nodes)), results)
+
+
+def _require_by_token(facts: Facts, tensor: Tensor, tokens: Size) -> None:
+    if (facts[tensor].shape or ())[:-1] != (facts.signature.batch, tokens):
+        raise Refuse(Code.LAYOUT, f"'{tensor.name}' is not [batch, tokens, channels]")
+
+
+def _require_constants_alike_for_all_tokens(facts: Facts, node: Node) -> None:
+    for tensor in set(node.reads) - set(facts.data_inputs(node)):
+        shape = facts[tensor].shape
+        if shape is None or (node.op in _ELEMENTWISE and any(dim != 1 for dim in shape[:-1])):
+            raise Refuse(Code.LAYOUT, f"'{tensor.name}' may differ from token to token")
+
+
+def _activation(facts: Facts, node: Node) -> Tensor:
+    """A dynamic quantizer's scale comes from all tokens. It stays where it is, and the head starts after it."""
+    wide = {tensor for tensor in facts.data_inputs(node) if facts[tensor].shape not in ((), (1,))}
+    if len(wide) != 1:
+        raise Refuse(Code.LAYOUT, f"'{node.label}' combines several activations")
+    return wide.pop()

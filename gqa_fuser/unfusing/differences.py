@@ -1,0 +1,115 @@
+"""The calls on which a model that has lost GroupQueryAttention has to raise, and the nodes that see to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from onnx import TensorProto
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import StateKind
+from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.decompositions.inlining import MASK_WIDTH
+from gqa_fuser.emit.guards import PROMPT_POSITIONS_MESSAGE, ViolationCounts
+from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.graph.assertion import Assertions, guard_name
+from gqa_fuser.report import Restriction
+from gqa_fuser.runtime.gqa import Gqa, Lengths
+
+SHARED_BUFFER = Restriction("shared_buffer", "each past must hold just the tokens so far, so no buffer can be shared")
+PADDED_STATE = Restriction("padded_state", "no row may be padded: a recurrent state would take in other padded tokens")
+NEW_PADDING = Restriction(
+    "new_padding", "after a past, no new token may be padding, so genai's Engine takes requests of one length"
+)
+PROMPT_POSITIONS = Restriction("prompt_positions", PROMPT_POSITIONS_MESSAGE)
+# What the input's guards checked, and the standard nodes still count on.
+_INHERITED = ("binary_mask", "cache_lengths", "max_positions")
+# Of a model whose guards all stay: those that are listed anyway, and those that only the kernel had.
+_NOT_KEPT = ("mask_width", "new_padding", "batch_chunk", "short_table", "growing_cache", "release")
+
+
+def restrictions(facts: Facts, replaced: Sequence[ExistingGqa], keeps_guards: bool) -> Iterator[Restriction]:
+    signature = facts.signature
+    if signature.mask:  # the repaired dimensions say so, and a runtime may rely on them
+        yield MASK_WIDTH
+    if replaced and signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
+        yield SHARED_BUFFER
+    yield from dict.fromkeys(each for layer in replaced for each in (*_new(facts, layer), *_inherited(facts)))
+    record = facts.recorded.record
+    kept = record.restrictions if record and replaced and keeps_guards else ()
+    yield from (each for each in kept if each.enforced and each.code not in (*_INHERITED, *_NOT_KEPT))
+
+
+def _new(facts: Facts, layer: ExistingGqa) -> Iterator[Restriction]:
+    """The input took these calls, and standard nodes would give other values."""
+    if carries_padding(facts):
+        yield PADDED_STATE
+    if layer.takes_ragged_masks and not layer.counts_mask:  # the export that it came from hid those tokens
+        yield NEW_PADDING
+    if layer.reads_one_position:
+        yield PROMPT_POSITIONS
+
+
+def _inherited(facts: Facts) -> Iterator[Restriction]:
+    record = facts.recorded.record
+    for each in record.restrictions if record else ():
+        if each.code in _INHERITED:
+            yield Restriction(each.code, each.message)
+
+
+def carries_padding(facts: Facts) -> bool:
+    """gqa-fuser fuses no layer whose padded tokens reach a state. Other tools do."""
+    signature = facts.signature
+    is_recurrent = any(state.kind is StateKind.RECURRENT for state in signature.states)
+    return is_recurrent and signature.mask is not None and facts.recorded.record is None
+
+
+class Guards:
+    """Those of one scope's layers."""
+
+    def __init__(self, inputs: StepInputs, keeps_all: bool) -> None:
+        """With `keeps_all`, every guard that the operator had still runs."""
+        self._inputs = inputs
+        self._keeps_all = keeps_all
+        self._counts = ViolationCounts(inputs)
+        self._assertions = Assertions(inputs.b)
+
+    def passed(self, number: str, layer: ExistingGqa) -> str:
+        """The same int64 scalar, unless the step breaks one of the layer's restrictions."""
+        facts = self._inputs.facts
+        b = self._inputs.b
+        for each in _new(facts, layer):
+            number = self._assertions.check(number, self._count(each, layer), guard_name(each.code, each.message))
+        if self._keeps_all:
+            lengths_b = b.cast(Gqa.read(layer.node).seqlens_k, TensorProto.INT64)
+            return b.op("Add", number, b.op("Mul", b.op("ReduceSum", lengths_b, keepdims=0), 0))
+        # The input raised on these too. A lookup past a table's end is enough, and needs no shape from a value.
+        for each in _inherited(facts):
+            if each.code != "max_positions" or facts.signature.positions:  # counted ones cannot be negative
+                zero = b.op("Gather", [0], self._count(each, layer), label=f"[{each.code}]: {each.message}")
+                number = b.op("Add", number, zero)
+        return number
+
+    def _count(self, restriction: Restriction, layer: ExistingGqa) -> str:
+        counts = self._counts
+        inputs = self._inputs
+        if restriction == PADDED_STATE:
+            return counts.zeros()
+        if restriction == NEW_PADDING:
+            return counts.new_padding()
+        if restriction == PROMPT_POSITIONS:
+            return counts.prompt_positions(Gqa.read(layer.node).position_ids)
+        if restriction.code == "binary_mask":
+            return counts.non_binary_entries()
+        if restriction.code == "cache_lengths":
+            caches = inputs.signature.caches.values()
+            by_layer = {state.readers: state.input for state in caches if state.length == inputs.signature.past}
+            return counts.unequal_lengths(list(by_layer.values()))
+        record = inputs.facts.recorded.record
+        assert record and record.max_positions
+        return counts.outside(inputs.positions_bs("input", inputs.signature.mask is not None), record.max_positions)
+
+
+def warnings(replaced: Sequence[ExistingGqa]) -> Iterator[str]:
+    if any(each.lengths is Lengths.TOKENS and not each.assertions for each in replaced):
+        yield "The input is wrong on left padding, which it only counts. The result hides those tokens, and is right."

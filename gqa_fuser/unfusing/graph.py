@@ -1,0 +1,111 @@
+"""One graph: spell its fused operators in standard ones, compare, and save."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gqa_fuser import pipeline
+from gqa_fuser.cleanup.dimensions.repair import repair
+from gqa_fuser.files import write
+from gqa_fuser.files.config import Config
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.standard import non_standard, opened
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.layouts import plain
+from gqa_fuser.layouts.genai import files as genai_files
+from gqa_fuser.layouts.genai.batches import batch_guard_sources
+from gqa_fuser.layouts.genai.values import CONFIG
+from gqa_fuser.layouts.growing_cache import edited_config
+from gqa_fuser.layouts.left_behind import left_behind
+from gqa_fuser.lower.broadcast_inputs import token_inputs
+from gqa_fuser.options import Progress
+from gqa_fuser.report import LeftNode, UnfuseReport
+from gqa_fuser.unfusing import differences
+from gqa_fuser.unfusing.check import check
+from gqa_fuser.unfusing.rewrite import rewrite
+
+_SPARE_NAME = "decoder.onnx"  # if genai_config.json has another graph under the usual one
+
+
+@dataclass(frozen=True)
+class UnfuseJob:
+    opset: int | None  # None keeps the model's
+    verify: bool
+    progress: Progress
+    to_folder: bool = False  # so that a folder which onnxruntime-genai ran stays one
+
+
+def unfuse_alone(original: Model, output: Path | None, job: UnfuseJob, force: bool) -> tuple[Model, UnfuseReport]:
+    if output:
+        write.check(plain.plain(original, output, Config()), original, force)
+    unfused, report = unfuse_graph(
+        original, replace(job, to_folder=output is not None and not plain.is_file_name(output))
+    )
+    if output is None or not report.replaced:
+        return unfused, report
+    destination = _destination(unfused, output, report)
+    warnings = (*report.warnings, *left_behind(original.path, destination))
+    job.progress("Writing", 0, 1)
+    written = write.save(unfused, destination, force)
+    return unfused, replace(report, warnings=warnings, output=str(written))
+
+
+def _destination(model: Model, output: Path, report: UnfuseReport) -> write.Destination:
+    """A folder that onnxruntime-genai ran stays one."""
+    config = Config.beside(model.path)
+    is_for_genai = config.folder is not None and (config.folder / CONFIG).is_file()
+    if plain.is_file_name(output) or not is_for_genai or genai_files.is_other_graph(config, model.path):
+        return plain.plain(model, output, config)
+    others = genai_files.other_files(config)
+    name = _SPARE_NAME if plain.MODEL in others else plain.MODEL
+    destination = plain.plain(model, output, config, name)
+    edited = {CONFIG: edited_config(config, report, name)}
+    return replace(destination, extras={**destination.extras, **others, **edited})
+
+
+def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
+    """Rewrite and verify, and write nothing. If no node was replaced, the model is the one given."""
+    report = UnfuseReport(model.opset, {}, non_standard(model), (), model.node_count)
+    if not report.remaining:
+        return model, report
+    config = Config.beside(model.path)
+    whole = Decoder.given(opened(model), {})
+    own = whole.facts.recorded.record
+    # genai can make batches and lengths on which the export itself is wrong, so the guards against those stay.
+    keeps_guards = (
+        job.to_folder and own is not None and config.folder is not None and (config.folder / CONFIG).is_file()
+    )
+    keeps = [*token_inputs(whole.facts), *(batch_guard_sources(whole.facts) if keeps_guards else ())]
+    given = pipeline.without_additions(whole, {}, keeps)
+    original = pipeline.readable(given, {})
+    rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress, keeps_guards)
+    if original is given and given is not whole and not rewritten.grouped:  # the nodes around the operator stay with it
+        given = original = whole
+        rewritten = rewrite(whole.facts, config, job.opset or model.opset, job.progress, staying=rewritten.left)
+    left = tuple(LeftNode(node.label, node.op, reason) for node, reason in rewritten.left.items())
+    if rewritten.model is None or (original is not given and not rewritten.grouped):
+        return model, replace(report, left=left)
+
+    pipeline.require_loadable(rewritten.model)
+    # A provider's options size the cache only for GroupQueryAttention.
+    repaired = repair(original.rewritten_as(rewritten.model).facts, Config() if rewritten.grouped else config)
+    unfused = repaired.model
+    report = replace(
+        report,
+        opset=unfused.opset,
+        replaced=dict(Counter(node.op for node in rewritten.replaced).most_common()),
+        remaining=non_standard(unfused),
+        left=left,
+        nodes_after=unfused.node_count,
+        restrictions=tuple(differences.restrictions(original.facts, rewritten.grouped, keeps_guards)),
+        warnings=tuple(differences.warnings(rewritten.grouped)),
+        dims=repaired.findings,
+    )
+    if not job.verify:
+        return unfused, report
+    after = original.rewritten_as(unfused).facts
+    compared = check(given.facts, after, report.restrictions, bool(rewritten.grouped), job.progress)
+    is_verified = bool(compared.scenarios)
+    return unfused, replace(report, verified=is_verified, verification=compared.summary, scenarios=compared.scenarios)

@@ -1,0 +1,178 @@
+"""Spell each fused operator in standard ones, and splice those into a copy of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx import NodeProto
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.decompositions.decompose import require_editable
+from gqa_fuser.decompositions.decomposition import Decomposition
+from gqa_fuser.decompositions.gqa import ExistingGqa, decompose_gqa
+from gqa_fuser.decompositions.gqa_lengths import LengthsReader, counts_outside
+from gqa_fuser.decompositions.inlining import (
+    DECOMPOSITIONS,
+    OPERATORS_SINCE,
+    InlinedDecomposition,
+    InlinedWithOperators,
+)
+from gqa_fuser.decompositions.stacked_rotary import require_one_rotary_table
+from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.files.config import Config
+from gqa_fuser.graph.assertion import passed_through
+from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.edit import splice
+from gqa_fuser.graph.functions import rename
+from gqa_fuser.graph.index import Node, Scope
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.graph.standard import declare_opsets, is_standard
+from gqa_fuser.options import Progress
+from gqa_fuser.probe.evaluate import Evaluator
+from gqa_fuser.runtime import record
+from gqa_fuser.runtime.attention_ops import is_attention_op
+from gqa_fuser.unfusing.layers import InlinedGqa, InlinedGqaWithOperators, Layers
+from gqa_fuser.unfusing.opset import raise_node, require_raisable
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: Model | None  # None if no node could be replaced
+    replaced: tuple[Node, ...]
+    grouped: tuple[ExistingGqa, ...]  # those of them that were GroupQueryAttention
+    left: dict[Node, str]  # with the reason
+
+
+def rewrite(
+    facts: Facts,
+    config: Config,
+    opset: int,
+    progress: Progress,
+    keeps_guards: bool = False,
+    staying: Mapping[Node, str] | None = None,
+) -> Rewritten:
+    """GroupQueryAttention goes from every layer or from none: a caller feeds all caches and the mask in one way.
+
+    `staying` has the reasons for which such nodes were left in another reading of the same model.
+    """
+    model = facts.index.model
+    require_raisable(model, opset)
+    nodes = [node for node in facts.index.nodes() if _is_fused(node, model.opset)]
+    found = counts_outside(facts)
+    reasons = {node.label: reason for node, reason in (staying or {}).items()}
+    left = {node: why for node in nodes if node.op == GQA and (why := found or reasons.get(node.label))}
+    rewriter = _Rewriter(facts, config, opset, keeps_guards)
+    left |= rewriter.spell_all([node for node in nodes if node not in left], progress)
+    if rewriter.grouped and any(node.op == GQA for node in left):
+        left |= {each.node: "another GroupQueryAttention node has to stay" for each in rewriter.grouped}
+        rewriter = _Rewriter(facts, config, opset, keeps_guards)
+        rewriter.spell_all([node for node in nodes if node not in left], progress)
+    replaced = tuple(node for node in nodes if node not in left)
+    return Rewritten(rewriter.finish() if replaced else None, replaced, tuple(rewriter.grouped), left)
+
+
+def _is_fused(node: Node, opset: int) -> bool:
+    is_ours_to_spell = node.op in DECOMPOSITIONS or is_attention_op(node)
+    return is_ours_to_spell and not is_standard(node.proto, opset)
+
+
+def _require_growing_cache(e: Decomposition) -> None:
+    """The kernel can write into a past of fixed size, and standard nodes give a longer present."""
+    graph = e.facts.index.model.proto.graph
+    declared = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.output)}
+    for past, present in e.facts.signature.presents.items():
+        slots = [dim.dim_value for tensor in (past, present) for dim in declared[tensor.name][2:3]]
+        if past in e.node.inputs and len(slots) == 2 and slots[0] == slots[1] > 0:
+            raise e.refuse(f"a cache that is fixed at {slots[0]} slots")
+
+
+class _Rewriter:
+    def __init__(self, facts: Facts, config: Config, opset: int, keeps_guards: bool) -> None:
+        index = facts.index
+        self._facts = facts
+        self._config = config
+        self._opset = opset
+        self._keeps_guards = keeps_guards
+        self._reader = LengthsReader(Evaluator(facts))
+        self.grouped: list[ExistingGqa] = []
+        self._inputs: dict[Scope, StepInputs] = {}
+        for scope in index.main.walk():
+            builder = Builder(opset, index.names, "unfused")
+            self._inputs[scope] = StepInputs(builder, facts, scope, facts.past(scope), from_mask=False)
+        self._layers = {scope: Layers(inputs, keeps_guards) for scope, inputs in self._inputs.items()}
+        outputs = [tensor for node in index.nodes() for tensor in node.outputs if tensor]
+        self._read = {tensor for tensor in outputs if tensor.consumers or tensor.is_output}
+
+    def spell_all(self, nodes: Sequence[Node], progress: Progress) -> dict[Node, str]:
+        """Returns those that cannot be spelled, with the reason."""
+        left = {}
+        for done, node in enumerate(nodes):
+            progress("Rewriting", done, len(nodes))
+            with attempt(f"to unfuse {node.proto.op_type} '{node.label}'") as outcome:
+                self._spell(node)
+            if outcome.refused:
+                left[node] = outcome.reason
+        return left
+
+    def _spell(self, node: Node) -> None:
+        if node.op != GQA and node.op not in DECOMPOSITIONS:
+            raise Refuse(Code.OPERATOR_FORM, f"{node.proto.op_type} has no spelling in standard operators")
+        # Sizes and masks are only known outside loops, and only attention needs them.
+        require_editable(node.scope if is_attention_op(node) else self._facts.index.main)
+        inputs = self._inputs[node.scope]
+        inputs.b.name_under(node.proto.name or node.output.name)
+        has_operators = self._opset >= OPERATORS_SINCE
+        if node.op != GQA:
+            DECOMPOSITIONS[node.op](
+                (InlinedWithOperators if has_operators else InlinedDecomposition)(inputs, node, self._read)
+            )
+            return
+        kind = InlinedGqaWithOperators if has_operators else InlinedGqa
+        decomposition = kind(self._layers[node.scope], node, self._read)
+        require_one_rotary_table(self._config, self._facts)
+        _require_growing_cache(decomposition)
+        self.grouped.append(decompose_gqa(decomposition, self._reader))
+
+    def finish(self) -> Model:
+        """The record goes with GroupQueryAttention, and so do the guards unless they are to stay."""
+        index = self._facts.index
+        drops_guards = bool(self.grouped and self._facts.recorded.record) and not self._keeps_guards
+        for node in index.nodes():
+            b = self._inputs[node.scope].b
+            b.name_under("unfused")
+            raise_node(b, self._facts, node)
+            if drops_guards and node.origin and passed_through(node.origin):
+                b.copy(node, node.inputs, node.output.name)  # the Identity that a guard was opened into
+        builders = {scope: inputs.b for scope, inputs in self._inputs.items() if inputs.b.taken_over}
+        model = splice(index, {scope: _without_aliases(b) for scope, b in builders.items()})
+        declare_opsets(model.proto, self._opset)
+        if self.grouped:
+            record.remove(model.proto)
+        shims = tuple(each for layers in self._layers.values() if layers.counting for each in layers.counting.shims)
+        if shims:  # so that `fuse` can read the model, and give it that reading of the mask again
+            inputs = to_record(self._facts.signature)
+            own = record.Record(None, None, None, None, False, (), {}, (), inputs, shims=shims, counts_mask=True)
+            record.write(model.proto, own)
+        return model
+
+
+def _without_aliases(builder: Builder) -> list[NodeProto]:
+    """The fragment's nodes. Where an Identity only gives a new tensor its final name, its producer does that."""
+    nodes = builder.finish()
+    results = set(builder.taken_over)
+    own = {name for node in nodes for name in node.output} - results
+    names: dict[str, str] = {}
+    kept = []
+    for node in nodes:
+        is_alias = node.op_type == "Identity" and node.input[0] in own and node.input[0] not in names
+        if is_alias:
+            names[node.input[0]] = node.output[0]
+        else:
+            kept.append(node)
+    for node in kept:
+        rename(node, lambda name: names.get(name, name))
+    return kept

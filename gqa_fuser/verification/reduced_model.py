@@ -1,0 +1,160 @@
+"""A copy of a model that the installed CPU provider can run in little memory, whatever the model was written for."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import math
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import lengths_in
+from gqa_fuser.analysis.tensor_info import HALVES
+from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.edit import splice
+from gqa_fuser.graph.functions import unique
+from gqa_fuser.graph.index import Index, Node
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import CASTS, GQA, MATRIX_PRODUCTS, MOVES
+from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
+from gqa_fuser.runtime.gqa import Gqa
+from gqa_fuser.runtime.on_cpu import on_cpu
+from gqa_fuser.runtime.record import Recorded
+from gqa_fuser.verification.narrow import Narrower
+
+_FEWEST_WEIGHTS = 16  # a smaller tensor may be a scale or a bound that has to be exact
+_MIB = 2**20
+_MOST_AS_IT_IS = 16 * _MIB  # of weights
+_MOST_WHEN_NARROW = 128 * _MIB
+
+
+def is_large(model: Model) -> bool:
+    return weight_bytes(model) > _MOST_AS_IT_IS
+
+
+def reduced_model(facts: Facts, narrow: bool, jitter: float = 0.0) -> bytes:
+    """In float32 throughout, with that relative error in each weight. Raises Refuse if it would still be large."""
+    model = facts.index.model
+    if narrow or any(node.op == GQA for scope in facts.index.main.walk() for node in scope.originals()):
+        model = _with_other_nodes(model, narrow, _of_cached_tokens(facts) if narrow else ())
+    else:
+        model = model.copy()
+    if narrow:
+        gc.collect()  # an index is full of cycles, and that of a large model is worth having back at once
+    size = weight_bytes(model)
+    if size > _MOST_WHEN_NARROW:
+        raise Refuse(Code.LAYOUT, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")
+    _widen(model)
+    for tensor in tensors_in(model.proto):
+        model.weights.fill(tensor)
+        if jitter and tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) >= _FEWEST_WEIGHTS:
+            _jitter(tensor, jitter)
+    return bytes(model.proto.SerializeToString())
+
+
+def _jitter(tensor: TensorProto, jitter: float) -> None:
+    values = numpy_helper.to_array(tensor)
+    factors = np.random.default_rng(0).uniform(1 - jitter, 1, values.shape)
+    tensor.CopyFrom(numpy_helper.from_array((values * factors).astype(np.float32), tensor.name))
+
+
+def for_the_cpu(facts: Facts) -> Model:
+    """With its own weights and types."""
+    return _with_other_nodes(facts.index.model, narrow=False, whole=())
+
+
+def rounding_copy(facts: Facts) -> Model:
+    """With its own weights, in float32. Each result of half precision is rounded to that, as a GPU does.
+
+    The CPU provider would skip most of those roundings in float16, and with them any overflow.
+    """
+    index = Index(for_the_cpu(facts))
+    types = {tensor.name: facts[tensor].dtype for scope in facts.index.main.walk() for tensor in scope.tensors.values()}
+    model = index.model.copy()
+    _widen(model)
+    for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)):
+        nodes = [each for node in graph.node for each in _rounded(node, types, index.names)]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return model
+
+
+def _rounded(node: onnx.NodeProto, types: Mapping[str, int], taken: set[str]) -> list[onnx.NodeProto]:
+    nodes = [copy.deepcopy(node)]
+    only_copies = node.op_type in (MOVES - CASTS) | {"Constant", "If"}
+    for position, name in enumerate(() if only_copies else node.output):
+        if types.get(name) in HALVES:
+            wide, half = (unique(f"{name}/{stage}", taken) for stage in ("unrounded", "rounded"))
+            nodes[0].output[position] = wide
+            nodes.append(helper.make_node("Cast", [wide], [half], to=types[name]))
+            nodes.append(helper.make_node("Cast", [half], [name], to=TensorProto.FLOAT))
+    return nodes
+
+
+def weight_bytes(model: Model) -> int:
+    return sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
+
+
+def _of_cached_tokens(facts: Facts) -> set[str]:
+    """The products that project a latent cache. A fused model has their weights in another form, so they stay whole."""
+    products = [node for node in facts.index.nodes() if node.op in MATRIX_PRODUCTS]
+    sizes = {node.output.name: facts[node.required(0)].shape or () for node in products}
+    return {name for name, shape in sizes.items() if any(lengths_in(size or 0) for size in shape)}
+
+
+def _with_other_nodes(model: Model, narrow: bool, whole: Container[str]) -> Model:
+    index = Index(model)  # one without decompositions
+    recorded = Recorded(index)
+    narrower = Narrower(index)
+    additions = {}
+    for number, scope in enumerate(index.main.walk()):
+        b = Builder(model.opset, index.names, f"gqa_fuser/stand_in_{number}")
+        for node in scope.leaves():
+            if node.op == GQA:
+                _grouped(b, node, recorded.keys_seen(node), narrower if narrow else None)
+            elif narrow and not any(name in whole for name in node.proto.output):
+                narrower.narrow(b, node)
+        if b.taken_over:
+            additions[scope] = b.finish()
+    return splice(index, additions, narrower.weights)
+
+
+def _grouped(b: Builder, node: Node, keys_seen: int | None, narrower: Narrower | None) -> None:
+    given = Gqa.read(node)
+    gqa = given.with_inputs(node.proto.input)
+    if narrower and gqa.cos_cache:
+        cos = b.argument(narrower.first_rows(given.cos_cache))
+        sin = b.argument(narrower.first_rows(given.sin_cache))
+        gqa = replace(gqa, cos_cache=cos, sin_cache=sin)
+    on_cpu(b, gqa, keys_seen, TensorProto.FLOAT).write(b, node.proto.output, node.proto.name)
+
+
+def _widen(whole: Model) -> None:
+    """The CPU provider has no bfloat16 kernels, and in float16 one flipped rounding would hide the result."""
+    model = whole.proto
+    for tensor in tensors_in(model):
+        if tensor.data_type in HALVES:
+            whole.weights.convert(tensor, TensorProto.FLOAT)
+    holders = [model.graph, *model.functions]
+    graphs = [model.graph, *(graph for holder in holders for graph in graphs_in(holder.node))]
+    for graph in graphs:
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type in HALVES:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for function in model.functions:
+        function.ClearField("value_info")
+    for holder in (*graphs, *model.functions):
+        for node in holder.node:
+            _widen_cast(node)
+
+
+def _widen_cast(node: onnx.NodeProto) -> None:
+    for attribute in node.attribute if node.op_type == "Cast" else ():
+        if attribute.name == "to" and attribute.i in HALVES:
+            attribute.i = TensorProto.FLOAT
