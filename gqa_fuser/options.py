@@ -16,15 +16,6 @@ Progress = Callable[[str, int, int], None]
 """Called with the name of a stage, the steps done and the steps in all."""
 
 
-class _Unnamed(str):
-    """A default that equals its text, and can be told from the same text given by the caller."""
-
-    __slots__ = ()
-
-
-_CPU = _Unnamed("cpu")
-
-
 @dataclass(frozen=True)
 class OptionHelp:
     """How an option is offered."""
@@ -39,7 +30,12 @@ class OptionHelp:
 class Options:
     """The options of `fuse` and `inspect`. None leaves the choice to the target."""
 
-    target: Annotated[str, OptionHelp("The provider to write for: see `targets`.", "NAME", inspects=True)] = _CPU
+    target: Annotated[
+        str | None,
+        OptionHelp(
+            "The provider to write for: see `targets`. By default cpu, or a genai config's.", "NAME", inspects=True
+        ),
+    ] = None
     ort_version: Annotated[
         str | None, OptionHelp("The onnxruntime release that will run the model.", "X.Y", inspects=True)
     ] = None
@@ -93,10 +89,6 @@ class Options:
     bos_token_id: Annotated[int | None, OptionHelp("For --layout genai, in place of the configs'.", "ID")] = None
     eos_token_id: Annotated[tuple[int, ...], OptionHelp("For --layout genai, in place of the configs'.", "ID")] = ()
     pad_token_id: Annotated[int | None, OptionHelp("For --layout genai, in place of the configs'.", "ID")] = None
-
-
-def names_a_target(options: Options) -> bool:
-    return not isinstance(options.target, _Unnamed)
 
 
 @dataclass(frozen=True)

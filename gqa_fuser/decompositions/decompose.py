@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.decompositions import attention, operators
 from gqa_fuser.decompositions.decomposition import Decomposition
-from gqa_fuser.decompositions.gqa import ExistingGqa, decompose_gqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
+from gqa_fuser.decompositions.gqa import decompose_gqa
 from gqa_fuser.decompositions.gqa_lengths import LengthsReader
 from gqa_fuser.graph.build import OLDEST_OPSET
 from gqa_fuser.graph.index import Node, Scope, Tensor

@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.tensor_info import Shape
-from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse

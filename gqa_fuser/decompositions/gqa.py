@@ -1,9 +1,13 @@
-"""What is known of a GroupQueryAttention node that a model has already."""
+"""The decomposition of an existing GroupQueryAttention node into the standard operators that it stands for.
+
+A node whose lengths are sum(mask) - 1 is wrong for left padding. It is read as what it computes for each row alone:
+padding is hidden, and positions and the window count only unpadded tokens. If gqa-fuser wrote it, the model's record
+says what the graph before it did with the inputs that it refuses, and it is read as that graph.
+"""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 
 from onnx import TensorProto
 
@@ -11,43 +15,13 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.shapes import ENDLESS
 from gqa_fuser.analysis.size import Size
 from gqa_fuser.decompositions.decomposition import Bias, Decomposition, Heads, RotaryOperands
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.decompositions.gqa_lengths import LengthsMeaning, LengthsReader
 from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.build import Argument
-from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.runtime.gqa import Gqa, Lengths, beyond_the_schema
-from gqa_fuser.runtime.record import KEY, LayerRecord, Trait
-
-
-@dataclass(frozen=True)
-class ExistingGqa:
-    """A GroupQueryAttention node that was expanded."""
-
-    node: Node
-    lengths: Lengths
-    record: LayerRecord | None  # if gqa-fuser wrote it
-    assertions: int  # how many its seqlens_k really passes
-    binary: bool  # its seqlens_k counts the mask's values, so only 0 and 1 mean what it is read as
-
-    @property
-    def counts_mask(self) -> bool:
-        """Whether the original reads only each row's sum off the mask, and so keeps each row's cache compact."""
-        return self.lengths is Lengths.TOKENS if self.record is None else Trait.COUNTS_MASK in self.record.traits
-
-    @property
-    def takes_ragged_masks(self) -> bool:
-        """Whether it serves a batch whose shorter rows end in zeros after a past, where an export would hide tokens."""
-        form = self.record.form if self.record else None
-        return self.counts_mask or bool(form and form.counted)
-
-    @property
-    def reads_one_position(self) -> bool:
-        """Whether the CPU kernel takes a first prompt's positions to count on from the first, against the schema."""
-        gqa = Gqa.read(self.node)
-        return bool(gqa.do_rotary and gqa.position_ids and not gqa.query_seqlens)
-
-    def was_guarded(self, code: str) -> bool:
-        return self.record is not None and code in self.record.guards
+from gqa_fuser.runtime.record import KEY, Trait
 
 
 def is_borrowing(facts: Facts, gqa: Gqa[Tensor]) -> bool:

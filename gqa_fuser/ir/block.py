@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.signature import State, StateKind
 from gqa_fuser.analysis.size import Size
-from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.step import Positions

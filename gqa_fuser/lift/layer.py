@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.size import product, quotient
 from gqa_fuser.analysis.tensor_info import HALVES
-from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.ir.block import AttentionBlock, CacheSide, HeadNorm, Latent, Mask, Projection, Rotary, Selection

@@ -19,7 +19,7 @@ from gqa_fuser.ir.decoder import Decoder, Request
 from gqa_fuser.layouts import transformers_js
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai import options as genai_options
-from gqa_fuser.options import Options, Progress, names_a_target
+from gqa_fuser.options import Options, Progress
 from gqa_fuser.package import cache_partners
 from gqa_fuser.package.choosing import Rank, Roles, naming, rank
 from gqa_fuser.package.totals import total
@@ -185,7 +185,7 @@ class _FusingRun(_Run):
     def _rewrite(self, name: str, subject: Decoder, request: Request) -> tuple[FuseReport, bool]:
         if self._writer:
             request = genai_options.for_one_of_several(request, subject)
-            if self._writer.is_for_the_web(name) and request.caller == ANYONE and not names_a_target(request.options):
+            if self._writer.is_for_the_web(name) and request.caller == ANYONE and request.options.target is None:
                 request = replace(request, caller=or_anyone(TRANSFORMERS_JS))
         fused = pipeline.fuse_graph(subject, request)
         if fused.model is None:

@@ -79,8 +79,10 @@ def kernel_for(options: Options, caller: Caller) -> Kernel:
     return kernel.at(parse_version(options.ort_version)) if options.ort_version else kernel
 
 
-def find_target(name: str) -> Target:
-    """By its own name, or by onnxruntime's for its provider."""
+def find_target(name: str | None) -> Target:
+    """The target with this name, or with a provider of this name. None stands for the CPU."""
+    if name is None:
+        return CPU
     for target in TARGETS:
         if _short(name) in (target.name, _short(target.provider or target.name)):
             return target

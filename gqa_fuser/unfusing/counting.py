@@ -12,7 +12,7 @@ import functools
 from onnx import TensorProto
 
 from gqa_fuser.analysis.shapes import ENDLESS
-from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.emit.reordering import counter, flattened, slot_rows, stable_order
 from gqa_fuser.graph.index import Tensor

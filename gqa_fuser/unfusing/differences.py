@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind
-from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.decompositions.inlining import MASK_WIDTH
 from gqa_fuser.emit.guards import PROMPT_POSITIONS_MESSAGE, ViolationCounts
 from gqa_fuser.emit.mask_conventions import StepInputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from gqa_fuser.decompositions.gqa import ExistingGqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.decompositions.inlining import InlinedDecomposition, InlinedWithOperators
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.graph.build import Argument

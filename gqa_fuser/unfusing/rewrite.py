@@ -11,7 +11,8 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.recorded_signature import to_record
 from gqa_fuser.decompositions.decompose import require_editable
 from gqa_fuser.decompositions.decomposition import Decomposition
-from gqa_fuser.decompositions.gqa import ExistingGqa, decompose_gqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
+from gqa_fuser.decompositions.gqa import decompose_gqa
 from gqa_fuser.decompositions.gqa_lengths import LengthsReader, counts_outside
 from gqa_fuser.decompositions.inlining import (
     DECOMPOSITIONS,

@@ -51,7 +51,7 @@ def test_ordinary_attention_is_read_and_fused_exactly(seed, tmp_path):
         assert (a.scale, a.softcap) == pytest.approx((variant.scale or variant.size**-0.5, variant.softcap))
     assert not having("WRONG", found) and not having("n/a", found)
     assert {"single", "chunked", "long", "batch"} <= having("ok", found)
-    assert report.shared_buffer == (options.target == "cpu") and found.get("shared-buffer", "ok") == "ok"
+    assert report.shared_buffer == (options.target is None) and found.get("shared-buffer", "ok") == "ok"
     if report.layers[0].form.padding == "any":
         assert having("refused", found) == (set() if options.ort_version else {"batch-chunked"})
 

@@ -21,7 +21,6 @@ from gqa_fuser.layouts.genai.values import CONFIG, LARGEST_INTEGER, Entries, War
 from gqa_fuser.layouts.genai.windows import fit_windows, windows_in
 from gqa_fuser.layouts.naming import Interface, read_interface, with_names
 from gqa_fuser.layouts.package import LayoutJob
-from gqa_fuser.options import names_a_target
 
 Settings = dict[str, Any]
 
@@ -186,7 +185,7 @@ def _fit_to_form(job: LayoutJob, driven: Driven, settings: Settings, windows: di
 def _fit_providers(job: LayoutJob, decoder: dict[str, Any], warn: Warn) -> bool:
     """Returns whether the config's provider is the target's."""
     own = providers.accelerators(providers.listed_providers(decoder))
-    is_on_target = names_a_target(job.options) or not own
+    is_on_target = job.options.target is not None or not own
     if is_on_target:
         providers.select_provider(decoder, job.report.target, warn)
     else:

@@ -16,7 +16,7 @@ from gqa_fuser.layouts.genai.files import is_named_decoder, is_other_graph
 from gqa_fuser.layouts.genai.providers import PROVIDERS, is_capturing, listed_providers, target_of
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.lower.plan import DTYPES
-from gqa_fuser.options import Options, names_a_target
+from gqa_fuser.options import Options
 from gqa_fuser.runtime.kernel import Kernel, find_target
 
 
@@ -45,7 +45,7 @@ def _for_the_decoder(request: Request, original: Decoder) -> Request:
     settings = request.config.read(CONFIG) or {}
     options = replace(request.options, layout="genai")
     is_on_target = True
-    if not names_a_target(options):
+    if options.target is None:
         target = target_of(listed_providers(decoder_of(settings)))
         is_on_target = bool(options.precision) or not _has_no_kernel(target, original.facts)
         options = replace(options, target=target) if is_on_target else options
