@@ -10,6 +10,7 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import State
 from gqa_fuser.analysis.size import quotient
 from gqa_fuser.analysis.tensor_info import Shape
+from gqa_fuser.analysis.tokenwise import elementwise, lookups, moves, products  # noqa: F401 (they enter their rules)
 from gqa_fuser.analysis.tokenwise.indices import Part, meaning_of
 from gqa_fuser.analysis.tokenwise.layers import grouped
 from gqa_fuser.analysis.tokenwise.marks import Mark, Marks, Place, Span, unsafe
