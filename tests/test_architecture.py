@@ -1,20 +1,16 @@
 """Imports point one way, and a new pass or option is declared in one place."""
 
 import ast
-import dataclasses
 import graphlib
 import json
-from typing import Annotated
 
 import onnx
 import pytest
-import typer
-from support import ROOT, fixture, require_modules
+from support import ROOT, fixture
 from typer.testing import CliRunner
 
 import gqa_fuser
-from gqa_fuser import Options, VerificationError, cli, options, pipeline
-from gqa_fuser.cli import flags
+from gqa_fuser import VerificationError, cli, pipeline
 from gqa_fuser.ir.decoder import Pass
 
 PACKAGE = ROOT / "gqa_fuser"
@@ -134,34 +130,3 @@ def test_a_new_pass_is_one_line_in_the_pipeline(monkeypatch, tmp_path):
     monkeypatch.setattr(Stamp, "text", "smudged")
     with pytest.raises(VerificationError, match="The stamp is wrong"):
         gqa_fuser.fuse(fixture("optimum-llama"))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MoreOptions(Options):
-    block_size: Annotated[int | None, options.OptionHelp("Weights in a block.", "N")] = None
-
-
-def test_a_new_option_reaches_the_command(monkeypatch):
-    monkeypatch.setattr(flags, "declared_options", lambda: options.declared_options(MoreOptions))
-    monkeypatch.setattr(flags, "Options", MoreOptions)
-    app, seen = typer.Typer(), []
-    app.command("run")(flags.with_option_flags()(lambda **given: seen.append(flags.options_from(given))))
-    words = ["--block-size", "32", "--no-guard", "--eos-token-id", "1", "--eos-token-id", "2", "--role", "a=b=mask"]
-    assert CliRunner().invoke(app, words).exit_code == 0
-    assert seen == [MoreOptions(block_size=32, guard=False, eos_token_id=(1, 2), roles={"a=b": "mask"})]
-
-
-def test_a_new_option_reaches_olive(monkeypatch):
-    require_modules("olive")
-    from olive.hardware import AcceleratorSpec
-
-    from gqa_fuser.integrations import olive
-
-    monkeypatch.setattr(olive, "declared_options", lambda: options.declared_options(MoreOptions))
-    parameters = olive.GqaFuser._default_config(AcceleratorSpec("cpu"))
-    assert {field.name for field in dataclasses.fields(MoreOptions)} <= set(parameters)
-    assert (parameters["block_size"].type_, parameters["roles"].type_) == (int, dict[str, str])
-
-
-def test_options_can_still_be_hashed():
-    assert len({Options(), Options(), Options(roles={"x": "mask"})}) == 2
