@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support import fixture, gqa_nodes, having, op_counts, require_modules, verdicts
 from support.consumers import genai_tokens
-from support.recipes import Recipes, sections
+from support.recipes import Recipes, chapters
 
 from gqa_fuser import GqaFuserError, UsageError
 
@@ -33,7 +33,7 @@ def apply(name, folder, device="cpu", provider=None, **config):
 
 
 def test_the_documented_workflow(tmp_path):
-    recipe = sections("docs/integrations.md")["Olive"]
+    recipe = chapters()["Olive"]
     workflow = re.search(r"```json\n(.*?)```", recipe, re.DOTALL)[1]
     (tmp_path / "workflow.json").write_text(workflow.replace("export/model.onnx", str(fixture("optimum-llama"))))
     Recipes(tmp_path).run_text(recipe)

@@ -1,4 +1,4 @@
-"""The recipes of docs/pipelines.md, as they are written there, each from its own install."""
+"""The recipes of docs/integrations.md, as they are written there, each from its own install."""
 
 import json
 import re

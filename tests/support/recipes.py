@@ -1,4 +1,4 @@
-"""Runs the recipes of docs/pipelines.md as they are written, each with only what it says to install."""
+"""Runs the recipes of docs/integrations.md as they are written, each with only what it says to install."""
 
 import re
 import shlex
@@ -13,9 +13,17 @@ _INSTALL = re.compile(r"^(pip|npm) install (.*)\n", re.MULTILINE)
 _FILE_NAME = re.compile(r"# (\w+\.py)\n")  # the first line of a block that is saved, not run
 
 
-def sections(page="docs/pipelines.md"):
-    parts = (ROOT / page).read_text().split("\n## ")[1:]
-    return dict(part.split("\n", 1) for part in parts)
+def _by_heading(text, marks):
+    return dict(part.split("\n", 1) for part in text.split(f"\n{marks} ")[1:])
+
+
+def chapters():
+    return _by_heading((ROOT / "docs/integrations.md").read_text(), "##")
+
+
+def sections():
+    """The text of each recipe, by its title."""
+    return _by_heading(chapters()["Recipes"], "###")
 
 
 def installed(text, tool):
