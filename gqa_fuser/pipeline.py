@@ -27,6 +27,7 @@ from gqa_fuser.decompositions.stacked_rotary import unstacked
 from gqa_fuser.emit.shims import without_shims
 from gqa_fuser.errors import InputError, UsageError, VerificationError
 from gqa_fuser.files.config import Config
+from gqa_fuser.files.record import with_record
 from gqa_fuser.files.text import tokenized_lines
 from gqa_fuser.files.validate import validate
 from gqa_fuser.graph.index import Tensor
@@ -84,7 +85,7 @@ class Result(Generic[R]):
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
         """The model with all its weights, which are read from the input when this is first used."""
-        return self._model.whole()
+        return with_record(self._model).whole()
 
 
 @dataclass(frozen=True)
@@ -251,7 +252,7 @@ def verify_graph(original: Model, fused: Model, provider: str, progress: Progres
     if switching is not original:
         original = replace(switching, path=None)  # its file is not what is to be run
     after = derive(fused)
-    record = after.recorded.record
+    record = after.fusion
     before = derive(original, remembered=record.roles if record else None)
     return compare_models(before, after, model_risks(after), provider, progress)
 

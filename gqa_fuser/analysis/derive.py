@@ -20,7 +20,6 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.assertion import open_assertions
 from gqa_fuser.graph.index import Index, Tensor
 from gqa_fuser.graph.model import Model
-from gqa_fuser.runtime.record import Recorded
 
 _logger = logging.getLogger(__name__)
 
@@ -37,32 +36,30 @@ def derive(
     """
     index = Index(model)
     open_assertions(index)
-    recorded = Recorded(index)
+    fusion = model.fusion
     flow = Flow(index)
     found = find_roles(index, flow, {})
-    earlier = {**(recorded.record.roles if recorded.record else {}), **(remembered or {})}
+    earlier = {**(fusion.roles if fusion else {}), **(remembered or {})}
     given = _still_fitting(earlier, found, flow) | check_stated(stated or {}, found, flow)
     if given:
         found = find_roles(index, flow, given)
-    if recorded.record and recorded.record.inputs:
-        found = as_recorded(found, index, flow, recorded.record.inputs)
+    if fusion and fusion.inputs:
+        found = as_recorded(found, index, flow, fusion.inputs)
 
     # Shapes need a signature, and can then show that it was too simple: a cache is trimmed, or two lengths meet.
     signature = with_sizes(found, cache_lengths.group_caches(found), given)
-    facts = Facts(index, signature, recorded, optimistic=optimistic)
+    facts = Facts(index, signature, optimistic=optimistic)
     found = replace(found, front=find_front(facts))
     if found.front:
-        facts = Facts(
-            index, with_sizes(found, cache_lengths.group_caches(found), given), recorded, optimistic=optimistic
-        )
+        facts = Facts(index, with_sizes(found, cache_lengths.group_caches(found), given), optimistic=optimistic)
     found = cache_lengths.with_trimming(found, facts)
     signature = with_sizes(found, cache_lengths.group_caches(found), given)
     if signature != facts.signature:
-        facts = Facts(index, signature, recorded, optimistic=optimistic)
+        facts = Facts(index, signature, optimistic=optimistic)
     meetings = list(cache_lengths.meetings(facts))
     if meetings:
         signature = with_sizes(found, cache_lengths.group_caches(found, meetings), given)
-        facts = Facts(index, signature, recorded, optimistic=optimistic)
+        facts = Facts(index, signature, optimistic=optimistic)
     return facts
 
 
@@ -94,7 +91,7 @@ def derive_rewritten(model: Model, before: Facts) -> Facts:
         tokens=own(old.tokens) if old.tokens else None,
         logits=own(old.logits),
     )
-    return Facts(index, signature, Recorded(index), optimistic=True)
+    return Facts(index, signature, optimistic=True)
 
 
 def _still_fitting(roles: Mapping[str, str], found: FoundRoles, flow: Flow) -> dict[Tensor, Role]:

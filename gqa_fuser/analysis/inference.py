@@ -13,11 +13,12 @@ from gqa_fuser.analysis.shapes import Call, slice_ranges
 from gqa_fuser.analysis.signature import PAST, Role, Signature
 from gqa_fuser.analysis.size import Size, substitute, symbols, within
 from gqa_fuser.analysis.tensor_info import FLOATS, TensorInfo, tracks_values
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.runtime.attention_ops import ATTENTION, cache_slots
-from gqa_fuser.runtime.record import Recorded, Trait
+from gqa_fuser.runtime.fused_nodes import FusedNodes
 
 _UNKNOWN = TensorInfo()
 _PASSES = 2  # the first may correct the declared shape of a cache, or find a bound on the length
@@ -29,10 +30,11 @@ class Facts:
     empty tensors, so what writes a size down does without it.
     """
 
-    def __init__(self, index: Index, signature: Signature, recorded: Recorded, *, optimistic: bool) -> None:
+    def __init__(self, index: Index, signature: Signature, *, optimistic: bool) -> None:
         self.index = index
         self.signature = signature
-        self.recorded = recorded
+        self.fusion = index.model.fusion
+        self.fused = FusedNodes(index)
         self._optimistic = optimistic
         self._bits = {tensor: 1 << position for position, tensor in enumerate(index.main.inputs)}
         self._data = sum(bit for tensor, bit in self._bits.items() if self._holds_data(tensor))
@@ -151,7 +153,7 @@ class Facts:
         if node.bodies:
             return self._of_bodies(node)
         inputs = tuple([self.seen_from(node.scope, tensor) if tensor else None for tensor in node.inputs])
-        if node.op == GQA and self.recorded.has(node, Trait.STATIC):
+        if node.op == GQA and self.fused.has(node, Trait.STATIC):
             context = apply_rule(Call(node, inputs, self._optimistic, self._bounds))[:1] or [_UNKNOWN]
             return [*context, *(self[past] for past, _ in cache_slots(node))]
         key = (node.op, node.attribute_key(), inputs, len(node.outputs))
@@ -187,7 +189,7 @@ class Facts:
         return [_either(self[a], self[b], {PAST: 0} if merged else {}) for a, b in pairs]
 
     def _extends_a_cache(self, body: Scope) -> bool:
-        if any(self.recorded.has(node, Trait.NO_PAST) for node in body.nodes):
+        if any(self.fused.has(node, Trait.NO_PAST) for node in body.nodes):
             return False
         return any(tensor in self.signature.caches for tensor in body.captures)
 

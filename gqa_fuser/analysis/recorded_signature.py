@@ -10,12 +10,12 @@ from gqa_fuser.analysis.roles import FoundRoles
 from gqa_fuser.analysis.signature import COUNTING, Role, Signature, State, StateKind
 from gqa_fuser.analysis.states import kind_of_growing
 from gqa_fuser.errors import InputError
+from gqa_fuser.graph.fusion import NAMESPACE, InputRole
 from gqa_fuser.graph.index import Index, Tensor
-from gqa_fuser.runtime.record import KEY, InputRecord
 
 
-def to_record(signature: Signature) -> dict[str, InputRecord]:
-    entries = {tensor.name: InputRecord(role, tensor in signature.scored) for tensor, role in signature.roles.items()}
+def input_roles(signature: Signature) -> dict[str, InputRole]:
+    entries = {tensor.name: InputRole(role, tensor in signature.scored) for tensor, role in signature.roles.items()}
     for state in signature.states:
         name = state.input.name
         output = state.output.name if state.output else None
@@ -23,7 +23,7 @@ def to_record(signature: Signature) -> dict[str, InputRecord]:
     return entries
 
 
-def as_recorded(found: FoundRoles, index: Index, flow: Flow, entries: Mapping[str, InputRecord]) -> FoundRoles:
+def as_recorded(found: FoundRoles, index: Index, flow: Flow, entries: Mapping[str, InputRole]) -> FoundRoles:
     """Unless another tool has changed the interface since."""
     outputs = {entry.output for entry in entries.values() if entry.output}
     has_all = outputs <= {tensor.name for tensor in index.main.outputs}
@@ -35,14 +35,14 @@ def as_recorded(found: FoundRoles, index: Index, flow: Flow, entries: Mapping[st
         states = [_state(tensor, entry, found, flow) for tensor, entry in own.items() if entry.kind]
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(
-            f"The model's metadata entry '{KEY}' is damaged ({error}). Fuse the original again."
+            f"The model's metadata entry '{NAMESPACE}' is damaged ({error}). Fuse the original again."
         ) from error
     scored = frozenset(tensor for tensor, entry in own.items() if entry.scored)
     tokens = next((tensor for tensor, role in roles.items() if role in (Role.TOKENS, Role.EMBEDDINGS)), found.tokens)
     return replace(found, roles=roles, states=states, scored=scored, tokens=tokens)
 
 
-def _state(tensor: Tensor, entry: InputRecord, found: FoundRoles, flow: Flow) -> State:
+def _state(tensor: Tensor, entry: InputRole, found: FoundRoles, flow: Flow) -> State:
     declared = found.declared[tensor]
     output = tensor.scope.tensors[entry.output] if entry.output else None
     length = None if entry.time_axis is None else declared.dims[entry.time_axis]

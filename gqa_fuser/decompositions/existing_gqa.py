@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gqa_fuser.graph.fusion import FusedLayer, Trait
 from gqa_fuser.graph.index import Node
 from gqa_fuser.runtime.gqa import Gqa, Lengths
-from gqa_fuser.runtime.record import LayerRecord, Trait
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class ExistingGqa:
 
     node: Node
     lengths: Lengths
-    record: LayerRecord | None  # if gqa-fuser wrote it
+    record: FusedLayer | None  # if gqa-fuser wrote it
     assertions: int  # how many its seqlens_k really passes
     binary: bool  # its seqlens_k counts the mask's values, so only 0 and 1 mean what it is read as
 

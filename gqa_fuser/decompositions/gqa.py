@@ -19,9 +19,9 @@ from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.decompositions.gqa_lengths import LengthsMeaning, LengthsReader
 from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.build import Argument
+from gqa_fuser.graph.fusion import NAMESPACE, Trait
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.runtime.gqa import Gqa, Lengths, beyond_the_schema
-from gqa_fuser.runtime.record import KEY, Trait
 
 
 def is_borrowing(facts: Facts, gqa: Gqa[Tensor]) -> bool:
@@ -35,7 +35,7 @@ def decompose_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
     e.gives_only(3)
     assert gqa.seqlens_k  # the schema requires it
     past = _past_length(e, gqa)
-    record = e.facts.recorded.layers.get(e.node)
+    record = e.facts.fused.layers.get(e.node)
     is_compact = record is not None and Trait.COMPACT in record.traits
     if record and record.form and record.form.counted and is_compact:
         # Such lengths look for each row's end, which is more than a plain count. The record says what they are.
@@ -43,7 +43,7 @@ def decompose_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
     else:
         counted = reader.read(e.node.scope, gqa.seqlens_k, past, gqa.attention_bias is not None)
     if counted.compact and not is_compact:
-        raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{KEY}' could explain")
+        raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{NAMESPACE}' could explain")
     lengths = Lengths.TOKENS if is_compact else counted.lengths  # without a past, they look like those of all slots
     found = ExistingGqa(e.node, lengths, record, len(assertions_before(gqa.seqlens_k)), counted.binary)
     e.stand_for(found)
@@ -52,11 +52,11 @@ def decompose_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
 
 
 def _require_readable(e: Decomposition, gqa: Gqa[Tensor]) -> None:
-    if e.facts.recorded.is_lost:
-        raise e.refuse(f"a form that only the metadata entry '{KEY}' explained, which another tool has dropped")
+    if e.facts.fused.is_lost:
+        raise e.refuse(f"a form that only the metadata entry '{NAMESPACE}' explained, which another tool has dropped")
     for what in beyond_the_schema(e.node):
         raise e.refuse(what)
-    record = e.facts.recorded.record
+    record = e.facts.fusion
     unreadable = {
         "a quantized cache": gqa.has_quantized_cache,
         "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa),
@@ -128,7 +128,7 @@ class _GqaDecomposer:
         """A node without guards runs what the graph before it did otherwise, and what replaces it has to agree."""
         if self._e.is_inlined and not self._found.assertions:
             return False
-        return self._e.facts.recorded.has(self._e.node, trait)
+        return self._e.facts.fused.has(self._e.node, trait)
 
     def _operands(self) -> list[str]:
         gqa = self._gqa
@@ -199,7 +199,7 @@ class _GqaDecomposer:
         counts_tokens = self._found.lengths is Lengths.TOKENS
         if counts_tokens:
             biases.append(e.key_padding(self._mask))
-        keys = e.facts.recorded.keys_seen(e.node)
+        keys = e.facts.fused.keys_seen(e.node)
         if keys:
             skips_padding = counts_tokens and not self._has(Trait.WINDOW_COUNTS_PADDING)
             biases.append(e.window(self._distance_in_tokens() if skips_padding else distance, keys))

@@ -109,7 +109,7 @@ def _reads_as_a_length(node: Node, tensor: Tensor) -> bool:
 
 def counts_outside(facts: Facts) -> str | None:
     """What stands against giving any other mask to a model that was written for counted ones."""
-    record = facts.recorded.record
+    record = facts.fusion
     mask = facts.signature.mask
     # The layers may have been expanded by now, so this reads the model as it is.
     if record and record.is_counted and mask and reaches_past_the_lengths(_as_given(facts, mask), by_shape=False):

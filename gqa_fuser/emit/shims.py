@@ -16,12 +16,11 @@ from gqa_fuser.graph.assertion import Assertions, guard_name
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import merged, rewired
 from gqa_fuser.graph.functions import unique
+from gqa_fuser.graph.fusion import Fusion, Shim
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.report import Restriction
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.gqa import Gqa
-from gqa_fuser.runtime.record import Record, Shim
 
 
 class Shims:
@@ -32,7 +31,7 @@ class Shims:
         self._prefix = prefix
         self._inputs: dict[Scope, StepInputs] = {}
         self._renames: dict[Node, dict[str, str]] = {}
-        self._detours: list[Shim] = []
+        self._shims: list[Shim] = []
 
     def inputs(self, scope: Scope) -> StepInputs:
         if scope not in self._inputs:
@@ -46,7 +45,7 @@ class Shims:
         result = unique(f"{tensor.name}/{self._prefix}", self.facts.index.names)
         for node in readers:
             self._renames.setdefault(node, {})[tensor.name] = result
-        self._detours.append(Shim(scope.branch, tensor.name, result, keeps_result=False))
+        self._shims.append(Shim(scope.branch, tensor.name, result, keeps_result=False))
         return result
 
     def after(self, tensor: Tensor, readers: Iterable[Node] = ()) -> str:
@@ -55,7 +54,7 @@ class Shims:
         source = unique(f"{tensor.name}/{self._prefix}", self.facts.index.names)
         for node in (tensor.producer, *readers):
             self._renames.setdefault(node, {})[tensor.name] = source
-        self._detours.append(Shim(tensor.scope.branch, source, tensor.name, keeps_result=True))
+        self._shims.append(Shim(tensor.scope.branch, source, tensor.name, keeps_result=True))
         return source
 
     def guard(self, layers: Iterable[Node], counts: Iterable[tuple[Restriction, str]]) -> None:
@@ -71,14 +70,13 @@ class Shims:
             checked = assertions.check(checked, count, guard_name(restriction.code, restriction.message))
         b.node("Cast", [checked], [self.before(layers, lengths, scope)], to=TensorProto.INT32)
 
-    def finish(self, own: Record) -> Model:
+    def finish(self, own: Fusion) -> Model:
         """The new model, with that record."""
-        if not self._detours:
+        if not self._shims:
             return self.facts.index.model
         additions = {scope: inputs.b.finish() for scope, inputs in self._inputs.items()}
         model = rewired(self.facts.index, additions, self._renames)
-        record.write(model.proto, replace(own, shims=(*own.shims, *self._detours)))
-        return model
+        return replace(model, fusion=replace(own, shims=(*own.shims, *self._shims)))
 
 
 def without_shims(facts: Facts, keeps: Collection[Tensor] = (), found: Sequence[Shim] = ()) -> Model:
@@ -87,7 +85,7 @@ def without_shims(facts: Facts, keeps: Collection[Tensor] = (), found: Sequence[
     `found` are those that go around the caches, by what their nodes are. They count if another tool has renamed the
     tensors. Any other that cannot be found stays in the model, and one that makes a present stays in its record too.
     """
-    own = facts.recorded.record
+    own = facts.fusion
     model = facts.index.model
     sources = {tensor.name for tensor in keeps}
     if own is None or all(shim.source in sources for shim in own.shims):
@@ -106,8 +104,7 @@ def without_shims(facts: Facts, keeps: Collection[Tensor] = (), found: Sequence[
             names |= {source: result} if shim.keeps_result else {result: source}
     stripped = merged(index, copies, names)
     kept = [shim for shim in own.shims if shim.source in sources]
-    record.write(stripped.proto, replace(own, shims=(*kept, *lost)))
-    return stripped
+    return stripped.annotated(shims=(*kept, *lost))
 
 
 def _ends(index: Index, shim: Shim) -> Iterator[tuple[Tensor, Tensor]]:

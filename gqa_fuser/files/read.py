@@ -16,6 +16,7 @@ from onnx import TensorProto
 from gqa_fuser.errors import InputError
 from gqa_fuser.files import wire
 from gqa_fuser.files.locate import find_model, reject_lfs_pointer, reject_other_formats
+from gqa_fuser.files.record import has_record, read_record
 from gqa_fuser.files.repeats import drop_repeated_constants
 from gqa_fuser.files.validate import check_limits, validate
 from gqa_fuser.graph.model import Model
@@ -31,7 +32,6 @@ from gqa_fuser.graph.weights import (
     raw_size,
     tensors_in,
 )
-from gqa_fuser.runtime import record
 
 __all__ = ["Model", "Source", "data_locations", "is_fused", "load"]
 
@@ -54,7 +54,7 @@ def load(source: Source) -> Model:
         )
     drop_repeated_constants(model)
     validate(model)
-    return model
+    return read_record(model)
 
 
 def data_locations(path: Path) -> set[str]:
@@ -77,7 +77,7 @@ def is_fused(path: Path) -> bool | None:
         proto = _parse(path, Weights())
     except (DecodeError, InputError, ValueError, OSError):
         return None
-    return any(entry.key == record.KEY for entry in proto.metadata_props) if proto.graph.output else None
+    return has_record(proto) if proto.graph.output else None
 
 
 def _from_proto(original: onnx.ModelProto) -> Model:

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from gqa_fuser.errors import OutputError
 from gqa_fuser.files import wire
+from gqa_fuser.files.record import with_record
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import LARGE, STUB_KEY, Blob, is_stub, tensors_in
 
@@ -46,7 +47,7 @@ def chunk_names(first: str, count: int) -> list[str]:
 
 
 def write_inline(model: Model, path: Path) -> None:
-    buffer: bytes = model.proto.SerializeToString()
+    buffer: bytes = with_record(model).proto.SerializeToString()
     marker = STUB_KEY.encode()
 
     def holds_stub(field: wire.Field) -> bool:
@@ -66,7 +67,7 @@ def write_inline(model: Model, path: Path) -> None:
 
 def write_data(model: Model, path: Path, chunk_bytes: int | None = None) -> onnx.ModelProto:
     """Write the weights to `path` and any further chunks, and return the model that refers to them by name."""
-    proto = model.copy().proto
+    proto = with_record(model).copy().proto
     for tensor in filter(is_stub, tensors_in(proto)):
         if model.weights.blob(tensor).size < LARGE:
             model.weights.fill(tensor)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
+from gqa_fuser.graph.fusion import Fusion
 from gqa_fuser.graph.weights import Weights, graphs_in, tensors_in
 
 
@@ -18,6 +21,8 @@ class Model:
     weights: Weights
     path: Path | None = None
     data_files: frozenset[Path] = field(default_factory=frozenset)
+    fusion: Fusion | None = None  # None if gqa-fuser has not rewritten it
+    fusion_in_metadata: Fusion | None = None  # what the record in `proto` says, which is stale after a pass
 
     @property
     def opset(self) -> int:
@@ -33,6 +38,14 @@ class Model:
         """The name and type of each input and output."""
         graph = self.proto.graph
         return [(value.name, value.type.tensor_type.elem_type) for value in (*graph.input, *graph.output)]
+
+    def annotated(self, **changes: Any) -> Model:
+        """The same graph, with these fields of `fusion` changed."""
+        return replace(self, fusion=replace(self.fusion or Fusion(), **changes))
+
+    def renamed(self, names: Mapping[str, str]) -> Model:
+        """The same graph, whose annotations follow a renaming of its tensors that has been done."""
+        return replace(self, fusion=self.fusion and self.fusion.renamed(names))
 
     def copy(self) -> Model:
         proto = onnx.ModelProto()

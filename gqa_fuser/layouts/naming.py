@@ -12,7 +12,6 @@ from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock, CacheSide
-from gqa_fuser.runtime import record
 
 _INPUT_NAMES = {
     Role.TOKENS: "input_ids",
@@ -131,5 +130,4 @@ def with_names(model: Model, usual: dict[str, str], taken: set[str]) -> Model:
         rename(node, lambda name: names.get(name, name))
     for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
         value.name = names.get(value.name, value.name)
-    record.rename(model.proto, names)
-    return model
+    return model.renamed(names)

@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import cached_property
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.analysis.signature import StateKind
 from gqa_fuser.callers import declared_caller
 from gqa_fuser.decompositions.decompose import expand
 from gqa_fuser.decompositions.stacked_rotary import require_one_rotary_table
 from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.fusion import Fusion
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code, Refuse
@@ -37,7 +38,6 @@ from gqa_fuser.lower.short_masks import short_masks
 from gqa_fuser.options import Options
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.releases import show
 from gqa_fuser.runtime.targets import CAPTURE_SWITCHES, Feature
 
@@ -60,7 +60,7 @@ class AttentionPass(Pass):
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
         lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
-        earlier = self._facts.recorded.record
+        earlier = self._facts.fusion
         self._lifted = {
             anchor: replace(each, was_counting=bool(earlier and earlier.counts_mask))
             for anchor, each in lifted.items()
@@ -77,8 +77,8 @@ class AttentionPass(Pass):
         planned = fit_together(self._facts, self._lifted, planned, self._settings)
         self._layers: list[Layer] = []
         for index, (anchor, found) in enumerate(lifted.items()):
-            if self._settled and anchor in self._facts.recorded.layers:
-                layer = Layer(index, anchor.label, "kept", form=self._facts.recorded.layers[anchor].form)
+            if self._settled and anchor in self._facts.fused.layers:
+                layer = Layer(index, anchor.label, "kept", form=self._facts.fused.layers[anchor].form)
             elif isinstance(found, Refusal):
                 layer = Layer(index, found.node, "refused", refusal=found)
             else:
@@ -127,7 +127,7 @@ class AttentionPass(Pass):
 
     def _plan(self, block: AttentionBlock) -> Plan:
         require_one_rotary_table(self.request.config, self._facts)
-        earlier = self._facts.recorded.record
+        earlier = self._facts.fusion
         if earlier and earlier.is_final:
             raise Refuse(Code.OPERATOR_FORM, "the model's other layers have a form that cannot be read back")
         try:
@@ -171,28 +171,27 @@ class AttentionPass(Pass):
             existing = plan.block.existing
             output = existing.node.output.name if existing and index not in outputs else outputs[index]
             layers.append(layer_record(plan, output))
-        written = replace(self._record, layers=tuple(layers))
+        written = replace(self._fusion, layers=tuple(layers))
         has_switch = any(plan.block.rotary and plan.block.rotary.switch for plan in self._plans.values())
         has_odd_masks = bool(self._facts.signature.unsized)  # one of which could pass for the padding mask
         if written.is_final or written.is_counted or has_switch or has_odd_masks:
-            written = replace(written, inputs=to_record(self._facts.signature))
-        record.write(emitted.model.proto, written)
-        return emitted.model
+            written = replace(written, inputs=input_roles(self._facts.signature))
+        return replace(emitted.model, fusion=written)
 
     def check(self, rewritten: Decoder) -> None:
-        verifier = LayerVerifier(self._evaluator, Evaluator(rewritten.facts), self._record.shared_buffer)
+        verifier = LayerVerifier(self._evaluator, Evaluator(rewritten.facts), self._fusion.shared_buffer)
         for done, (index, plan) in enumerate(self._to_write.items()):
             self.request.progress("Verifying", done, len(self._to_write))
             self._layers[index] = replace(self._layers[index], error=verifier.verify(plan))
             self._verification = verifier.method
 
     def summary(self) -> tuple[str, ...]:
-        context = self._record.max_positions or self.request.config.max_positions or DEFAULT_POSITIONS
+        context = self._fusion.max_positions or self.request.config.max_positions or DEFAULT_POSITIONS
         return tuple(describe.window_savings(list(self._plans.values()), context))
 
     def report(self, report: FuseReport) -> FuseReport:
         plans = list(self._plans.values())
-        keeps = self.request.caller.keeps if self._record.caller == self.request.caller.name else ()
+        keeps = self.request.caller.keeps if self._fusion.caller == self.request.caller.name else ()
         errors = [layer.error for layer in self._layers if layer.error is not None]
         warnings = [
             *disagreements(self.request.config, list(self._lifted.values())),
@@ -202,14 +201,14 @@ class AttentionPass(Pass):
             super().report(report),
             target=self._settings.kernel.target.name,
             layers=tuple(self._layers),
-            oldest_onnxruntime=self._record.oldest_onnxruntime,
-            newest_onnxruntime=self._record.newest_onnxruntime,
-            max_positions=self._record.max_positions,
+            oldest_onnxruntime=self._fusion.oldest_onnxruntime,
+            newest_onnxruntime=self._fusion.newest_onnxruntime,
+            max_positions=self._fusion.max_positions,
             max_positions_source=self._tightest.bound_source if self._tightest else None,
-            shared_buffer=self._record.shared_buffer,
-            restrictions=self._record.restrictions,
-            caller=self._record.caller,
-            kept_by_consumer=tuple(each.code for each in self._record.restrictions if each.code in keeps),
+            shared_buffer=self._fusion.shared_buffer,
+            restrictions=self._fusion.restrictions,
+            caller=self._fusion.caller,
+            kept_by_consumer=tuple(each.code for each in self._fusion.restrictions if each.code in keeps),
             hazards=self._hazards,
             warnings=(*report.warnings, *warnings),
             max_error=max(errors, default=None),
@@ -223,16 +222,16 @@ class AttentionPass(Pass):
         return min(bounded, key=lambda plan: plan.form.max_positions or 0, default=None)
 
     @cached_property
-    def _record(self) -> record.Record:
+    def _fusion(self) -> Fusion:
         """What holds of the model as a whole."""
         if self._settled:
             return replace(self._settled, restrictions=_without_the_layouts(self._settled))
         plans = list(self._plans.values())
         kernel = self._settings.kernel
-        earlier = self._facts.recorded.record
+        earlier = self._facts.fusion
         oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])
         newest = min((plan.newest for plan in plans if plan.newest), default=None)
-        return record.Record(
+        return Fusion(
             target=kernel.target.name,
             oldest_onnxruntime=show(oldest) if plans else None,
             newest_onnxruntime=show(newest) if newest else None,
@@ -248,13 +247,13 @@ class AttentionPass(Pass):
 
     def _restrictions(self) -> tuple[Restriction, ...]:
         """Layers that are kept still have the guards that they were given for the graph that they came from."""
-        earlier = self._facts.recorded.record
+        earlier = self._facts.fusion
         if earlier and self._plans and not self._to_write:
             return _without_the_layouts(earlier)
         return without_repeats([each.describe(plan) for plan in self._plans.values() for each in restrictions_of(plan)])
 
 
-def _without_the_layouts(earlier: record.Record) -> tuple[Restriction, ...]:
+def _without_the_layouts(earlier: Fusion) -> tuple[Restriction, ...]:
     """Its restrictions, but for the one whose guard has been taken out, and which only a layout adds again."""
     return tuple(each for each in earlier.restrictions if each.code != PADDED_BATCH)
 
@@ -264,7 +263,7 @@ def _with_defaults(request: Request, facts: Facts, blocks: Collection[AttentionB
     options = request.options
     if options.padding is not None:
         return options
-    has_windows = facts.signature.of_kind(StateKind.WINDOWED) and facts.recorded.record is None
+    has_windows = facts.signature.of_kind(StateKind.WINDOWED) and facts.fusion is None
     if has_windows and options.window_cache is not False:
         return replace(options, padding="right")
     if not request.caller.is_unknown or request.caller.counts_mask or not any(block.counts_mask for block in blocks):

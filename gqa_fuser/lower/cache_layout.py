@@ -10,10 +10,10 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.emit.reordering import counter, flattened, slot_rows, stable_order
 from gqa_fuser.emit.shims import Shims
 from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.fusion import Shim, Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, RESHAPES
 from gqa_fuser.runtime.gqa import Gqa
-from gqa_fuser.runtime.record import Shim, Trait
 
 
 def kept_presents(node: Node) -> list[tuple[int, Tensor]]:
@@ -102,8 +102,8 @@ def _restore_later_slots(shims: Shims, node: Node) -> None:
 
 def find_restoring(facts: Facts) -> Iterator[Shim]:
     """The shims that `_restore_order` made, whatever their tensors are called now."""
-    for node in facts.recorded.layers:
-        if not facts.recorded.has(node, Trait.RESTORES_CACHE) or facts.recorded.has(node, Trait.STATIC):
+    for node in facts.fused.layers:
+        if not facts.fused.has(node, Trait.RESTORES_CACHE) or facts.fused.has(node, Trait.STATIC):
             continue
         gqa = Gqa.read(node)
         for past in filter(None, (gqa.past_key, gqa.past_value)):
@@ -124,8 +124,8 @@ def _gathered_from(facts: Facts, node: Node | None) -> Tensor | None:
 
 
 def restore(shims: Shims, layers: Sequence[Node]) -> None:
-    recorded = shims.facts.recorded
-    compact = [node for node in layers if not recorded.has(node, Trait.STATIC)]
+    fused = shims.facts.fused
+    compact = [node for node in layers if not fused.has(node, Trait.STATIC)]
     if compact:
         _restore_order(shims, compact)
     for node in (node for node in layers if node not in compact):

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.callers import Caller
 from gqa_fuser.emit.shims import Shims
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.decoder import Decoder, Pass, Request
 from gqa_fuser.lower.broadcast_inputs import TOKEN_INPUTS, UNEXPANDED, expand_rows, token_inputs
 from gqa_fuser.lower.cache_layout import kept_presents, restore
 from gqa_fuser.report import Form, FuseReport, Restriction
-from gqa_fuser.runtime.record import Trait
 
 
 class CallerPass(Pass):
@@ -24,12 +24,12 @@ class CallerPass(Pass):
     def __init__(self, subject: Decoder, request: Request) -> None:
         super().__init__(subject, request)
         facts = subject.facts
-        assert facts.recorded.record
-        self._record = facts.recorded.record
+        assert facts.fusion
+        self._record = facts.fusion
         self._restored: dict[Scope, list[Node]] = {}
         for node in facts.index.nodes():
             # Shims that are still in the record could not be taken out, so they are there already.
-            if facts.recorded.has(node, Trait.RESTORES_CACHE) and not self._record.shims:
+            if facts.fused.has(node, Trait.RESTORES_CACHE) and not self._record.shims:
                 self._restored.setdefault(node.scope, []).append(node)
         self._token_inputs = _restriction([layer.form for layer in self._record.layers], facts, request.caller)
 
@@ -43,7 +43,7 @@ class CallerPass(Pass):
         for layers in self._restored.values():
             restore(shims, layers)
         if self._restored:  # the new nodes would hide which inputs are caches
-            own = replace(own, inputs=own.inputs or to_record(facts.signature))
+            own = replace(own, inputs=own.inputs or input_roles(facts.signature))
         return shims.finish(own)
 
     def check(self, rewritten: Decoder) -> None:

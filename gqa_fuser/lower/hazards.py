@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.decompositions.gqa import is_borrowing
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.lower.plan import DTYPES
 from gqa_fuser.report import Hazard
+from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.gqa import Gqa, has_old_window, most_inputs
 from gqa_fuser.runtime.kernel import Kernel
-from gqa_fuser.runtime.record import Trait, gqa_nodes
 from gqa_fuser.runtime.targets import Feature
 
 
@@ -36,11 +37,11 @@ def _hazards(facts: Facts, node: Node, kernel: Kernel, captured: bool) -> Iterat
 
 
 def _is_off_by_one(facts: Facts, node: Node, gqa: Gqa[Tensor], kernel: Kernel) -> bool:
-    if not facts.recorded.keys_seen(node):
+    if not facts.fused.keys_seen(node):
         return False
-    if node in facts.recorded.layers and gqa.attention_bias:  # our bias has the window too, so either meaning is right
+    if node in facts.fused.layers and gqa.attention_bias:  # our bias has the window too, so either meaning is right
         return False
-    return facts.recorded.has(node, Trait.OLD_WINDOW) != has_old_window(kernel.version)
+    return facts.fused.has(node, Trait.OLD_WINDOW) != has_old_window(kernel.version)
 
 
 def _features(facts: Facts, node: Node, gqa: Gqa[Tensor]) -> Iterator[Feature]:
@@ -54,7 +55,7 @@ def _features(facts: Facts, node: Node, gqa: Gqa[Tensor]) -> Iterator[Feature]:
     )
     if borrows and not any(node.outputs[1:]):
         yield Feature.BORROWED_NO_PRESENT
-    if facts.recorded.has(node, Trait.STATIC):
+    if facts.fused.has(node, Trait.STATIC):
         yield Feature.STATIC_CACHE
     before = [tensor.producer.original for tensor in (gqa.query, gqa.key) if tensor and tensor.producer]
     rotaries = [each for each in before if each.op == MS + "RotaryEmbedding"]

@@ -10,6 +10,7 @@ from gqa_fuser.analysis.signature import StateKind, lengths_in
 from gqa_fuser.analysis.size import Expr
 from gqa_fuser.decompositions.gqa_lengths import counts_outside
 from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.ir.block import AttentionBlock
@@ -22,7 +23,6 @@ from gqa_fuser.lower.describe import can_share_buffers
 from gqa_fuser.lower.nodes.caches import is_direct
 from gqa_fuser.lower.plan import History, Plan
 from gqa_fuser.runtime.gqa import Lengths
-from gqa_fuser.runtime.record import Trait
 from gqa_fuser.runtime.targets import Feature
 
 Planned = dict[Node, Plan | Refuse]
@@ -116,7 +116,7 @@ def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -
 def _compact_refusals(facts: Facts, plans: Mapping[Node, Plan]) -> Planned:
     """A layer that was written for compacted tokens cannot stay while the moves around it are made anew."""
     read = {plan.block.existing.node for plan in plans.values() if plan.block.existing}
-    left = [node for node in facts.recorded.layers if facts.recorded.has(node, Trait.COMPACT) and node not in read]
+    left = [node for node in facts.fused.layers if facts.fused.has(node, Trait.COMPACT) and node not in read]
     if not left:
         return {}
     found = f"the model compacts its tokens, and its layer at '{left[0].label}' cannot be written again"
@@ -145,8 +145,8 @@ def why_not_counted(facts: Facts, plans: Sequence[Plan]) -> str | None:
         keeps_the_count = plan.form.padding == "right" or plan.block.counts_mask
         if not (keeps_the_count and plan.form.compact_cache):
             return f"the layer at '{plan.block.label}' takes more from the mask than each row's length"
-    record = facts.recorded.record
-    if record and record.is_counted:  # what stays of it was written for such a mask
+    fusion = facts.fusion
+    if fusion and fusion.is_counted:  # what stays of it was written for such a mask
         return None
     blocks = [plan.block for plan in plans]
     replaced = {block.context for block in blocks} | {side.present for block in blocks for side in block.caches}

@@ -12,6 +12,7 @@ from gqa_fuser.analysis.signature import Signature, State, StateKind, declared_a
 from gqa_fuser.callers import Caller
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
@@ -23,7 +24,6 @@ from gqa_fuser.options import Padding
 from gqa_fuser.report import Form
 from gqa_fuser.runtime.gqa import WINDOW_INCLUDES_SELF, Gqa, Lengths, has_old_window, window_size
 from gqa_fuser.runtime.kernel import Kernel
-from gqa_fuser.runtime.record import Trait
 from gqa_fuser.runtime.releases import Version, enforceable
 from gqa_fuser.runtime.targets import CPU, FEATURES, Feature
 

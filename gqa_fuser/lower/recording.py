@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from gqa_fuser.graph.fusion import FusedLayer, Trait
 from gqa_fuser.lower.plan import History, Plan
 from gqa_fuser.lower.restrictions import guards_of
 from gqa_fuser.runtime.gqa import Lengths
-from gqa_fuser.runtime.record import LayerRecord, Trait
 
 
-def layer_record(plan: Plan, output: str) -> LayerRecord:
+def layer_record(plan: Plan, output: str) -> FusedLayer:
     codes = tuple(guard.code for guard in guards_of(plan))
-    return LayerRecord(plan.block.scope.branch, output, plan.form, _traits(plan), codes)
+    return FusedLayer(plan.block.scope.branch, output, plan.form, _traits(plan), codes)
 
 
 def is_kept(plan: Plan, caller: str | None) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, helper
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.callers import Caller
@@ -16,11 +16,12 @@ from gqa_fuser.emit.guards import ViolationCounts
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.emit.shims import Shims
 from gqa_fuser.graph.build import Builder
+from gqa_fuser.graph.fusion import NAMESPACE, Fusion
 from gqa_fuser.graph.index import Index, Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import numpy_type
-from gqa_fuser.runtime import record
+from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.gqa import WINDOW_INCLUDES_SELF, Gqa, most_inputs
 from gqa_fuser.runtime.releases import Version, enforceable, oldest_loader, parse_version
 
@@ -34,13 +35,13 @@ _ATTRIBUTES: dict[Version, tuple[str, float | bytes]] = {
     (1, 32): ("q_norm_epsilon", 1e-6),
 }
 _IR_SINCE_1_24 = 12  # that release changed the window and added nothing to the operator
-_DOMAIN = record.KEY
+_DOMAIN = NAMESPACE
 _PROBE = "WindowIncludesSelf"
 _PROBE_SIZE = 16  # of its one head
 
 
 def with_runtime_guards(facts: Facts, caller: Caller) -> Model:
-    own = facts.recorded.record
+    own = facts.fusion
     assert own
     enforced = {each.code: each for each in own.restrictions if each.enforced}
     shims = Shims(facts, "runtime")
@@ -55,24 +56,24 @@ def with_runtime_guards(facts: Facts, caller: Caller) -> Model:
             shims.guard(layers, counts)
     model = shims.finish(own)
     if "release" in enforced and not any(map(_is_probe, model.proto.functions)):
-        _add_probe(model.proto, _type_of(facts))
+        model = _with_probe(model.copy(), _type_of(facts))
     if own.oldest_onnxruntime is None:
         return model
     # A consumer that pins its releases has to load the model in each.
     oldest = min(parse_version(each) for each in (own.oldest_onnxruntime, *(pin for _, pin in caller.devices)))
-    return _rejected_before(model, enforceable(oldest), list(facts.recorded.layers))
+    return _rejected_before(model, enforceable(oldest), list(facts.fused.layers))
 
 
 def layers_by_scope(facts: Facts) -> dict[Scope, list[Node]]:
     layers: dict[Scope, list[Node]] = {}
-    for node in record.gqa_nodes(facts.index):
+    for node in gqa_nodes(facts.index):
         layers.setdefault(node.scope, []).append(node)
     return layers
 
 
 def _type_of(facts: Facts) -> int:
     """That of the layers, for which the provider has a kernel."""
-    query = Gqa.read(next(iter(facts.recorded.layers))).query
+    query = Gqa.read(next(iter(facts.fused.layers))).query
     assert query
     return facts[query].dtype
 
@@ -92,12 +93,12 @@ def _window_includes_self(inputs: StepInputs, node: Node) -> str:
     return b.op(f"{_DOMAIN}.{_PROBE}", zero)
 
 
-def _add_probe(model: ModelProto, dtype: int) -> None:
+def _with_probe(model: Model, dtype: int) -> Model:
     """A function that attends with a window of 1 over two tokens, whose values are 1 and 0.
 
     The second token then gets 0 if the window includes the token itself, and a half if it does not.
     """
-    opsets = [each for each in model.opset_import if each.domain in ("", "ai.onnx", MS.rstrip("."))]
+    opsets = [each for each in model.proto.opset_import if each.domain in ("", "ai.onnx", MS.rstrip("."))]
     b = Builder(next(each.version for each in opsets if each.domain != MS.rstrip(".")), {"zero", "found"}, _PROBE)
     zeros = b.argument(np.zeros((1, 2, _PROBE_SIZE), numpy_type(dtype)))
     values = b.argument(np.repeat([[[1], [0]]], _PROBE_SIZE, axis=2).astype(numpy_type(dtype)))
@@ -118,9 +119,9 @@ def _add_probe(model: ModelProto, dtype: int) -> None:
     gqa.write(b, [context, b.name("present"), b.name("present")])
     second = b.cast(b.op("Gather", b.op("Reshape", context, [-1]), _PROBE_SIZE), TensorProto.FLOAT)
     b.node("Where", [b.op("Less", second, b.number(0.25, TensorProto.FLOAT)), 1, 0], ["found"])
-    model.functions.append(helper.make_function(_DOMAIN, _PROBE, ["zero"], ["found"], b.finish(), opsets))
-    model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
-    _require_ir(model, 8)  # the first with functions
+    model.proto.functions.append(helper.make_function(_DOMAIN, _PROBE, ["zero"], ["found"], b.finish(), opsets))
+    model.proto.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
+    return _with_ir(model, 8)  # the first with functions
 
 
 def _rejected_before(model: Model, oldest: Version, layers: Sequence[Node]) -> Model:
@@ -132,8 +133,8 @@ def _rejected_before(model: Model, oldest: Version, layers: Sequence[Node]) -> M
         return model
     model = model.copy()
     if oldest == WINDOW_INCLUDES_SELF:
-        _require_ir(model.proto, _IR_SINCE_1_24)
-    elif oldest in _ATTRIBUTES:
+        return _with_ir(model, _IR_SINCE_1_24)
+    if oldest in _ATTRIBUTES:
         name, value = _ATTRIBUTES[oldest]
         for node in _operators(model):
             if all(each.name != name for each in node.attribute):
@@ -146,20 +147,24 @@ def _epsilon(node: NodeProto) -> float:
     return float(next((each.f for each in node.attribute if each.name == "qk_norm_epsilon"), 1e-6))
 
 
-def _require_ir(model: ModelProto, version: int) -> None:
-    if model.ir_version < version:
-        record.update(model, ir_version=record.field_of(model, "ir_version") or model.ir_version)
-        model.ir_version = version
+def _with_ir(model: Model, version: int) -> Model:
+    """Raises the IR version of a copy in place, and notes the earlier one."""
+    before = model.proto.ir_version
+    if before >= version:
+        return model
+    model.proto.ir_version = version
+    return model.annotated(ir_version=(model.fusion and model.fusion.ir_version) or before)
 
 
 def _operators(model: Model) -> Iterator[NodeProto]:
-    return (node.proto for node in record.gqa_nodes(Index(model)))
+    return (node.proto for node in gqa_nodes(Index(model)))
 
 
 def without_runtime_guards(model: Model) -> Model:
     """For a model whose shims are gone. It may then be written for any release again."""
-    original_ir = record.field_of(model.proto, "ir_version")
-    is_ours = record.field_of(model.proto, "caller") is not None
+    fusion = model.fusion or Fusion()
+    original_ir = fusion.ir_version
+    is_ours = fusion.caller is not None
     has_probe = any(map(_is_probe, model.proto.functions))
     if not is_ours or not (original_ir or has_probe or any(map(_idle_attributes, _operators(model)))):
         return model
@@ -175,8 +180,7 @@ def without_runtime_guards(model: Model) -> Model:
             proto.opset_import.remove(opset)
     if original_ir:
         proto.ir_version = original_ir
-        record.update(proto, ir_version=None)
-    return model
+    return model.annotated(ir_version=None)
 
 
 def _is_probe(function: FunctionProto) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gqa_fuser import report
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.lower.plan import Plan
 from gqa_fuser.lower.restrictions import (
     BATCH_CHUNK,
@@ -17,7 +18,6 @@ from gqa_fuser.lower.restrictions import (
     restrictions_of,
 )
 from gqa_fuser.probe.step import Step
-from gqa_fuser.runtime.record import Trait
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.risks import Risk
 
@@ -40,19 +40,19 @@ def _needs_moves(step: Step) -> bool:
 
 def model_risks(facts: Facts) -> list[Risk] | None:
     """None for a model that gqa-fuser did not write."""
-    record = facts.recorded.record
-    if record is None:
+    fusion = facts.fusion
+    if fusion is None:
         return None
-    forms = [layer.form for layer in record.layers if layer.form]
+    forms = [layer.form for layer in fusion.layers if layer.form]
     window = min((form.local_window_size for form in forms if form.local_window_size), default=None)
-    traits = {trait for layer in record.layers for trait in layer.traits}
+    traits = {trait for layer in fusion.layers for trait in layer.traits}
     numbers_slots = not traits.isdisjoint({Trait.POSITIONS_COUNT_PADDING, Trait.POSITIONS_SKIP_PADDING})
     has_positions = facts.signature.positions is not None
-    bounds = Bounds(window, record.max_positions, has_positions, numbers_slots, record.angle_change)
-    risks = _risks(list(record.restrictions), bounds, forms)
-    if not any(each.code == "token_inputs" and each.enforced for each in record.restrictions):
+    bounds = Bounds(window, fusion.max_positions, has_positions, numbers_slots, fusion.angle_change)
+    risks = _risks(list(fusion.restrictions), bounds, forms)
+    if not any(each.code == "token_inputs" and each.enforced for each in fusion.restrictions):
         risks.append(Risk("positions of one row", False, lambda step: is_odd(step, Oddity.ONE_ROW)))
-    if any(each.code == PADDED_BATCH for each in record.restrictions):
+    if any(each.code == PADDED_BATCH for each in fusion.restrictions):
         risks.append(
             Risk(PADDED_BATCH, enforced=True, is_tripped_by=lambda step: step.batch > 1 or not step.mask.all())
         )

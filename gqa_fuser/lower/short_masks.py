@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import AttentionBlock
@@ -20,7 +21,6 @@ from gqa_fuser.probe.audit import landmarks
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step, TooLarge
-from gqa_fuser.runtime.record import Trait
 from gqa_fuser.runtime.session import CannotRun
 
 _AS_WRITTEN = Mode(faithful=True, widened=True, measures_lengths=True)

@@ -52,7 +52,7 @@ class Ends:
             outputs=frozenset(output.name for output in shaped if output is not signature.logits),
             takes=Counter(_kind(facts[state.input]) for state in signature.states),
             gives=Counter(_kind(facts[output]) for output in shaped if output is not signature.logits),
-            closes_gaps=any(layer.form and layer.form.compact_cache for layer in facts.recorded.layers.values()),
+            closes_gaps=any(layer.form and layer.form.compact_cache for layer in facts.fused.layers.values()),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
             can_start=not states or (fills_the_rest and signature.new != 1),

@@ -105,5 +105,5 @@ def _is_folded(cut: Cut, tensor: Tensor, node: Node) -> bool:
 def _node_key(cut: Cut, node: Node) -> Hashable:
     inputs = tuple(cut.names.get(tensor) if tensor else None for tensor in cut.inputs_of(node))
     outputs = tuple(cut.names.get(tensor) if tensor else None for tensor in node.outputs)
-    window = cut.facts.recorded.keys_seen(node) if node.op == GQA else None
+    window = cut.facts.fused.keys_seen(node) if node.op == GQA else None
     return node.op, node.proto.overload, node.attribute_key(), inputs, outputs, window, cut.facts[node.output].dtype

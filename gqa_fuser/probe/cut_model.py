@@ -105,5 +105,5 @@ def _cast(cut: Cut, node: Node, proto: NodeProto) -> list[NodeProto]:
 def _grouped(cut: Cut, node: Node, proto: NodeProto) -> list[NodeProto]:
     b = Builder(cut.facts.index.model.opset, set(), proto.output[0])
     gqa = Gqa.read(node).with_inputs(proto.input)
-    on_cpu(b, gqa, cut.facts.recorded.keys_seen(node), cut.dtype(node.output)).write(b, proto.output, proto.name)
+    on_cpu(b, gqa, cut.facts.fused.keys_seen(node), cut.dtype(node.output)).write(b, proto.output, proto.name)
     return b.finish()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.ir.block import AttentionBlock
@@ -22,7 +21,6 @@ from gqa_fuser.quantization.kv_cache.rewrite import FEATURES, KvCachePass
 from gqa_fuser.quantization.lossy import LossyPass, kernel_of
 from gqa_fuser.quantization.weights import WeightsPass
 from gqa_fuser.report import FuseReport, PassReport
-from gqa_fuser.runtime import record
 from gqa_fuser.verification.generator import Generator
 from gqa_fuser.verification.loss import Reference, fits_in_memory
 
@@ -58,12 +56,11 @@ def shrink(
     attention = {block.caches[0].past.tensor.name: describe(block) for block in blocks if block.caches[0].past}
     samples = Samples(exact.facts, request, attention, cache)
     # A packed table or a cache of bytes could be taken for something else.
-    roles = {name: dataclasses.asdict(entry) for name, entry in to_record(exact.facts.signature).items()}
+    roles = input_roles(exact.facts.signature)
     subject = exact
     for kind in kinds:
         step = kind(subject, request, samples)
-        model = step.rewrite().copy()
-        record.update(model.proto, inputs=roles)
+        model = step.rewrite().annotated(inputs=roles)
         subject = Decoder.given(model, request.options.roles)  # the types of its interface may have changed
         if request.options.verify:
             step.check(subject)

@@ -10,7 +10,6 @@ from gqa_fuser.ir.decoder import Decoder, Pass, Request
 from gqa_fuser.options import Options
 from gqa_fuser.quantization.calibration import Samples
 from gqa_fuser.report import FuseReport
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.kernel import Kernel, find_target
 from gqa_fuser.runtime.releases import OLDEST, Version, parse_version, show
 from gqa_fuser.runtime.targets import Feature
@@ -36,11 +35,10 @@ class LossyPass(Pass):
 
     def uses(self, model: Model, *features: Feature) -> Model:
         """The new model, whose record now names a release that has these features."""
-        own = self.subject.facts.recorded.record
+        own = self.subject.facts.fusion
         before = parse_version(own.oldest_onnxruntime) if own and own.oldest_onnxruntime else OLDEST
         self._oldest = max([before, *map(self.kernel.since, features)])
-        record.update(model.proto, oldest_onnxruntime=show(self._oldest))
-        return model
+        return model.annotated(oldest_onnxruntime=show(self._oldest))
 
     def check(self, rewritten: Decoder) -> None:
         """Nothing is exact here, unless a pass says so."""

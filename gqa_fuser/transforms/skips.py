@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.graph.edit import merged
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.gqa import Gqa
 
 
@@ -27,7 +27,7 @@ def find_skips(facts: Facts) -> list[Node]:
     """Each stands for its first input."""
     found: dict[Node, None] = {}
     for node in facts.index.nodes():
-        if node.op == GQA and facts.recorded.has(node, record.Trait.COMPACT):
+        if node.op == GQA and facts.fused.has(node, Trait.COMPACT):
             found |= dict.fromkeys(_shortenings(node))
         elif node.op == "GatherND" and _is_a_move(facts, node):
             found[node] = None
@@ -46,7 +46,7 @@ def _is_a_move(facts: Facts, node: Node) -> bool:
 
 def without_skips(facts: Facts) -> Model:
     """The model stays as it is if they are not all found. Its record then still counts them, and it is not read."""
-    own = facts.recorded.record
+    own = facts.fusion
     skips = find_skips(facts) if own and own.skips else []
     if own is None or not skips or len(skips) != own.skips:
         return facts.index.model
@@ -55,5 +55,4 @@ def without_skips(facts: Facts) -> Model:
         source = node.required(0)
         names |= {source: node.output} if node.output.is_output else {node.output: source}
     stripped = merged(facts.index, skips, names)
-    record.update(stripped.proto, skips=0)
-    return stripped
+    return stripped.annotated(skips=0)

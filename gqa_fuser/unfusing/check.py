@@ -54,7 +54,7 @@ class _WithItsInput(Comparison):
     """
 
     def runnable_scenarios(self, scenarios: Sequence[ScenarioSpec]) -> list[ScenarioSpec]:
-        record = self.after.facts.recorded.record
+        record = self.after.facts.fusion
         is_counting = record is not None and record.counts_mask and self._has_a_growing_cache
         ragged = [replace(each, shared=False) for each in scenarios if each.masks == "ragged" and is_counting]
         return [*super().runnable_scenarios(scenarios), *map(self.before.fitted, ragged)]

@@ -15,9 +15,9 @@ from gqa_fuser.analysis.shapes import ENDLESS
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.emit.reordering import counter, flattened, slot_rows, stable_order
+from gqa_fuser.graph.fusion import Shim
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.runtime.gqa import Gqa
-from gqa_fuser.runtime.record import Shim
 
 
 class Counting:

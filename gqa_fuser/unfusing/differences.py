@@ -35,7 +35,7 @@ def restrictions(facts: Facts, replaced: Sequence[ExistingGqa], keeps_guards: bo
     if replaced and signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
         yield SHARED_BUFFER
     yield from dict.fromkeys(each for layer in replaced for each in (*_new(facts, layer), *_inherited(facts)))
-    record = facts.recorded.record
+    record = facts.fusion
     kept = record.restrictions if record and replaced and keeps_guards else ()
     yield from (each for each in kept if each.enforced and each.code not in (*_INHERITED, *_NOT_KEPT))
 
@@ -51,7 +51,7 @@ def _new(facts: Facts, layer: ExistingGqa) -> Iterator[Restriction]:
 
 
 def _inherited(facts: Facts) -> Iterator[Restriction]:
-    record = facts.recorded.record
+    record = facts.fusion
     for each in record.restrictions if record else ():
         if each.code in _INHERITED:
             yield Restriction(each.code, each.message)
@@ -61,7 +61,7 @@ def carries_padding(facts: Facts) -> bool:
     """gqa-fuser fuses no layer whose padded tokens reach a state. Other tools do."""
     signature = facts.signature
     is_recurrent = any(state.kind is StateKind.RECURRENT for state in signature.states)
-    return is_recurrent and signature.mask is not None and facts.recorded.record is None
+    return is_recurrent and signature.mask is not None and facts.fusion is None
 
 
 class Guards:
@@ -105,7 +105,7 @@ class Guards:
             caches = inputs.signature.caches.values()
             by_layer = {state.readers: state.input for state in caches if state.length == inputs.signature.past}
             return counts.unequal_lengths(list(by_layer.values()))
-        record = inputs.facts.recorded.record
+        record = inputs.facts.fusion
         assert record and record.max_positions
         return counts.outside(inputs.positions_bs("input", inputs.signature.mask is not None), record.max_positions)
 

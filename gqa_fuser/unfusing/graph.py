@@ -72,7 +72,7 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
         return model, report
     config = Config.beside(model.path)
     whole = Decoder.given(opened(model), {})
-    own = whole.facts.recorded.record
+    own = whole.facts.fusion
     # genai can make batches and lengths on which the export itself is wrong, so the guards against those stay.
     keeps_guards = (
         job.to_folder and own is not None and config.folder is not None and (config.folder / CONFIG).is_file()

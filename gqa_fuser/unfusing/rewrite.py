@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import NodeProto
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.decompositions.decompose import require_editable
 from gqa_fuser.decompositions.decomposition import Decomposition
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
@@ -27,6 +27,7 @@ from gqa_fuser.graph.assertion import passed_through
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.functions import rename
+from gqa_fuser.graph.fusion import Fusion
 from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
@@ -34,7 +35,6 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.standard import declare_opsets, is_standard
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.attention_ops import is_attention_op
 from gqa_fuser.unfusing.layers import InlinedGqa, InlinedGqaWithOperators, Layers
 from gqa_fuser.unfusing.opset import raise_node, require_raisable
@@ -141,7 +141,7 @@ class _Rewriter:
     def finish(self) -> Model:
         """The record goes with GroupQueryAttention, and so do the guards unless they are to stay."""
         index = self._facts.index
-        drops_guards = bool(self.grouped and self._facts.recorded.record) and not self._keeps_guards
+        drops_guards = bool(self.grouped and self._facts.fusion) and not self._keeps_guards
         for node in index.nodes():
             b = self._inputs[node.scope].b
             b.name_under("unfused")
@@ -152,12 +152,11 @@ class _Rewriter:
         model = splice(index, {scope: _without_aliases(b) for scope, b in builders.items()})
         declare_opsets(model.proto, self._opset)
         if self.grouped:
-            record.remove(model.proto)
+            model = replace(model, fusion=None)
         shims = tuple(each for layers in self._layers.values() if layers.counting for each in layers.counting.shims)
         if shims:  # so that `fuse` can read the model, and give it that reading of the mask again
-            inputs = to_record(self._facts.signature)
-            own = record.Record(None, None, None, None, False, (), {}, (), inputs, shims=shims, counts_mask=True)
-            record.write(model.proto, own)
+            inputs = input_roles(self._facts.signature)
+            return replace(model, fusion=Fusion(inputs=inputs, shims=shims, counts_mask=True))
         return model
 
 

@@ -27,7 +27,7 @@ def context_of(facts: Facts) -> int | None:
 
 
 def _known_bounds(facts: Facts) -> Iterator[tuple[int, str]]:
-    record = facts.recorded.record
+    record = facts.fusion
     if record and record.max_positions:
         yield record.max_positions, f"its max_positions is {record.max_positions:,}"
     for node in facts.index.nodes():

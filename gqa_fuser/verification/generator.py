@@ -68,7 +68,7 @@ class Generator:
     def fitted(self, rows: int, length: int) -> tuple[int, int]:
         """The nearest sizes that the model takes."""
         signature = self.facts.signature
-        record = self.facts.recorded.record
+        record = self.facts.fusion
         capacities = [state.length for state in signature.static.values() if isinstance(state.length, int)]
         length = min(length, *capacities, (record and record.max_positions) or length)
         if isinstance(signature.new, int) and not can_generate(self.facts):
@@ -89,7 +89,7 @@ class Generator:
     def logits(self, tokens_bt: Array) -> Array:
         """[batch, tokens, vocabulary], or those of the last tokens alone if that is all that it can give."""
         signature = self.facts.signature
-        record = self.facts.recorded.record
+        record = self.facts.fusion
         takes_one = signature.new == 1 or any(
             each.code == "one_token" for each in (record.restrictions if record else ())
         )

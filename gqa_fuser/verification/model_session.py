@@ -15,12 +15,13 @@ from gqa_fuser.analysis.signature import NEW, Role, StateKind
 from gqa_fuser.analysis.size import symbols
 from gqa_fuser.analysis.tensor_info import FLOATS, HALVES
 from gqa_fuser.errors import InputError
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, LOOKUPS, MOVES
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.probe.step import Step
+from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.kernel import find_target
-from gqa_fuser.runtime.record import Trait, gqa_nodes
 from gqa_fuser.runtime.session import CPU, CannotRun, Session, model_session, on_device
 from gqa_fuser.runtime.targets import CAPTURE_SWITCHES, TARGETS, Feature
 from gqa_fuser.verification import footprint
@@ -78,13 +79,13 @@ class ModelSession:
     def open(self, provider: str, threads: int = 0, profile: Path | None = None) -> None:
         """A model that is written for graph capture gets the kernels and the placement that it has under it."""
         model = self.facts.index.model
-        record = self.facts.recorded.record
-        target = find_target(record.target) if record and record.captures and record.target else None
+        fusion = self.facts.fusion
+        target = find_target(fusion.target) if fusion and fusion.captures and fusion.target else None
         settings = {CAPTURE_SWITCHES[target.name]: "1"} if target and target.provider == provider else {}
         source = model.path or model.whole().SerializeToString()
         self.session = model_session(source, provider, threads, settings, profile)
         self._provider = provider
-        rejects_growth = record is not None and any(each.code == _GROWING_CACHE for each in record.restrictions)
+        rejects_growth = fusion is not None and any(each.code == _GROWING_CACHE for each in fusion.restrictions)
         self.needs_buffers = bool(settings) or rejects_growth or (bool(self.grouped_nodes) and _cannot_grow(provider))
 
     def feeds(self, step: Step, tokens_bs: Array, states: States) -> dict[str, Array]:
@@ -187,9 +188,9 @@ class ModelSession:
 
 def compact_presents(facts: Facts) -> set[Tensor]:
     """The outputs that hold the keys or values of a layer whose tokens are compacted."""
-    recorded = facts.recorded
-    layers = [node for node in recorded.layers if recorded.has(node, Trait.COMPACT)]
-    return presents_of([node for node in layers if not recorded.has(node, Trait.RESTORES_CACHE)])
+    fused = facts.fused
+    layers = [node for node in fused.layers if fused.has(node, Trait.COMPACT)]
+    return presents_of([node for node in layers if not fused.has(node, Trait.RESTORES_CACHE)])
 
 
 def presents_of(layers: Sequence[Node]) -> set[Tensor]:

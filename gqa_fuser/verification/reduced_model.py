@@ -23,9 +23,9 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import CASTS, GQA, MATRIX_PRODUCTS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
+from gqa_fuser.runtime.fused_nodes import FusedNodes
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.runtime.on_cpu import on_cpu
-from gqa_fuser.runtime.record import Recorded
 from gqa_fuser.verification.narrow import Narrower
 
 _FEWEST_WEIGHTS = 16  # a smaller tensor may be a scale or a bound that has to be exact
@@ -110,14 +110,14 @@ def _of_cached_tokens(facts: Facts) -> set[str]:
 
 def _with_other_nodes(model: Model, narrow: bool, whole: Container[str]) -> Model:
     index = Index(model)  # one without decompositions
-    recorded = Recorded(index)
+    fused = FusedNodes(index)
     narrower = Narrower(index)
     additions = {}
     for number, scope in enumerate(index.main.walk()):
         b = Builder(model.opset, index.names, f"gqa_fuser/stand_in_{number}")
         for node in scope.leaves():
             if node.op == GQA:
-                _grouped(b, node, recorded.keys_seen(node), narrower if narrow else None)
+                _grouped(b, node, fused.keys_seen(node), narrower if narrow else None)
             elif narrow and not any(name in whole for name in node.proto.output):
                 narrower.narrow(b, node)
         if b.taken_over:

@@ -155,7 +155,7 @@ def windows_of(facts: Facts) -> dict[Tensor, int]:
     windows = {}
     for state in facts.signature.of_kind(StateKind.WINDOWED):
         nodes = [reader for reader in state.readers if reader.op == GQA]
-        windows[state.input] = max((facts.recorded.keys_seen(node) or 1 for node in nodes), default=1)
+        windows[state.input] = max((facts.fused.keys_seen(node) or 1 for node in nodes), default=1)
     return windows
 
 

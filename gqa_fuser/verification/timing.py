@@ -110,7 +110,7 @@ def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list
 
 
 def can_share(decoder: ModelSession) -> bool:
-    record = decoder.facts.recorded.record
+    record = decoder.facts.fusion
     if record:
         return record.shared_buffer
     if decoder.signature.static:

@@ -12,13 +12,13 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph.assertion import assertions_before
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import Scenario, VerifyReport
 from gqa_fuser.runtime.gqa import Gqa
-from gqa_fuser.runtime.record import Trait
 from gqa_fuser.runtime.session import CPU, CannotLoad, CannotRun
 from gqa_fuser.verification import compare
 from gqa_fuser.verification.model_session import LOGITS, ModelSession
@@ -83,12 +83,12 @@ class Comparison:
         self.after = after
         self.measure = _ROUNDED if is_rounded(before.facts) or is_rounded(after.facts) else _EXACT
         # Such an original is right only for rows that are run alone.
-        unmoved = [node for node in before.grouped_nodes if not before.facts.recorded.has(node, Trait.COMPACT)]
+        unmoved = [node for node in before.grouped_nodes if not before.facts.fused.has(node, Trait.COMPACT)]
         self.original_ignores_padding = any(map(_ignores_padding, unmoved))
         self._risks = risks
         self._progress = progress
-        record = after.facts.recorded.record
-        codes = [each.code for each in record.restrictions] if record else []
+        fusion = after.facts.fusion
+        codes = [each.code for each in fusion.restrictions] if fusion else []
         if _ONE_TOKEN in codes and after.signature.branch is None:  # it has no branch for a prompt
             before.runner = replace(before.runner, one_by_one=True)
             after.runner = replace(after.runner, one_by_one=True)
@@ -97,7 +97,7 @@ class Comparison:
         """Steps on a long cache of random values, as far as that many elements allow."""
         lengths = {_FAR}
         for decoder in (self.before, self.after):
-            windows = [decoder.facts.recorded.keys_seen(node) or 0 for node in decoder.grouped_nodes]
+            windows = [decoder.facts.fused.keys_seen(node) or 0 for node in decoder.grouped_nodes]
             lengths |= {window + _PAST_THE_WINDOW for window in windows if window > _SHORT_WINDOW}
         facts = self.before.facts
         one_token = Step.plain(1, 1, 1)
@@ -120,12 +120,12 @@ class Comparison:
         return any(node.proto.op_type.startswith("DynamicQuantize") for node in self.before.facts.index.nodes())
 
     def _has_inputs_for(self, scenario: ScenarioSpec) -> bool:
-        record = self.after.facts.recorded.record
-        if scenario.masks != "growing" and not (record and record.is_counted):
+        fusion = self.after.facts.fusion
+        if scenario.masks != "growing" and not (fusion and fusion.is_counted):
             return False
         if scenario.shared:
-            return record is not None and record.shared_buffer
-        is_rewritten = self.before.facts.recorded.record is not None
+            return fusion is not None and fusion.shared_buffer
+        is_rewritten = self.before.facts.fusion is not None
         if scenario.oddity is Oddity.GIVEN_CACHE and (is_rewritten or self.before.grouped_nodes):
             return False  # its cache may have another layout
         if scenario.oddity in _LIKE_BUFFERS and is_rewritten and self.before.grouped_nodes:

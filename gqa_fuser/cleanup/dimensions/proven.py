@@ -26,7 +26,7 @@ def proven_facts(facts: Facts) -> Facts:
     own = _OwnSizes(facts)
     infos = {tensor: own.info(tensor) for tensor in signature.infos}
     states = tuple(_with_length(state, infos[state.input]) for state in signature.states)
-    return Facts(facts.index, replace(signature, infos=infos, states=states), facts.recorded, optimistic=False)
+    return Facts(facts.index, replace(signature, infos=infos, states=states), optimistic=False)
 
 
 def provider_sized_axes(facts: Facts, config: Config) -> Axes:
@@ -104,8 +104,8 @@ def _assumed_lengths(facts: Facts) -> list[State]:
 
 def _is_guarded(facts: Facts, length: Size) -> bool:
     """Whether a fused layer raises unless all the caches with this symbol are equally long."""
-    record = facts.recorded.record
-    if record is None or not any(each.code == _EQUAL_LENGTHS and each.enforced for each in record.restrictions):
+    fusion = facts.fusion
+    if fusion is None or not any(each.code == _EQUAL_LENGTHS and each.enforced for each in fusion.restrictions):
         return False
     states = [state for state in facts.signature.caches.values() if state.length == length]
-    return any(reader in facts.recorded.layers for state in states for reader in state.readers)
+    return any(reader in facts.fused.layers for state in states for reader in state.readers)

@@ -24,7 +24,6 @@ from gqa_fuser.ir.precision import half_type
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.kernel import Kernel, find_target
 from gqa_fuser.runtime.releases import OLDEST, parse_version
 from gqa_fuser.runtime.targets import Feature
@@ -43,7 +42,7 @@ class NormsPass(Pass):
     def __init__(self, subject: Decoder, request: Request) -> None:
         super().__init__(subject, request)
         options = request.options
-        own = subject.facts.recorded.record
+        own = subject.facts.fusion
         # Unless a release is named, leave out what would narrow the range of releases that run the model.
         release = options.ort_version or (own and own.oldest_onnxruntime)
         self._kernel = Kernel(find_target(options.target), parse_version(release) if release else OLDEST)
@@ -66,9 +65,7 @@ class NormsPass(Pass):
                 additions[scope] = b.finish()
         if not additions:
             return self.subject.model
-        model = splice(index, additions)
-        record.update(model.proto, lean=True)
-        return model
+        return splice(index, additions).annotated(lean=True)
 
     def _has_kernel(self, op: str, dtype: int) -> bool:
         if dtype == TensorProto.FLOAT:

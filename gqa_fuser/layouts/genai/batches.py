@@ -76,7 +76,7 @@ class Batches:
         if not restriction.enforced:
             return model, (restriction,)
         facts = derive(model)
-        own = facts.recorded.record
+        own = facts.fusion
         assert own
         if restriction in own.restrictions:  # the model is the one that was given
             return model, (restriction,)
@@ -89,7 +89,7 @@ class Batches:
 
 def batch_guard_sources(facts: Facts) -> list[Tensor]:
     """The tensors at which such a guard's shims start."""
-    own = facts.recorded.record
+    own = facts.fusion
     names = [each.source for each in own.shims if each.result.endswith(f"/{_PREFIX}")] if own else []
     return list(filter(None, map(facts.index.main.lookup, names)))
 

@@ -194,7 +194,7 @@ class Driven:
         for tensor in self._keep_counts:
             shape = (1,) * len(self.declared[tensor.name].dims)
             infos[tensor] = infos[tensor]._replace(shape=shape, values=(0,))
-        return Facts(self._facts.index, replace(signature, infos=infos), self._facts.recorded, optimistic=True)
+        return Facts(self._facts.index, replace(signature, infos=infos), optimistic=True)
 
     def _check_logits(self) -> None:
         name = self.fed.logits

@@ -11,7 +11,6 @@ from gqa_fuser.layouts.genai.loop import is_guarded
 from gqa_fuser.layouts.genai.values import CONFIG, Warn
 from gqa_fuser.layouts.package import LayoutJob
 from gqa_fuser.lower.restrictions import STALE_KEYS
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.targets import DML
 
 GENERIC_TYPE = "decoder"
@@ -24,7 +23,7 @@ def fit_angles(job: LayoutJob, entries: dict[str, Any], warn: Warn) -> None:
 
     If the provider takes no guards, the context ends where the angles change.
     """
-    change = record.field_of(job.model.proto, "angle_change")
+    change = job.model.fusion.angle_change if job.model.fusion else None
     if change is None or change >= entries["context_length"]:
         return
     if job.options.guard and not is_guarded(job):

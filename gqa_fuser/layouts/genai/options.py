@@ -71,7 +71,7 @@ def _has_no_kernel(target: str, facts: Facts) -> bool:
 def captures(original: Decoder, options: Options) -> bool:
     """Whether the model is captured on the target now: by its record or, if it is written for genai, by its config."""
     target = find_target(options.target).name
-    record = original.facts.recorded.record
+    record = original.facts.fusion
     if record and record.captures and record.target == target:
         return True
     settings = Config.beside(original.model.path).read(CONFIG) if options.layout == "genai" else None

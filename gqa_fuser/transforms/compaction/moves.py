@@ -12,7 +12,6 @@ from gqa_fuser.emit.reordering import stable_places
 from gqa_fuser.graph.edit import merged
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.model import Model
-from gqa_fuser.runtime import record
 
 SUFFIX = "/compact"  # of a tensor's name while its tokens are moved
 
@@ -52,7 +51,7 @@ def without_moves(facts: Facts) -> Model:
     It stays as it is if its moves are not all found. Its record then still counts them, and its layers are refused.
     """
     model = facts.index.model
-    own = facts.recorded.record
+    own = facts.fusion
     if own is None or not own.moves:
         return model
     moves = {node: source for node in facts.index.nodes() if (source := _moved_by(facts, node))}
@@ -63,9 +62,7 @@ def without_moves(facts: Facts) -> Model:
         (source, node.output) if node in keeps_the_result else (node.output, source) for node, source in moves.items()
     ]
     stripped = merged(facts.index, moves, dict(pairs))
-    record.rename(stripped.proto, {old.name: new.name for old, new in pairs})
-    record.update(stripped.proto, moves=0)
-    return stripped
+    return stripped.renamed({old.name: new.name for old, new in pairs}).annotated(moves=0)
 
 
 def _moved_by(facts: Facts, node: Node) -> Tensor | None:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.emit.mask_conventions import inputs_for
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import rewired
 from gqa_fuser.graph.functions import unique
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
@@ -20,7 +20,6 @@ from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.decoder import Decoder, Pass, Request
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
-from gqa_fuser.runtime import record
 from gqa_fuser.transforms.compaction.moves import SUFFIX, Moves
 from gqa_fuser.transforms.compaction.region import find_region
 from gqa_fuser.transforms.regions import Region
@@ -32,17 +31,17 @@ class CompactionPass(Pass):
 
     @classmethod
     def applies_to(cls, model: Model, request: Request) -> bool:
-        return record.has_trait(model.proto, record.Trait.COMPACT)
+        return bool(model.fusion and model.fusion.has(Trait.COMPACT))
 
     def __init__(self, subject: Decoder, request: Request) -> None:
         super().__init__(subject, request)
         facts = subject.facts
         layers: dict[Scope, list[Node]] = {}
         for node in facts.index.nodes():
-            if facts.recorded.has(node, record.Trait.COMPACT) and facts.signature.new != 1 and not is_served(node):
+            if facts.fused.has(node, Trait.COMPACT) and facts.signature.new != 1 and not is_served(node):
                 layers.setdefault(node.scope, []).append(node)
         self._regions = {scope: find_region(facts, scope, own) for scope, own in layers.items()}
-        self._form = next((layer.form for layer in facts.recorded.layers.values() if layer.form), None)
+        self._form = next((layer.form for layer in facts.fused.layers.values() if layer.form), None)
         self._moves = sum(region.moves for region in self._regions.values())
         self._places: dict[tuple[str, ...], tuple[str, str]] = {}  # forth and back, by the scope's path
 
@@ -59,13 +58,12 @@ class CompactionPass(Pass):
             self._places[scope.path] = (moves.forth_bs, moves.back_bs)
             additions[scope] = b.finish()
         model = rewired(index, additions, renames)
-        own = facts.recorded.record
+        own = facts.fusion
         assert own
         # The mask now selects among the tokens, which could be taken for another role.
-        record.write(model.proto, replace(own, moves=self._moves, inputs=own.inputs or to_record(facts.signature)))
+        model = model.annotated(moves=self._moves, inputs=own.inputs or input_roles(facts.signature))
         outputs = {node.output.name: names for node, names in renames.items() if node.op == GQA}
-        record.rename(model.proto, {name: names[name] for name, names in outputs.items() if name in names})
-        return model
+        return model.renamed({name: names[name] for name, names in outputs.items() if name in names})
 
     def _moved(self, region: Region, moves: Moves) -> dict[str, str]:
         """Adds the moves, and gives each tensor's name inside the region. Outside it, every name keeps its meaning."""

@@ -34,7 +34,7 @@ def verify_heads(selections: Mapping[Head, Sequence[Selected]], last: Evaluator)
 
 def _compare(selected: Selected, new: Head, last: Evaluator) -> None:
     signature = last.facts.signature
-    record = last.facts.recorded.record
+    record = last.facts.fusion
     scenario = (_RIGHT_PADDED if record and record.captures else _SCENARIO).fitted(
         signature.batch, signature.new, last.facts.past(new.scope), signature.front
     )

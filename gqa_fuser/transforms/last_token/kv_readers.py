@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.analysis.shapes import ENDLESS
 from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.graph.fusion import FusedLayer, Trait
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
-from gqa_fuser.runtime import record
 from gqa_fuser.runtime.gqa import Gqa
-from gqa_fuser.runtime.record import LayerRecord, Trait
 
 
 def for_one_token(inputs: StepInputs, layer: Node, query_b1c: str) -> str:
@@ -25,7 +24,7 @@ def for_one_token(inputs: StepInputs, layer: Node, query_b1c: str) -> str:
         gqa = replace(gqa, attention_bias=b.along("Unsqueeze", row_b1t, [1]))
     elif gqa.attention_bias:
         gqa = replace(gqa, attention_bias=b.slice(gqa.attention_bias, -1, ENDLESS, axis=2))
-    later_b = _slots_after_the_last_token(inputs, inputs.facts.recorded.layers[layer])
+    later_b = _slots_after_the_last_token(inputs, inputs.facts.fused.layers[layer])
     if later_b:
         gqa = replace(gqa, seqlens_k=b.op("Sub", gqa.seqlens_k, inputs.as_int32(later_b)))
     outputs = [b.name("context"), *(b.name("unused_present") for _ in layer.outputs[1:])]
@@ -33,7 +32,7 @@ def for_one_token(inputs: StepInputs, layer: Node, query_b1c: str) -> str:
     return outputs[0]
 
 
-def _slots_after_the_last_token(inputs: StepInputs, layer: LayerRecord) -> str | None:
+def _slots_after_the_last_token(inputs: StepInputs, layer: FusedLayer) -> str | None:
     """Of those that the layer's lengths count."""
     b = inputs.b
     assert layer.form
@@ -47,14 +46,14 @@ def _slots_after_the_last_token(inputs: StepInputs, layer: LayerRecord) -> str |
     return b.op("Sub", inputs.size(inputs.signature.new), used_b)
 
 
-def record_borrowers(facts: Facts, model: Model, outputs: Mapping[Node, str]) -> None:
+def record_borrowers(facts: Facts, model: Model, outputs: Mapping[Node, str]) -> Model:
     """Their one token needs no moving, and they cannot be read back."""
-    own = facts.recorded.record
+    own = facts.fusion
     assert own
     changed = {}
     for node, output in outputs.items():
-        entry = facts.recorded.layers[node]
+        entry = facts.fused.layers[node]
         traits = (*(trait for trait in entry.traits if trait not in (Trait.COMPACT, Trait.FINAL)), Trait.FINAL)
         changed[entry] = replace(entry, output=output, traits=traits)
     layers = tuple(changed.get(entry, entry) for entry in own.layers)
-    record.write(model.proto, replace(own, layers=layers, inputs=own.inputs or to_record(facts.signature)))
+    return model.annotated(layers=layers, inputs=own.inputs or input_roles(facts.signature))

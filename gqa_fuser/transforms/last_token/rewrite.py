@@ -35,7 +35,7 @@ class Selected:
 def keep_last_token(facts: Facts, regions: Mapping[Head, Region]) -> tuple[Model, dict[Head, list[Selected]]]:
     """The logits become [batch, 1, vocabulary]."""
     index = facts.index
-    form = next((layer.form for layer in facts.recorded.layers.values()), None)
+    form = next((layer.form for layer in facts.fused.layers.values()), None)
     additions = {}
     selections = {}
     kv_readers: dict[Node, str] = {}
@@ -51,7 +51,7 @@ def keep_last_token(facts: Facts, regions: Mapping[Head, Region]) -> tuple[Model
     model = splice(index, additions)
     _declare_one_token(model, {tensor.name for head in regions for tensor in head.results})
     if kv_readers:
-        record_borrowers(facts, model, kv_readers)
+        model = record_borrowers(facts, model, kv_readers)
     return model, selections
 
 

@@ -8,12 +8,12 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.size import product
 from gqa_fuser.analysis.tensor_info import Shape
 from gqa_fuser.analysis.tokenwise import Mark, find_leaks
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS, MS, ROTARY
 from gqa_fuser.lift.padding_probes import ProbedMasking
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.runtime.gqa import Gqa
-from gqa_fuser.runtime.record import Trait
 from gqa_fuser.transforms.regions import (
     Region,
     by_token,
@@ -94,7 +94,7 @@ class _Masking(ProbedMasking):
         super().__init__(evaluator, [])
 
     def hides_keys(self, layer: Node) -> bool:
-        entry = self._facts.recorded.layers.get(layer)
+        entry = self._facts.fused.layers.get(layer)
         if entry is None or entry.form is None or not {Trait.IGNORES_MASK, Trait.STATIC}.isdisjoint(entry.traits):
             return False
         if not entry.form.verbatim:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import to_record
+from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.analysis.tokenwise import varies_by_token
 from gqa_fuser.decompositions.decompose import require_editable
 from gqa_fuser.emit.mask_conventions import inputs_for
@@ -23,7 +23,6 @@ from gqa_fuser.options import Options
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 from gqa_fuser.report import FuseReport
-from gqa_fuser.runtime import record
 from gqa_fuser.transforms.regions import Region
 from gqa_fuser.transforms.resizing import has_open_sizes
 from gqa_fuser.transforms.skip_padding.find import find_regions, products_in
@@ -50,7 +49,7 @@ class SkipPaddingPass(Pass):
             return self.subject.model
         facts = self.subject.facts
         index = facts.index
-        own = facts.recorded.record
+        own = facts.fusion
         assert own
         form = next((layer.form for layer in own.layers), None)
         additions = {}
@@ -62,9 +61,8 @@ class SkipPaddingPass(Pass):
             additions[scope] = b.finish()
         model = splice(index, additions)
         # The mask now selects among the tokens, which could be taken for another role.
-        record.write(model.proto, replace(own, inputs=own.inputs or to_record(facts.signature)))
-        record.update(model.proto, skips=len(find_skips(self.subject.rewritten_as(model).facts)))
-        return model
+        model = model.annotated(inputs=own.inputs or input_roles(facts.signature))
+        return model.annotated(skips=len(find_skips(self.subject.rewritten_as(model).facts)))
 
     def check(self, rewritten: Decoder) -> None:
         """The places alone. What runs between the moves is for the comparison of the whole model."""

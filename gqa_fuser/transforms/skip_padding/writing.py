@@ -8,9 +8,9 @@ from dataclasses import replace
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.emit.reordering import constant_shape
 from gqa_fuser.graph.build import Argument
+from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.runtime.gqa import Gqa
-from gqa_fuser.runtime.record import Trait
 from gqa_fuser.transforms.regions import Region, operands_of, results_of
 from gqa_fuser.transforms.resizing import Copier
 from gqa_fuser.transforms.skip_padding.places import Places
@@ -29,7 +29,7 @@ class Writer:
 
     def _can_serve(self, layer: Node) -> bool:
         region = self._region
-        if not self._facts.recorded.has(layer, Trait.COMPACT) or layer.output.is_output:
+        if not self._facts.fused.has(layer, Trait.COMPACT) or layer.output.is_output:
             return False
         is_fed = all(tensor.producer in region.reads for tensor in operands_of(self._facts, layer))
         return is_fed and not any(region.readers_outside(layer.output))

@@ -8,11 +8,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
-from gqa_fuser.graph.assertion import assertions_before
-from gqa_fuser.graph.index import Node
+from onnx import NodeProto
+
+from gqa_fuser.graph.assertion import assertions_before, open_assertions
+from gqa_fuser.graph.index import Index, Node
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.weights import graphs_in
+from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.gqa import Gqa
 
 _STAMP = "gqa-fuser form: "
@@ -50,14 +54,22 @@ def from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     return content | {"layers": layers, "restrictions": content["restrictions"] + [spare_slots] * is_missing}
 
 
-def from_format_1(metadata: dict[str, Any] | None, nodes: Sequence[Node]) -> dict[str, Any] | None:
-    """As format 2. `nodes` are the GroupQueryAttention nodes. None for a model that gqa-fuser did not write."""
-    stamped = [node for node in nodes if str(node.proto.doc_string).startswith(_STAMP)]
-    if metadata is None and not stamped:
+def from_format_1(metadata: dict[str, Any] | None, model: Model) -> dict[str, Any] | None:
+    """The record in format 2, or None for a model that gqa-fuser did not write."""
+    graphs = (model.proto.graph, *graphs_in(model.proto.graph.node))
+    if metadata is None and not any(_is_stamped(node) for graph in graphs for node in graph.node):
         return None
+    index = Index(model)
+    open_assertions(index)
+    nodes = gqa_nodes(index)
+    stamped = [node for node in nodes if _is_stamped(node.proto)]
     content = metadata or _NO_METADATA
     layers = [_layer(node, content) for node in stamped or nodes]
     return content | {"roles": {}, "layers": layers}
+
+
+def _is_stamped(node: NodeProto) -> bool:
+    return node.op_type == "GroupQueryAttention" and str(node.doc_string).startswith(_STAMP)
 
 
 def _layer(node: Node, metadata: dict[str, Any]) -> dict[str, Any]:
