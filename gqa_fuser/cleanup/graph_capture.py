@@ -61,14 +61,14 @@ class FixedSizes:
         before = facts[source].shape
         after = facts[node.output].shape
         if source in self._measured or before is None or after is None or None in (*before, *after):
-            raise Refuse(Code.LAYOUT, "its shapes are not known")
+            raise Refuse(Code.NO_MATCH, "its shapes are not known")
         if node.op == "CastLike":
             return self._b.cast(source, facts[node.output].dtype)
         is_forward = node.op == "Slice" and all(step == 1 for *_, step in facts.slices(node) or [(0, 0, 0, 0)])
         if before == after and (is_forward or node.op in ("Expand", "Reshape")):
             return source
         if node.op != "Reshape":
-            raise Refuse(Code.LAYOUT, f"{node.op} needs its sizes")
+            raise Refuse(Code.NO_MATCH, f"{node.op} needs its sizes")
         rows = (facts.signature.batch, facts.signature.new)
         if constant_shape(before, after) is None and after[:2] == rows:
             return self._reshaped(self._by_row(source), (*rows, *before[1:]), after)
@@ -77,7 +77,7 @@ class FixedSizes:
     def _reshaped(self, source: Argument, before: Shape, after: Shape) -> str:
         sizes = constant_shape(before, after)
         if sizes is None:
-            raise Refuse(Code.LAYOUT, "more than one of its sizes is open")
+            raise Refuse(Code.NO_MATCH, "more than one of its sizes is open")
         return self._b.op("Reshape", source, sizes)
 
     def _by_row(self, tensor: Tensor) -> str:
@@ -92,7 +92,7 @@ class FixedSizes:
         node = tensor.producer
         dims = facts[tensor].shape or ()
         if node is None or len(dims) != 2 or dims[0] != rows[0] * rows[1]:
-            raise Refuse(Code.LAYOUT, f"'{tensor.name}' does not have a row for each token")
+            raise Refuse(Code.NO_MATCH, f"'{tensor.name}' does not have a row for each token")
         first = facts[node.required(0)].shape or ()
         if node.op in ("Reshape", "Flatten") and first[:2] == rows:
             return self._reshaped(node.required(0), first, (*rows, dims[1]))
@@ -105,7 +105,7 @@ class FixedSizes:
             return self._product(node, *operands)
         counts_from_the_end = all(axis < 0 for axis in (node.get("axis", -1), *self._axes(node)))
         if node.op not in _ANY_RANK or not counts_from_the_end or len(node.outputs) > 1 or None in node.inputs:
-            raise Refuse(Code.LAYOUT, f"{node.op} depends on the rank")
+            raise Refuse(Code.NO_MATCH, f"{node.op} depends on the rank")
         return self._b.copy(node, operands)
 
     def _axes(self, node: Node) -> list[int]:
@@ -118,12 +118,12 @@ class FixedSizes:
         shape = self._facts[tensor].shape
         is_weight = node.op in ("Gemm", "MatMul", "com.microsoft.MatMulNBits") and tensor is not node.input(0)
         if shape is None or not all(isinstance(dim, int) for dim in shape) or (len(shape) > 1 and not is_weight):
-            raise Refuse(Code.LAYOUT, f"'{tensor.name}' may differ from token to token")
+            raise Refuse(Code.NO_MATCH, f"'{tensor.name}' may differ from token to token")
         return tensor.name
 
     def _product(self, node: Node, x_bsc: str, weight: str, bias: str = "") -> str:
         if node.get("transA", 0) or node.get("alpha", 1.0) != 1 or node.get("beta", 1.0) != 1:
-            raise Refuse(Code.LAYOUT, "Gemm scales or transposes its input")
+            raise Refuse(Code.NO_MATCH, "Gemm scales or transposes its input")
         b = self._b
         result = b.op("MatMul", x_bsc, b.op("Transpose", weight) if node.get("transB", 0) else weight)
         return b.op("Add", result, bias) if bias else result

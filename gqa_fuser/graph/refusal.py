@@ -17,7 +17,7 @@ _logger = logging.getLogger(__name__)
 
 
 class Code(StrEnum):
-    """Why a layer is left alone. The values are part of the public interface."""
+    """Why a layer is left alone. The values, except `no_match`, are part of the public interface."""
 
     NOT_CAUSAL = auto()
     MASK_INPUT = auto()
@@ -37,6 +37,14 @@ class Code(StrEnum):
     OLD_OPSET = auto()
     TARGET_FEATURE = auto()
     CACHE_PARTNER = auto()
+    NO_TOKENS = auto()
+    PRODUCT_FORM = auto()
+    PROBE_FAILED = auto()
+    NO_MATCH = auto()  # An optional pattern does not apply. The caller of `attempt` goes on without it.
+
+
+# Refusals that can be a symptom of something else, such as a wrong guess at the axis order or at an input's role.
+VAGUE_CODES = (Code.LAYOUT, Code.PROBE_FAILED, Code.NO_MATCH)
 
 
 ADVICE = {
@@ -51,6 +59,12 @@ ADVICE = {
     Code.WEIGHTS_USED: "Export without attention weights as outputs (output_attentions=False).",
     Code.SCORE_FUNCTION: "Only a scale, a softcap, additive masks and sinks fit the operator. Export without the rest.",
     Code.LAYOUT: "Export with dynamic batch and sequence axes. If the model has them, report it as a fault.",
+    Code.NO_TOKENS: "Export the decoder alone, with token ids or embeddings as an input. Leave an encoder as it is.",
+    Code.PRODUCT_FORM: "Export with both products of attention written as MatMul, with one matrix for each head.",
+    Code.PROBE_FAILED: (
+        "Check that the export runs in the installed onnxruntime on a few tokens, in little memory. "
+        "If its sizes are fixed, export with dynamic batch and sequence axes."
+    ),
     Code.OPERATOR_FORM: "Fuse the export from before it was optimized.",
     Code.PADDING_LEAK: "Export so that whatever mixes tokens applies attention_mask, or export without that input.",
     Code.IN_LOOP: "Export one decoding step, without the generation loop.",
@@ -72,7 +86,9 @@ class Refuse(Exception):
         self.found = found
 
     def at(self, node: str) -> Refusal:
-        return Refusal(self.code.value, node, self.found, ADVICE[self.code])
+        """The refusal as a report gives it, for the layer at this node. The internal code is never shown."""
+        code = Code.LAYOUT if self.code is Code.NO_MATCH else self.code
+        return Refusal(code.value, node, self.found, ADVICE[code])
 
 
 class Attempt:

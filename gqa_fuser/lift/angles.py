@@ -61,7 +61,7 @@ class AngleProbe(Generic[T]):
         arrangement = selection.arrangement
         batch = step.batch if arrangement.batched else 1
         if array.size != batch * step.new * arrangement.width:
-            raise Refuse(Code.LAYOUT, f"'{selection.tensor.name}' does not have a row for each new token")
+            raise Refuse(Code.NO_MATCH, f"'{selection.tensor.name}' does not have a row for each new token")
         selected_bsd = arrangement.tokens(array, step.batch)[:, :, selection.columns]
         return np.broadcast_to(selected_bsd, (step.batch, step.new, self._turn.dims))
 

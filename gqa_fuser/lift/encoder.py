@@ -35,5 +35,5 @@ def _first_query_sees_second_key(context: Context, softmax: Node) -> bool:
         zeros = np.zeros(step.shape(context.dims(function.unbiased)), np.float32)
         (bias,) = probe.run(step, {function.unbiased: zeros})
     except TooLarge as error:
-        raise Refuse(Code.LAYOUT, "it is too large to compute") from error
+        raise Refuse(Code.NO_MATCH, "it is too large to compute") from error
     return bias.ndim > 1 and not context.signature.states and bool((bias[..., :1, 1:2] > HIDDEN).any())

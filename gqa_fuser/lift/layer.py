@@ -12,7 +12,7 @@ from gqa_fuser.analysis.size import product, quotient
 from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.graph.index import Node
-from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.graph.refusal import VAGUE_CODES, Code, Refuse, attempt
 from gqa_fuser.ir.block import AttentionBlock, CacheSide, HeadNorm, Latent, Mask, Projection, Rotary, Selection
 from gqa_fuser.lift.cache import read_cache
 from gqa_fuser.lift.context import Context
@@ -93,7 +93,7 @@ def lift_layer(context: Context, softmax: Node, verbatim: bool = False) -> Atten
 def _most_telling(refusals: list[Refuse]) -> Refuse:
     """The wrong order of the scores fails on the layout, so any other refusal is the real one."""
     for refuse in refusals:
-        if refuse.code != Code.LAYOUT:
+        if refuse.code not in VAGUE_CODES:
             return refuse
     return refusals[0]
 
@@ -101,7 +101,7 @@ def _most_telling(refusals: list[Refuse]) -> Refuse:
 def _require_self_attention(context: Context, core: _Core) -> None:
     tokens = context.signature.tokens
     if tokens is None:
-        raise Refuse(Code.LAYOUT, "no input holds a batch of tokens or embeddings")
+        raise Refuse(Code.NO_TOKENS, "no input holds a batch of tokens or embeddings")
     if tokens not in context.facts.reads(core.scoring.right.tensor):
         raise Refuse(Code.CROSS_ATTENTION, "the keys come from another input than the tokens")
 

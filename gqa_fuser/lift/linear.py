@@ -59,5 +59,5 @@ def common_scale(from_ones: Array) -> float:
     scale = float(from_ones.flat[0])
     usable = scale != 0 and np.isfinite(scale)
     if not usable or not np.allclose(from_ones, scale, rtol=_SCALE_TOLERANCE, atol=0):
-        raise Refuse(Code.LAYOUT, "its elements are scaled differently")
+        raise Refuse(Code.NO_MATCH, "its elements are scaled differently")
     return scale

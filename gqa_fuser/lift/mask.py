@@ -132,7 +132,7 @@ class _MaskProbe:
     def classify(self) -> Mask:
         seen = self._observe(self._context.padded_steps())
         if not seen:
-            raise Refuse(Code.LAYOUT, "the mask cannot be computed at any of the sizes that were tried")
+            raise Refuse(Code.PROBE_FAILED, "the mask cannot be computed at any of the sizes that were tried")
         mask = Mask(padded=self._reads_mask_input())
         if mask.padded and any(bias.groups_zeros() for bias in seen):
             raise Refuse(Code.NOT_CAUSAL, "tokens attend to each other where the mask is 0, so that is no padding")
@@ -174,7 +174,7 @@ class _MaskProbe:
         scores = np.full(step.shape(self._dims), score, np.float32)
         (biased,) = self._probe.run(step, {self._scores.unbiased: scores})
         if biased.size != scores.size:
-            raise Refuse(Code.LAYOUT, "it changes the number of scores")
+            raise Refuse(Code.LAYOUT, "the mask changes the number of scores")
         return self._rows.split(biased.reshape(-1, step.total), step)
 
     def _require_additive(self, seen: list[SeenBias]) -> None:
@@ -193,13 +193,13 @@ class _MaskProbe:
         distances = self._context.probe(MASK, [self._scores.biased], [self._scores.unbiased]).proof
         farthest = max(distances, default=SMALL)
         if farthest + _BEYOND_WINDOW > MAX_POSITIONS:
-            raise Refuse(Code.LAYOUT, "its window is too long to probe")
+            raise Refuse(Code.NO_MATCH, "its window is too long to probe")
         if distances:
             seen = seen + self._observe_around(farthest, mask)
         longest_unpadded = max(seen, key=lambda bias: (bias.step.mask.all(), bias.step.total))
         window = longest_unpadded.last_token_window()
         if not all(is_edge_of_window(distance, window) for distance in distances):
-            raise Refuse(Code.LAYOUT, f"it changes at a distance of {farthest}, but not as a window does")
+            raise Refuse(Code.NO_MATCH, f"it changes at a distance of {farthest}, but not as a window does")
         mask = _matching(replace(mask, window=window), seen)
         binary = mask.padded and not self._takes_any_value(mask, seen)
         return replace(mask, binary=binary)
@@ -217,7 +217,7 @@ class _MaskProbe:
         if mask.single_token:
             seen = _of_single_tokens(seen)
         if not any(bias.step.total > distance for bias in seen):
-            raise Refuse(Code.LAYOUT, f"it changes at a distance of {distance}, where it cannot be computed")
+            raise Refuse(Code.NO_MATCH, f"it changes at a distance of {distance}, where it cannot be computed")
         self._require_additive(seen)
         return seen
 
@@ -294,4 +294,4 @@ def _matching(mask: Mask, seen: list[SeenBias]) -> Mask:
     for candidate in candidates:
         if all(bias.matches(candidate) for bias in seen):
             return candidate
-    raise Refuse(Code.LAYOUT, "it is more than a causal mask with padding and a window")
+    raise Refuse(Code.NO_MATCH, "it is more than a causal mask with padding and a window")

@@ -11,7 +11,7 @@ from gqa_fuser.analysis.signature import Role, State, StateKind, length_symbol
 from gqa_fuser.analysis.size import Size
 from gqa_fuser.decompositions.decompose import Decomposed, require_editable
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
-from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.graph.refusal import VAGUE_CODES, Code, Refuse, attempt
 from gqa_fuser.ir.block import AttentionBlock, CacheSide
 from gqa_fuser.lift.anchors import find_anchors
 from gqa_fuser.lift.cache_routes import trimmed_length
@@ -118,7 +118,7 @@ class _Lifter:
 def _of_the_cache(caches: list[State], refuse: Refuse) -> Refuse:
     """Where a cache does not just grow, it is the likeliest cause of shapes that make no sense."""
     odd = [state for state in caches if state.kind in (StateKind.STATIC, StateKind.TRIMMED)]
-    if refuse.code is not Code.LAYOUT or not odd:
+    if refuse.code not in VAGUE_CODES or not odd:
         return refuse
     return Refuse(Code.CACHE_UPDATE, f"the {odd[0].kind} cache '{odd[0].input.name}' is not read whole: {refuse.found}")
 
@@ -126,7 +126,7 @@ def _of_the_cache(caches: list[State], refuse: Refuse) -> Refuse:
 def with_role_advice(facts: Facts, anchor: Node, refuse: Refuse) -> Refusal:
     """A layer may have been misread because an input that goes into it has no known role."""
     refusal = refuse.at(anchor.label)
-    if refuse.code not in (Code.LAYOUT, Code.NOT_CAUSAL) or facts.signature.mask:
+    if refuse.code not in (*VAGUE_CODES, Code.NOT_CAUSAL) or facts.signature.mask:
         return refusal
     inputs = set().union(*map(facts.reads, anchor.reads))
     unknown = [tensor for tensor, role in facts.signature.roles.items() if role is Role.UNKNOWN and tensor in inputs]

@@ -35,9 +35,9 @@ def read_norm(context: Context, operand: Selection, projection: Projection, head
 
     source = context.cut_points(operand.tensor, passable)[-1]
     if source is operand.tensor:
-        raise Refuse(Code.LAYOUT, f"no arithmetic of a norm leads to '{source.name}'")
+        raise Refuse(Code.NO_MATCH, f"no arithmetic of a norm leads to '{source.name}'")
     if not operand.is_whole:
-        raise Refuse(Code.LAYOUT, f"attention reads only some channels of '{operand.tensor.name}'")
+        raise Refuse(Code.NO_MATCH, f"attention reads only some channels of '{operand.tensor.name}'")
     probe = _NormProbe(context, source, operand, head_size)
     probe.require_function_of_token()
     weight_d = probe.run_on_constant(_HUGE)
@@ -62,7 +62,7 @@ class _NormProbe:
 
     def require_function_of_token(self) -> None:
         if self._context.facts[self._source].dims != self._source_dims:
-            raise Refuse(Code.LAYOUT, f"'{self._source.name}' is not [batch, tokens, channels]")
+            raise Refuse(Code.NO_MATCH, f"'{self._source.name}' is not [batch, tokens, channels]")
 
     def run(self, x_bshd: Array) -> Array:
         step = self._step
@@ -86,10 +86,10 @@ def _measure_epsilon(probe: _NormProbe, weight_d: Array) -> float:
 
 def _require_rms_norm(probe: _NormProbe, weight_d: Array, epsilon: float) -> None:
     if not epsilon > 0:
-        raise Refuse(Code.LAYOUT, f"it is not an RMS norm: its epsilon would be {epsilon:g}")
+        raise Refuse(Code.NO_MATCH, f"it is not an RMS norm: its epsilon would be {epsilon:g}")
     for magnitude in _MAGNITUDES:
         x_bshd = np.random.default_rng(0).normal(0, magnitude, probe.shape_bshd)
         mean_square_bsh1 = (x_bshd * x_bshd).mean(axis=-1, keepdims=True)
         expected_bshd = x_bshd / np.sqrt(mean_square_bsh1 + epsilon) * weight_d
         if not np.allclose(probe.run(x_bshd), expected_bshd, rtol=_TOLERANCE, atol=0):
-            raise Refuse(Code.LAYOUT, f"it differs from an RMS norm on data of magnitude {magnitude:g}")
+            raise Refuse(Code.NO_MATCH, f"it differs from an RMS norm on data of magnitude {magnitude:g}")

@@ -93,15 +93,15 @@ def _require_only_padding(context: Context, condition: Tensor, dims: Shape, mask
     """The condition has one flag per token, which is set for no unpadded one."""
     new = context.signature.new
     if dims[1:] not in ((new, 1, 1), (1, new, 1)):
-        raise Refuse(Code.LAYOUT, "its condition is not one flag per token")
+        raise Refuse(Code.NO_MATCH, "its condition is not one flag per token")
     probe = context.probe(MASK, [condition])
     for distance in probe.proof:
         if not is_edge_of_window(distance, mask.window):
-            raise Refuse(Code.LAYOUT, f"its condition changes at a distance of {distance}, where the mask does not")
+            raise Refuse(Code.NO_MATCH, f"its condition changes at a distance of {distance}, where the mask does not")
     for step in context.padded_steps():
         (flags,) = probe.run(step)
         cleared_bs = flags.reshape(-1, step.new)
         if mask.padded:
             cleared_bs = cleared_bs & step.valid
         if cleared_bs.any():
-            raise Refuse(Code.LAYOUT, "it clears tokens that are not padding")
+            raise Refuse(Code.NO_MATCH, "it clears tokens that are not padding")

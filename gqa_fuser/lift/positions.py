@@ -62,11 +62,11 @@ def read_positions(context: Context, turn: Turn, given: Mapping[Tensor, Array] |
     numberings = _possible_numberings(probe)
     seen = probe.observe(_scrambled_steps(context))
     if not seen:
-        raise Refuse(Code.LAYOUT, "the angles cannot be computed for padded tokens or scrambled positions")
+        raise Refuse(Code.NO_MATCH, "the angles cannot be computed for padded tokens or scrambled positions")
     for numbering in numberings:
         if all(_follows(angles, numbering, prompt) for angles in seen):
             return Numbering(numbering, _counts_mask_values(probe, seen, numbering, prompt))
-    raise Refuse(Code.LAYOUT, "the angles depend on more than a token's position")
+    raise Refuse(Code.NO_MATCH, "the angles depend on more than a token's position")
 
 
 def _counts_mask_values(
@@ -81,14 +81,14 @@ def _counts_mask_values(
 def _prompt_angles(probe: AngleProbe[Any]) -> ProbedAngles:
     seen = probe.observe([probe.context.step(1, _NEAR, 0)])
     if not seen or seen[0].step.new != _NEAR:
-        raise Refuse(Code.LAYOUT, "the model's sequence length is fixed")
+        raise Refuse(Code.NO_MATCH, "the model's sequence length is fixed")
     return seen[0]
 
 
 def _possible_numberings(probe: AngleProbe[Any]) -> list[Positions]:
     signature = probe.context.signature
     if signature.positions and len(probe.context.facts[signature.positions].dims) > 2:
-        raise Refuse(Code.LAYOUT, "it has several planes of positions")
+        raise Refuse(Code.NO_MATCH, "it has several planes of positions")
     if signature.positions in probe.inputs:
         return ["input"]
     return ["slots", "tokens"]

@@ -103,7 +103,7 @@ class Product:
             matrix <= set(self.right.labels) <= matrix | rows,
         )
         if not all(conditions):
-            raise Refuse(Code.LAYOUT, f"{self.node.op} is not a product of rows with a matrix")
+            raise Refuse(Code.PRODUCT_FORM, f"{self.node.op} is not a product of rows with a matrix")
 
     def left_rows(self, context: Context, step: Step, rows: Rows) -> Array:
         """Flat indices of the left operand, as [batch, heads, new, summed]."""
@@ -144,11 +144,11 @@ def _labelled(context: Context, node: Node) -> tuple[list[Labelled], Labelled]:
     tensors = (node.required(0), node.required(1))
     ranks = [len(context.dims(tensor)) for tensor in tensors]
     if len(context.dims(node.output)) < 2 or min(ranks) < 2 or len(node.inputs) != 2:
-        raise Refuse(Code.LAYOUT, f"{node.op} is not a product of matrices")
+        raise Refuse(Code.PRODUCT_FORM, f"{node.op} is not a product of matrices")
     (first, second), result = einsum_labels(node.get("equation", _MATMUL_EQUATION), ranks)
     only_letters = set(first + second) <= set(string.ascii_letters)
     if not only_letters or [len(first), len(second)] != ranks:
-        raise Refuse(Code.LAYOUT, "the equation of Einsum does not fit its operands")
+        raise Refuse(Code.PRODUCT_FORM, "the equation of Einsum does not fit its operands")
     operands = [Labelled(tensors[0], first), Labelled(tensors[1], second)]
     return operands, Labelled(node.output, result)
 

@@ -43,7 +43,7 @@ def find_projection(context: Context, source: Tensor) -> Projection:
     """input @ weight + bias: the projection that is `source`, or from which alone a norm or a clip computes it."""
     candidates = _candidates(context, source)
     if not candidates:
-        raise Refuse(Code.LAYOUT, "it is not computed from one linear layer alone")
+        raise Refuse(Code.NO_MATCH, "it is not computed from one linear layer alone")
     for candidate in candidates[:-1]:
         with attempt(f"'{candidate.output.name}' as the end of a projection"):
             return _read_projection(context, candidate)
@@ -106,7 +106,7 @@ def _read_projection(context: Context, candidate: _Candidate) -> Projection:
 def _width(context: Context, output: Tensor) -> int:
     shape = context.facts[output].shape
     if not shape or not isinstance(shape[-1], int):
-        raise Refuse(Code.LAYOUT, f"'{output.name}' has no fixed number of channels")
+        raise Refuse(Code.NO_MATCH, f"'{output.name}' has no fixed number of channels")
     return shape[-1]
 
 
@@ -115,19 +115,19 @@ def _weighted(context: Context, node: Node) -> _Weighting:
     source = node.input(0)
     weight = node.input(1)
     if source is None or weight is None or context.facts.data_inputs(node) != [source]:
-        raise Refuse(Code.LAYOUT, f"'{node.label}' is not a product of an activation with a weight")
+        raise Refuse(Code.NO_MATCH, f"'{node.label}' is not a product of an activation with a weight")
     if node.op == _NBITS:
         return _Weighting(source, [node], _nbits_parameters(node))
     if node.op == "Gemm":
         return _Weighting(source, [node], _gemm_parameters(node))
     if node.op != "MatMul":
-        raise Refuse(Code.LAYOUT, f"the weight of {node.op} ('{node.label}') cannot be split by channel")
+        raise Refuse(Code.NO_MATCH, f"the weight of {node.op} ('{node.label}') cannot be split by channel")
     return _matmul(context, node, source, weight)
 
 
 def _nbits_parameters(node: Node) -> list[Parameter]:
     if node.input(4) is not None or node.get("weight_prepacked"):
-        raise Refuse(Code.LAYOUT, f"the weight of '{node.label}' is reordered or prepacked")
+        raise Refuse(Code.NO_MATCH, f"the weight of '{node.label}' is reordered or prepacked")
     scales = node.input(2)
     zero_points = node.input(3)
     bias = node.input(5)
@@ -136,7 +136,7 @@ def _nbits_parameters(node: Node) -> list[Parameter]:
 
 def _gemm_parameters(node: Node) -> list[Parameter]:
     if node.get("transA"):
-        raise Refuse(Code.LAYOUT, f"'{node.label}' transposes its input")
+        raise Refuse(Code.NO_MATCH, f"'{node.label}' transposes its input")
     axis: Literal[0, -1] = 0 if node.get("transB") else -1
     bias = node.input(2)
     return _parameters(axis, node.input(1)) + _parameters(-1, bias)
@@ -145,7 +145,7 @@ def _gemm_parameters(node: Node) -> list[Parameter]:
 def _matmul(context: Context, node: Node, source: Tensor, weight: Tensor) -> _Weighting:
     """input @ weight, or input @ transpose(weight)."""
     if len(context.facts[weight].shape or ()) != 2:
-        raise Refuse(Code.LAYOUT, f"the weight '{weight.name}' is not a matrix")
+        raise Refuse(Code.NO_MATCH, f"the weight '{weight.name}' is not a matrix")
     transpose = _producer_among([weight], "Transpose")
     if transpose and transpose.get("perm", [1, 0]) == [1, 0]:
         return _Weighting(source, [transpose, node], _parameters(0, transpose.input(0)))
@@ -160,7 +160,7 @@ def _quantized(scaling: Node) -> _Weighting:
     quantize = _required_producer(matmul, [matmul.required(0)], "DynamicQuantizeLinear")
     weight_scales = [tensor for tensor in scales.reads if tensor.producer is not quantize]
     if len(weight_scales) != 1:
-        raise Refuse(Code.LAYOUT, f"'{scales.label}' is not the scale of the input times that of the weight")
+        raise Refuse(Code.NO_MATCH, f"'{scales.label}' is not the scale of the input times that of the weight")
     weight = matmul.input(1)
     zero_point = matmul.input(3)
     parameters = _parameters(-1, weight, zero_point, weight_scales[0])
@@ -170,7 +170,7 @@ def _quantized(scaling: Node) -> _Weighting:
 def _required_producer(reader: Node, tensors: list[Tensor], op: str) -> Node:
     producer = _producer_among(tensors, op)
     if producer is None:
-        raise Refuse(Code.LAYOUT, f"'{reader.label}' does not follow a {op}")
+        raise Refuse(Code.NO_MATCH, f"'{reader.label}' does not follow a {op}")
     return producer
 
 
@@ -184,7 +184,7 @@ def _require_columns(context: Context, parameter: Parameter, width: int) -> None
     tensor = parameter.tensor
     info = context.facts[tensor]
     if tensor.stored is None or not is_plain(info.dtype):
-        raise Refuse(Code.LAYOUT, f"'{tensor.name}' is not a stored constant of a plain type")
+        raise Refuse(Code.NO_MATCH, f"'{tensor.name}' is not a stored constant of a plain type")
     size = product(info.dims)
     if parameter.axis == 0:
         flattened = len(info.dims) == 1 and isinstance(size, int) and size % width == 0
@@ -192,7 +192,7 @@ def _require_columns(context: Context, parameter: Parameter, width: int) -> None
     else:
         fits = size == 1 or info.dims[-1] == width
     if not fits:
-        raise Refuse(Code.LAYOUT, f"'{tensor.name}' does not have a slice for each of {width} channels")
+        raise Refuse(Code.NO_MATCH, f"'{tensor.name}' does not have a slice for each of {width} channels")
 
 
 def _recipe(context: Context, nodes: list[Node], parameters: list[Parameter]) -> tuple[object, ...]:

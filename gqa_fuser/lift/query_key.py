@@ -49,7 +49,7 @@ def _before_rotary(context: Context, query: LinearOutput, key: Turned) -> QueryA
     """query = scale * rotary(select(source)), and key = rotary(select(source))."""
     rotary = read_rotary(context, key.turn)
     if not np.isclose(key.scale, 1, rtol=_UNSCALED_TOLERANCE, atol=0):
-        raise Refuse(Code.LAYOUT, f"the keys are scaled by {key.scale} before they are stored")
+        raise Refuse(Code.NO_MATCH, f"the keys are scaled by {key.scale} before they are stored")
     for turned in trace_turned(context, query):
         if turn_id(context, turned.turn) == rotary.identity:
             _logger.debug(
@@ -60,7 +60,7 @@ def _before_rotary(context: Context, query: LinearOutput, key: Turned) -> QueryA
                 rotary.rows,
             )
             return QueryAndKey(turned.selection, key.selection, turned.scale, rotary)
-    raise Refuse(Code.LAYOUT, f"the query '{query.tensor.name}' is not turned as the key is")
+    raise Refuse(Code.NO_MATCH, f"the query '{query.tensor.name}' is not turned as the key is")
 
 
 def follows_positions(context: Context, key: Tensor) -> bool:

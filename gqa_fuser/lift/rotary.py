@@ -36,7 +36,7 @@ def read_rotary(context: Context, turn: Turn) -> Rotary:
 def _describe(context: Context, turn: Turn) -> Rotary:
     probe = AngleProbe(context, turn, CHANNELS)
     if not probe.observe(context.steps):
-        raise Refuse(Code.LAYOUT, "the angles cannot be computed at any of the sizes that were tried")
+        raise Refuse(Code.NO_MATCH, "the angles cannot be computed at any of the sizes that were tried")
     _require_one_angle_per_pair(probe, turn)
     numbering = None
     with attempt(f"'{turn.cos.tensor.name}' as a function of the position alone") as by_position:
@@ -72,10 +72,10 @@ def _require_one_angle_per_pair(probe: _Labelled, turn: Turn) -> None:
     partner_d = partners(turn.dims, turn.interleaved)
     cos_bsd = _labels(probe, turn.cos)
     if not np.array_equal(cos_bsd, cos_bsd[..., partner_d]):
-        raise Refuse(Code.LAYOUT, "the two channels of a pair are not proven to have the same cosine")
+        raise Refuse(Code.NO_MATCH, "the two channels of a pair are not proven to have the same cosine")
     sin_bsd = _labels(probe, turn.sin) * np.array(turn.signs).astype(np.uint64)
     if not np.array_equal(sin_bsd, -sin_bsd[..., partner_d]):
-        raise Refuse(Code.LAYOUT, "the two channels of a pair are not proven to have opposite sines")
+        raise Refuse(Code.NO_MATCH, "the two channels of a pair are not proven to have opposite sines")
 
 
 def _labels(probe: _Labelled, selection: Selection) -> Array:

@@ -41,7 +41,7 @@ def as_indices(array: Array, scale: float = 1.0) -> Array:
     values = np.asarray(array, np.float64) / scale
     limit = _MAX_INDEX if scale == 1 else _MAX_SCALED_INDEX
     if not np.isfinite(values).all() or np.abs(values).max(initial=0) > limit:
-        raise Refuse(Code.LAYOUT, "its tensors are too large to trace")
+        raise Refuse(Code.PROBE_FAILED, "its tensors are too large to trace")
     return np.asarray(np.rint(values), np.int64)
 
 

@@ -25,7 +25,7 @@ def read_switch(context: Context, turn: Turn) -> Switch:
     choosers = [node for node in nodes if _chooses(context, node)]
     conditions = {node.required(0) for node in choosers}
     if len(conditions) != 1:
-        raise Refuse(Code.LAYOUT, "they do not have one switch")
+        raise Refuse(Code.NO_MATCH, "they do not have one switch")
     condition = conditions.pop()
     deciding = context.guarded_probe([condition])
     is_long = not deciding.run(context.step(1, 1, 0))[0].any()
@@ -33,7 +33,7 @@ def read_switch(context: Context, turn: Turn) -> Switch:
     short, long = (_constants(context, chosen, condition, value) for value in (not is_long, is_long))
     numberings = {read_positions(context, turn, given) for given in (short, long)}
     if len(numberings) > 1:
-        raise Refuse(Code.LAYOUT, "they count positions differently on each side of their switch")
+        raise Refuse(Code.NO_MATCH, "they count positions differently on each side of their switch")
     numbering = numberings.pop()
     short_rows = _rows(short) or _SHORT_MARGIN * max(landmarks(deciding.cut), default=0) or None
     sides = Choice(short, short_rows), Choice(long, _rows(long))

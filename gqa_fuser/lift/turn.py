@@ -90,7 +90,7 @@ class _Solver:
             origins.append(self._origins(step_number, scale, len(signs_d)))
             pairings &= self._fitting_pairings(step_number, scale, signs_d, origins[-1])
         if not pairings:
-            raise Refuse(Code.LAYOUT, "it is not a rotation of pairs")
+            raise Refuse(Code.NO_MATCH, "it is not a rotation of pairs")
         turn = Turn(
             dims=len(signs_d),
             interleaved=pairings == {True},  # both fit a single pair
@@ -113,7 +113,7 @@ class _Solver:
         signs_d = np.rint((with_sine_bhsd - unturned_bhsd) / scale)[0, 0, 0]
         dims = int(np.count_nonzero(signs_d))
         if dims == 0 or dims % 2 or (np.abs(signs_d[:dims]) != 1).any():
-            raise Refuse(Code.LAYOUT, "it does not turn the first channels of each head")
+            raise Refuse(Code.NO_MATCH, "it does not turn the first channels of each head")
         return np.asarray(signs_d[:dims])
 
     def _origins(self, step_number: int, scale: float, dims: int) -> _Origins:

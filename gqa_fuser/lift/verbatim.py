@@ -93,7 +93,7 @@ class OwnMask:
         """`window` is the one that the layer's cache suggests."""
         seen = self._observe({})
         if not seen:
-            raise Refuse(Code.LAYOUT, "the mask cannot be computed at any of the sizes that were tried")
+            raise Refuse(Code.PROBE_FAILED, "the mask cannot be computed at any of the sizes that were tried")
         signature = self._context.signature
         unpadded = [each for each in seen if each.step.mask.all()]
         has_the_rulers_cache = self._context.past == self._context.facts.past(self._context.scope)
@@ -126,7 +126,7 @@ class OwnMask:
             zeros = np.zeros(step.shape(self._context.dims(self._scores.unbiased)), np.float32)
             (biased,) = self._probe.run(step, {self._scores.unbiased: zeros, **given})
             if biased.size != zeros.size:
-                raise Refuse(Code.LAYOUT, "it changes the number of scores")
+                raise Refuse(Code.LAYOUT, "the mask changes the number of scores")
             keys = zeros.shape[-1]
             bias_bhsk = self._rows.split(biased.reshape(-1, keys), step)
             return _Seen(step, bias_bhsk, step.past if self._is_static else keys - step.new)

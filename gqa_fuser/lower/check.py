@@ -139,14 +139,14 @@ class _Pair:
         block = self.plan.block
         expected = expectation(self.risks, self.before.runner.steps(scenario))
         if expected.unguarded:
-            raise Refuse(Code.LAYOUT, f"it runs into a restriction that has no guard ({expected.unguarded})")
+            raise Refuse(Code.NO_MATCH, f"it runs into a restriction that has no guard ({expected.unguarded})")
         reference = self._reference(scenario, self.before)
         failed = f"Verification failed for the layer at '{block.label}', in the scenario '{scenario.name}'"
         try:
             found = self.after.runner.run_scenario(scenario)
         except CannotRun as error:
             if expected.may_raise and not isinstance(error, CannotLoad):
-                raise Refuse(Code.LAYOUT, f"the fused layer refuses it ({error})") from error
+                raise Refuse(Code.NO_MATCH, f"the fused layer refuses it ({error})") from error
             raise self.failure(f"{failed}: {error}. Nothing was written.") from error
         error_found = largest_error(reference, found)
         if error_found > TOLERANCES[block.dtype] and error_found > self._rounding(
@@ -184,11 +184,11 @@ class _Pair:
         try:
             played = run_scenario(replace(scenario, shared=False))
         except (CannotRun, TooLarge) as error:
-            raise Refuse(Code.LAYOUT, f"the original layer does not run ({error})") from error
+            raise Refuse(Code.NO_MATCH, f"the original layer does not run ({error})") from error
         if not played.pieces:
-            raise Refuse(Code.LAYOUT, "at the sizes that the model fixes, it is all padding")
+            raise Refuse(Code.NO_MATCH, "at the sizes that the model fixes, it is all padding")
         if not played.is_finite:
-            raise Refuse(Code.LAYOUT, "the original layer gives NaN")
+            raise Refuse(Code.NO_MATCH, "the original layer gives NaN")
         return played
 
     def failure(self, message: str) -> VerificationError:

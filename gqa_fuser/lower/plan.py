@@ -456,8 +456,8 @@ def _require_packable(block: AttentionBlock) -> None:
     if len({operand.tensor for operand in block.operands}) == 1:
         return
     if not projections:
-        raise Refuse(Code.LAYOUT, "they are not plain projections with constant weights")
+        raise Refuse(Code.NO_MATCH, "they are not plain projections with constant weights")
     if len({projection.input for projection in projections}) > 1:
-        raise Refuse(Code.LAYOUT, "they are projections of different tensors")
+        raise Refuse(Code.NO_MATCH, "they are projections of different tensors")
     if len({projection.recipe for projection in projections}) > 1:
-        raise Refuse(Code.LAYOUT, "their projections differ in quantization or in having a bias")
+        raise Refuse(Code.NO_MATCH, "their projections differ in quantization or in having a bias")

@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Audit(Generic[T]):
     prove: Callable[[Evaluator, Cut], T]  # raises Refuse
     varied: Collection[Role] = ()
-    code: Code = Code.LAYOUT  # for an input that is not varied
+    code: Code = Code.NO_MATCH  # for an input that is not varied
     is_guarded: bool = False  # the cut stays in the model, where a guard checks each result. It may read anything
 
 
@@ -45,7 +45,7 @@ def _landmarks_of_the_mask(_: Evaluator, cut: Cut) -> set[int]:
 
 UNIFORM = Audit(_checks(proofs.require_uniform))
 # For a cut in which each condition that reads the mask has passed MASK on its own.
-UNIFORM_BUT_FOR_PADDING = Audit(_checks(proofs.require_uniform), (Role.MASK,))
+UNIFORM_BUT_FOR_PADDING = Audit(_checks(proofs.require_uniform), (Role.MASK,), code=Code.LAYOUT)
 CACHE = Audit(_checks(proofs.require_uniform), code=Code.CACHE_UPDATE)
 LINEAR_BY_TOKEN = Audit(_checks(proofs.require_uniform, proofs.require_no_length), code=Code.LATENT_ATTENTION)
 PER_TOKEN = Audit(_checks(proofs.require_uniform, proofs.require_no_length))

@@ -40,7 +40,7 @@ class CannotRun(Refuse):
     """onnxruntime rejected a model, or its inputs."""
 
     def __init__(self, found: str) -> None:
-        super().__init__(Code.LAYOUT, found)
+        super().__init__(Code.PROBE_FAILED, found)
 
 
 class CannotLoad(CannotRun):

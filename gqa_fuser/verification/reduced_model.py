@@ -49,7 +49,7 @@ def reduced_model(facts: Facts, narrow: bool, jitter: float = 0.0) -> bytes:
         gc.collect()  # an index is full of cycles, and that of a large model is worth having back at once
     size = weight_bytes(model)
     if size > _MOST_WHEN_NARROW:
-        raise Refuse(Code.LAYOUT, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")
+        raise Refuse(Code.NO_MATCH, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")
     _widen(model)
     for tensor in tensors_in(model.proto):
         model.weights.fill(tensor)

@@ -53,7 +53,7 @@ def check_whole(
         _require_agreement(scenarios)
         errors = [scenario.error for scenario in scenarios if scenario.error is not None]
         if not errors:
-            raise Refuse(Code.LAYOUT, scenarios[0].detail)
+            raise Refuse(Code.NO_MATCH, scenarios[0].detail)
         subject = "a copy of the whole model with narrow weights" if narrow else "the whole model"
         return Compared(scenarios, f"{subject} agrees to {max(errors):.1e} in {len(errors)} scenarios")
     return Compared((), f"the whole model was NOT compared: {outcome.reason}")
@@ -83,7 +83,7 @@ def _play(
     """`jitter` is a relative error to give the weights of the second model."""
     for node in original.index.nodes():
         if node.proto.op_type.startswith(_RANDOM):
-            raise Refuse(Code.LAYOUT, f"'{node.label}' draws random numbers")
+            raise Refuse(Code.NO_MATCH, f"'{node.label}' draws random numbers")
     channels = _NARROW_CHANNELS if narrow else None
     before = ModelSession(original, widened=True, most_channels=channels)
     after = ModelSession(rewritten, widened=True, most_channels=channels)

@@ -219,7 +219,7 @@ def patches(g):
 
 @pytest.mark.parametrize(
     ("bias", "code"),
-    [(None, "not_causal"), (np.eye(4), "not_causal"), (np.triu(np.full((4, 4), -1e9), 1), "layout")],
+    [(None, "not_causal"), (np.eye(4), "not_causal"), (np.triu(np.full((4, 4), -1e9), 1), "no_tokens")],
 )
 def test_an_encoder_of_images_is_not_causal(bias, code):
     assert outcomes(one_layer(patches, 4, bias)) == [code]

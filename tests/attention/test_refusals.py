@@ -131,6 +131,33 @@ def with_keys_from_an_encoder(model):
     return model
 
 
+def with_scores_summed_over_two_axes(model):
+    """The last layer splits each head in two, and its Einsum sums over both parts. The scores stay the same."""
+    scoring = [node for node in model.graph.node if node.op_type == "Einsum"][-2]
+    operands, result = scoring.attribute[0].s.decode().split("->")
+    scoring.attribute[0].s = f"{operands.replace(',', 'z,')}z->{result}".encode()
+    scoring.input[:] = [add_node(model, "Reshape", name, [0, 0, 0, 2, 8]) for name in scoring.input]
+    return model
+
+
+def with_a_mask_that_fails(model):
+    """The last layer's mask is multiplied by an element that lies outside a table."""
+    biasing = next(node for node in model.graph.node if node.output[0] == last(model, "Softmax").input[0])
+    outside = add_node(model, "Add", add_node(model, "ReduceMax", "attention_mask", keepdims=0), 5)
+    biasing.input[1] = add_node(model, "Mul", biasing.input[1], add_node(model, "Gather", np.ones(2, "f"), outside))
+    return model
+
+
+def on_an_image(model):
+    """The rows that `at_opset` looks up in its table are the patches of an image instead."""
+    del model.graph.input[:], model.graph.node[0]
+    image = add_input(model, "image", TensorProto.FLOAT, ["batch_size", 3, 4, 6])
+    patches = add_node(model, "Conv", image, np.ones((16, 3, 2, 2), "f"), strides=[2, 2])
+    rows = add_node(model, "Reshape", patches, [0, 16, 6])
+    model.graph.node.append(helper.make_node("Transpose", [rows], ["x"], perm=[0, 2, 1]))
+    return model
+
+
 def at_opset(opset):
     """Attention with no cache and a constant causal mask, in operators that every opset has."""
     weights = {name: numpy_helper.from_array(value, name) for name, value in _TINY.items()}
@@ -177,6 +204,9 @@ NEAR_MISSES = [
     ("score_function", twisted("relu_scores")),
     ("score_function", edited(None, softmax_over_heads)),
     ("layout", edited(None, with_values_from_another_batch_row)),
+    ("no_tokens", lambda: (at_opset(14), on_an_image(at_opset(14)))),
+    ("product_form", lambda: (build(PLAIN, EINSUM), with_scores_summed_over_two_axes(build(PLAIN, EINSUM)))),
+    ("probe_failed", edited(None, with_a_mask_that_fails)),
     ("operator_form", edited("genai-llama", with_lengths_from_an_input)),
     ("padding_leak", twisted("ignores_padding")),
     ("padding_leak", followed_by(*SCRAMBLE)),

@@ -253,4 +253,4 @@ def test_a_huge_tensor_is_never_built(tmp_path):
     hidden.output[0] = "bias"
     onnx.save(model, tmp_path / "model.onnx")
     done = capped("fuse", tmp_path, "-o", tmp_path / "out")
-    assert done.returncode == 3 and "[layout]" in done.stdout and not (tmp_path / "out").exists()
+    assert done.returncode == 3 and "[probe_failed]" in done.stdout and not (tmp_path / "out").exists()

@@ -30,10 +30,10 @@ def distances(expression):
     return mask_distances(*cut_of(expression, hides=True))
 
 
-def assert_refused(reason, check, argument):
+def assert_refused(reason, check, argument, code=Code.NO_MATCH):
     with pytest.raises(Refuse, match=re.escape(reason)) as caught:
         check(argument)
-    assert caught.value.code is Code.LAYOUT
+    assert caught.value.code is code
 
 
 PROVEN_MASKS = [
@@ -160,7 +160,8 @@ def test_a_cut_is_proven(check, expression):
 @pytest.mark.parametrize(("check", "expression", "reason"), UNPROVEN)
 def test_a_cut_stays_unproven(check, expression, reason):
     _, cut = cut_of(expression)
-    assert_refused(reason, check, cut)
+    is_about_shapes = reason in ("has a bound or is not known", "depends on the length")
+    assert_refused(reason, check, cut, Code.LAYOUT if is_about_shapes else Code.NO_MATCH)
 
 
 @pytest.mark.parametrize(

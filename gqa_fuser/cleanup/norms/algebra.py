@@ -51,7 +51,7 @@ def constant(values: Array | float) -> Form:
 
 
 def unknown(what: str) -> Refuse:
-    return Refuse(Code.LAYOUT, f"it has {what}")
+    return Refuse(Code.NO_MATCH, f"it has {what}")
 
 
 def add(first: Form, second: Form) -> Form:

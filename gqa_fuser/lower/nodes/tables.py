@@ -76,7 +76,7 @@ class _TableRows:
     def in_steps(self) -> Iterator[Array]:
         """As a caller would feed a long prompt in chunks."""
         if isinstance(self._block.past, int):
-            raise Refuse(Code.LAYOUT, "the layer has no cache that grows")
+            raise Refuse(Code.NO_MATCH, "the layer has no cache that grows")
         for span in self._spans():
             yield self._piece(self._whole, len(span), span.start, {})
 
@@ -84,7 +84,7 @@ class _TableRows:
         """What has one number for each token is computed for the whole prompt, and only the rest in pieces."""
         narrow = self._narrow_tensors()
         if not narrow:
-            raise Refuse(Code.LAYOUT, "no tensor holds the positions")
+            raise Refuse(Code.NO_MATCH, "no tensor holds the positions")
         _, values = self._run(self._cut(narrow), self._rows, 0, {})
         rest = self._cut([self._selection.tensor], narrow)
         for span in self._spans():
@@ -123,16 +123,16 @@ class _TableRows:
             return step, self._evaluator.run(cut, step, {**self._chosen, **given})
         except TooLarge as error:
             found = "the angles of all positions are computed at once, which is over gqa-fuser's memory limit"
-            raise Refuse(Code.LAYOUT, found) from error
+            raise Refuse(Code.NO_MATCH, found) from error
         except CannotRun as error:
-            raise Refuse(Code.LAYOUT, "the graph cannot compute rotary angles for so many") from error
+            raise Refuse(Code.NO_MATCH, "the graph cannot compute rotary angles for so many") from error
 
     def _piece(self, cut: Cut, new: int, past: int, given: Mapping[Tensor, Array]) -> Array:
         step, results = self._run(cut, new, past, given)
         arrangement = self._selection.arrangement
         batch = step.batch if arrangement.batched else 1
         if results[0].size != batch * new * arrangement.width:
-            raise Refuse(Code.LAYOUT, "the graph's own table is shorter")
+            raise Refuse(Code.NO_MATCH, "the graph's own table is shorter")
         first_row_sc: Array = arrangement.tokens(results[0], step.batch)[0]
         return first_row_sc.take(self._selection.columns, axis=1)
 
@@ -143,7 +143,7 @@ def _joined(pieces: Iterator[Array]) -> Iterator[Array]:
     yield piece
     for following in pieces:
         if not np.allclose(piece[-1], following[0], rtol=0, atol=_SAME_ROW):
-            raise Refuse(Code.LAYOUT, "a piece does not go on from the one before it")
+            raise Refuse(Code.NO_MATCH, "a piece does not go on from the one before it")
         piece = following
         yield piece[1:]
 

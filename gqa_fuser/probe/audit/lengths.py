@@ -22,7 +22,7 @@ def require_plain_count(cut: Cut) -> None:
     far = far_tensors(cut)
     operands = [tensor for node in cut.nodes for tensor in value_operands(node)]
     if not far.isdisjoint([*cut.outputs, *operands]):
-        raise Refuse(Code.LAYOUT, "it holds a number or an operator whose effect probes do not reach")
+        raise Refuse(Code.NO_MATCH, "it holds a number or an operator whose effect probes do not reach")
     require_short_moves(cut)
     counts = {tensor for tensor in cut.fed if _holds_sizes(cut, tensor)}
     for node in cut.nodes:
@@ -30,13 +30,13 @@ def require_plain_count(cut: Cut) -> None:
             counts.update(filter(None, node.outputs))
     for tensor in counts:
         if cut.facts[tensor].dtype not in HOLD_POSITIONS:
-            raise Refuse(Code.LAYOUT, f"the type of '{tensor.name}' cannot hold every length")
+            raise Refuse(Code.NO_MATCH, f"the type of '{tensor.name}' cannot hold every length")
 
 
 def _holds_sizes(cut: Cut, tensor: Tensor) -> bool:
     sizes = [value for value in cut.info(tensor).values or () if isinstance(value, Expr)]
     if not all(Count((), size).is_linear for size in sizes):
-        raise Refuse(Code.LAYOUT, f"'{tensor.name}' is more than a sum of sizes")
+        raise Refuse(Code.NO_MATCH, f"'{tensor.name}' is more than a sum of sizes")
     return bool(sizes)
 
 

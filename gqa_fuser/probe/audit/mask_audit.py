@@ -62,7 +62,7 @@ class _MaskAudit:
         elif tensor.constant is not None:
             self._read_table(tensor, self._evaluator.constant(tensor))
         elif tensor.is_input and tensor is not self._cut.facts.signature.mask:
-            raise Refuse(Code.LAYOUT, f"it depends on the input '{tensor.name}'")
+            raise Refuse(Code.NO_MATCH, f"it depends on the input '{tensor.name}'")
 
     def _read_table(self, tensor: Tensor, array: Array) -> None:
         """One whole number throughout, or a run of them, is a count. Any other single value, or a band, is a flag."""
@@ -84,7 +84,7 @@ class _MaskAudit:
         inputs = [tensor for tensor in self._cut.inputs_of(node) if tensor]
         operands, parameters = _operands_and_parameters(node, inputs)
         if not self._irregular.isdisjoint(operands):
-            raise Refuse(Code.LAYOUT, "it holds a table that is not a band")
+            raise Refuse(Code.NO_MATCH, "it holds a table that is not a band")
         for tensor in parameters:
             self._read_parameter(node, tensor)
         counts = [self._counts.get(tensor) for tensor in operands]
@@ -92,7 +92,7 @@ class _MaskAudit:
         if result is None:
             return
         if result.varies and self._cut.facts[node.output].dtype not in HOLD_POSITIONS:
-            raise Refuse(Code.LAYOUT, "it compares positions in a type that cannot hold them")
+            raise Refuse(Code.NO_MATCH, "it compares positions in a type that cannot hold them")
         for output in filter(None, node.outputs):
             self._counts[output] = result
 
@@ -100,7 +100,7 @@ class _MaskAudit:
         """A shape, a list of axes, slice bounds or a diagonal. Of these, only a diagonal may be far."""
         info = self._cut.info(tensor)
         if not info.is_known:
-            raise Refuse(Code.LAYOUT, f"the parameters of {node.op} depend on data")
+            raise Refuse(Code.NO_MATCH, f"the parameters of {node.op} depend on data")
         if node.op == "Slice" and tensor is node.input(_SLICE_AXES):
             return
         if self._has_bounds(node):
@@ -110,7 +110,7 @@ class _MaskAudit:
         if node.op == "Trilu" and (not far or self._follows_the_diagonal(node, info.items[0])):
             self.distances |= far
         elif far:
-            raise Refuse(Code.LAYOUT, f"{node.op} has a bound at {max(far)}")
+            raise Refuse(Code.NO_MATCH, f"{node.op} has a bound at {max(far)}")
 
     def _follows_the_diagonal(self, trilu: Node, diagonal: Size) -> bool:
         """Whether it is a fixed distance from the diagonal on which the last query meets the last key."""
@@ -166,9 +166,9 @@ class _MaskAudit:
         if node.op in _KEEP_FLAGS:
             return None
         if node.op not in _SUMS:
-            raise Refuse(Code.LAYOUT, f"it uses {node.op}")
+            raise Refuse(Code.NO_MATCH, f"it uses {node.op}")
         if not self._is_whole(node.required(0)):
-            raise Refuse(Code.LAYOUT, "it sums what may be fractions, which reach a small bound far away")
+            raise Refuse(Code.NO_MATCH, "it sums what may be fractions, which reach a small bound far away")
         return Count((1,), 0)
 
     def _is_whole(self, tensor: Tensor) -> bool:
@@ -191,7 +191,7 @@ class _MaskAudit:
                 return None
             if node.op in ARITHMETIC and (result := _affine(node.op, first, last)):
                 return result
-        raise Refuse(Code.LAYOUT, f"it applies {node.op} to positions")
+        raise Refuse(Code.NO_MATCH, f"it applies {node.op} to positions")
 
     def _read_comparison(self, gap: Count) -> None:
         """A comparison switches where the gap between its sides crosses zero.
@@ -203,7 +203,7 @@ class _MaskAudit:
         has_unit_slopes = gap.is_linear and gap.slopes <= _UP_AND_DOWN and not gap.repeats_a_step
         is_fixed_bound = is_far and not self._is_distance(gap)
         if is_fixed_bound or not has_unit_slopes:
-            raise Refuse(Code.LAYOUT, "it compares a position with a fixed bound, or with a multiple of another")
+            raise Refuse(Code.NO_MATCH, "it compares a position with a fixed bound, or with a multiple of another")
         if is_far:
             self.distances.add(gap.reach)
 
@@ -253,7 +253,7 @@ def _affine(op: str, a: Count, b: Count) -> Count | None:
 def _require_near(count: Count | None, node: Node) -> None:
     """The node uses a count in a way that is not followed further, so the ordinary probes must cover its offset."""
     if count is None or count.reach > SMALL or not is_polynomial(count.offset):
-        raise Refuse(Code.LAYOUT, f"{node.op} has an offset or a bound that probes do not reach")
+        raise Refuse(Code.NO_MATCH, f"{node.op} has an offset or a bound that probes do not reach")
 
 
 def _first_as_size(flat: Array) -> Size | None:

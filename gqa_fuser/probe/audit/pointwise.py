@@ -52,18 +52,18 @@ def require_pointwise(cut: Cut) -> None:
     for tensor in cut.fed:
         values = cut.info(tensor).values or ()
         if not all(map(is_polynomial, values)):
-            raise Refuse(Code.LAYOUT, "it depends on the length, past a threshold")
+            raise Refuse(Code.NO_MATCH, "it depends on the length, past a threshold")
     require_no_length(cut)
     far = far_tensors(cut)
     for node in cut.nodes:
         if node.op in SMOOTH:
             if _rounds(cut, node):
-                raise Refuse(Code.LAYOUT, "positions are divided into blocks")
+                raise Refuse(Code.NO_MATCH, "positions are divided into blocks")
         elif _counts_tokens(cut, node):
             if not far.isdisjoint(node.reads):
-                raise Refuse(Code.LAYOUT, f"{node.op} switches at some position")
+                raise Refuse(Code.NO_MATCH, f"{node.op} switches at some position")
         elif node.op != "ConstantOfShape":
-            raise Refuse(Code.LAYOUT, f"{node.op} can make one position depend on the others")
+            raise Refuse(Code.NO_MATCH, f"{node.op} can make one position depend on the others")
     require_short_moves(cut)
 
 
@@ -85,10 +85,10 @@ def require_constant(cut: Cut) -> None:
     """The outputs are copies of constants. A length may say how many, but not go into the values."""
     for node in cut.nodes:
         if node.op not in _COPIES:
-            raise Refuse(Code.LAYOUT, f"it is computed by {node.op} ('{node.label}')")
+            raise Refuse(Code.NO_MATCH, f"it is computed by {node.op} ('{node.label}')")
     for tensor in (*cut.outputs, *(node.required(0) for node in cut.nodes)):
         if _holds_length(cut, tensor):
-            raise Refuse(Code.LAYOUT, "it depends on the length")
+            raise Refuse(Code.NO_MATCH, "it depends on the length")
 
 
 def require_no_size(cut: Cut) -> None:
@@ -96,7 +96,7 @@ def require_no_size(cut: Cut) -> None:
     for tensor in cut.fed:
         shape = cut.info(tensor).shape
         if _holds_length(cut, tensor) or shape is None or not all(isinstance(dim, int) for dim in shape):
-            raise Refuse(Code.LAYOUT, "it depends on the length")
+            raise Refuse(Code.NO_MATCH, "it depends on the length")
 
 
 def require_no_length(cut: Cut) -> None:

@@ -35,7 +35,7 @@ def find_heads(facts: Facts, tokens: Size) -> list[Head]:
 def _by_branch(results: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
     logits = results[0]
     if logits.consumers:
-        raise Refuse(Code.LAYOUT, f"'{logits.consumers[0].label}' reads the logits of every token too")
+        raise Refuse(Code.NO_MATCH, f"'{logits.consumers[0].label}' reads the logits of every token too")
     node = logits.producer
     if node is None or node.op != "If":
         return [results]
@@ -50,9 +50,9 @@ def _head(facts: Facts, results: tuple[Tensor, ...], tokens: Size) -> Head:
         _require_by_token(facts, tensor, tokens)
         node = tensor.producer
         if node and node.op == MS + "DynamicQuantizeMatMul":
-            raise Refuse(Code.LAYOUT, f"'{node.label}' takes its scale from all tokens")
+            raise Refuse(Code.NO_MATCH, f"'{node.label}' takes its scale from all tokens")
         if node is None or node.scope is not results[0].scope or node.op not in _ELEMENTWISE | _LINEAR:
-            raise Refuse(Code.LAYOUT, f"'{tensor.name}' does not come from a product, a bias or a softcap")
+            raise Refuse(Code.NO_MATCH, f"'{tensor.name}' does not come from a product, a bias or a softcap")
         _require_constants_alike_for_all_tokens(facts, node)
         nodes.append(node)
         tensor = _activation(facts, node)
@@ -62,19 +62,19 @@ def _head(facts: Facts, results: tuple[Tensor, ...], tokens: Size) -> Head:
 
 def _require_by_token(facts: Facts, tensor: Tensor, tokens: Size) -> None:
     if (facts[tensor].shape or ())[:-1] != (facts.signature.batch, tokens):
-        raise Refuse(Code.LAYOUT, f"'{tensor.name}' is not [batch, tokens, channels]")
+        raise Refuse(Code.NO_MATCH, f"'{tensor.name}' is not [batch, tokens, channels]")
 
 
 def _require_constants_alike_for_all_tokens(facts: Facts, node: Node) -> None:
     for tensor in set(node.reads) - set(facts.data_inputs(node)):
         shape = facts[tensor].shape
         if shape is None or (node.op in _ELEMENTWISE and any(dim != 1 for dim in shape[:-1])):
-            raise Refuse(Code.LAYOUT, f"'{tensor.name}' may differ from token to token")
+            raise Refuse(Code.NO_MATCH, f"'{tensor.name}' may differ from token to token")
 
 
 def _activation(facts: Facts, node: Node) -> Tensor:
     """A dynamic quantizer's scale comes from all tokens. It stays where it is, and the head starts after it."""
     wide = {tensor for tensor in facts.data_inputs(node) if facts[tensor].shape not in ((), (1,))}
     if len(wide) != 1:
-        raise Refuse(Code.LAYOUT, f"'{node.label}' combines several activations")
+        raise Refuse(Code.NO_MATCH, f"'{node.label}' combines several activations")
     return wide.pop()
