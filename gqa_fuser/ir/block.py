@@ -22,9 +22,11 @@ from gqa_fuser.runtime.gqa import Lengths
 
 S = TypeVar("S", bound=Size)
 
+HIDDEN = -9900.0  # a bias that leaves a key no weight. Older exports add -10,000 rather than the lowest float
+
 
 def blind_below(dtype: int) -> float:
-    """A bias below this is the type's lowest value, beside which no score is left."""
+    """The threshold under which a bias counts as the type's lowest value, which swamps any score added to it."""
     return -6e4 if dtype == TensorProto.FLOAT16 else -1e30
 
 
@@ -44,12 +46,12 @@ class Arrangement:
 
     @property
     def is_flat(self) -> bool:
-        """Whether it is [batch, tokens, channels] already."""
+        """True if the tensor's memory order is already [batch, tokens, channels]."""
         return self.outer == self.middle == 1 and self.batch_first
 
     @property
     def permutation(self) -> list[int]:
-        """From the five axes to [batch, tokens, outer, middle, inner]."""
+        """The transpose from the five axes to [batch, tokens, outer, middle, inner]."""
         return [1, 3, 0, 2, 4] if self.batch_first else [3, 1, 0, 2, 4]
 
     @property
@@ -57,7 +59,7 @@ class Arrangement:
         return [self.permutation.index(axis) for axis in range(len(self.permutation))]
 
     def five_axes(self, batch: S) -> tuple[S | int, ...]:
-        """With -1 for the tokens."""
+        """The shape that splits the tensor into its five axes, with -1 for the tokens."""
         if self.batch_first:
             return self.outer, batch, self.middle, -1, self.inner
         return self.outer, -1, self.middle, batch, self.inner
@@ -89,18 +91,18 @@ class Selection:
 
 @dataclass(frozen=True)
 class Choice:
-    """One of the two sets of constants from which a rotary computes its angles."""
+    """One of LongRoPE's two sets of constants, short or long, from which the graph computes its RoPE angles."""
 
     given: Mapping[Tensor, Array] = field(compare=False)
-    rows: int | None  # the positions that it has angles for, or is worth a table for
+    rows: int | None  # how many positions it has angles for, or is worth a table for
 
 
 @dataclass(frozen=True)
 class Switch:
-    """As LongRoPE has. On either side of it, the angles are a function of the position alone."""
+    """LongRoPE's choice between two sets of angles. On either side, the angles depend on the position alone."""
 
     condition: Tensor  # one boolean for the step
-    is_long: bool  # its value for long sequences
+    is_long: bool  # the condition's value for long sequences
     short: Choice
     long: Choice
     positions: Positions
@@ -109,29 +111,29 @@ class Switch:
 
 @dataclass(frozen=True)
 class Rotary:
-    """(x, y) -> (x cos - y sin, y cos + x sin) on pairs of the first `dims` channels of each head."""
+    """RoPE: (x, y) -> (x cos - y sin, y cos + x sin) on pairs of the first `dims` channels of each head."""
 
     dims: int
     interleaved: bool
     cos: Selection  # one column per pair
     sin: Selection
-    signs: tuple[int, ...]  # to multiply the columns of `sin` by
+    signs: tuple[int, ...]  # each column of `sin` is multiplied by its sign
     identity: tuple[object, ...]  # equal for layers that rotate alike
     positions: Positions | None  # None unless the angles are proven to be a function of the position alone
-    varies: str  # if so, why not
+    varies: str  # why `positions` is None; empty otherwise
     rows: int | None  # the length of the graph's own table, if it has one
     binary: bool = False  # the positions count the mask's values, so they can be rebuilt only for 0 and 1
-    switch: Switch | None = None  # if that is all that keeps the angles out of a table
+    switch: Switch | None = None  # set if only LongRoPE's switch keeps the angles out of one table
 
     @property
     def goes_by_length(self) -> bool:
-        """Whether a token's angles may depend on the others, as LongRoPE's do."""
+        """True if a token's angles may depend on more than its position, as LongRoPE's depend on the length."""
         return self.switch is not None or self.positions is None
 
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """x / sqrt(mean(x * x) + epsilon) * weight, over each head of `source`."""
+    """A Q/K norm: x / sqrt(mean(x * x) + epsilon) * weight, over each head of `source`."""
 
     source: Selection
     weight: tuple[float, ...]
@@ -140,7 +142,10 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class Bias:
-    """An additive term that is more than padding and a window: these nodes, applied to scores of zero."""
+    """An attention bias that is more than causality, padding and a window.
+
+    Running `nodes` with zeros in place of `scores` computes it.
+    """
 
     scores: Tensor
     nodes: tuple[Node, ...]
@@ -162,16 +167,16 @@ class Verbatim:
     blind: float  # the best bias of a blind token is at most this
     averages: bool  # whether such a token gets the mean of the values with that bias, unless it is minus infinity
     floors: bool  # the mask puts a constant in the place of scores, so a key that it hides has no score left
-    plain: Mask | None  # what it was without padding, for a target that takes no bias
-    why_not: str = "a token can attend to later tokens"  # if it is not causal
+    plain: Mask | None  # the equivalent mask when nothing is padded, for a target that takes no bias
+    why_not: str = "a token can attend to later tokens"  # the reason to report if the mask is not causal
 
 
 @dataclass(frozen=True)
 class Mask:
-    """Causal, unless it is verbatim."""
+    """Which keys each query attends to. The mask is causal unless `verbatim` says otherwise."""
 
     padded: bool  # keys are hidden where the model's mask input is 0
-    window: int | None = None  # keys that a token sees, its own included
+    window: int | None = None  # how many keys a token sees, its own included
     window_skips_padding: bool = False
     single_token: bool = False  # causal only because it is meant for one new token
     binary: bool = False  # mask values other than 0 and 1 mean something else
@@ -195,40 +200,47 @@ class Mask:
 
 @dataclass(frozen=True)
 class Write:
-    """The indices at which a static cache is written. Each of their components counts along one of their axes."""
+    """The indices at which a scatter writes a static cache.
+
+    An index has one component for each axis of the cache that it addresses. Each component is either all zeros, or
+    counts up along one axis of the index tensor.
+    """
 
     indices: Tensor | None  # None if it is always written from slot 0
-    counters: tuple[int | None, ...] = ()  # that axis, or None for zeros. Empty if they are each row's first slot
-    slot: int = 0  # the component that is the slot, and so counts from the first one
-    rows_axis: int | None = None  # along which the first slot may differ
-    has_component_axis: bool = False  # as their last
+    # For each component, the axis along which it counts, or None if it is zero. Empty if the indices are just each
+    # row's first slot.
+    counters: tuple[int | None, ...] = ()
+    slot: int = 0  # which component is the slot; it counts from the first free slot
+    rows_axis: int | None = None  # the batch axis of the indices, along which the first slot may differ
+    has_component_axis: bool = False  # the last axis of the indices holds the components, as in ScatterND
 
 
 @dataclass(frozen=True)
 class CacheSide:
-    """Where a layer's keys, or its values, are kept. A present has the layout of its past.
+    """The key half or the value half of a layer's KV cache. A present has the same layout as its past.
 
-    They are an input and an output of the model, unless it trims or stacks its caches with nodes that stay.
+    The past and the present are an input and an output of the model, unless the graph trims or stacks its caches with
+    nodes that fusion keeps.
     """
 
     past: Selection | None
     present: Tensor | None
     standard: bool  # [batch, KV heads, tokens, head size], and nothing else in the tensor
     buffer: Tensor | None = None  # in the no-cache branch of a merged decoder, the input that the other branch extends
-    state: State | None = None  # that the past comes from
-    time_axis: int = 2  # of the past
+    state: State | None = None  # the model's state that the past comes from
+    time_axis: int = 2  # the token axis of the past
     write: Write | None = None
 
 
 @dataclass(frozen=True)
 class Latent:
-    """Keys and values that are linear in one cached row for each token: keys = row @ K[head], and so the values.
+    """Multi-head latent attention (MLA). Each token has one cached row: keys = row @ K[head], values = row @ V[head].
 
     The operator gets that row as the key and the value of one head, and the matrices move to the query and the output.
     """
 
-    key_size: int  # of the original heads
-    value_rows: int  # the values depend on so many leading channels of the row
+    key_size: int  # the head size of the original keys
+    value_rows: int  # how many leading channels of the row the values depend on
     matrices: Callable[[], tuple[Array, Array]] = field(compare=False)  # [heads, row, size], computed when asked for
 
 
@@ -242,7 +254,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Projection:
-    """output = input @ weight + bias, in any precision, by `nodes` in order."""
+    """A linear layer, float or quantized: output = input @ weight + bias. `nodes` compute it, in order."""
 
     input: Tensor
     output: Tensor
@@ -254,20 +266,22 @@ class Projection:
 
 @dataclass(frozen=True)
 class AttentionBlock:
+    """One attention layer: context = softmax(scale * rope(query) . keys + mask) . values."""
+
     scope: Scope
-    label: str  # of the node that anchors it
+    label: str  # the label of the layer's anchor node, usually its Softmax
     dtype: int
     heads: int
     kv_heads: int
     head_size: int
-    value_size: int  # of each head's context
-    query: Selection  # each before rotary, if `rotary` is given
+    value_size: int  # the head size of the values, and so of the context
+    query: Selection  # query and key are taken from before RoPE, if `rotary` is given
     key: Selection
     value: Selection
-    projections: tuple[Projection, ...]  # of query, key and value; empty unless all three have one
-    norms: tuple[HeadNorm, HeadNorm] | None  # that give `query` and `key`
+    projections: tuple[Projection, ...]  # the projections of query, key and value; empty unless all three have one
+    norms: tuple[HeadNorm, HeadNorm] | None  # the Q/K norms whose results are `query` and `key`
     rotary: Rotary | None
-    rotary_left: bool  # something rotates the operands, and stays as it is
+    rotary_left: bool  # the graph applies a RoPE that is not lifted, and stays in front of the operator
     scale: float
     softcap: float | None
     sinks: tuple[float, ...] | None
@@ -277,23 +291,28 @@ class AttentionBlock:
     heads_first: bool  # the context's memory order is bhsd rather than bshd
     past: Size  # the length of its cache
     existing: ExistingGqa | None  # the GroupQueryAttention node that it was lifted from
-    keys: Size  # how many the scores have
-    latent: Latent | None = None  # if so, `key`, `value` and `caches` are the parts of that row
+    keys: Size  # the number of keys, which is the last axis of the scores
+    latent: Latent | None = None  # with MLA, `key`, `value` and `caches` describe the parts of the cached row
     store: tuple[object, ...] = ()  # equal for layers that attend to the same keys and values
-    products: frozenset[Node] = frozenset()  # its own two
+    products: frozenset[Node] = frozenset()  # the layer's two matrix products: query with keys, and weights with values
     other_readers: frozenset[Node] = frozenset()  # the products of other layers that read its cache
-    borrows: bool = False  # an earlier layer has the same store
-    lends: bool = False
+    is_kv_reader: bool = False  # KV sharing: it attends to the keys and values of an earlier layer
+    has_kv_readers: bool = False
     leak: str | None = None  # how a later node may read its padded tokens
     fallback: AttentionBlock | None = (
-        None  # the same layer with a verbatim mask, if this one cannot be right for all input
+        None  # the same layer with a verbatim mask, for when this form is not exact for every input
     )
-    was_counting: bool = False  # `unfuse` made it from a node that counts the mask
-    vouches: bool = False  # it is a fallback whose mask only a guard shows to hide the padding of other layers
+    was_counting: bool = False  # `unfuse` made it from a node that reads only each row's sum of the mask
+    # This block is a fallback, and other layers rely on its mask to hide their padded tokens. A guard checks that it
+    # does.
+    vouches: bool = False
 
     @property
     def lengths(self) -> Lengths:
-        """What the original counts. Only an existing node can have closed the gaps in its cache."""
+        """What the original's sequence lengths count: cache slots, or unpadded tokens.
+
+        Only a GroupQueryAttention node that was already in the model can have a cache without gaps for padding.
+        """
         return self.existing.lengths if self.existing else Lengths.SLOTS
 
     @property
@@ -334,7 +353,10 @@ class AttentionBlock:
 
     @property
     def rounds_blind_tokens(self) -> bool:
-        """In float16, scores survive beside the lowest value if the provider adds in float32, and else do not."""
+        """True if the values of a blind token (see `Verbatim`) depend on the provider's rounding.
+
+        In float16, a score that is added to the lowest value survives only if the provider adds in float32.
+        """
         verbatim = self.mask.verbatim
         if verbatim is None or self.mask.bias is None:
             return False

@@ -106,7 +106,7 @@ def _layers(pasts: list[Tensor], blocks: Sequence[AttentionBlock]) -> list[_Laye
     paired: set[Tensor] = set()
     for block in blocks:
         keys, values = block.caches
-        if keys.state is None or values.state is None or block.borrows:
+        if keys.state is None or values.state is None or block.is_kv_reader:
             continue
         layer = _LayerPasts(keys.state.input, values.state.input)
         if layer.key in pasts and layer.value in pasts:

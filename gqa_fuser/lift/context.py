@@ -1,4 +1,4 @@
-"""What the recognisers of one scope and one cache length share, and the walks that they all make."""
+"""The state that the recognisers of a layer share, and the graph walks that they all make."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.size import Size
 from gqa_fuser.analysis.tensor_info import FLOATS, Shape
 from gqa_fuser.decompositions.decompose import Decomposed
 from gqa_fuser.graph.index import Node, Scope, Tensor
-from gqa_fuser.graph.ops import MOVES
+from gqa_fuser.graph.ops import MOVES, RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.audited import GUARDED, Audit, Probe, fingerprint_of
@@ -25,24 +26,28 @@ T = TypeVar("T")
 # (batch, new, past). No two are equal, so that one axis cannot pass for another.
 _LAYOUT_SIZES = ((2, 3, 5), (3, 7, 4))
 
+_BROADCASTS = RESHAPES | {"Expand"}
+
 
 class Context:
-    def __init__(self, evaluator: Evaluator, expanded: Decomposed, scope: Scope, past: Size) -> None:
+    """The facts, probes and memoised results for all layers that have one scope and one cache length."""
+
+    def __init__(self, evaluator: Evaluator, decomposed: Decomposed, scope: Scope, past: Size) -> None:
         self.evaluator = evaluator.for_past(past)
         self.facts = evaluator.facts
         self.signature = self.facts.signature
-        self.expanded = expanded
+        self.decomposed = decomposed
         self.scope = scope
         self.past = past
         self._memo: dict[Hashable, Any] = {}
 
     @functools.cached_property
     def steps(self) -> list[Step]:
-        """The steps at which layouts are identified."""
+        """The small decoding steps at which probes identify tensor layouts."""
         return [self.step(*sizes) for sizes in _LAYOUT_SIZES]
 
     def guarded_probe(self, outputs: Sequence[Tensor], free: Collection[Tensor] = ()) -> Probe[None]:
-        """For a cut that stays in the model, whichever inputs and caches it reads."""
+        """A probe with no audit, which may read any input. Use it only for nodes that stay in the fused model."""
         return Probe(self.evaluator.for_guarded(), GUARDED, self.scope, outputs, free)
 
     def step(self, batch: int, new: int, past: int) -> Step:
@@ -81,13 +86,13 @@ class Context:
         return np.arange(first, first + int(np.prod(shape))).reshape(shape)
 
     def users(self, tensor: Tensor) -> list[Node]:
-        """The nodes that use its values for something, apart from those in another branch."""
+        """The nodes that read the tensor's values and reach an output. Reading only its shape does not count."""
         return [node for node in dict.fromkeys(tensor.consumers) if self._uses(node, tensor)]
 
     def _uses(self, node: Node, tensor: Tensor) -> bool:
         if node.bodies and tensor not in node.inputs:
             return False
-        return tensor in node.value_reads and not self.expanded.used.isdisjoint(node.outputs)
+        return tensor in node.value_reads and not self.decomposed.used.isdisjoint(node.outputs)
 
     def cut_points(self, start: Tensor, passable: Callable[[Node], bool]) -> list[Tensor]:
         """`start`, then each earlier tensor from which alone it is computed through passable nodes."""
@@ -123,4 +128,19 @@ class Context:
         return first if second is None else second
 
     def keeps_precision(self, node: Node, dtype: int) -> bool:
+        """True if the node's output is of this type, float32 or float64, so that it rounds no further."""
         return self.facts[node.output].dtype in (dtype, TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
+def fill_value(facts: Facts, tensor: Tensor) -> float | None:
+    """The value of a constant that holds one number everywhere, however it is broadcast. Otherwise None."""
+    while True:
+        value = facts.scalar(tensor)
+        node = tensor.producer
+        if value is not None or node is None:
+            return value
+        if node.op == "ConstantOfShape":
+            return facts.filling(node)
+        if node.op not in _BROADCASTS:
+            return None
+        tensor = node.required(0)

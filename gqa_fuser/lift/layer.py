@@ -1,4 +1,4 @@
-"""One anchor to one `AttentionBlock`."""
+"""Lift one attention layer, from its anchor node to an `AttentionBlock`."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.refusal import VAGUE_CODES, Code, Refuse, attempt
-from gqa_fuser.ir.block import AttentionBlock, CacheSide, HeadNorm, Latent, Mask, Projection, Rotary, Selection
-from gqa_fuser.lift.cache import read_cache
+from gqa_fuser.ir.block import HIDDEN, AttentionBlock, CacheSide, HeadNorm, Latent, Mask, Projection, Rotary, Selection
 from gqa_fuser.lift.context import Context
-from gqa_fuser.lift.encoder import refuse_encoder
-from gqa_fuser.lift.latent import LatentCache, find_latent_parts, read_latent
-from gqa_fuser.lift.linear import LinearOutput
+from gqa_fuser.lift.kv_cache import read_cache
 from gqa_fuser.lift.mask import read_mask
-from gqa_fuser.lift.norm import read_norm
-from gqa_fuser.lift.operand import trace_plain
+from gqa_fuser.lift.mla import LatentCache, find_latent_parts, read_latent
+from gqa_fuser.lift.operands import QueryAndKey, follows_positions, read_query_and_key, trace_plain
 from gqa_fuser.lift.output import read_output
 from gqa_fuser.lift.product import Product, Rows
 from gqa_fuser.lift.projection import find_projection
-from gqa_fuser.lift.query_key import QueryAndKey, follows_positions, read_query_and_key
-from gqa_fuser.lift.scores import Scores, read_scores
+from gqa_fuser.lift.qk_norm import read_norm
+from gqa_fuser.lift.scores import Scores, follow_logits, read_score_function, read_scores
+from gqa_fuser.lift.selection import LinearOutput
 from gqa_fuser.lift.sinks import read_sinks
+from gqa_fuser.probe.audited import LANDMARKS
+from gqa_fuser.probe.step import TooLarge
 
 _logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _NOT_ROWS = "the scores are not one row for each batch row, head and new token"
 
 @dataclass(frozen=True)
 class _Core:
-    """mixing(softmax(scoring(queries, keys)), values): what is known of a layer before its layout is."""
+    """A layer's Softmax and its two products: mixing(softmax(scoring(queries, keys)), values)."""
 
     softmax: Node
     scores: Scores
@@ -46,7 +46,7 @@ class _Core:
 
 @dataclass(frozen=True)
 class _Operands:
-    """What the operator is to be given."""
+    """The query, key, value and caches that GroupQueryAttention will be given."""
 
     pair: QueryAndKey
     value: Selection
@@ -62,14 +62,14 @@ class _Operands:
 
 @dataclass(frozen=True)
 class _Upstream:
-    """What computes the operands. A layer is fused without either, so neither can refuse it."""
+    """The projections and Q/K norms that compute the operands. Both are optional: a layer fuses without them."""
 
     projections: tuple[Projection, ...]
     norms: tuple[HeadNorm, HeadNorm] | None
 
 
 def lift_layer(context: Context, softmax: Node, verbatim: bool = False) -> AttentionBlock:
-    """context = softmax(scale * rotary(query) . keys + mask) . values. Raises Refuse."""
+    """Recognise context = softmax(scale * rope(query) . keys + mask) . values, or raise `Refuse`."""
     _logger.debug("reading the layer at '%s'", softmax.label)
     if context.signature.tokens is None:
         refuse_encoder(context, softmax)
@@ -91,7 +91,7 @@ def lift_layer(context: Context, softmax: Node, verbatim: bool = False) -> Atten
 
 
 def _most_telling(refusals: list[Refuse]) -> Refuse:
-    """The wrong order of the scores fails on the layout, so any other refusal is the real one."""
+    """Choose which refusal to report. A wrong guess at the axis order gives a vague one, so prefer any other."""
     for refuse in refusals:
         if refuse.code not in VAGUE_CODES:
             return refuse
@@ -114,7 +114,7 @@ def _value_size(context: Context, core: _Core) -> int:
 
 
 def _count_heads(context: Context, core: _Core) -> int:
-    """The scores are [batch * heads * new, keys] all the way, however their leading axes are split."""
+    """The number of query heads. The scores must be [batch * heads * new, keys], however the first axis is split."""
     scores = core.scores
     shapes = [context.dims(tensor) for tensor in (scores.product.output, scores.biased, scores.weights)]
     matrices = {(product(shape[:-1]), shape[-1]) for shape in shapes}
@@ -160,7 +160,7 @@ def _read_operands(context: Context, core: _Core, rows: Rows) -> _Operands:
 
 
 def _latent_operands(context: Context, core: _Core, rows: Rows, found: LatentCache) -> _Operands:
-    """The rotary turns only a part of the query and of the row, and stays as it is."""
+    """The operands of an MLA layer. Its RoPE covers only part of the query and the row, so it stays in the graph."""
     _require_precision(context, core.scores, found.dtype)
     query = trace_plain(context, _query(context, core, rows, found.dtype), scaled=True)
     first, last = found.news
@@ -192,7 +192,7 @@ def _lift(context: Context, core: _Core, rows: Rows, verbatim: bool) -> Attentio
     sinks = read_sinks(context, scores.sinks, rows) if scores.sinks else None
     upstream = _Upstream((), None) if operands.latent else _read_upstream(context, pair, value, head_size)
     keys = (pair.key.tensor, value.tensor) if operands.latent else (pair.key.tensor,)
-    existing = context.expanded.grouped.get(core.softmax.original)
+    existing = context.decomposed.grouped.get(core.softmax.original)
     return AttentionBlock(
         scope=context.scope,
         label=core.softmax.label,
@@ -226,7 +226,11 @@ def _lift(context: Context, core: _Core, rows: Rows, verbatim: bool) -> Attentio
 
 
 def _for_padding_too(context: Context, rotary: Rotary) -> Rotary:
-    """A table is proven to hold the angles of unpadded tokens, and those of padding only if nothing tells it apart."""
+    """Rule out a RoPE table unless it is also exact for padded tokens, which a verbatim mask requires.
+
+    The table is proven for unpadded tokens. That extends to padded ones only if the angles read nothing but the
+    position input.
+    """
     inputs = context.facts.reads(rotary.cos.tensor) | context.facts.reads(rotary.sin.tensor)
     if inputs == {context.signature.positions} or rotary.positions is None:
         return rotary
@@ -261,9 +265,35 @@ def _read_upstream(context: Context, pair: QueryAndKey, value: Selection, head_s
 
 
 def _as_before_fusion(mask: Mask, existing: ExistingGqa) -> Mask:
-    """A node's guards say what the graph before it could not take."""
+    """Restore to the mask the limits of the original graph, which the guards of an existing node record."""
     return replace(
         mask,
         single_token=mask.single_token or existing.was_guarded("one_token"),
         binary=mask.binary or existing.binary or existing.was_guarded("binary_mask"),
     )
+
+
+def refuse_encoder(context: Context, softmax: Node) -> None:
+    """In a model without a token input, such as an image encoder, raise `not_causal` if a token sees later ones."""
+    sees_later = False
+    with attempt(f"the bias of '{softmax.label}', in a model without tokens"):
+        sees_later = _first_query_sees_second_key(context, softmax)
+    if sees_later:
+        raise Refuse(Code.NOT_CAUSAL, "no mask hides later tokens from earlier ones")
+
+
+def _first_query_sees_second_key(context: Context, softmax: Node) -> bool:
+    logits = follow_logits(context, softmax)
+    function = read_score_function(context, logits)
+    if 1 in (context.facts[logits.biased].shape or ())[-2:] and context.signature.states:
+        return False  # one new token, which may see all that came before it
+    if not function.biasing:
+        return True
+    probe = context.probe(LANDMARKS, [logits.biased], [function.unbiased])
+    step = context.step(1, 2, 0)
+    try:
+        zeros = np.zeros(step.shape(context.dims(function.unbiased)), np.float32)
+        (bias,) = probe.run(step, {function.unbiased: zeros})
+    except TooLarge as error:
+        raise Refuse(Code.NO_MATCH, "it is too large to compute") from error
+    return bias.ndim > 1 and not context.signature.states and bool((bias[..., :1, 1:2] > HIDDEN).any())

@@ -1,4 +1,4 @@
-"""What a layer adds to its scores, found by sending scores of zero through it.
+"""Classify a layer's attention mask, by sending scores of zero through the nodes that apply it.
 
 A bias that is proven to be just causality, padding and a window is rebuilt. Any other that is causal is kept, for the
 operator's attention_bias input. One that is not causal, or that belongs to a cache without a slot for each token so
@@ -21,14 +21,11 @@ from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.ops import MOVES
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.ir.block import Bias, Mask, Verbatim
-from gqa_fuser.lift.before_softmax import REPLACING, common_factor
-from gqa_fuser.lift.context import Context
-from gqa_fuser.lift.fill import fill_value
-from gqa_fuser.lift.padding_probes import HIDDEN
+from gqa_fuser.ir.block import HIDDEN, Bias, Mask, Verbatim
+from gqa_fuser.lift.context import Context, fill_value
 from gqa_fuser.lift.product import Rows
-from gqa_fuser.lift.scores import Scores
-from gqa_fuser.lift.verbatim import OwnMask
+from gqa_fuser.lift.scores import REPLACING, Scores, common_factor
+from gqa_fuser.lift.verbatim_mask import VerbatimProbe
 from gqa_fuser.lift.visibility import SeenBias, is_edge_of_window
 from gqa_fuser.probe import evidence
 from gqa_fuser.probe.audit import SMALL, landmarks
@@ -48,8 +45,8 @@ _LARGE_SCORE = 1e3  # beyond any real score, and well short of a value that hide
 
 
 @dataclass(frozen=True)
-class _Keeping:
-    """What a layer's cache means for its mask."""
+class _CacheDemands:
+    """What the kind of a layer's cache demands of its mask."""
 
     verbatim: bool
     is_static: bool
@@ -57,15 +54,15 @@ class _Keeping:
 
 
 def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int, cache: State | None, verbatim: bool) -> Mask:
-    """biased = unbiased + (0 where a key is visible, else hidden); or + any other bias."""
+    """Recognise biased = unbiased + bias, and describe the bias as a `Mask`."""
     kind = cache.kind if cache else None
-    keeping = _Keeping(
+    demands = _CacheDemands(
         verbatim=verbatim or kind in (StateKind.STATIC, StateKind.TRIMMED),
         is_static=kind is StateKind.STATIC,
         window=_window_of(context, cache) if cache and kind is StateKind.TRIMMED else None,
     )
-    key = ("mask", context.fingerprint([scores.biased], [scores.unbiased]), rows, dtype, keeping, scores.sinks is None)
-    mask = context.once(key, lambda: _classify(context, scores, rows, dtype, keeping))
+    key = ("mask", context.fingerprint([scores.biased], [scores.unbiased]), rows, dtype, demands, scores.sinks is None)
+    mask = context.once(key, lambda: _classify(context, scores, rows, dtype, demands))
     if mask.bias and mask.bias.wide and scores.sinks and dtype in HALVES:
         found = "the bias is added in float32, and beside sinks it cannot be shifted to fit half precision"
         raise Refuse(Code.PRECISION, found)
@@ -81,16 +78,16 @@ def read_mask(context: Context, scores: Scores, rows: Rows, dtype: int, cache: S
 
 
 def _window_of(context: Context, trimmed: State) -> int | None:
-    """One more than the tokens that the cache keeps."""
+    """The sliding window that a trimmed cache suggests: one more than the tokens that it keeps."""
     shape = context.facts[trimmed.output].shape if trimmed.output else None
     length = shape[context.signature.time_axis(trimmed.input)] if shape else None
     return None if length is None else max((limit + 1 for _, limit in clamps(length)), default=None)
 
 
-def _classify(context: Context, scores: Scores, rows: Rows, dtype: int, keeping: _Keeping) -> Mask:
-    own = OwnMask(context, scores, rows, keeping.is_static)
-    if keeping.verbatim or own.score_mask:
-        return _as_verbatim(context, scores, rows, own.read(dtype, keeping.window))
+def _classify(context: Context, scores: Scores, rows: Rows, dtype: int, demands: _CacheDemands) -> Mask:
+    own = VerbatimProbe(context, scores, rows, demands.is_static)
+    if demands.verbatim or own.score_mask:
+        return _as_verbatim(context, scores, rows, own.read(dtype, demands.window))
     try:
         mask = _MaskProbe(context, scores, rows).classify()
     except Refuse as refuse:
@@ -154,7 +151,10 @@ class _MaskProbe:
         return any(context.signature.mask in context.facts.reads(tensor) for tensor in inputs)
 
     def _may_be_for_one_token(self, seen: list[SeenBias]) -> bool:
-        """A cached step may have been traced for one token. On its own, it shows that by having no causal mask."""
+        """True if a cached step may lack a causal mask only because it was traced for one new token.
+
+        That is plausible in a branch of a merged decoder, or where the mask hides nothing but padding.
+        """
         context = self._context
         owner = context.scope.owner
         while owner and owner.input(0) is not context.signature.branch:
@@ -163,14 +163,14 @@ class _MaskProbe:
         return context.past != 0 and (owner is not None or only_padding)
 
     def _observe(self, steps: Iterable[Step]) -> list[SeenBias]:
-        """At each step that the model can run."""
+        """The bias at each of these steps that the model can run."""
         return at_runnable_steps("the mask", steps, self._run)
 
     def _run(self, step: Step) -> SeenBias:
         return SeenBias(step, self._biased(step, 0))
 
     def _biased(self, step: Step, score: float) -> Array:
-        """[batch, heads, new, total], when every score has one value."""
+        """The masked scores as [batch, heads, new, total], when every score has this value."""
         scores = np.full(step.shape(self._dims), score, np.float32)
         (biased,) = self._probe.run(step, {self._scores.unbiased: scores})
         if biased.size != scores.size:
@@ -178,7 +178,7 @@ class _MaskProbe:
         return self._rows.split(biased.reshape(-1, step.total), step)
 
     def _require_additive(self, seen: list[SeenBias]) -> None:
-        """Scores of zero cannot tell a bias from a constant that takes their place."""
+        """Refuse a mask that replaces or clips the scores of visible keys. Scores of zero alone would not show that."""
         nodes = self._scores.biasing
         if REPLACING.isdisjoint(node.op for node in nodes):
             return
@@ -189,7 +189,7 @@ class _MaskProbe:
                     raise Refuse(Code.SCORE_FUNCTION, "the scores of keys that are not hidden are replaced or clipped")
 
     def _as_plain(self, mask: Mask, seen: list[SeenBias]) -> Mask:
-        """The mask with its window, if that describes the bias at every size."""
+        """Prove that the bias is only causality, padding and a window at every size, and return that mask."""
         distances = self._context.probe(MASK, [self._scores.biased], [self._scores.unbiased]).proof
         farthest = max(distances, default=SMALL)
         if farthest + _BEYOND_WINDOW > MAX_POSITIONS:
@@ -205,7 +205,7 @@ class _MaskProbe:
         return replace(mask, binary=binary)
 
     def _observe_around(self, distance: int, mask: Mask) -> list[SeenBias]:
-        """One token, a chunk and a prompt beyond the distance, and a chunk that ends at it."""
+        """Probe around a window's edge: one token, a chunk and a prompt beyond it, and a chunk that ends at it."""
         beyond = distance + _BEYOND_WINDOW
         sizes = (
             (2, 1, beyond),
@@ -228,7 +228,7 @@ class _MaskProbe:
         return len(revalued) == len(steps) and all(bias.matches(mask) for bias in revalued)
 
     def _ignores_values(self, seen: list[SeenBias]) -> bool:
-        """As `_takes_any_value`, for a bias that is kept. It may change otherwise, if it hides the same keys."""
+        """True if a kept bias hides the same keys when the mask input has other nonzero values in place of 1."""
         usual = seen[:_MAX_REVALUED_STEPS]
         revalued = self._observe(bias.step.revalued() for bias in usual)
         if len(revalued) < len(usual):
@@ -238,7 +238,7 @@ class _MaskProbe:
         )
 
     def _as_bias(self, mask: Mask, seen: list[SeenBias], reason: str) -> Mask:
-        """The mask with the graph's own bias, which must be causal far out too, and hide padding if it reads it."""
+        """Keep the graph's own bias. It must be causal at far positions too, and hide padding if it reads the mask."""
         if not self._rows.heads_first:
             raise Refuse(Code.SCORE_FUNCTION, f"the mask is unusual ({reason}), and so is the order of the scores")
         far = self._observe(self._steps_at_landmarks(mask))
@@ -267,7 +267,7 @@ def _adds_wide_values(context: Context, node: Node) -> bool:
 
 
 def _fits_half_precision(context: Context, tensor: Tensor) -> bool:
-    """Whether it is a copy of values in half precision, or only chooses between 0 and hiding a key."""
+    """True if the tensor is a copy of half-precision values, or only chooses between 0 and hiding a key."""
     facts = context.facts
     while facts[tensor].dtype not in HALVES:
         node = tensor.producer
@@ -287,7 +287,7 @@ def _of_single_tokens(seen: list[SeenBias]) -> list[SeenBias]:
 
 
 def _matching(mask: Mask, seen: list[SeenBias]) -> Mask:
-    """The mask, with a window that counts padding or else one that skips it, that gives all that was seen."""
+    """The variant of the mask, with a window that counts padding or one that skips it, that fits every observation."""
     candidates = [mask]
     if mask.window and mask.padded:
         candidates.append(replace(mask, window_skips_padding=True))

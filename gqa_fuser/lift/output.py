@@ -1,4 +1,4 @@
-"""The way from the context product to the tensor that the operator's output can replace."""
+"""Find the tensor after the product of weights and values that the operator's output can replace."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ class Output:
 
 
 def read_output(context: Context, mixing: Product, rows: Rows, mask: Mask, dtype: int) -> Output:
-    """output = rearrange(weights @ values), in the order bshd or bhsd."""
+    """Recognise output = rearrange(weights @ values), in the memory order bshd or bhsd."""
     chain = _follow_context(context, mixing.result.tensor, mask, dtype)
     candidates = _in_known_order(context, chain, mixing, rows)
     if not candidates:
         raise Refuse(Code.LAYOUT, "the context is not laid out by batch, token and head")
 
     def merit(output: Output) -> tuple[bool, bool, bool, int]:
-        """Best is a tensor of the model itself that is [batch, tokens, channels], as late as possible."""
+        """Prefer a tensor of the model itself that is [batch, tokens, channels], as late as possible."""
         is_flat = len(context.dims(output.tensor)) == 3
         return not output.tensor.is_virtual, not output.heads_first, is_flat, chain.index(output.tensor)
 
@@ -90,7 +90,7 @@ def _clears_padding(context: Context, node: Node, mask: Mask) -> bool:
 
 
 def _require_only_padding(context: Context, condition: Tensor, dims: Shape, mask: Mask) -> None:
-    """The condition has one flag per token, which is set for no unpadded one."""
+    """Refuse unless the condition has one flag per token, which is never set for an unpadded token."""
     new = context.signature.new
     if dims[1:] not in ((new, 1, 1), (1, new, 1)):
         raise Refuse(Code.NO_MATCH, "its condition is not one flag per token")

@@ -26,13 +26,13 @@ def is_product_of_activations(context: Context, node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Rows:
-    """How the leading axes of the scores are ordered."""
+    """The number of heads, and the order of the leading axes of the scores."""
 
     heads: int
     heads_first: bool  # batch, heads, tokens; otherwise batch, tokens, heads
 
     def split(self, array: Array, step: Step, trailing: int = 1) -> Array:
-        """[batch, heads, new, ...] from any array of rows with that many trailing axes."""
+        """Reshape an array of score rows to [batch, heads, new, ...], keeping its last `trailing` axes."""
         rest = array.shape[array.ndim - trailing :]
         if self.heads_first:
             return array.reshape(step.batch, self.heads, step.new, *rest)
@@ -68,7 +68,7 @@ class Product:
 
     @staticmethod
     def of_scores(context: Context, node: Node) -> Product:
-        """Queries on the left and keys on the right. The rows are all but the last axis of the result."""
+        """Read the product of queries (left) and keys (right). The rows are all but the last axis of the result."""
         operands, result = _labelled(context, node)
         kept = result.labels[-1:]
         if kept in operands[0].labels:
@@ -81,7 +81,7 @@ class Product:
 
     @staticmethod
     def of_context(context: Context, node: Node, weights: Tensor) -> Product:
-        """Attention weights on the left and values on the right. The rows are all but the last axis of the weights."""
+        """Read the product of weights (left) and values (right). The rows are all but the last axis of the weights."""
         operands, result = _labelled(context, node)
         if operands[0].tensor is not weights:
             operands.reverse()
@@ -140,7 +140,7 @@ class Product:
 
 
 def _labelled(context: Context, node: Node) -> tuple[list[Labelled], Labelled]:
-    """The two operands, and the result."""
+    """The node's two operands and its result, each with Einsum labels. A MatMul is read as an Einsum."""
     tensors = (node.required(0), node.required(1))
     ranks = [len(context.dims(tensor)) for tensor in tensors]
     if len(context.dims(node.output)) < 2 or min(ranks) < 2 or len(node.inputs) != 2:

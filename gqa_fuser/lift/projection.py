@@ -1,4 +1,4 @@
-"""The linear layer behind a query, key or value, so that three can be packed into one or one taken apart."""
+"""Recognise the linear layer behind a query, key or value, so that QKV can be packed or taken apart."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from gqa_fuser.lift.context import Context
 _NBITS = MS + "MatMulNBits"
 _LINEAR = PRODUCTS | {"Gemm", "MatMulInteger", _NBITS}
 
-# Nodes from an operand back to its projection. A norm and a rotary that are spelled out take fewer.
+# How far back from an operand to look for its projection. A decomposed norm and RoPE take fewer nodes.
 _MAX_NODES_TO_PROJECTION = 64
 
 
 @dataclass(frozen=True)
 class _Weighting:
-    """input @ weight, by `nodes` in order."""
+    """The nodes that compute input @ weight, in order, without a bias that is added afterwards."""
 
     input: Tensor
     nodes: list[Node]
@@ -40,7 +40,7 @@ class _Candidate:
 
 
 def find_projection(context: Context, source: Tensor) -> Projection:
-    """input @ weight + bias: the projection that is `source`, or from which alone a norm or a clip computes it."""
+    """The projection whose output is `source`, or from which alone a norm or a clip computes `source`."""
     candidates = _candidates(context, source)
     if not candidates:
         raise Refuse(Code.NO_MATCH, "it is not computed from one linear layer alone")
@@ -51,7 +51,7 @@ def find_projection(context: Context, source: Tensor) -> Projection:
 
 
 def _candidates(context: Context, source: Tensor) -> list[_Candidate]:
-    """Nearest to `source` first."""
+    """The products that may be the projection behind `source`, nearest first."""
     passed = itertools.count()
 
     def passable(node: Node) -> bool:
@@ -111,7 +111,7 @@ def _width(context: Context, output: Tensor) -> int:
 
 
 def _weighted(context: Context, node: Node) -> _Weighting:
-    """input @ weight as MatMul, Gemm or MatMulNBits."""
+    """Read input @ weight from a MatMul, a Gemm or a MatMulNBits."""
     source = node.input(0)
     weight = node.input(1)
     if source is None or weight is None or context.facts.data_inputs(node) != [source]:
@@ -143,7 +143,7 @@ def _gemm_parameters(node: Node) -> list[Parameter]:
 
 
 def _matmul(context: Context, node: Node, source: Tensor, weight: Tensor) -> _Weighting:
-    """input @ weight, or input @ transpose(weight)."""
+    """Read a MatMul as input @ weight, or as input @ transpose(weight)."""
     if len(context.facts[weight].shape or ()) != 2:
         raise Refuse(Code.NO_MATCH, f"the weight '{weight.name}' is not a matrix")
     transpose = _producer_among([weight], "Transpose")
@@ -153,7 +153,7 @@ def _matmul(context: Context, node: Node, source: Tensor, weight: Tensor) -> _We
 
 
 def _quantized(scaling: Node) -> _Weighting:
-    """Cast(MatMulInteger(quantize(x), weight)) * (scale of x * scale of weight)"""
+    """Recognise dynamic quantization: Cast(MatMulInteger(quantize(x), weight)) * (scale of x * scale of weight)."""
     scales = _required_producer(scaling, scaling.reads, "Mul")
     cast = _required_producer(scaling, scaling.reads, "Cast")
     matmul = _required_producer(cast, [cast.required(0)], "MatMulInteger")
@@ -175,12 +175,12 @@ def _required_producer(reader: Node, tensors: list[Tensor], op: str) -> Node:
 
 
 def _parameters(axis: Literal[0, -1], *tensors: Tensor | None) -> list[Parameter]:
-    """Without the optional inputs that are absent."""
+    """These tensors as parameters along one axis, leaving out optional inputs that are absent."""
     return [Parameter(tensor, axis) for tensor in tensors if tensor]
 
 
 def _require_columns(context: Context, parameter: Parameter, width: int) -> None:
-    """The parameter is stored with one slice per output channel, or as one value for all."""
+    """Refuse unless the parameter is stored with one slice per output channel, or as one value for all."""
     tensor = parameter.tensor
     info = context.facts[tensor]
     if tensor.stored is None or not is_plain(info.dtype):
@@ -196,7 +196,7 @@ def _require_columns(context: Context, parameter: Parameter, width: int) -> None
 
 
 def _recipe(context: Context, nodes: list[Node], parameters: list[Parameter]) -> tuple[object, ...]:
-    """Equal for projections that differ only in their width and in the values of their parameters."""
+    """A key that is equal for projections that differ only in their width and the values of their parameters."""
     roles: dict[Tensor | None, object] = {}
     for number, parameter in enumerate(parameters):
         roles[parameter.tensor] = f"parameter {number}"

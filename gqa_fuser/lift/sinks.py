@@ -41,7 +41,7 @@ def drops_sinks(context: Context, node: Node) -> bool:
 
 
 def read_sinks(context: Context, sinks: Tensor, rows: Rows) -> tuple[float, ...]:
-    """One logit per head."""
+    """The sink logit of each head. Raises `Refuse` unless the column is one constant per head."""
     with attempt(f"'{sinks.name}' as copies of constants") as outcome:
         probe = context.probe(CONSTANT, [sinks])
     if outcome.refused:

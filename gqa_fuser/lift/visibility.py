@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.ir.block import Mask
-from gqa_fuser.lift.padding_probes import HIDDEN
+from gqa_fuser.ir.block import HIDDEN, Mask
 from gqa_fuser.probe.step import Step
 
 # A window may be written with < or <=, and with or without the token itself. Each moves its constant by one.
@@ -26,7 +25,7 @@ _SUM_FLOOR = 1e-2  # absolute: the same, of terms as large as HIDDEN that cancel
 
 
 def visible(mask: Mask, step: Step) -> Array:
-    """[batch, new, total]"""
+    """Which keys each new token may see under this mask, as booleans of [batch, new, total]."""
     unpadded_bt = step.mask != 0
     slots_bt = np.broadcast_to(np.arange(step.total), step.mask.shape)
     visible_bst = slots_bt[:, None, :] <= slots_bt[:, step.past :, None]
@@ -112,7 +111,7 @@ class SeenBias:
         return count if 0 < count < self.step.total else None
 
     def _holds_for_queries(self, holds_bhs: Array, padded: bool) -> bool:
-        """In a layer that reads the mask, what a padded token sees does not matter."""
+        """True if the condition holds for every query. If the layer reads the mask, padded queries do not count."""
         holds_bs = np.asarray(holds_bhs.all(axis=1))
         if padded:
             return bool(holds_bs[self.step.valid].all())

@@ -45,8 +45,8 @@ def describe(block: AttentionBlock) -> Attention:
 
 
 def _cache_kind(block: AttentionBlock) -> Any:
-    if block.borrows or block.latent:
-        return "shared" if block.borrows else "latent"
+    if block.is_kv_reader or block.latent:
+        return "shared" if block.is_kv_reader else "latent"
     return block.cache_kind.value if block.cache_kind else None
 
 
@@ -110,7 +110,7 @@ def _are_measured_within(pasts: set[Tensor], scopes: set[Scope]) -> bool:
 
 
 def window_savings(plans: Sequence[Plan], context: int) -> Iterator[str]:
-    owners = [plan for plan in plans if plan.block.has_past and not plan.block.borrows]
+    owners = [plan for plan in plans if plan.block.has_past and not plan.block.is_kv_reader]
     windowed = [plan for plan in owners if plan.form.window_cache]
     if not windowed:
         return

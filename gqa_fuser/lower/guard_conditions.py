@@ -12,8 +12,7 @@ from gqa_fuser.analysis.shapes import ENDLESS
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.emit.guards import ViolationCounts
 from gqa_fuser.emit.mask_conventions import SpareRoomInputs
-from gqa_fuser.ir.block import blind_below
-from gqa_fuser.lift.padding_probes import HIDDEN
+from gqa_fuser.ir.block import HIDDEN, blind_below
 from gqa_fuser.lower.extent import Extent
 from gqa_fuser.lower.plan import Plan
 from gqa_fuser.probe.step import Positions

@@ -11,7 +11,7 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import AttentionBlock, Rotary
-from gqa_fuser.lift.angles import agree
+from gqa_fuser.lift.rotary import agree
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.runtime.session import CannotRun

@@ -17,7 +17,7 @@ from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.decoder import CannotCapture
 from gqa_fuser.ir.precision import quantizes_activations
 from gqa_fuser.ir.settings import Settings
-from gqa_fuser.lift.sharing import groups_of
+from gqa_fuser.lift.kv_sharing import groups_of
 from gqa_fuser.lower.cache_history import choose_history
 from gqa_fuser.lower.describe import can_share_buffers
 from gqa_fuser.lower.nodes.caches import is_direct

@@ -250,7 +250,7 @@ class _Planner:
 
     def _may_borrow(self) -> bool:
         """Otherwise the layer appends the owner's keys and values to the owner's past again, as any kernel can."""
-        if not self._block.borrows:
+        if not self._block.is_kv_reader:
             return False
         for feature in self._operator.features(partial_rotary=False, padded=True, borrowed=True):
             if feature in (Feature.BORROWED, Feature.BORROWED_WINDOW) and not self._kernel.can(feature):
@@ -275,7 +275,7 @@ class _Planner:
     def _with_window_cache(self) -> Gqa[str]:
         block = self._block
         is_standard = block.has_past and block.outputs_its_cache and all(side.standard for side in block.caches)
-        if not is_standard or _is_rebuilt(block) or block.lends or isinstance(block.past, int):
+        if not is_standard or _is_rebuilt(block) or block.has_kv_readers or isinstance(block.past, int):
             raise Refuse(Code.CACHE_UPDATE, "the operator does not have that cache to itself")
         if any(side.state and side.state.dtype != block.dtype for side in block.caches):
             raise Refuse(Code.CACHE_UPDATE, "the cache has another type than the layer")
@@ -403,7 +403,7 @@ class _Planner:
         return configured + self._settings.spare_positions, "config.json"
 
     def _packs(self) -> bool:
-        if not self._settings.packed_qkv or self._block.borrows or self._block.latent:
+        if not self._settings.packed_qkv or self._block.is_kv_reader or self._block.latent:
             return False
         with attempt("to pack Q, K and V") as outcome:
             _require_packable(self._block)
@@ -430,7 +430,7 @@ class _Planner:
         if not (self._block.norms and self._operator.do_rotary and self._kernel.can(Feature.QK_NORM)):
             return
         query, key = self._block.norms
-        if query.epsilon != key.epsilon or self._block.borrows:
+        if query.epsilon != key.epsilon or self._block.is_kv_reader:
             return
         self._block = replace(self._block, query=query.source, key=key.source)
         self._operator = replace(
@@ -448,7 +448,7 @@ def _is_rebuilt(block: AttentionBlock) -> bool:
     """Whether what the operator keeps is more, or less, than the model's cache."""
     is_inner = any(side.state and side.past and side.past.tensor is not side.state.input for side in block.caches)
     is_other = block.cache_kind is StateKind.TRIMMED or block.pads_values or block.latent is not None
-    return is_inner or is_other or block.borrows
+    return is_inner or is_other or block.is_kv_reader
 
 
 def _require_packable(block: AttentionBlock) -> None:

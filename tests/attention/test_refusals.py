@@ -143,7 +143,7 @@ def with_scores_summed_over_two_axes(model):
 def with_a_mask_that_fails(model):
     """The last layer's mask is multiplied by an element that lies outside a table."""
     biasing = next(node for node in model.graph.node if node.output[0] == last(model, "Softmax").input[0])
-    outside = add_node(model, "Add", add_node(model, "ReduceMax", "attention_mask", keepdims=0), 5)
+    outside = add_node(model, "Add", add_node(model, "Size", "input_ids"), 5)
     biasing.input[1] = add_node(model, "Mul", biasing.input[1], add_node(model, "Gather", np.ones(2, "f"), outside))
     return model
 

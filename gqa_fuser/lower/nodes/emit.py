@@ -134,7 +134,7 @@ class _Emitter:
 
     def _present_names(self, plan: Plan, absorbed: Absorbed | None) -> list[str]:
         block = plan.block
-        if block.borrows:
+        if block.is_kv_reader:
             return [self._b.name("unused_present") for _ in block.caches if plan.gives_presents]
         self._presents[block.store] = absorbed.present_names() if absorbed else present_names(self._inputs, block)
         return self._presents[block.store]

@@ -39,7 +39,7 @@ class _Packer:
         self._has_one_source = len({(operand.tensor, operand.arrangement) for operand in self._operands}) == 1
 
     def apart(self) -> Qkv:
-        if self._block.borrows or not self._is_one_whole_projection():
+        if self._block.is_kv_reader or not self._is_one_whole_projection():
             return self._as_they_are()
         names = []
         for operand in self._operands:

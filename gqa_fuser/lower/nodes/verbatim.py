@@ -8,8 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.emit.mask_conventions import StepInputs
-from gqa_fuser.ir.block import AttentionBlock, Verbatim
-from gqa_fuser.lift.padding_probes import HIDDEN
+from gqa_fuser.ir.block import HIDDEN, AttentionBlock, Verbatim
 from gqa_fuser.lower.extent import Extent
 from gqa_fuser.lower.nodes.bias import in_layers_type, lowest_of, own_bias
 

@@ -11,7 +11,7 @@ from gqa_fuser.analysis.tokenwise import Mark, find_leaks
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS, MS, ROTARY
-from gqa_fuser.lift.padding_probes import ProbedMasking
+from gqa_fuser.lift.padding_leaks import ProbedMasking
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.transforms.regions import (

@@ -1,4 +1,4 @@
-"""RMS norm of each head: x / sqrt(mean(x * x) + epsilon) * weight."""
+"""Recognise a Q/K norm, which is an RMS norm of each head: x / sqrt(mean(x * x) + epsilon) * weight."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _HUGE = 1e3  # epsilon vanishes beside its square, so the norm of it is the weig
 _TINY = 1e-3  # its square is about as large as the usual epsilons, so the norm of it shows epsilon
 _MAGNITUDES = (1e-4, 1e-2, 1, 100)  # from data that epsilon dominates to data that dominates epsilon
 _TOLERANCE = 1e-4  # relative: epsilon is measured in float32, from a difference
-_EPSILON_DIGITS = 5  # those that the measurement gets right
+_EPSILON_DIGITS = 5  # the significant digits that the measurement gets right
 
 
 def read_norm(context: Context, operand: Selection, projection: Projection, head_size: int) -> HeadNorm:
-    """operand = rms_norm(projection), with nothing else between them."""
+    """Recognise operand = rms_norm(projection), with nothing else between them."""
 
     def passable(node: Node) -> bool:
         return node.op in _SMOOTH and projection.output not in node.outputs

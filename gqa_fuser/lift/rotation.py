@@ -1,7 +1,8 @@
-"""Solving for a rotation: target = scale * turn(select(source)).
+"""Recognise RoPE's arithmetic, however it is spelled: target = scale * rotation(select(source)).
 
 The target is linear in the source, in the cosines and in the sines. So a few runs on ones and on element numbers give
-its matrix, and a run on random data confirms it.
+its matrix, and a run on random data confirms it. A *coefficient* is a factor that differs from token to token, and so
+may be the cosines or the sines.
 """
 
 from __future__ import annotations
@@ -11,20 +12,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import Selection
-from gqa_fuser.lift.linear import LinearProbe, common_scale
-from gqa_fuser.lift.selection import as_indices, select, tokens_of
+from gqa_fuser.lift.context import Context
+from gqa_fuser.lift.selection import LinearProbe, as_indices, common_scale, select, tokens_of
+from gqa_fuser.probe.audited import leaves_of
 
 _RANDOM_RANGE = (1, 2)  # away from 0, so that every term of the formula shows
 _TOLERANCE = 1e-4  # absolute: far above float32's rounding of such values, and far below any of their products
 
 
 @dataclass(frozen=True)
-class Turn:
-    """out[d] = x[d] * cos[d] + signs[d] * x[partner of d] * sin[d], for d < dims."""
+class Rotation:
+    """out[d] = x[d] * cos[d] + signs[d] * x[partner of d] * sin[d], for d < dims.
+
+    It is not yet proven that `cos` and `sin` come from one angle for each pair. `rotary.py` does that.
+    """
 
     dims: int
     interleaved: bool
@@ -34,12 +39,12 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Turned:
-    """scale * turn(selection)"""
+class Rotated:
+    """An operand, read as scale * rotation(selection)."""
 
     selection: Selection
     scale: float
-    turn: Turn
+    rotation: Rotation
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class _Origins:
     """At one step, the flat index of the element, the cosine and the sine that each element of the target takes."""
 
     source_bhsd: Array
-    cos_b1sd: Array  # of the first head, and of the turned channels only
+    cos_b1sd: Array  # of the first head, and of the rotated channels only
     sin_b1sd: Array
 
 
@@ -59,18 +64,18 @@ def partners(dims: int, interleaved: bool) -> Array:
     return np.asarray((channels + dims // 2) % dims)
 
 
-def solve_turn(probe: LinearProbe, cosines: Sequence[Tensor], sines: Sequence[Tensor]) -> Turned:
-    """The tensors of `cosines` are computed alike, and so are those of `sines`."""
+def solve_rotation(probe: LinearProbe, cosines: Sequence[Tensor], sines: Sequence[Tensor]) -> Rotated:
+    """Solve for the rotation that the probe computes. The tensors within `cosines`, and within `sines`, are equal."""
     cos_names = tuple(probe.cut.names[tensor] for tensor in cosines)
     sin_names = tuple(probe.cut.names[tensor] for tensor in sines)
-    key = ("turn", probe.key(), cos_names, sin_names)
+    key = ("rotation", probe.key(), cos_names, sin_names)
     found = probe.context.once(key, _Solver(probe, cosines, sines).solve)
 
     # The solution may be that of an earlier layer which is built alike, and hold its tensors.
-    cos = replace(found.turn.cos, tensor=cosines[0])
-    sin = replace(found.turn.sin, tensor=sines[0])
+    cos = replace(found.rotation.cos, tensor=cosines[0])
+    sin = replace(found.rotation.sin, tensor=sines[0])
     selection = replace(found.selection, tensor=probe.source)
-    return Turned(selection, found.scale, replace(found.turn, cos=cos, sin=sin))
+    return Rotated(selection, found.scale, replace(found.rotation, cos=cos, sin=sin))
 
 
 class _Solver:
@@ -80,7 +85,7 @@ class _Solver:
         self._cosines = cosines
         self._sines = sines
 
-    def solve(self) -> Turned:
+    def solve(self) -> Rotated:
         context = self._context
         scale = common_scale(self._run(0, x=1, cos=1, sin=0))
         signs_d = self._signs(scale)
@@ -91,7 +96,7 @@ class _Solver:
             pairings &= self._fitting_pairings(step_number, scale, signs_d, origins[-1])
         if not pairings:
             raise Refuse(Code.NO_MATCH, "it is not a rotation of pairs")
-        turn = Turn(
+        rotation = Rotation(
             dims=len(signs_d),
             interleaved=pairings == {True},  # both fit a single pair
             cos=select(context, self._cosines[0], [each.cos_b1sd[:, 0] for each in origins]),
@@ -99,7 +104,7 @@ class _Solver:
             signs=tuple(signs_d.astype(int).tolist()),
         )
         selection = select(context, self._probe.source, [tokens_of(each.source_bhsd) for each in origins])
-        return Turned(selection, scale, turn)
+        return Rotated(selection, scale, rotation)
 
     def _run(self, step_number: int, x: Array | float, cos: Array | float, sin: Array | float) -> Array:
         values = dict.fromkeys(self._cosines, cos) | dict.fromkeys(self._sines, sin)
@@ -107,17 +112,17 @@ class _Solver:
         return self._probe.run(step_number, values)
 
     def _signs(self, scale: float) -> Array:
-        """The sign of the sine term of each turned channel."""
+        """The sign of the sine term of each rotated channel."""
         with_sine_bhsd = self._run(0, x=1, cos=0, sin=1)
-        unturned_bhsd = self._run(0, x=1, cos=0, sin=0)
-        signs_d = np.rint((with_sine_bhsd - unturned_bhsd) / scale)[0, 0, 0]
+        unrotated_bhsd = self._run(0, x=1, cos=0, sin=0)
+        signs_d = np.rint((with_sine_bhsd - unrotated_bhsd) / scale)[0, 0, 0]
         dims = int(np.count_nonzero(signs_d))
         if dims == 0 or dims % 2 or (np.abs(signs_d[:dims]) != 1).any():
-            raise Refuse(Code.NO_MATCH, "it does not turn the first channels of each head")
+            raise Refuse(Code.NO_MATCH, "it does not rotate the first channels of each head")
         return np.asarray(signs_d[:dims])
 
     def _origins(self, step_number: int, scale: float, dims: int) -> _Origins:
-        """Element numbers go through the source, the cosines and the sines in turn."""
+        """Send element numbers through the source, then the cosines, then the sines, to see where each arrives."""
         context = self._context
         step = context.steps[step_number]
         x = context.numbered(self._probe.source, step)
@@ -148,8 +153,57 @@ class _Solver:
         fitting = set()
         for interleaved in (False, True):
             partner_bhsd = x_bhsd[..., partners(dims, interleaved)]
-            turned_bhsd = x_bhsd[..., :dims] * cos_b1sd + signs_d * partner_bhsd * sin_b1sd
-            expected_bhsd = np.concatenate([turned_bhsd, x_bhsd[..., dims:]], axis=-1)
+            rotated_bhsd = x_bhsd[..., :dims] * cos_b1sd + signs_d * partner_bhsd * sin_b1sd
+            expected_bhsd = np.concatenate([rotated_bhsd, x_bhsd[..., dims:]], axis=-1)
             if np.allclose(found_bhsd, expected_bhsd, rtol=0, atol=_TOLERANCE):
                 fitting.add(interleaved)
         return fitting
+
+
+def coefficient_id(context: Context, tensor: Tensor) -> int:
+    """A number that is equal for coefficients that are computed alike."""
+    return context.once(("id", tensor), lambda: context.fingerprint([tensor]))
+
+
+def coefficient_of(context: Context, node: Node) -> Tensor | None:
+    """If the node multiplies its data by a factor that differs from token to token, return that factor."""
+    if node.op != "Mul":
+        return None
+    others = [tensor for tensor in node.reads if not context.facts.is_data(tensor)]
+    if len(others) == 1 and _varies(context, others[0]):
+        return others[0]
+    return None
+
+
+def _varies(context: Context, tensor: Tensor) -> bool:
+    facts = context.facts
+    if tensor.weight is not None or facts.scalar(tensor) is not None:
+        return False
+    shape = facts[tensor].shape or ()
+    if not all(isinstance(dim, int) for dim in shape):
+        return True
+    return any(leaf.weight is None for leaf in leaves_of(context.evaluator, context.scope, tensor))
+
+
+def coefficient_groups(context: Context, source: Tensor, target: Tensor) -> list[list[Tensor]]:
+    """The coefficients on the way from `source` to `target`, with those that are computed alike in one group."""
+    groups: dict[int, list[Tensor]] = {}
+    for tensor in _coefficients_between(context, source, target):
+        groups.setdefault(coefficient_id(context, tensor), []).append(tensor)
+    return list(groups.values())
+
+
+def _coefficients_between(context: Context, source: Tensor, target: Tensor) -> list[Tensor]:
+    found = []
+    pending = [target]
+    seen = {source}
+    while pending:
+        tensor = pending.pop()
+        if tensor in seen or tensor.producer is None:
+            continue
+        seen.add(tensor)
+        coefficient = coefficient_of(context, tensor.producer)
+        if coefficient and coefficient not in found:
+            found.append(coefficient)
+        pending += context.facts.data_inputs(tensor.producer)
+    return found

@@ -1,4 +1,4 @@
-"""Which tensors make up a layer's cache: the past inputs, what is appended to them, and the outputs that they reach."""
+"""Find the tensors of a layer's KV cache: the pasts, what is appended to them, and the outputs that they reach."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gqa_fuser.lift.product import is_product_of_activations
 
 @dataclass(frozen=True)
 class Sources:
-    """Keys or values are concat(past, new), or the past with `new` written into it, or `new` alone."""
+    """Where keys or values come from: concat(past, new), the past with `new` scattered into it, or `new` alone."""
 
     past: Tensor | None
     new: Tensor
@@ -26,7 +26,7 @@ class Sources:
 
     @property
     def is_inner(self) -> bool:
-        """Whether nodes that stay make the past from an input, and an output from the update."""
+        """True if the past is not the model's input itself, but a part of it, as in a stacked or trimmed cache."""
         return self.state is not None and self.past is not self.state.input
 
     @property
@@ -46,14 +46,14 @@ class Sources:
 
 @dataclass(frozen=True)
 class Reach:
-    """Where a layer's pasts are copied to."""
+    """The outputs that a layer's past tensors are copied to, and the products of other layers that read them."""
 
     outputs: list[Tensor]
     other_products: frozenset[Node]
 
 
 def find_sources(context: Context, operand: Tensor, scaled: bool) -> Sources:
-    """What an operand of a product is copied from; if `scaled`, perhaps times a constant."""
+    """Trace a product's keys or values back through copies, and through constant factors if `scaled`."""
 
     def passable(node: Node) -> bool:
         if scaled and context.factor(node):
@@ -65,7 +65,7 @@ def find_sources(context: Context, operand: Tensor, scaled: bool) -> Sources:
 
 
 def updated(context: Context, joined: Tensor) -> Sources | None:
-    """If the tensor is a cache with the new tokens in it, its two parts."""
+    """If the tensor is a cache with the new tokens added, return its past and its new part."""
     node = joined.producer
     signature = context.signature
     if node and node.op == "Concat" and len(node.reads) == 2:
@@ -81,7 +81,7 @@ def updated(context: Context, joined: Tensor) -> Sources | None:
 
 
 def trimmed_length(context: Context, state: State) -> Size | None:
-    """Of the part of a trimmed cache that the new tokens are appended to."""
+    """The length of the part of a trimmed cache that the new tokens are appended to."""
     for part in _appended_parts(context, state.input):
         shape = context.facts[part].shape or ()
         if len(shape) == len(context.facts[state.input].dims):
@@ -91,7 +91,11 @@ def trimmed_length(context: Context, state: State) -> Size | None:
 
 
 def follow_pasts(context: Context, pasts: Sequence[Tensor], own: Collection[Node], passed: Collection[Node]) -> Reach:
-    """Beside the layer's `own` products and the `passed` nodes, only copies and other products may read a cache."""
+    """Follow the past tensors to all their readers.
+
+    Apart from the layer's `own` products and the `passed` nodes, only copies, constant factors and other attention
+    products may read them.
+    """
     reached = dict.fromkeys(pasts)
     pending = list(pasts)
     others = set()
@@ -121,7 +125,7 @@ def _is_stacked(context: Context, state: State) -> bool:
 
 
 def _appended_parts(context: Context, past: Tensor) -> set[Tensor]:
-    """The copies of it, or of parts of it, that something is appended to."""
+    """The copies of the past, or of parts of it, that something is appended to."""
     parts = set()
     copies = [past]
     for tensor in copies:
@@ -134,7 +138,7 @@ def _appended_parts(context: Context, past: Tensor) -> set[Tensor]:
 
 
 def outputs_from_news(context: Context, news: Sequence[Tensor]) -> list[Tensor]:
-    """Without a past: the outputs that may hold the keys or values."""
+    """For a layer with no past, the outputs that are copies of its new keys or values, and so may be presents."""
     origins = context.once("origins", lambda: _origins_of_outputs(context))
     copies = [output for output, origin in origins.items() if origin in news]
     return [output for output in copies if output.scope is context.scope]

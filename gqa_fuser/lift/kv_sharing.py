@@ -1,4 +1,4 @@
-"""Layers that attend to the same keys and values. The first owns them, and the others borrow."""
+"""Cross-layer KV sharing. The first layer owns the keys and values, and the later ones are its KV readers."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ Blocks = Mapping[Node, AttentionBlock]
 
 
 def groups_of(blocks: Blocks) -> list[list[Node]]:
-    """The anchors of each store, in the order of `blocks`."""
+    """The anchors, grouped by the keys and values that their layers attend to, in the order of `blocks`."""
     groups: dict[object, list[Node]] = {}
     for anchor, block in blocks.items():
         groups.setdefault((block.scope, block.store or anchor), []).append(anchor)
     return list(groups.values())
 
 
-def find_strangers(blocks: Blocks) -> dict[Node, str]:
-    """The layers whose cache is read by a product that is not of a layer just like them, and why they are left."""
+def find_unfusable_sharing(blocks: Blocks) -> dict[Node, str]:
+    """The layers that cannot be fused because of another reader of their cache, each with the reason."""
     found: dict[Node, str] = {}
     for group in groups_of(blocks):
         own = frozenset().union(*(blocks[anchor].products for anchor in group))
         readers = frozenset().union(*(blocks[anchor].other_readers for anchor in group))
-        strangers = sorted(node.label for node in readers - own)
-        if strangers:
-            found |= dict.fromkeys(group, f"its cache is also read by '{strangers[0]}', which cannot be fused with it")
+        outsiders = sorted(node.label for node in readers - own)
+        if outsiders:
+            found |= dict.fromkeys(group, f"its cache is also read by '{outsiders[0]}', which cannot be fused with it")
         elif len({_storage(blocks[anchor]) for anchor in group}) > 1:
             found |= dict.fromkeys(group, "the layers that share its keys and values read them in different ways")
     return found
@@ -38,13 +38,14 @@ def _storage(block: AttentionBlock) -> object:
 
 
 def with_owners(blocks: Blocks) -> dict[Node, AttentionBlock]:
+    """The blocks, with the owner and the KV readers of each group marked."""
     marked = dict(blocks)
     for owner, *others in groups_of(blocks):
-        marked[owner] = _marked(blocks[owner], lends=bool(others), borrows=False)
-        marked |= {anchor: _marked(blocks[anchor], lends=False, borrows=True) for anchor in others}
+        marked[owner] = _marked(blocks[owner], has_kv_readers=bool(others), is_kv_reader=False)
+        marked |= {anchor: _marked(blocks[anchor], has_kv_readers=False, is_kv_reader=True) for anchor in others}
     return marked
 
 
-def _marked(block: AttentionBlock, lends: bool, borrows: bool) -> AttentionBlock:
-    fallback = block.fallback and _marked(block.fallback, lends, borrows)
-    return replace(block, lends=lends, borrows=borrows, fallback=fallback)
+def _marked(block: AttentionBlock, has_kv_readers: bool, is_kv_reader: bool) -> AttentionBlock:
+    fallback = block.fallback and _marked(block.fallback, has_kv_readers, is_kv_reader)
+    return replace(block, has_kv_readers=has_kv_readers, is_kv_reader=is_kv_reader, fallback=fallback)

@@ -1,4 +1,4 @@
-"""A mask that is kept as the graph computes it, for every token.
+"""Describe a mask that is kept exactly as the graph computes it, for padded tokens too.
 
 Nothing has to be proven of what it holds. The operator adds it, and where the kernel would not read a key, a guard
 checks that the mask hides it. Probes only choose between the forms.
@@ -17,17 +17,15 @@ from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.ops import RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array, numpy_type
-from gqa_fuser.ir.block import Mask, Verbatim, blind_below
-from gqa_fuser.lift.before_softmax import REPLACING, replacement
+from gqa_fuser.ir.block import HIDDEN, Mask, Verbatim, blind_below
 from gqa_fuser.lift.context import Context
-from gqa_fuser.lift.padding_probes import HIDDEN
 from gqa_fuser.lift.product import Rows
-from gqa_fuser.lift.scores import Scores
+from gqa_fuser.lift.scores import REPLACING, Scores, replacement
 from gqa_fuser.lift.visibility import LATER_KEY_GAP, SEES_NOTHING, SeenBias
 from gqa_fuser.probe.runnable import at_runnable_steps
 from gqa_fuser.probe.step import Step, as_score_mask
 
-_SIZES = ((2, 7, 0), (2, 1, 6), (2, 3, 2), (2, 2, 1), (1, 2, 0))  # short, since a trimmed cache may take no more
+_SIZES = ((2, 7, 0), (2, 1, 6), (2, 3, 2), (2, 2, 1), (1, 2, 0))  # (batch, new, past), short enough for a trimmed cache
 _RUN = 3  # equal entries in a row, as an image's tokens have
 _Pattern = Callable[[Array], Array]  # from the places on an input's last axis to its values there
 _PATTERNS: tuple[_Pattern, ...] = (np.ones_like, lambda places: places // _RUN % 2, lambda places: places // _RUN + 1)
@@ -35,9 +33,11 @@ _PATTERNS: tuple[_Pattern, ...] = (np.ones_like, lambda places: places // _RUN %
 
 @dataclass(frozen=True)
 class _Seen:
+    """The bias that a probe saw at one step. Its axis k is the keys that the layer reads."""
+
     step: Step
     bias_bhsk: Array
-    first: int  # the key that the first new token is
+    first: int  # the index of the first new token among the keys
 
     @property
     def sees_later(self) -> bool:
@@ -54,7 +54,10 @@ class _Seen:
 
     @property
     def hides_zeros(self) -> bool:
-        """Among the new tokens, which are the same keys in every kind of cache."""
+        """True if a 0 in the padding mask hides that token.
+
+        Only the new tokens are tested, because they are the same keys in every kind of cache.
+        """
         is_whole = self.bias_bhsk.shape[-1] == self.step.total
         if is_whole and SeenBias(self.step, self.bias_bhsk).groups_zeros():
             return False
@@ -63,8 +66,8 @@ class _Seen:
         return bool((own_bhss <= HIDDEN)[np.broadcast_to(is_pair_b1ss, own_bhss.shape)].all())
 
 
-class OwnMask:
-    """The nodes from the scores to the Softmax, on scores of zero."""
+class VerbatimProbe:
+    """Runs the nodes that apply a layer's mask, on scores of zero."""
 
     def __init__(self, context: Context, scores: Scores, rows: Rows, is_static: bool) -> None:
         self._context = context
@@ -82,7 +85,7 @@ class OwnMask:
         return [tensor for tensor in self._inputs if self._context.signature.roles[tensor] is role]
 
     def opened_by(self) -> Tensor | None:
-        """An input with some value of which a token sees later ones."""
+        """An input, such as token types, that can let a token see later ones. None if no tried pattern does."""
         for tensor in (*self._having(Role.SCORE_MASK), *self._having(Role.UNKNOWN)):
             for pattern in _PATTERNS:
                 if any(seen.sees_later for seen in self._observe({tensor: pattern})):
@@ -90,18 +93,19 @@ class OwnMask:
         return None
 
     def read(self, dtype: int, window: int | None = None) -> Verbatim:
-        """`window` is the one that the layer's cache suggests."""
+        """Describe the mask. `window` is the sliding window that the layer's cache suggests."""
         seen = self._observe({})
         if not seen:
             raise Refuse(Code.PROBE_FAILED, "the mask cannot be computed at any of the sizes that were tried")
         signature = self._context.signature
         unpadded = [each for each in seen if each.step.mask.all()]
-        has_the_rulers_cache = self._context.past == self._context.facts.past(self._context.scope)
-        clears = self._scores.product.original.op == "Attention"  # the standard operator, and only at the lowest value
+        has_main_cache = self._context.past == self._context.facts.past(self._context.scope)
+        # The standard Attention operator gives a blind token zeros, but only at the type's lowest value.
+        clears = self._scores.product.original.op == "Attention"
         return Verbatim(
             causal=not any(each.sees_later for each in seen) and self.opened_by() is None,
             from_input=self.score_mask.name if self.score_mask else None,
-            has_width=not set(signature.rulers).isdisjoint(self._inputs) and has_the_rulers_cache,
+            has_width=not set(signature.rulers).isdisjoint(self._inputs) and has_main_cache,
             hides_zeros=signature.mask not in self._inputs or all(each.hides_zeros for each in seen),
             blind=float(ml_dtypes.finfo(numpy_type(dtype)).min) if clears else blind_below(dtype),
             averages=not clears and self._scores.sinks is None,
@@ -110,7 +114,10 @@ class OwnMask:
         )
 
     def _floors(self, dtype: int) -> bool:
-        """A constant such as -1e9 leaves a blind token no scores, where a bias of that size would."""
+        """True if the mask replaces scores by a constant above the type's lowest value, such as -1e9.
+
+        A blind token then has no scores left, whereas adding a bias of that size could leave some.
+        """
         steps = [node for node in self._scores.biasing if node.op not in RESHAPES]
         values = [replacement(self._context, node) for node in steps if node.op in REPLACING]
         if all(value is not None and value <= blind_below(dtype) for value in values):

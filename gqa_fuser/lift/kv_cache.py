@@ -1,7 +1,7 @@
-"""The way from past and new keys and values to the two products: keys = repeat(concat(past, new)).
+"""Recognise a layer's KV cache and its head grouping: keys = repeat_kv(concat(past, new)).
 
-Every element of the pasts and the news is given a number of its own. The numbers that arrive at the products and at
-the outputs show the layouts, and which KV head each query head reads.
+Every element of the past and the new tensors is given a number of its own. The numbers that arrive at the two products
+and at the outputs show the layouts, and which KV head each query head reads.
 """
 
 from __future__ import annotations
@@ -16,12 +16,11 @@ from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.lift.cache_routes import Sources, find_sources, follow_pasts, outputs_from_news
-from gqa_fuser.lift.cache_side import Appended, Reading, read_side, require_rebuildable
+from gqa_fuser.lift.cache_layout import Appended, Reading, StaticSide, read_side, require_rebuildable
+from gqa_fuser.lift.cache_sources import Sources, find_sources, follow_pasts, outputs_from_news
 from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.product import Product, Rows
 from gqa_fuser.lift.selection import as_indices
-from gqa_fuser.lift.static import StaticSide
 from gqa_fuser.probe.audited import CACHE
 from gqa_fuser.probe.step import Step
 
@@ -51,12 +50,12 @@ class _CacheRun:
     outputs: dict[Tensor, Array]
 
     def reading(self, read_bhtd: Array, group: int) -> Reading:
-        """Of the keys or the values, when `group` query heads share each KV head."""
+        """The observation of the keys or of the values, given that `group` query heads share each KV head."""
         return Reading(self.step, self.starts, read_bhtd[:, ::group], self.outputs)
 
 
 def read_cache(context: Context, scoring: Product, mixing: Product, rows: Rows) -> KeysAndValues:
-    """keys = key_scale * repeat(concat(past keys, new keys)), and values = repeat(concat(past values, new values))."""
+    """Recognise keys = key_scale * repeat_kv(concat(past, new)), and the same without a scale for the values."""
     keys = find_sources(context, scoring.right.tensor, scaled=True)
     values = find_sources(context, mixing.right.tensor, scaled=mixing.right.tensor is scoring.right.tensor)
     _require_appended(context, scoring, keys, values)
@@ -91,7 +90,7 @@ def _require_appended(context: Context, scoring: Product, keys: Sources, values:
 
 
 class _CacheProbe:
-    """The part of the graph from the pasts and the news to the two products and the presents."""
+    """Runs the part of the graph from the past and new keys and values to the two products and the presents."""
 
     def __init__(self, context: Context, scoring: Product, mixing: Product, keys: Sources, values: Sources) -> None:
         self._context = context
@@ -159,7 +158,7 @@ class _CacheProbe:
 
 
 def _count_kv_heads(runs: Sequence[_CacheRun]) -> int:
-    """Query head h must read KV head h // (heads / KV heads)."""
+    """The number of KV heads. Refuses unless query head h reads KV head h // (heads / KV heads)."""
     keys = [run.keys_bhtd for run in runs]
     values = [run.values_bhtd for run in runs]
     kv_heads = len(np.unique(keys[0][0, :, 0, 0]))

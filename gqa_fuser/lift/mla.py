@@ -1,6 +1,7 @@
-"""Latent attention: the cache holds one short row for each token, and keys and values are projected from all of them.
+"""Recognise multi-head latent attention (MLA), whose cache holds one short row for each token.
 
-The way from the rows to the two products is linear, so running it on the unit vectors gives its matrices.
+Keys and values are projected from all the rows at every step. That projection is linear, so running it on the unit
+vectors gives its matrices.
 """
 
 from __future__ import annotations
@@ -15,10 +16,10 @@ from gqa_fuser.graph.ops import MATRIX_PRODUCTS, MS
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import Arrangement, CacheSide, Latent, Selection
-from gqa_fuser.lift.before_softmax import common_factor
-from gqa_fuser.lift.cache_routes import Sources, follow_pasts, updated
+from gqa_fuser.lift.cache_sources import Sources, follow_pasts, updated
 from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.product import Product, Rows
+from gqa_fuser.lift.scores import common_factor
 from gqa_fuser.probe.audited import LINEAR_BY_TOKEN
 from gqa_fuser.probe.step import Step
 
@@ -38,7 +39,7 @@ class LatentCache:
 
 
 def find_latent_parts(context: Context, scoring: Product, mixing: Product) -> dict[Tensor, Sources]:
-    """The caches from which keys and values are projected, by their presents. Empty if this is no such layer."""
+    """The caches from which keys and values are projected, keyed by their presents. Empty if the layer is not MLA."""
     parts = {}
     nodes = set()
     pending = [scoring.right.tensor, mixing.right.tensor]
@@ -57,7 +58,7 @@ def find_latent_parts(context: Context, scoring: Product, mixing: Product) -> di
 
 
 def _is_linear(context: Context, node: Node) -> bool:
-    """Or affine, which a run on zeros tells."""
+    """True if the node is linear or affine in its data. A later run on zeros rules out a bias."""
     facts = context.facts
     if context.moves(node) or context.factor(node):
         return True
@@ -69,7 +70,7 @@ def _is_linear(context: Context, node: Node) -> bool:
 
 
 def _writes_channels(context: Context, scatter: Node) -> bool:
-    """As slice assignment is exported: at constant places, on axes of a fixed length."""
+    """True if the scatter writes at constant indices along fixed axes, which is how slice assignment is exported."""
     indices = context.dims(scatter.required(1))
     if context.facts.reads(scatter.required(1)) or not all(isinstance(dim, int) for dim in indices):
         return False
@@ -79,7 +80,7 @@ def _writes_channels(context: Context, scatter: Node) -> bool:
 def read_latent(
     context: Context, scoring: Product, mixing: Product, rows: Rows, parts: dict[Tensor, Sources]
 ) -> LatentCache:
-    """keys = key_scale * row @ K[head] and values = row @ V[head], where row = concat(parts)."""
+    """Recognise keys = key_scale * row @ K[head] and values = row @ V[head], where row = concat(parts)."""
     if len(parts) > _MOST_PARTS or isinstance(context.past, int):
         raise _refuse("its cache has more than two parts, or a fixed length")
     sides = {present: _side(context, present, sources) for present, sources in parts.items()}
@@ -139,19 +140,19 @@ class _LatentProbe:
         self.key_scale = common_factor(context, [point.producer for point in points[:-1] if point.producer])
 
     def put_values_first(self) -> None:
-        """So that the operator's output can be cut to the channels that the values depend on."""
+        """Order the row's parts so that the values depend on its leading channels, and the output can be sliced."""
         needed = self._context.guarded_probe([self._mixing.right.tensor], self.presents).cut.fed
         self.presents.sort(key=lambda present: present not in needed)
 
     def matrices(self) -> tuple[Array, Array]:
-        """Each is [heads, width, size]."""
+        """The key and the value matrices, each as [heads, row width, head size]."""
         step = self._context.step(1, 1, self.width)
         keys_bhtd, values_bhtd = self._run(step, np.eye(step.total, self.width, dtype=np.float32))
         self._probe.cut.loaded.clear()
         return keys_bhtd[0, :, : self.width], values_bhtd[0, :, : self.width]
 
     def confirm(self, step: Step, keys_hcd: Array, values_hcd: Array) -> None:
-        """On random rows, which shows any mixing of tokens, and on zeros, which shows the smallest bias."""
+        """Check the matrices on random rows, which shows any mixing of tokens, and on zeros, which shows any bias."""
         rows_btc = np.random.default_rng(0).standard_normal((step.batch, step.total, self.width), np.float32)
         if any(each.any() for each in self._run(step, 0 * rows_btc)):
             raise _refuse("with a bias")
