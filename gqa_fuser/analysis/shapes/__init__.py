@@ -5,9 +5,9 @@ LookupError, TypeError or ValueError when it lacks what it needs; the outputs ar
 """
 
 # Importing a module enters its rules in RULES.
-from gqa_fuser.analysis.shapes import attention, creation, elementwise, layout, quantized, reductions  # noqa: F401
-from gqa_fuser.analysis.shapes.call import RULES, Call
+from gqa_fuser.analysis.shapes import attention, elementwise, reshaping  # noqa: F401
 from gqa_fuser.analysis.shapes.indexing import ENDLESS, python_slice, slice_ranges
 from gqa_fuser.analysis.shapes.products import einsum_labels
+from gqa_fuser.analysis.shapes.rules import RULES, Call
 
 __all__ = ["ENDLESS", "RULES", "Call", "einsum_labels", "python_slice", "slice_ranges"]

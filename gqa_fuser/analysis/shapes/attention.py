@@ -1,4 +1,4 @@
-"""Fused attention, and the fused embedding that comes with it."""
+"""Shape rules for fused attention operators, and for EmbedLayerNormalization."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.shapes.axes import replace_axis
-from gqa_fuser.analysis.shapes.call import Call, rule
+from gqa_fuser.analysis.shapes.rules import Call, replace_axis, rule
 from gqa_fuser.analysis.size import floordiv
 from gqa_fuser.analysis.tensor_info import Shape, TensorInfo
 from gqa_fuser.runtime.attention_ops import ATTENTION
@@ -50,7 +49,7 @@ def _grouped_attention(call: Call) -> list[TensorInfo]:
     gqa = Gqa.read(call.node)
     heads_in_width = gqa.num_heads + 2 * gqa.kv_num_heads if gqa.is_packed else gqa.num_heads
     size = floordiv(width, heads_in_width)
-    appended = new if gqa.is_packed else call[1].dims[1]  # none, in a layer that borrows its keys
+    appended = new if gqa.is_packed else call[1].dims[1]  # 0 in a layer that reads another layer's KV cache
     stored = floordiv(size, 2) if gqa.packs_its_cache else size
     return _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, appended, (stored, stored))
 

@@ -1,10 +1,10 @@
-"""Operators whose result has the shape of an input, or of all their inputs broadcast together."""
+"""Shape rules for elementwise operators, norms, reductions and searches."""
 
 from __future__ import annotations
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.shapes.call import Call, rule
+from gqa_fuser.analysis.shapes.rules import Call, from_front, replace_axis, rule, without_axes
 from gqa_fuser.analysis.tensor_info import Shape, TensorInfo
 from gqa_fuser.graph.ops import COMPARISONS
 
@@ -22,7 +22,7 @@ def _same(call: Call) -> TensorInfo:
 
 @rule(microsoft="CausalConvWithState")
 def _causal_convolution(call: Call) -> TensorInfo:
-    """Its second output, the state, is left unknown."""
+    """The second output, which is the convolution's state, is left unknown."""
     return TensorInfo(call[0].dtype, call[0].shape)
 
 
@@ -65,3 +65,33 @@ def _skip_norm(call: Call) -> list[TensorInfo]:
 def _common_shape(call: Call) -> Shape | None:
     shapes = [info.shape for info in call.operands]
     return call.broadcast(*shapes)
+
+
+@rule("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSumExp")
+def _reduce(call: Call) -> TensorInfo:
+    dims = call[0].dims
+    axes = call.parameter(1, "axes")
+    if not axes:
+        axes = () if call.node.get("noop_with_empty_axes", 0) else range(len(dims))
+    if not call.node.get("keepdims", 1):
+        return TensorInfo(call[0].dtype, without_axes(dims, axes))
+    for axis in from_front(axes, len(dims)):
+        dims = replace_axis(dims, axis, 1)
+    return TensorInfo(call[0].dtype, dims)
+
+
+@rule("TopK")
+def _top_k(call: Call) -> list[TensorInfo]:
+    count = call.vector(1)[0]
+    dims = replace_axis(call[0].dims, call.node.get("axis", -1), count)
+    return [TensorInfo(call[0].dtype, dims), TensorInfo(TensorProto.INT64, dims)]
+
+
+@rule("NonZero")
+def _non_zero(call: Call) -> TensorInfo:
+    """A row for each axis, and a column for each element that is not zero."""
+    rows = len(call[0].dims)
+    if rows == 0:
+        raise LookupError("onnxruntime gives a scalar one row, where the standard gives it none")
+    columns = sum(map(bool, call[0].items)) if call[0].is_static else None
+    return TensorInfo(TensorProto.INT64, (rows, columns))

@@ -1,11 +1,10 @@
-"""Operators that select elements: slices and lookups."""
+"""Shape rules for slices and gathers."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from gqa_fuser.analysis.shapes.axes import replace_axis
-from gqa_fuser.analysis.shapes.call import Call, rule
+from gqa_fuser.analysis.shapes.rules import Call, replace_axis, rule
 from gqa_fuser.analysis.size import Size, at_least, floordiv, maximum, minimum
 from gqa_fuser.analysis.tensor_info import TensorInfo
 
@@ -50,7 +49,7 @@ def _slice_length(dim: Any, start: Any, end: Any, step: Any) -> Size | None:
 
 
 def _backward_length(dim: Size, start: Size, end: Size, step: int) -> Size | None:
-    """Only the reversal of a whole axis is known."""
+    """The length of a slice with a negative step. It is known only for the reversal of a whole axis."""
     reverses_all = start == -1 and step == -1 and at_least(-ENDLESS, end)
     return dim if reverses_all else None
 

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Shape rules for matrix products, convolutions and quantization operators."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.shapes.call import Call, rule
+from gqa_fuser.analysis.shapes.rules import Call, replace_axis, rule
 from gqa_fuser.analysis.size import Size, floordiv
 from gqa_fuser.analysis.tensor_info import Shape, TensorInfo
 
 _ELLIPSIS = "..."
+
+_BITS_PER_BYTE = 8
+_DEFAULT_BITS = 4  # of GatherBlockQuantized
 
 
 @rule("MatMul", microsoft="FusedMatMul DynamicQuantizeMatMul")
@@ -109,3 +112,47 @@ def _conv(call: Call) -> TensorInfo:
             results.append(None)
     dtype = TensorProto.INT32 if call.node.op == "ConvInteger" else call[0].dtype
     return TensorInfo(dtype, (batch, channels, *results))
+
+
+@rule("DynamicQuantizeLinear")
+def _dynamic_quantize(call: Call) -> list[TensorInfo]:
+    result = TensorInfo(TensorProto.UINT8, call[0].shape)
+    scale = TensorInfo(TensorProto.FLOAT, ())
+    zero_point = TensorInfo(TensorProto.UINT8, ())
+    return [result, scale, zero_point]
+
+
+@rule("QuantizeLinear", microsoft="QuantizeLinear")
+def _quantize(call: Call) -> TensorInfo:
+    """The result has the type of the zero point, if there is one."""
+    dtype = call[2].dtype if call.has(2) else _output_dtype(call, TensorProto.UINT8)
+    return TensorInfo(dtype, call[0].shape)
+
+
+@rule("DequantizeLinear", microsoft="DequantizeLinear")
+def _dequantize(call: Call) -> TensorInfo:
+    scale = call[1]
+    return TensorInfo(_output_dtype(call, scale.dtype), call[0].shape)
+
+
+def _output_dtype(call: Call, default: int) -> int:
+    declared: int = call.node.get("output_dtype", TensorProto.UNDEFINED)
+    return default if declared == TensorProto.UNDEFINED else declared
+
+
+@rule(microsoft="MatMulNBits MatMulBnb4")
+def _matmul_quantized(call: Call) -> TensorInfo:
+    return TensorInfo(call[0].dtype, replace_axis(call[0].dims, -1, call.node.get("N")))
+
+
+@rule(microsoft="GatherBlockQuantized")
+def _gather_quantized(call: Call) -> TensorInfo:
+    """The shape is that of Gather. A uint8 table packs several values in each byte, along its last axis."""
+    table = call[0]
+    indices = call[1]
+    scales = call[2]
+    width = table.dims[-1]
+    if table.dtype == TensorProto.UINT8:
+        width = width * (_BITS_PER_BYTE // call.node.get("bits", _DEFAULT_BITS))
+    unpacked = replace_axis(table.dims, -1, width)
+    return TensorInfo(scales.dtype, replace_axis(unpacked, call.node.get("gather_axis", 0), *indices.dims))

@@ -1,8 +1,10 @@
-"""Where the values of padded tokens go. Each operator that keeps tokens apart has a rule; any other is not safe."""
+"""Taint analysis that follows the values of padded tokens through a graph.
+
+Each operator that keeps tokens apart has a rule. Any other operator is taken to mix them.
+"""
 
 from gqa_fuser.analysis.tokenwise.marks import Mark, Place, Span, tokens_in
-from gqa_fuser.analysis.tokenwise.order import follow_tokens, varies_by_token
-from gqa_fuser.analysis.tokenwise.trace import find_leaks
-from gqa_fuser.analysis.tokenwise.visit import Masking
+from gqa_fuser.analysis.tokenwise.rules import Masking
+from gqa_fuser.analysis.tokenwise.trace import find_leaks, follow_tokens, varies_by_token
 
 __all__ = ["Mark", "Masking", "Place", "Span", "find_leaks", "follow_tokens", "tokens_in", "varies_by_token"]

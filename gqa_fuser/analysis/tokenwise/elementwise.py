@@ -1,9 +1,9 @@
-"""Operators whose result at one index depends on their inputs at that index, or along some axes from it."""
+"""Taint rules for elementwise operators, and for those that work along some axes, such as norms and reductions."""
 
 from __future__ import annotations
 
 from gqa_fuser.analysis.tokenwise.marks import Mark, reshaped, unsafe
-from gqa_fuser.analysis.tokenwise.visit import Affected, Visit, marked, require_off, rule
+from gqa_fuser.analysis.tokenwise.rules import Affected, Visit, marked, require_off, rule
 
 _LAST_AXIS_IS_DEFAULT_FROM_OPSET = 13
 _CHANNELS = 1  # the axis, in an operator for images
@@ -32,7 +32,7 @@ def elementwise(visit: Visit) -> Affected:
 
 @rule("Mul And")
 def _times(visit: Visit) -> Affected:
-    """A factor that is 0 at the padding clears it."""
+    """Mul and And clear the taint if the other factor is 0 at every padded token."""
     marks = [_unless(visit, aligned(visit, position), 1 - position, truth=False) for position in visit.positions]
     return marked(set().union(*marks))
 
@@ -45,7 +45,7 @@ def _where(visit: Visit) -> Affected:
 
 
 def _unless(visit: Visit, marks: set[Mark], position: int, truth: bool) -> set[Mark]:
-    """The marks at whose padding that input is not proven to have this truth value."""
+    """The marks that remain: those at whose padded tokens this input is not proven to have this truth value."""
     tensor = visit.node.required(position)
     return {mark for mark in marks if not visit.masking.is_at_padding(visit.node, tensor, truth, mark, visit.result)}
 
@@ -58,7 +58,7 @@ def _quantize(visit: Visit) -> Affected:
 
 @rule("DynamicQuantizeLinear")
 def _dynamic_quantize(visit: Visit) -> list[Affected]:
-    """The scale is the whole batch's. That only moves the rounding, which is measured as a loss."""
+    """Padding affects the scale, which the whole batch shares. That only moves the rounding, measured as a loss."""
     return [marked(visit.marks(0))]
 
 

@@ -1,4 +1,4 @@
-"""Which elements of a tensor may hold a padded token's values."""
+"""Marks, which say where the batch rows and the tokens lie in a tensor, and so which elements belong to padding."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from gqa_fuser.graph.refusal import Code, Refuse
 
 
 def unsafe(reason: str) -> Refuse:
-    """`reason` completes "it ...", of a node."""
+    """The refusal for a node that may mix tokens. `reason` completes "it ...", where "it" is the node."""
     return Refuse(Code.PADDING_LEAK, reason)
 
 
 class Span(Enum):
-    """What the entries along a mark's token place are."""
+    """Which tokens a mark's token axis runs over."""
 
     LATEST = auto()  # the last slots of the mask: the new tokens, perhaps after cached ones
     PAST = auto()  # the slots before the new tokens
     LISTED = auto()  # tokens in an order that a router chose
-    PICKED = auto()  # one slot of each row, which no axis stands for
-    COUNTED = auto()  # none: the values are numbers of listed tokens
+    PICKED = auto()  # one token of each row, so there is no token axis
+    COUNTED = auto()  # no tokens: the values are counts of routed tokens
 
 
 @dataclass(frozen=True)
 class Place:
-    """Index i on the axis belongs to entry (i // stride) % size."""
+    """Where the batch or the tokens lie on an axis: index i belongs to row or token (i // stride) % size."""
 
     axis: int
     stride: Size
@@ -37,8 +37,8 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Listing:
-    """The order in which a node lists tokens; or one of the `parts` consecutive runs of that list."""
+class TokenList:
+    """The tokens in the order in which `node` lists them, or one of `parts` consecutive runs of that list."""
 
     node: Node
     length: Size
@@ -48,12 +48,15 @@ class Listing:
 
 @dataclass(frozen=True)
 class Mark:
-    """An element is affected only if the token at its batch row and slot is padding. A size of 1 has no place."""
+    """Says that an element is tainted only if the token at its batch row and slot is padding.
+
+    `batch` or `token` is None if there is only one row, or only one token.
+    """
 
     span: Span
     batch: Place | None = None
     token: Place | None = None
-    listing: Listing | None = None
+    token_list: TokenList | None = None
 
     @property
     def axes(self) -> set[int]:
@@ -68,7 +71,7 @@ class Mark:
         return self.moved(lambda place: replace(place, axis=new_axis(place.axis)))
 
     def shifted(self, by: int, start: int = 0) -> Mark:
-        """With the axes from `start` on moved up."""
+        """The mark after the axes from `start` on have moved up by `by`."""
         return self.on_axes(lambda axis: axis + by if axis >= start else axis)
 
     def fills(self, axis: int, dims: Shape) -> bool:
@@ -76,20 +79,20 @@ class Mark:
         return self.token == Place(axis, 1, dims[axis])
 
 
-Marks = frozenset[Mark]  # an element is affected if any of them says so
+Marks = frozenset[Mark]  # an element is tainted if any of the marks says so
 
 
-def listed(listing: Listing, axis: int) -> Mark:
-    return Mark(Span.LISTED, token=Place(axis, 1, listing.length), listing=listing)
+def listed(token_list: TokenList, axis: int) -> Mark:
+    return Mark(Span.LISTED, token=Place(axis, 1, token_list.length), token_list=token_list)
 
 
 def reshaped(mark: Mark, old: Shape, new: Shape) -> Mark:
-    """The same elements, in the same order in memory, under another shape."""
+    """The mark after a reshape from `old` to `new`."""
     return mark.moved(lambda place: _placed(place.stride * _volume(old[place.axis + 1 :]), place.size, new))
 
 
 def tokens_in(dims: Shape, batch: Size, new: Size, inner: Size) -> Mark:
-    """Of a tensor that is [batch, any, new, inner] in memory."""
+    """The mark of a tensor whose memory order is [batch, any, new, inner]."""
     row = quotient(_volume(dims), batch)
     if row is None:
         raise unsafe("has no batch axis")
@@ -99,7 +102,7 @@ def tokens_in(dims: Shape, batch: Size, new: Size, inner: Size) -> Mark:
 
 
 def _placed(stride: Size, size: Size, dims: Shape) -> Place:
-    """The axis that holds all the entries, which lie `stride` apart in memory."""
+    """Find the one axis that holds `size` entries which lie `stride` apart in memory."""
     for axis in reversed(range(len(dims))):
         within = quotient(stride, _volume(dims[axis + 1 :]))
         if within is not None and dims[axis] is not None and quotient(dims[axis], within * size) is not None:

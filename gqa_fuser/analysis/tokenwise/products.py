@@ -1,4 +1,7 @@
-"""Products. Each is read as an einsum, which may sum over tokens only where the other factor is 0 at the padding."""
+"""Taint rules for matrix products, convolutions and GroupQueryAttention.
+
+Each product is read as an einsum. It may sum over tokens only if the other factor is 0 at the padding.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,15 @@ from dataclasses import replace
 
 from gqa_fuser.analysis.shapes import einsum_labels
 from gqa_fuser.analysis.tokenwise.elementwise import aligned
-from gqa_fuser.analysis.tokenwise.marks import Mark, Span, unsafe
-from gqa_fuser.analysis.tokenwise.visit import Affected, Visit, marked, require_off, rule
+from gqa_fuser.analysis.tokenwise.marks import Mark, Place, Span, tokens_in, unsafe
+from gqa_fuser.analysis.tokenwise.moves import PICKED
+from gqa_fuser.analysis.tokenwise.rules import Affected, Visit, marked, require_off, rule
 
 _SUMS_TOKENS = "sums over the tokens or the batch"
+
+_OPERANDS = {0, 1, 2}  # the input positions of query, key and value
+_PASTS = {3, 4}
+_TIME = 2  # the token axis of a present
 
 
 @rule("MatMul MatMulInteger", microsoft="DynamicQuantizeMatMul MatMulIntegerToFloat")
@@ -53,7 +61,7 @@ def _with_packed_weights(visit: Visit) -> Affected:
 
 @rule("Conv ConvInteger", microsoft="FusedConv")
 def _convolution(visit: Visit) -> Affected:
-    """It sums over the channels, and along each axis on which it is more than a product with weights."""
+    """A convolution mixes the channels, and each spatial axis that has a wider kernel, a stride or padding."""
     visit.only(0)
     kernel = visit.dims(1)[2:]
     pads = visit.node.get("pads", [0] * 2 * len(kernel))
@@ -90,3 +98,24 @@ def _is_cleared(visit: Visit, mark: Mark, labels: str, other: int, other_labels:
         return visit.masking.is_at_padding(visit.node, factor, False, theirs, dims)
     same_rows = all(replace(query, token=None) == replace(theirs, token=None) for query in visit.marks(other))
     return same_rows and mark.span is Span.LATEST and theirs.fills(len(dims) - 1, dims)
+
+
+def gqa_rule(visit: Visit) -> list[Affected]:
+    """In GroupQueryAttention, padded keys and values reach only the presents, and a padded query its own result."""
+    if not visit.masking.hides_keys(visit.node):
+        raise unsafe("is not known to treat each token alone")
+    visit.only(*_OPERANDS, *_PASTS)
+    signature = visit.facts.signature
+    for position in _OPERANDS.intersection(visit.positions):
+        dims = visit.dims(position)
+        is_picked = position == 0 and visit.marks(0) == {PICKED}
+        if not is_picked and visit.marks(position) != {tokens_in(dims, signature.batch, signature.new, dims[-1])}:
+            raise unsafe("takes the tokens in another order")
+    results = [marked(visit.marks(0))]
+    rows = None if signature.batch == 1 else Place(0, 1, signature.batch)
+    for present in visit.node.outputs[1:]:
+        # With no cache, a present serves only the tokens that see no key, and those are padding.
+        is_kept = present is not None and (present.is_output or bool(signature.caches))
+        slots = Place(_TIME, 1, visit.facts[present].dims[_TIME]) if present and is_kept else None
+        results.append(marked([Mark(Span.LATEST, rows, slots)] if slots else []))
+    return results

@@ -1,4 +1,4 @@
-"""One pass that follows padded tokens' values from some tensors to wherever they may do harm."""
+"""Apply the taint rules: over a whole graph to find where padding leaks, or to one node to follow its tokens."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ from dataclasses import replace
 
 from gqa_fuser.analysis.apply import CANNOT_TELL
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.signature import State
-from gqa_fuser.analysis.size import quotient
+from gqa_fuser.analysis.signature import NEW, State
+from gqa_fuser.analysis.size import quotient, symbols
 from gqa_fuser.analysis.tensor_info import Shape
-from gqa_fuser.analysis.tokenwise import elementwise, lookups, moves, products  # noqa: F401 (they enter their rules)
-from gqa_fuser.analysis.tokenwise.indices import Part, meaning_of
-from gqa_fuser.analysis.tokenwise.layers import grouped
+from gqa_fuser.analysis.tokenwise import (
+    elementwise,  # noqa: F401
+    moves,  # noqa: F401
+    products,  # noqa: F401
+)
 from gqa_fuser.analysis.tokenwise.marks import Mark, Marks, Place, Span, unsafe
-from gqa_fuser.analysis.tokenwise.picks import PICKED, after_pick
-from gqa_fuser.analysis.tokenwise.routing import COUNTED, after_count, require_no_place_in_list
-from gqa_fuser.analysis.tokenwise.visit import TOKENWISE, Affected, Masking, Rule, Visit
+from gqa_fuser.analysis.tokenwise.moe import COUNTED, Part, after_count, meaning_of, require_no_place_in_list
+from gqa_fuser.analysis.tokenwise.moves import PICKED, after_pick
+from gqa_fuser.analysis.tokenwise.products import gqa_rule
+from gqa_fuser.analysis.tokenwise.rules import TOKENWISE, Affected, Masking, Rule, Visit
 from gqa_fuser.graph.index import Node, Scope, Tensor
-from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.ops import GQA, MS, ROTARY, SCATTERS
 from gqa_fuser.graph.refusal import Refuse
 
 _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
@@ -26,11 +29,15 @@ _SHAPE_INPUT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 
 Leak = str  # a clause: which node or output may get the values, and why
 
+# These operators keep tokens apart, but their result may depend on a token's position.
+_BY_PLACE = {"Trilu", MS + "Trilu", "Dropout", "Pad", "GatherElements", "GatherND", *ROTARY, *SCATTERS}
+_BY_AXIS = {"Concat", "Slice"}  # their rules let them add or drop tokens
+
 
 def find_leaks(
     facts: Facts, masking: Masking, sources: Mapping[Tensor, Mark], used: Container[Tensor]
 ) -> dict[Tensor, Leak]:
-    """The sources and caches whose padded tokens are not proven to stay apart, in this step and in later ones."""
+    """The sources and caches whose padded tokens may reach other tokens, in this step or a later one, and how."""
     trace = _Trace(facts, masking, sources, used)
     trace.follow(facts.index.main)
     trace.check_outputs()
@@ -113,7 +120,7 @@ class _Trace:
                 self._affected[tensor] = Affected(marks, result.dims, result.meaning, sources)
 
     def _matters(self, node: Node, tensor: Tensor) -> bool:
-        """The length of a list does no harm as a shape."""
+        """True if the tensor is tainted for this node. The length of a token list is harmless as a shape."""
         if tensor not in self._affected:
             return False
         is_shape = node.op in _SHAPE_INPUT and tensor is node.input(_SHAPE_INPUT[node.op])
@@ -138,7 +145,7 @@ class _Trace:
 
 
 def apply_rule(visit: Visit) -> dict[Tensor, Affected]:
-    """Raises unless each token's results are proven to depend on no padded token but itself."""
+    """The taint of the node's outputs. Refuses unless no token's result depends on another, padded token."""
     outputs = visit.node.outputs
     try:
         found = _rule_for(visit)(visit)
@@ -156,7 +163,7 @@ def apply_rule(visit: Visit) -> dict[Tensor, Affected]:
 def _rule_for(visit: Visit) -> Rule:
     node = visit.node
     if node.op == GQA:
-        return grouped
+        return gqa_rule
     if node.op not in TOKENWISE and node.op != "Range":
         raise unsafe("is not known to treat each token alone")
     inputs = visit.affected.values()
@@ -169,7 +176,7 @@ def _rule_for(visit: Visit) -> Rule:
 
 
 def _completed(visit: Visit, tensor: Tensor, result: Affected, position: int) -> Affected:
-    """With the lengths of lists in its shape, and with what its numbers stand for."""
+    """The result, with the lengths of token lists in its shape and with the meaning of its integers."""
     if not any(mark.span is Span.LISTED for mark in result.marks) and not any(
         each.dims for each in visit.affected.values()
     ):
@@ -179,12 +186,12 @@ def _completed(visit: Visit, tensor: Tensor, result: Affected, position: int) ->
 
 
 def _with_lengths(dims: Shape, marks: Marks) -> Shape:
-    lengths = {mark.token.axis: mark.token.size for mark in marks if mark.token and mark.listing}
+    lengths = {mark.token.axis: mark.token.size for mark in marks if mark.token and mark.token_list}
     return tuple(lengths.get(axis) if dim is None else dim for axis, dim in enumerate(dims))
 
 
 def _of_cache(facts: Facts, state: State) -> Mark:
-    """Its rows are taken to be outermost on their axis. What is appended to it then shows where they are."""
+    """The mark of a cache input. Its rows are assumed outermost on their axis, until appended tokens show the place."""
     batch = facts.signature.batch
     dims = facts[state.input].dims
     time = facts.signature.time_axis(state.input)
@@ -194,14 +201,75 @@ def _of_cache(facts: Facts, state: State) -> Mark:
 
 
 def _is_kept_by_slot(marks: Marks, cache: State | None) -> bool:
-    """Whether the next step's mask still says which of a state's values are the padding's."""
+    """True if the state is a cache with its padding by slot, so that the next step's mask can still hide it."""
     if cache is None:
         return False
     return all(mark.span is Span.LATEST and (not mark.token or mark.token.axis == cache.time_axis) for mark in marks)
 
 
 def _is_by_token(marks: Marks) -> bool:
-    """The branches of a merged decoder differ in the number of tokens, but not in their axes."""
+    """True if all the marks agree on the axes of rows and tokens. Branches may differ in the number of tokens."""
     if any(mark.span in (Span.LISTED, Span.COUNTED) for mark in marks):
         return False
     return len({(mark.batch, mark.token and (mark.token.axis, mark.token.stride)) for mark in marks}) == 1
+
+
+def varies_by_token(facts: Facts, tensor: Tensor) -> bool:
+    """True if the tensor may have an entry for each new token. Any other is the same for all tokens of a row."""
+    shape = facts[tensor].shape
+    return shape is None or any(dim is None or NEW in symbols(dim) for dim in shape)
+
+
+def follow_tokens(facts: Facts, node: Node, marks: Mapping[Tensor, Mark]) -> dict[Tensor, Mark]:
+    """Where the tokens are in each output, given where they are in each input that varies by token.
+
+    Raises Refuse unless reordering the tokens of those inputs just reorders the outputs.
+    """
+    if node.op in _BY_PLACE or node.bodies or node.decomposition is not None:
+        raise unsafe("may depend on the order of the tokens")
+    if node.op in _BY_AXIS and not _axes_of(facts, node).isdisjoint(_axes_in(marks)):
+        raise unsafe("works along the tokens or the batch")
+    affected = {tensor: Affected(frozenset([mark])) for tensor, mark in marks.items()}
+    results = apply_rule(Visit(node, facts, _NothingCleared(), affected))
+    found = {}
+    for tensor in filter(None, node.outputs):
+        own = results[tensor].marks if tensor in results else frozenset()
+        if len(own) != 1 or not _holds_the_new_tokens(facts, tensor, *own):
+            raise unsafe("does not give one result for each token")
+        (found[tensor],) = own
+    return found
+
+
+def _axes_of(facts: Facts, node: Node) -> set[int]:
+    rank = len(facts[node.output].shape or ())
+    axes = [node.get("axis")] if node.op == "Concat" else [axis for axis, *_ in facts.slices(node)]
+    return {axis % rank for axis in axes} if axes and rank else set(range(rank))
+
+
+def _axes_in(marks: Mapping[Tensor, Mark]) -> set[int]:
+    return {axis for mark in marks.values() for axis in mark.axes}
+
+
+def _holds_the_new_tokens(facts: Facts, tensor: Tensor, mark: Mark) -> bool:
+    """True if the new tokens lie on one axis, and no other axis depends on their number."""
+    if mark.span is not Span.LATEST or mark.token is None or mark.token.size != facts.signature.new:
+        return False
+    dims = facts[tensor].shape
+    others = [dim for axis, dim in enumerate(dims or ()) if axis != mark.token.axis]
+    return dims is not None and not any(dim is None or NEW in symbols(dim) for dim in others)
+
+
+class _NothingCleared:
+    """A `Masking` that proves nothing, so that no rule relies on a mask."""
+
+    def is_at_padding(self, node: Node, tensor: Tensor, truth: bool, mark: Mark, dims: Shape) -> bool:
+        return False
+
+    def after_hiding(self, tensor: Tensor, marks: Marks) -> Marks:
+        return marks
+
+    def hides_keys(self, layer: Node) -> bool:
+        return False
+
+    def weighs_no_padding(self, tensor: Tensor) -> bool:
+        return False

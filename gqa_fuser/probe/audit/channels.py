@@ -1,7 +1,7 @@
-"""The proof that channels of a tensor are equal, or opposite, for every input: they are computed alike.
+"""The proof that two channels of a tensor are equal, or opposite, for every input, as those of a RoPE pair must be.
 
-A switch that treats two channels alike leaves their labels equal, wherever it switches. Any node without a rule here
-gives each of its elements a label of its own.
+It is value numbering for each element: see `labels.py`. A branch that treats two channels alike leaves their labels
+equal, wherever it switches. A node without a rule here gives each of its elements a label of its own.
 """
 
 from __future__ import annotations
@@ -20,16 +20,28 @@ from gqa_fuser.analysis.tensor_info import FLOATS, Shape
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.probe.audit import labels as lab
-from gqa_fuser.probe.audit.operators import CASTS, ON_FLAGS
+from gqa_fuser.probe.audit.thresholds import CASTS, ON_FLAGS
 from gqa_fuser.probe.cut import Cut
 from gqa_fuser.probe.evaluate import Evaluator
 
 _FUNCTIONS = frozenset({"Pow", "Sqrt", "Reciprocal", "Exp", "Log", "Floor", "Ceil", "Round", "Mod", "Cos", "Sin"})
 _ELEMENTWISE = ON_FLAGS | CASTS | _FUNCTIONS
 
+# Rules that preserve the sign symmetry of labels. Each takes a salt for the operator, and then its operands.
+_SYMMETRIC: dict[str, Callable[..., Array]] = {
+    "Neg": lambda _, x: -x,
+    "Mul": lambda _, x, y: x * y,
+    "Div": lambda recipe, x, y: x * lab.odd(y * recipe),
+    "Sin": lambda recipe, x: lab.odd(x * recipe),
+    "Cos": lambda recipe, x: lab.even(x * recipe),
+    "Cast": lambda recipe, x: lab.odd(x * recipe),
+    "CastLike": lambda recipe, x: lab.odd(x * recipe),
+    "Where": lambda recipe, test, x, y: lab.mixed(test) * x + lab.mixed(test + recipe) * y,
+}
+
 
 def channel_labels(evaluator: Evaluator, cut: Cut) -> dict[Tensor, Array]:
-    """The labels of each output. One whose rank is not known has none."""
+    """The labels of each of the cut's outputs. An output of unknown rank gets an empty array."""
     labeller = _Labeller(evaluator, cut)
     found = {}
     with np.errstate(all="ignore"):
@@ -203,19 +215,6 @@ class _Labeller:
         return results
 
 
-# Each takes a salt for the operator, and then its operands.
-_SYMMETRIC: dict[str, Callable[..., Array]] = {
-    "Neg": lambda _, x: -x,
-    "Mul": lambda _, x, y: x * y,
-    "Div": lambda recipe, x, y: x * lab.odd(y * recipe),
-    "Sin": lambda recipe, x: lab.odd(x * recipe),
-    "Cos": lambda recipe, x: lab.even(x * recipe),
-    "Cast": lambda recipe, x: lab.odd(x * recipe),
-    "CastLike": lambda recipe, x: lab.odd(x * recipe),
-    "Where": lambda recipe, test, x, y: lab.mixed(test) * x + lab.mixed(test + recipe) * y,
-}
-
-
 def _runs(shape: Shape) -> list[object]:
     """The collapsed axes, and the number of elements in the kept axes between them."""
     runs: list[object] = []
@@ -226,7 +225,7 @@ def _runs(shape: Shape) -> list[object]:
 
 
 def _common_tail(before: Shape, after: Shape) -> tuple[int, int]:
-    """From which axis on the two shapes have only kept axes, and equally many elements."""
+    """For each shape, the first axis of the longest tail that has only kept axes and equally many elements in both."""
     first = _tails(before)
     second = _tails(after)
     size = max(first.keys() & second.keys())

@@ -1,7 +1,8 @@
 """Labels: 64-bit hashes of how each element of a tensor is computed.
 
-Elements with equal labels are equal for all inputs, and those with opposite labels are opposite. An axis that is long,
-or whose length varies, is *collapsed* to one label, which speaks of elements at the same index along that axis.
+Elements with equal labels are equal for all inputs, and those with opposite labels are opposite. A short axis of fixed
+length is *kept*, with a label for each index. Any other is *collapsed* to one label, and then labels compare only
+elements at the same index along that axis.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from gqa_fuser.analysis.tensor_info import Shape
 from gqa_fuser.graph.weights import Array
 
 _LONGEST_AXIS = 1024  # no head has more channels
-_MOST_LABELS = 2**22  # of one tensor; bounds the memory
-_MIXERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # those of SplitMix64
+_MOST_LABELS = 2**22  # in one tensor; this bounds the memory
+_MIXERS = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # the constants of SplitMix64
 _MIXER_SHIFT = 31
 
 
@@ -33,7 +34,7 @@ def label_shape(shape: Shape) -> tuple[int, ...]:
 
 
 def mixed(labels: Array) -> Array:
-    """A function of each label that has no symmetry."""
+    """Hash each label. The labels of x and of -x give unrelated results."""
     flat = np.ravel(labels)
     for mixer in _MIXERS:
         flat = (flat ^ (flat >> np.uint64(_MIXER_SHIFT))) * np.uint64(mixer) + np.uint64(1)
@@ -41,11 +42,12 @@ def mixed(labels: Array) -> Array:
 
 
 def odd(labels: Array) -> Array:
-    """A function of each label that changes its sign with it."""
+    """Hash each label with an odd function: f(-x) = -f(x)."""
     return np.asarray(mixed(labels) - mixed(-labels))
 
 
 def even(labels: Array) -> Array:
+    """Hash each label with an even function: f(-x) = f(x)."""
     return np.asarray(mixed(labels) + mixed(-labels))
 
 
@@ -55,7 +57,7 @@ def salt(key: Hashable) -> Array:
 
 
 def distinct(key: Hashable, dims: tuple[int, ...]) -> Array:
-    """No two are equal or opposite."""
+    """Fresh labels of this shape, of which no two are equal or opposite."""
     numbers = np.arange(math.prod(dims), dtype=np.uint64).reshape(dims)
     return mixed(numbers + salt(key)) | np.uint64(1)
 
@@ -67,7 +69,7 @@ def collapsed(labels: Array, axes: Iterable[int]) -> Array:
 
 
 def spread(labels: Array, axis: int, length: int) -> Array:
-    """A collapsed axis with labels of its own again, which all differ."""
+    """Widen a collapsed axis to `length` labels that all differ."""
     return np.asarray(labels * _along(labels.ndim, axis, length, "spread"))
 
 

@@ -1,25 +1,36 @@
-"""Proofs that a cut treats every token alike, whatever the length."""
+"""Proofs that a cut treats every token alike, and counts tokens in the same way, at every length."""
 
 from __future__ import annotations
+
+from onnx import TensorProto
 
 from gqa_fuser.analysis.size import Atom, Expr, atoms, is_polynomial
 from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS, Shape
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MOVES, RESHAPES
+from gqa_fuser.graph.ops import COMPARISONS, MOVES, RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.probe.audit.offsets import require_short_moves
-from gqa_fuser.probe.audit.operators import CASTS, ON_FLAGS, SMOOTH
-from gqa_fuser.probe.audit.reach import far_tensors, value_operands
+from gqa_fuser.probe.audit.mask import Count
+from gqa_fuser.probe.audit.thresholds import (
+    CASTS,
+    HOLD_POSITIONS,
+    ON_FLAGS,
+    SMOOTH,
+    far_tensors,
+    require_short_moves,
+    value_operands,
+)
 from gqa_fuser.probe.cut import Cut
 
 _COPIES = RESHAPES | {"Expand", "Tile"}
 
+_MAKE_COUNTS = frozenset({"ReduceSum", "CumSum", "Range", "ArgMax"})
+
 
 def require_uniform(cut: Cut) -> None:
-    """The cut moves its data in the same way at every size.
+    """Refuse unless the cut moves its data in the same way at every size.
 
-    A slice that starts to bite at some length, or a split into blocks, leaves a min, max or floordiv in a shape.
-    One that the data had from the start is a length like any other.
+    A slice that takes effect only from some length on, or a split into blocks, leaves a min, max or floordiv in a
+    shape. Such a term is allowed only if the cut's input already had it.
     """
     given = {atom for tensor in cut.fed if cut.facts.is_data(tensor) for atom in _bounded(cut.info(tensor).shape or ())}
     for tensor in cut.names:
@@ -45,7 +56,7 @@ def _picks_tokens(cut: Cut, node: Node) -> bool:
 
 
 def require_pointwise(cut: Cut) -> None:
-    """Each token's result is one smooth function of its position, or a row of a constant table.
+    """Refuse unless each token's result is one smooth function of its position, or a row of a constant table.
 
     Positions may be counted from the mask, which takes comparisons and selections. Those must switch within SMALL.
     """
@@ -82,7 +93,7 @@ def _counts_tokens(cut: Cut, node: Node) -> bool:
 
 
 def require_constant(cut: Cut) -> None:
-    """The outputs are copies of constants. A length may say how many, but not go into the values."""
+    """Refuse unless the outputs are copies of constants. A length may give their shape, but not their values."""
     for node in cut.nodes:
         if node.op not in _COPIES:
             raise Refuse(Code.NO_MATCH, f"it is computed by {node.op} ('{node.label}')")
@@ -92,7 +103,7 @@ def require_constant(cut: Cut) -> None:
 
 
 def require_no_size(cut: Cut) -> None:
-    """No size goes into the cut at all, not even through a subgraph that measures a tensor."""
+    """Refuse if any size goes into the cut, even through a subgraph that measures a tensor."""
     for tensor in cut.fed:
         shape = cut.info(tensor).shape
         if _holds_length(cut, tensor) or shape is None or not all(isinstance(dim, int) for dim in shape):
@@ -100,7 +111,7 @@ def require_no_size(cut: Cut) -> None:
 
 
 def require_no_length(cut: Cut) -> None:
-    """A length may give a shape, a range or an offset to positions. It may not go into the values."""
+    """Refuse if a length goes into the cut's values. It may give a shape, a range or an offset to positions."""
     lengths = {tensor for tensor in cut.fed if _holds_length(cut, tensor)}
     for node in cut.nodes:
         if lengths.isdisjoint(value_operands(node)):
@@ -118,3 +129,32 @@ def _holds_length(cut: Cut, tensor: Tensor) -> bool:
 
 def _offsets_positions(cut: Cut, node: Node) -> bool:
     return node.op in ("Add", "Sub") and cut.facts[node.output].dtype in INTEGERS
+
+
+def require_plain_count(cut: Cut) -> None:
+    """Refuse unless the cut uses only sums, selections and small integers, in types that hold any length."""
+    far = far_tensors(cut)
+    operands = [tensor for node in cut.nodes for tensor in value_operands(node)]
+    if not far.isdisjoint([*cut.outputs, *operands]):
+        raise Refuse(Code.NO_MATCH, "it holds a number or an operator whose effect probes do not reach")
+    require_short_moves(cut)
+    counts = {tensor for tensor in cut.fed if _holds_sizes(cut, tensor)}
+    for node in cut.nodes:
+        if _gives_count(cut, node, counts):
+            counts.update(filter(None, node.outputs))
+    for tensor in counts:
+        if cut.facts[tensor].dtype not in HOLD_POSITIONS:
+            raise Refuse(Code.NO_MATCH, f"the type of '{tensor.name}' cannot hold every length")
+
+
+def _holds_sizes(cut: Cut, tensor: Tensor) -> bool:
+    sizes = [value for value in cut.info(tensor).values or () if isinstance(value, Expr)]
+    if not all(Count((), size).is_linear for size in sizes):
+        raise Refuse(Code.NO_MATCH, f"'{tensor.name}' is more than a sum of sizes")
+    return bool(sizes)
+
+
+def _gives_count(cut: Cut, node: Node, counts: set[Tensor]) -> bool:
+    if node.op in COMPARISONS or cut.facts[node.output].dtype == TensorProto.BOOL:
+        return False
+    return node.op in _MAKE_COUNTS or not counts.isdisjoint(value_operands(node))

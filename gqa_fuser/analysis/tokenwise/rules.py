@@ -1,4 +1,4 @@
-"""What a rule is given, and the table of rules."""
+"""The table of taint rules, and the arguments and results that they share."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from gqa_fuser.graph.ops import MS
 
 
 class Masking(Protocol):
-    """What only running the mask can tell. Each mark is in the axes of `dims`, to which the tensor broadcasts."""
+    """The questions that only running the mask can answer. A mark is in the axes of `dims`, the broadcast shape."""
 
     def is_at_padding(self, node: Node, tensor: Tensor, truth: bool, mark: Mark, dims: Shape) -> bool:
         """Whether an input of the node is proven to be not 0 (if `truth`) or 0 (if not) at every padded token."""
 
     def after_hiding(self, tensor: Tensor, marks: Marks) -> Marks:
-        """The marks, less those of the keys if the tensor is a layer's scores with the padding proven to be hidden."""
+        """If the tensor is scores whose padded keys are proven hidden, drop the keys' marks.
+
+        Otherwise keep all marks.
+        """
 
     def hides_keys(self, layer: Node) -> bool:
         """Whether a GroupQueryAttention node is proven to hide padded keys from unpadded queries."""
@@ -31,16 +34,18 @@ class Masking(Protocol):
 
 @dataclass(frozen=True)
 class Affected:
-    """A tensor that may hold a padded token's values."""
+    """The taint of a tensor that may hold a padded token's values."""
 
     marks: Marks
-    dims: Shape | None = None  # with the lengths of lists, which the facts do not have
-    meaning: Any = None  # of a router's numbers: see indices.py
+    dims: Shape | None = None  # its shape with the lengths of token lists, which shape inference lacks
+    meaning: Any = None  # what its integers stand for, if they come from a MoE router: see `moe.py`
     sources: int = 0  # a bit for each tensor that the values came from
 
 
 @dataclass(frozen=True)
 class Visit:
+    """The argument of a rule: a node, and the taint of its inputs."""
+
     node: Node
     facts: Facts
     masking: Masking
@@ -62,16 +67,16 @@ class Visit:
 
     @property
     def positions(self) -> list[int]:
-        """Of the inputs whose values are affected."""
+        """The positions of the inputs whose values are tainted."""
         count = 1 if self.node.op == "CastLike" else len(self.node.inputs)
         return [position for position in range(count) if self.marks(position)]
 
     def axis(self, default: int) -> int:
-        """The attribute, as an axis of the first input."""
+        """The node's `axis` attribute, counted from the front of the first input."""
         return int(self.node.get("axis", default) % len(self.dims(0)))
 
     def numbers(self, position: int, attribute: str = "") -> list[int] | None:
-        """A list that is an input in newer operator sets and an attribute in older ones."""
+        """A list of integers that is an input in newer opsets and an attribute in older ones."""
         tensor = self.node.input(position)
         if tensor is None:
             stated: list[int] | None = self.node.get(attribute)
@@ -85,7 +90,7 @@ class Visit:
         return self.facts.scalar(tensor) if tensor else None
 
     def only(self, *positions: int) -> None:
-        """No other input may be affected."""
+        """Refuse if any input other than these is tainted."""
         if not set(self.positions) <= set(positions):
             raise unsafe("takes a parameter from the tokens")
 
@@ -98,7 +103,7 @@ class Visit:
 
 _CLEAN = Affected(frozenset())
 
-# One result stands for every output. A list has one for each, and those that it lacks are not affected.
+# A single result applies to every output. A list has one for each output, and outputs beyond it are not tainted.
 Rule = Callable[[Visit], Affected | list[Affected]]
 TOKENWISE: dict[str, Rule] = {}
 R = TypeVar("R", bound=Rule)
@@ -120,7 +125,7 @@ def marked(marks: Iterable[Mark]) -> Affected:
 
 
 def require_off(marks: Marks, axes: Iterable[int]) -> None:
-    """None of the axes holds the batch or the tokens."""
+    """Refuse if any of these axes holds the batch or the tokens."""
     along = set(axes)
     if any(mark.axes & along for mark in marks):
         raise unsafe("works along the tokens or the batch")

@@ -1,26 +1,34 @@
 """The proof that a mask changes only at certain distances between query and key.
 
-Every tensor is a count (affine in the axes' counters) or a flag (a function of the mask and of comparisons between
-counts). Flags take few values, so any arithmetic on them is safe. Only the comparisons hold thresholds, along with
-stored band matrices and the diagonal of a Trilu. Below, a flag is written None.
+Every tensor is a *count*, which is affine in the indices of its elements as positions are, or a *flag*, which is a
+function of the mask and of comparisons between counts. Flags take few values, so any arithmetic on them is safe. Only
+the comparisons hold thresholds, along with stored band matrices and the diagonal of a Trilu. Where a `Count` is
+expected, None stands for a flag.
 """
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.analysis.shapes import ENDLESS
-from gqa_fuser.analysis.size import Expr, Size, constant_term, is_polynomial
+from gqa_fuser.analysis.size import Expr, Size, constant_term, is_polynomial, terms
 from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import COMPARISONS, LOOKUPS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.audit.count import Count
-from gqa_fuser.probe.audit.offsets import require_short_moves
-from gqa_fuser.probe.audit.operators import ARITHMETIC, CASTS, HOLD_POSITIONS, ON_FLAGS
-from gqa_fuser.probe.audit.thresholds import SMALL, far_numbers
+from gqa_fuser.probe.audit.thresholds import (
+    ARITHMETIC,
+    CASTS,
+    HOLD_POSITIONS,
+    ON_FLAGS,
+    SMALL,
+    far_numbers,
+    require_short_moves,
+)
 from gqa_fuser.probe.cut import Cut
 from gqa_fuser.probe.evaluate import Evaluator
 
@@ -30,6 +38,52 @@ _SUMS = frozenset({"ReduceSum", "CumSum"})  # these turn flags into a count
 _KEEP_FLAGS = ON_FLAGS | {"ConstantOfShape", "Trilu", "Pad", "ReduceMin", "ReduceMax", "ReduceProd"}
 _SLICE_AXES = 3  # the position of this input of Slice
 _UP_AND_DOWN = frozenset({1, -1})  # the slopes of a difference between two positions
+
+
+@dataclass(frozen=True)
+class Count:
+    """A tensor whose elements are offset + sum(step * i), where each i is the index along some axis."""
+
+    steps: tuple[Size, ...]
+    offset: Size
+
+    def times(self, factor: Size) -> Count:
+        steps = tuple(step * factor for step in self.steps)
+        return Count(steps, self.offset * factor)
+
+    def plus(self, other: Count) -> Count:
+        return Count(self.steps + other.steps, self.offset + other.offset)
+
+    def minus(self, other: Count) -> Count:
+        return self.plus(other.times(-1))
+
+    @property
+    def varies(self) -> bool:
+        """Whether it changes along an axis, or with the sizes."""
+        return bool(self.steps) or isinstance(self.offset, Expr)
+
+    @property
+    def reach(self) -> int:
+        """How large the indices and sizes must grow to outweigh the constant term."""
+        return abs(constant_term(self.offset))
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the offset is a plain sum of multiples of sizes."""
+        if not is_polynomial(self.offset):
+            return False
+        return all(len(monomial) <= 1 for monomial in terms(self.offset))
+
+    @property
+    def repeats_a_step(self) -> bool:
+        """Whether two counters run the same way. They may be one counter, which then has twice the slope."""
+        return len(set(self.steps)) < len(self.steps)
+
+    @property
+    def slopes(self) -> set[Size]:
+        """The coefficients of the counters and of the sizes."""
+        of_sizes = {coefficient for monomial, coefficient in terms(self.offset).items() if monomial}
+        return {*self.steps, *of_sizes}
 
 
 def mask_distances(evaluator: Evaluator, cut: Cut) -> set[int]:
@@ -65,7 +119,10 @@ class _MaskAudit:
             raise Refuse(Code.NO_MATCH, f"it depends on the input '{tensor.name}'")
 
     def _read_table(self, tensor: Tensor, array: Array) -> None:
-        """One whole number throughout, or a run of them, is a count. Any other single value, or a band, is a flag."""
+        """Classify a constant.
+
+        One repeated integer, or a run of them, is a count. Any other fill, or a band, is a flag.
+        """
         flat = array.reshape(-1)
         if not flat.size:
             return
@@ -97,7 +154,7 @@ class _MaskAudit:
             self._counts[output] = result
 
     def _read_parameter(self, node: Node, tensor: Tensor) -> None:
-        """A shape, a list of axes, slice bounds or a diagonal. Of these, only a diagonal may be far."""
+        """Check a shape, a list of axes, slice bounds or a diagonal. Of these, only a diagonal may be a far number."""
         info = self._cut.info(tensor)
         if not info.is_known:
             raise Refuse(Code.NO_MATCH, f"the parameters of {node.op} depend on data")
@@ -142,7 +199,7 @@ class _MaskAudit:
         return self._of_counts(node, counts)
 
     def _by_slot(self, node: Node, count: Count) -> Count:
-        """A counter over the new tokens is their slot less the past. A true distance then holds no size."""
+        """Restate a Range over the new tokens by their cache slots, so that sizes cancel in a true distance."""
         if isinstance(self._new, int) or isinstance(self._past, int):
             return count
         if self._cut.info(node.output).shape != (self._new,):
@@ -150,7 +207,7 @@ class _MaskAudit:
         return count.minus(Count((), count.steps[0] * self._past))
 
     def _of_move(self, node: Node, counts: list[Count | None]) -> Count | None:
-        """A copy of a count is a count, and a copy of a flag is a flag."""
+        """Classify the result of a copy: a copy of a count is a count, and a copy of a flag is a flag."""
         varying = _varying(counts)
         if node.op == "Concat":
             for count in varying:
@@ -182,7 +239,7 @@ class _MaskAudit:
         return True
 
     def _of_counts(self, node: Node, counts: list[Count | None]) -> Count | None:
-        """A count that varies may only be compared with another, or go into an affine function."""
+        """Classify a node that reads a varying count. It may only compare it with another, or be affine in it."""
         first = counts[0]
         last = counts[-1]
         if first and last:
@@ -194,7 +251,7 @@ class _MaskAudit:
         raise Refuse(Code.NO_MATCH, f"it applies {node.op} to positions")
 
     def _read_comparison(self, gap: Count) -> None:
-        """A comparison switches where the gap between its sides crosses zero.
+        """Record the distance at which a comparison switches, which is where the gap between its sides crosses zero.
 
         With slopes of 1 and -1 only, that is within the gap's reach of the origin or of the diagonal. Probes cover a
         small reach. A far one is a distance only if one position is subtracted from another.
@@ -208,7 +265,10 @@ class _MaskAudit:
             self.distances.add(gap.reach)
 
     def _is_distance(self, gap: Count) -> bool:
-        """A fixed number of new tokens has its slots written out, as the past plus a constant."""
+        """True if the gap is a query's position minus a key's, plus a constant.
+
+        If the number of new tokens is fixed, their slots are the past plus a constant, so the past may appear too.
+        """
         sizes = gap.offset - constant_term(gap.offset)
         allowed = (0, self._past, -self._past) if isinstance(self._new, int) else (0,)
         return gap.slopes == _UP_AND_DOWN and sizes in allowed
@@ -227,7 +287,7 @@ def _varying(counts: list[Count | None]) -> list[Count]:
 
 
 def _of_range(node: Node, counts: list[Count | None]) -> Count | None:
-    """start + step * i, if the operands are counts and the step is constant."""
+    """The count start + step * i of a Range. None unless its operands are counts and its step is constant."""
     start, limit, step = counts
     if start is None or limit is None or step is None or step.varies:
         return None
@@ -236,7 +296,7 @@ def _of_range(node: Node, counts: list[Count | None]) -> Count | None:
 
 
 def _affine(op: str, a: Count, b: Count) -> Count | None:
-    """None for a product of two counters, which is not affine."""
+    """The count that Neg, Add, Sub or Mul gives. None for a product of two varying indices, which is not affine."""
     if op == "Neg":
         return a.times(-1)
     if op == "Add":
@@ -251,7 +311,7 @@ def _affine(op: str, a: Count, b: Count) -> Count | None:
 
 
 def _require_near(count: Count | None, node: Node) -> None:
-    """The node uses a count in a way that is not followed further, so the ordinary probes must cover its offset."""
+    """Refuse unless the ordinary probes cover the count's offset. For a use of it that is not followed further."""
     if count is None or count.reach > SMALL or not is_polynomial(count.offset):
         raise Refuse(Code.NO_MATCH, f"{node.op} has an offset or a bound that probes do not reach")
 

@@ -1,33 +1,34 @@
-"""What a shape rule is given, and the table of rules."""
+"""The table of shape rules, their argument, and helpers for shapes in which some sizes are unknown."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gqa_fuser.analysis.size import Size, at_least, clamps, is_polynomial, maximum, minimum, within
+from gqa_fuser.analysis.size import Size, at_least, clamps, is_polynomial, maximum, minimum, product, within
 from gqa_fuser.analysis.tensor_info import Shape, TensorInfo
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.limits import MAX_RANK
 from gqa_fuser.graph.ops import MS
 
-# A malformed shape input may claim any length. Cut to this, it is cheap to hold and still too long to be believed.
+# A malformed shape input may claim any length. It is cut to this one, which is cheap to hold and still an invalid rank.
 _LONGEST_VECTOR = 2 * MAX_RANK
-# An operand of this rank is taken for an activation, whose rank broadcasting keeps. Lesser ones are often weights.
+# An operand of at least this rank is taken for an activation, whose rank broadcasting keeps. Lower ranks are often
+# weights.
 _ACTIVATION_RANK = 3
 
 
 @dataclass(frozen=True)
 class Call:
-    """A node and the facts of its inputs."""
+    """The argument of a shape rule: a node, and what is known of its inputs."""
 
     node: Node
     inputs: Sequence[TensorInfo | None]
     # Whether an unknown size that is broadcast against a known one is taken to equal it, and a symbolic size that
     # cannot be proven positive is taken to be so.
     optimistic: bool
-    bounds: set[tuple[Size, int]]  # gets each (x, n) for which the node fails unless x <= n
+    bounds: set[tuple[Size, int]]  # rules add each (x, n) for which the node fails unless x <= n
 
     def __getitem__(self, position: int) -> TensorInfo:
         info = self.inputs[position]
@@ -86,7 +87,7 @@ class Call:
         return b if a is None else a
 
     def _meet_symbolic(self, a: Size, b: Size) -> Size | None:
-        """The larger one, except that 0 against 1 gives 0."""
+        """The broadcast of two symbolic sizes: the larger one, except that 0 against 1 gives 0."""
         for whole, sliced in ((a, b), (b, a)):
             if _is_table_slice(sliced, whole):
                 self._note_table_end(sliced, whole)
@@ -101,7 +102,7 @@ class Call:
         return None
 
     def _note_table_end(self, sliced: Size, whole: Size) -> None:
-        """min(x, rows) + y only fits x + y if the table is long enough, or has a single row to broadcast."""
+        """Record x <= rows where min(x, rows) + y is broadcast against x + y, unless the table has only one row."""
         for part, rows in clamps(sliced):
             if rows > 1 and sliced - minimum(part, rows) == whole - part and at_least(whole, part):
                 self.bounds.add((part, rows))
@@ -129,3 +130,25 @@ def rule(standard: str = "", microsoft: str = "") -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def replace_axis(shape: Shape, axis: int, *dims: Any) -> Shape:
+    """The shape with `dims` in place of one axis. Raises IndexError if there is no such axis."""
+    axis = range(len(shape))[axis]
+    return (*shape[:axis], *dims, *shape[axis + 1 :])
+
+
+def without_axes(shape: Shape, axes: Iterable[int]) -> Shape:
+    gone = from_front(axes, len(shape))
+    return tuple(dim for axis, dim in enumerate(shape) if axis not in gone)
+
+
+def from_front(axes: Iterable[int], rank: int) -> list[int]:
+    """The axes, with negative ones counted from the front."""
+    return [axis % rank for axis in axes]
+
+
+def element_count(dims: Sequence[Any] | None) -> Size | None:
+    if dims is None or None in dims:
+        return None
+    return product(dims)
