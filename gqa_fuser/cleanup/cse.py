@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.cleanup.norms.reading import COPIES
+from gqa_fuser.cleanup.norms.normal_form import COPIES
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.edit import merged, with_initializers
 from gqa_fuser.graph.index import Node, Scope, Tensor

@@ -1,4 +1,4 @@
-"""Where each fused attention operator takes its operands, as far as following values through it needs."""
+"""The input positions of each fused attention operator, for analyses that follow values through it."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from gqa_fuser.runtime.gqa import SLOTS
 class AttentionOp:
     """Positions among the node's inputs. The query is always the first, and the presents follow the first output."""
 
-    keys: tuple[int, ...]  # and values. If none is given, they come out of the first input too
+    keys: tuple[int, ...]  # keys and values; if empty, they come out of the first input too
     pasts: tuple[int, ...]
-    time_axis: int = 2  # of the pasts
+    time_axis: int = 2  # the token axis of the pasts
     positions: int | None = None
-    filled: int | None = None  # how many of each row's keys are in use
+    filled: int | None = None  # the input that says how many of each row's keys are in use
     projects: bool = False  # whether it applies weights to its first input
 
 
@@ -36,7 +36,7 @@ ATTENTION = {
 
 
 def is_attention_op(node: Node) -> bool:
-    """Also those that are not in the table, and so cannot be read."""
+    """True for any fused softmax attention operator, even one that is not in the table and so cannot be read."""
     return node.proto.op_type.endswith("Attention") and node.proto.op_type != "LinearAttention"
 
 

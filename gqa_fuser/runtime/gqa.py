@@ -19,20 +19,20 @@ T = TypeVar("T")
 WINDOW_INCLUDES_SELF: Version = (1, 24)  # before this, local_window_size=W let a token see W + 1 keys
 NO_WINDOW = -1
 _NIBBLE = 4
-# The schema limits the number of inputs, and counts empty ones. Each entry holds until that release.
+# The most inputs, empty ones included, that the schema allows in the releases before each of these.
 _INPUT_COUNTS = {(1, 22): 9, (1, 23): 11, (1, 25): 12, (1, 28): 14, (1, 32): 16}
 
 
 class Lengths(Enum):
-    """What seqlens_k counts."""
+    """What `seqlens_k` counts."""
 
-    SLOTS = auto()  # every slot of the cache, so it is a bias that hides padding
+    SLOTS = auto()  # every slot of the cache, so padding has to be hidden by a bias
     TOKENS = auto()  # each row's unpadded tokens, so the kernel closes the gaps in that row's cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Slots(Generic[T]):
-    """In the order of the node's inputs."""
+    """The inputs of GroupQueryAttention, in the schema's order."""
 
     query: T | None = None  # or Q, K and V side by side, if there is no key
     key: T | None = None
@@ -55,7 +55,7 @@ class _Slots(Generic[T]):
 
 @dataclass(frozen=True, kw_only=True)
 class _Attributes:
-    """Each with the value that leaving it out stands for."""
+    """The attributes of GroupQueryAttention, each with the value that applies when it is left out."""
 
     num_heads: int = 0
     kv_num_heads: int = 0
@@ -91,13 +91,16 @@ class Gqa(_Slots[T], _Attributes):
         return Gqa(**given)
 
     def with_inputs(self, names: Sequence[str]) -> Gqa[str]:
-        """With these in its slots, in their order."""
+        """A copy whose input slots hold these tensor names, in the schema's order."""
         slots = dict.fromkeys(SLOTS) | {slot: name or None for slot, name in zip(SLOTS, names, strict=False)}
         fields: dict[str, Any] = vars(self) | slots
         return Gqa(**fields)
 
     def write(self: Gqa[str], builder: Builder, outputs: Sequence[str], name: str = "") -> None:
-        """Attributes at their defaults are left out, since older releases reject names that they do not know."""
+        """Add the node to a graph.
+
+        Attributes at their defaults are left out, since older releases reject unknown ones.
+        """
         inputs = [getattr(self, slot) for slot in SLOTS]
         attributes = {key: getattr(self, key) for key, default in _DEFAULTS.items() if getattr(self, key) != default}
         builder.node(GQA, inputs, outputs, name, **attributes)
@@ -113,11 +116,11 @@ class Gqa(_Slots[T], _Attributes):
 
     @property
     def packs_its_cache(self) -> bool:
-        """Two channels to a byte."""
+        """True if the cache is quantized to 4 bits, and so holds two channels in each byte."""
         return self.has_quantized_cache and self.kv_cache_bit_width == _NIBBLE
 
     def features(self, *, partial_rotary: bool, padded: bool, borrowed: bool = False) -> list[Feature]:
-        """What a kernel has to get right for this node. The arguments cannot be seen in the node alone."""
+        """The kernel features that this node needs. The arguments are facts that the node alone does not show."""
         rotates = bool(self.do_rotary)
         used = {
             Feature.OPERATOR: True,
@@ -152,7 +155,7 @@ class Gqa(_Slots[T], _Attributes):
 
 
 def has_old_window(release: Version | None) -> bool:
-    """None is the newest release."""
+    """True if `local_window_size` does not count the token itself in this release. None is the newest release."""
     return release is not None and release < WINDOW_INCLUDES_SELF
 
 
@@ -171,7 +174,7 @@ def most_inputs(release: Version | None) -> int:
 
 
 def beyond_the_schema(node: Node) -> Iterator[str]:
-    """What a node of some later release has that `Gqa` would drop."""
+    """Describe each input or attribute of a node from a later release that `Gqa` would drop."""
     if any(node.inputs[len(SLOTS) :]):
         yield f"more than {len(SLOTS)} inputs"
     for attribute in node.proto.attribute:

@@ -1,4 +1,4 @@
-"""Questions to the target table."""
+"""Look up what a target's kernel supports in one release, using the table in `targets.py`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Kernel:
     devices: tuple[Kernel, ...] = ()
 
     def at(self, version: Version) -> Kernel:
-        """In that release, or in a device's own if that is older."""
+        """The same kernel in that release. A device that is pinned to an older release keeps it."""
         devices = tuple(device.at(min(device.version or version, version)) for device in self.devices)
         return replace(self, version=version, devices=devices)
 
@@ -51,7 +51,10 @@ class Kernel:
         return all(self.status(feature) == "right" for feature in features)
 
     def accepts(self, feature: Feature) -> bool:
-        """As `can`. But the CPU provider runs no bfloat16 model at all, so there it stands for any provider."""
+        """Like `can`, but allows bfloat16 on the CPU target.
+
+        The CPU provider runs no bfloat16 model at all, so for such a model the default target stands for any provider.
+        """
         return self.can(feature) or (feature is Feature.BFLOAT16 and self.target is CPU)
 
     @property
@@ -73,7 +76,8 @@ def kernel_for(options: Options, caller: Caller) -> Kernel:
     """The target in its release, with every device that the caller may choose."""
     target = find_target(options.target)
     devices = tuple(Kernel(find_target(name), parse_version(release)) for name, release in caller.devices)
-    if devices and any(target is each for each in (JSEP, PORTABLE)):  # for a page whose WebGPU may be either kernel
+    # a web page may load either of the two WebGPU kernels
+    if devices and any(target is each for each in (JSEP, PORTABLE)):
         devices = (Kernel(PORTABLE, None),)
     kernel = Kernel(target, None, devices)
     return kernel.at(parse_version(options.ort_version)) if options.ort_version else kernel

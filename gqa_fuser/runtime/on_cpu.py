@@ -1,4 +1,4 @@
-"""A GroupQueryAttention node that was written for any target, as the installed CPU provider has to be given it."""
+"""Adapt a GroupQueryAttention node that was written for any target, so that the installed CPU provider runs it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gqa_fuser.runtime.session import INSTALLED
 
 
 def on_cpu(b: Builder, gqa: Gqa[str], keys_seen: int | None, dtype: int) -> Gqa[str]:
-    """With its window as this release counts it, and with any Q/K norm, which the CPU lacks, in front."""
+    """The node with its window as the installed release counts it, and with any Q/K norm moved in front of it."""
     if keys_seen:
         gqa = replace(gqa, local_window_size=window_size(keys_seen, has_old_window(INSTALLED)))
     if gqa.q_norm_weight is None or gqa.is_packed:

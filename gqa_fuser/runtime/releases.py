@@ -8,7 +8,7 @@ from gqa_fuser.errors import UsageError
 
 Version = tuple[int, int]
 
-OLDEST: Version = (1, 20)  # the oldest that was run
+OLDEST: Version = (1, 20)  # the oldest release that has been tested
 # The newest IR version and opset that each release loads.
 _LOADS = {
     (1, 20): (10, 21),
@@ -18,12 +18,12 @@ _LOADS = {
     (1, 26): (13, 26),
     (1, 32): (14, 28),
 }
-# These have nothing in the operator or the file format that the release before them rejects.
+# These releases add nothing to the operator or the file format that the release before them rejects.
 _LIKE_THE_ONE_BEFORE = {(1, 21), (1, 26), (1, 27), (1, 31)}
 
 
 def enforceable(oldest: Version) -> Version:
-    """The oldest release that a model for `oldest` cannot be kept from loading in."""
+    """The oldest release that would still load a model which is written for `oldest`, whatever the model contains."""
     major, minor = oldest
     return enforceable((major, minor - 1)) if oldest in _LIKE_THE_ONE_BEFORE else oldest
 

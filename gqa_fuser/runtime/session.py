@@ -26,13 +26,13 @@ WEBGPU = "WebGpuExecutionProvider"
 TRT_RTX = "NvTensorRTRTXExecutionProvider"
 INSTALLED: Version = parse_version(".".join(ort.__version__.split(".")[:2]))
 
-_FATAL_ONLY = 4  # a log severity
+_FATAL_ONLY = 4  # the log severity that shows only fatal errors
 _LONGEST_REASON = 400
 _SHORT_NAMES = {"trt-rtx": "nvtensorrtrtx", "directml": "dml"}
 _DEVICES = {"CUDAExecutionProvider": "cuda", TRT_RTX: "cuda", "DmlExecutionProvider": "dml"}
 _PLUGINS = {WEBGPU: "onnxruntime_ep_webgpu", TRT_RTX: "onnxruntime_ep_nv_tensorrt_rtx"}
-_NOT_CAPTURED = "-1"  # as the id of a run's graph
-# How making a session ends, if the graph has resolved and no provider may take its nodes.
+_NOT_CAPTURED = "-1"  # the `gpu_graph_id` that turns graph capture off for one run
+# The errors with which session creation ends if the graph has resolved, but no provider may take its nodes.
 _RESOLVED = re.compile("disabled fallback to the CPU|fallback to CPU EP has been|Could not find an implementation")
 
 
@@ -49,7 +49,7 @@ class CannotLoad(CannotRun):
 
 @contextmanager
 def _failures_as(kind: type[CannotRun]) -> Iterator[None]:
-    """For calls into onnxruntime alone, whose exceptions share no base class but Exception."""
+    """Convert any exception to `kind`. Wrap only onnxruntime calls, whose exceptions have no common base class."""
     try:
         yield
     except MemoryError:
@@ -78,7 +78,7 @@ class Session:
             return list(self._session.run(outputs, feeds))
 
     def profile(self) -> list[dict[str, Any]]:
-        """The nodes that have run, if the session was made with a folder for that."""
+        """The profiler's event for each node that has run. The session must have been made with a `profile` folder."""
         events = json.loads(Path(self._session.end_profiling()).read_bytes())
         return [event["args"] for event in events if "provider" in event.get("args", {})]
 
@@ -118,7 +118,7 @@ def small_session(model: bytes) -> Session:
 
 
 def literal_session(model: bytes) -> Session:
-    """One that runs every node as it is written, on all cores."""
+    """A session that runs every node as it is written, with no graph optimizations, on all cores."""
     options = _frugal_options()
     options.intra_op_num_threads = 0
     options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -1,8 +1,10 @@
-"""What each name in a model's dimensions stands for, and what each size is called after repair."""
+"""What each dimension name stands for, whether a declared dimension is true, and what it is called after repair."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import sympy
 
@@ -10,23 +12,29 @@ from gqa_fuser.analysis.declared import declared_shape
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import PAST, Signature
 from gqa_fuser.analysis.size import Size
-from gqa_fuser.cleanup.dimensions.algebra import to_sympy
-from gqa_fuser.cleanup.dimensions.parse import Expression, is_identifier, name, parse, show
-from gqa_fuser.cleanup.dimensions.proven import Axes
+from gqa_fuser.cleanup.dimensions.expressions import Expression, compare, is_identifier, name, parse, show, to_sympy
+from gqa_fuser.cleanup.dimensions.proven_sizes import Axes
 from gqa_fuser.errors import UsageError
+from gqa_fuser.report import DimFinding
 from gqa_fuser.runtime.attention_ops import ATTENTION
 
 TOTAL = "total_sequence_length"
 _MAX_LISTED = 20  # names in an error message; some exporters invent hundreds
 
+Declaration = int | str | None
+Severity = Literal["false", "unknown", "note"]
 
-class Names:
-    """A name means the size of the first input axis that has it. Sizes are in the symbols that `Facts` uses."""
+
+class DimensionNames:
+    """The meaning of a model's dimension names, and their spelling after repair.
+
+    A name means the size of the first input axis that has it. Sizes are in the symbols that `Facts` uses.
+    """
 
     def __init__(self, facts: Facts, unsized: Axes) -> None:
         self.meaning: dict[Expression, Expression] = {}
-        self.fixed: dict[Expression, Expression] = {}  # follows from inputs that fix an axis which others leave open
-        self._called: dict[Expression, Expression] = {}  # by size
+        self.fixed: dict[Expression, Expression] = {}  # symbols whose value follows from an input with a fixed axis
+        self._called: dict[Expression, Expression] = {}  # keyed by size
         self._others: dict[Expression, Expression] = {}  # new names for names whose size is not known
 
         for text, size in _input_axes(facts, unsized):
@@ -86,10 +94,10 @@ class Names:
         return is_spaced and bool(has_final_names)
 
     def rename(self, renames: Mapping[str, str], present: set[Expression]) -> None:
-        """`present` is every name in the model. Raises if two sizes would get one name."""
+        """Apply the user's renames. `present` is every name in the model. Raises if two sizes would get one name."""
         spelled = {name(self.spell(size)): size for size in self.meaning.values() if size.free_symbols}
-        sizes = spelled | self.meaning  # by name, old or repaired
-        chosen: dict[Expression, str] = {}  # by size
+        sizes = spelled | self.meaning  # keyed by name, old or repaired
+        chosen: dict[Expression, str] = {}  # keyed by size
         for old, new in renames.items():
             if not is_identifier(new):
                 raise UsageError(f"'{new}' cannot stand in an expression. Use letters, digits and underscores.")
@@ -110,7 +118,7 @@ class Names:
             self._called[size] = name(new)
 
     def _check_distinct(self, new_names: Iterable[str], sizes: set[Expression], unsized: set[Expression]) -> None:
-        """Each of the `unsized` names, whose size is not known, counts as a size of its own."""
+        """Raise if a new name would stand for two sizes. Each of the `unsized` names counts as a size of its own."""
         final = [self.spell(size) for size in sizes if size.free_symbols]
         final += [str(self._others.get(text, text)) for text in unsized]
         for new in new_names:
@@ -131,3 +139,90 @@ def _input_axes(facts: Facts, unsized: Axes) -> Iterator[tuple[int | str | None,
 
 def _has_attention(facts: Facts) -> bool:
     return any(node.op == "Softmax" or node.op in ATTENTION for node in facts.index.nodes())
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What to write in place of one declared dimension, and what to report about it."""
+
+    repaired: Declaration
+    finding: DimFinding | None = None
+    is_minor: bool = False  # the finding is only worth reporting for an input or output of the model
+
+
+def new_finding(severity: Severity, declared: str, actual: str | None, message: str) -> DimFinding:
+    """A finding that has no tensors and no axis yet."""
+    return DimFinding(severity, (), None, declared, actual, message)
+
+
+def judge(names: DimensionNames, text: Declaration, size: Size | None, no_past: bool) -> Verdict:
+    """Check one declared dimension against the derived size.
+
+    A name that has no meaning yet gets this size as its meaning. `no_past` is set in a branch without a cache.
+    """
+    if size is None:
+        return _underived(names, text)
+    actual = to_sympy(size)
+    proper = size if isinstance(size, int) else names.spell(actual)
+    if text is None:
+        return _note("?", proper, "left open")
+    declared = parse(str(text))
+    if declared.is_Symbol:
+        names.meaning.setdefault(declared, actual)
+    if not declared.free_symbols <= set(names.meaning):
+        return _note(text, proper, "uses a name that no input defines")
+
+    outcome = _compare(names, declared, actual, no_past)
+    if isinstance(outcome, dict):
+        return _false(names, text, proper, outcome)
+    if outcome is None:
+        finding = new_finding("unknown", str(text), str(proper), "they agree at every size tried, unproven")
+        return Verdict(proper, finding)
+    return _true(names, text, proper, actual)
+
+
+def _compare(
+    names: DimensionNames, declared: Expression, actual: Expression, no_past: bool
+) -> bool | dict[str, int] | None:
+    """Like `compare`, but with each name replaced by the size that it stands for, and fixed sizes filled in."""
+    given = dict(names.fixed)
+    if no_past:
+        given[name(PAST)] = sympy.Integer(0)
+    meant = declared.xreplace(names.meaning)
+    return compare(meant.xreplace(given), actual.xreplace(given))
+
+
+def _underived(names: DimensionNames, text: Declaration) -> Verdict:
+    """The verdict when the size cannot be derived: only the names in the declaration are brought up to date."""
+    if text is None:
+        return Verdict(None)
+    declared = parse(str(text))
+    respelled = names.respell(declared)
+    repaired = text if respelled == declared else show(respelled)
+    finding = new_finding("unknown", str(text), None, "the size cannot be derived from the graph")
+    return Verdict(repaired, finding, is_minor=True)
+
+
+def _false(names: DimensionNames, text: int | str, proper: int | str, differ_at: dict[str, int]) -> Verdict:
+    declared = parse(str(text))
+    if declared.is_Symbol:
+        message = f"'{text}' already stands for {names.spell(names.meaning[declared])}, but here it is {proper}"
+    else:
+        message = f"declared as {text}, but it is {proper}"
+    example = {names.spell(name(symbol)): value for symbol, value in differ_at.items()}
+    finding = new_finding("false", str(text), str(proper), message)
+    return Verdict(proper, replace(finding, example=example or None))
+
+
+def _true(names: DimensionNames, text: int | str, proper: int | str, actual: Expression) -> Verdict:
+    if isinstance(text, int):
+        return Verdict(text)
+    if isinstance(proper, int):
+        return _note(text, proper, "a fixed size written as text")
+    if names.is_proper(text, actual):
+        return Verdict(text)
+    return _note(text, proper, "true, but not the usual name")
+
+
+def _note(text: int | str, proper: int | str, message: str) -> Verdict:
+    return Verdict(proper, new_finding("note", str(text), str(proper), message), is_minor=True)

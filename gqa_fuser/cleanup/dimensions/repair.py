@@ -12,17 +12,16 @@ import onnx
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.size import Size
 from gqa_fuser.analysis.tensor_info import TensorInfo
-from gqa_fuser.cleanup.dimensions.judge import Declaration, Verdict, judge, new_finding
-from gqa_fuser.cleanup.dimensions.names import Names
-from gqa_fuser.cleanup.dimensions.parse import Expression, parse
-from gqa_fuser.cleanup.dimensions.proven import Axes, proven_facts, provider_sized_axes
+from gqa_fuser.cleanup.dimensions.expressions import Expression, parse
+from gqa_fuser.cleanup.dimensions.names import Declaration, DimensionNames, Verdict, judge, new_finding
+from gqa_fuser.cleanup.dimensions.proven_sizes import Axes, proven_facts, provider_sized_axes
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.index import Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in
 from gqa_fuser.report import DimFinding
 
-_Kind = Literal["input", "output", "inner"]  # the first two are the main graph's
+_Kind = Literal["input", "output", "inner"]  # "input" and "output" are those of the main graph
 
 _WORST_FIRST = ("false", "unknown", "note")
 
@@ -38,13 +37,13 @@ def repair(assumed: Facts, config: Config, renames: Mapping[str, str] | None = N
     facts = proven_facts(assumed)
     unsized = provider_sized_axes(facts, config)
     model = facts.index.model.copy()
-    names = Names(facts, unsized)
+    names = DimensionNames(facts, unsized)
     if renames:
         # Names that only outputs and value_info use get their meaning in a first pass.
         scratch = facts.index.model.copy()
-        _Checker(facts, names, unsized).visit(facts.index.main, scratch.proto.graph)
+        _DimensionRepairer(facts, names, unsized).visit(facts.index.main, scratch.proto.graph)
         names.rename(renames, _names_in(model.proto.graph))
-    checker = _Checker(facts, names, unsized)
+    checker = _DimensionRepairer(facts, names, unsized)
     checker.visit(facts.index.main, model.proto.graph)
     renamed = _changed_names(names)
     if renames:
@@ -65,8 +64,8 @@ def _names_in(main: onnx.GraphProto) -> set[Expression]:
     return {symbol for text in texts for symbol in parse(text).free_symbols}
 
 
-def _changed_names(names: Names) -> dict[str, str]:
-    """What has become of each name of an input axis that does not stay."""
+def _changed_names(names: DimensionNames) -> dict[str, str]:
+    """The new spelling of each input dimension name that the repair changes."""
     final = {str(text): names.spell(size) for text, size in names.meaning.items() if text in names.defined}
     return {old: new for old, new in final.items() if old != new}
 
@@ -79,11 +78,12 @@ class _Group:
     tensors: dict[str, None]  # a set that keeps its order
 
 
-class _Checker:
-    def __init__(self, facts: Facts, names: Names, unsized: Axes) -> None:
+class _DimensionRepairer:
+    def __init__(self, facts: Facts, names: DimensionNames, unsized: Axes) -> None:
         self._facts = facts
         self._unsized = unsized
-        self._first: dict[str, onnx.ValueInfoProto] = {}  # by name, the declaration that a report means by it
+        # the first declaration of each tensor name, which is the one that a report means
+        self._first: dict[str, onnx.ValueInfoProto] = {}
         self._names = names
         self._groups: dict[tuple[object, ...], _Group] = {}
         self._verdicts: dict[tuple[object, ...], Verdict] = {}
@@ -173,7 +173,7 @@ class _Checker:
         return self._verdicts[key]
 
     def _add(self, scope: Scope, value: onnx.ValueInfoProto, finding: DimFinding) -> None:
-        """A name that is declared again, as a branch's outputs often are, is listed with the place."""
+        """Record a finding. If the name was declared before, as a branch's outputs often are, the place is added."""
         key = (finding.severity, finding.axis, finding.declared, finding.actual, finding.message)
         tensors = self._groups.setdefault(key, _Group(finding, {})).tensors
         if self._first[value.name] is value or value.name in tensors:

@@ -1,1 +1,1 @@
-"""Leave few nodes beside attention: each norm and each activation as one operator, and no copies."""
+"""Fuse each RMS norm and each activation function into one operator."""

@@ -1,4 +1,4 @@
-"""The RMS norms and the activations of a model, each with the most nodes that it replaces."""
+"""Find the RMS norms and the activation functions of a model, each with as many nodes as it can replace."""
 
 from __future__ import annotations
 
@@ -13,15 +13,27 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import BATCH, NEW, lengths_in
 from gqa_fuser.analysis.size import Size, substitute, symbols
 from gqa_fuser.analysis.tensor_info import HALVES
-from gqa_fuser.cleanup.norms.algebra import Factor, Form, X, power_of
-from gqa_fuser.cleanup.norms.reading import ARITHMETIC, COPIES, CURVES, NORMS, ROUNDING, SUMS, Reader, fits
+from gqa_fuser.cleanup.norms.normal_form import (
+    ARITHMETIC,
+    COPIES,
+    NORMS,
+    ROUNDING,
+    SIGMOIDS,
+    SUMS,
+    Factor,
+    Form,
+    FormReader,
+    X,
+    fits,
+    power_of,
+)
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array
 
-_FARTHEST_SOURCE = 7  # nodes before a sum or a curve
+_FARTHEST_SOURCE = 7  # how many nodes before a reduction or a sigmoidal to look for x
 _SLOPE = math.sqrt(2 / math.pi)
-# By the curve in x / 2 * (1 + curve), the operator and the coefficients of the curve's argument.
+# GELU is x / 2 * (1 + f(polynomial of x)). For each f: the fused operator, and the polynomial's coefficients.
 _GELUS = {
     "Erf": (MS + "Gelu", (0, math.sqrt(0.5), 0, 0, 0)),
     "Tanh": (MS + "FastGelu", (0, _SLOPE, 0, 0.044715 * _SLOPE, 0)),
@@ -45,11 +57,11 @@ class FunctionMatch:
     source: Tensor
     result: Tensor
     function: RmsNorm | Activation
-    nodes: tuple[Node, ...]  # from the one to the other
+    nodes: tuple[Node, ...]  # the nodes from `source` to `result`
 
     @property
     def savings(self) -> int:
-        """The nodes that nothing else needs."""
+        """How many nodes the fusion would remove, which are those that nothing else needs."""
         going = {self.nodes[-1]}
         for node in reversed(self.nodes):
             if not node.output.is_output and going.issuperset(node.output.consumers):
@@ -60,7 +72,7 @@ class FunctionMatch:
 def find_functions(facts: Facts, scope: Scope, used: Container[Tensor]) -> Iterator[FunctionMatch]:
     taken: set[Node] = set()
     for anchor in scope.leaves():
-        if anchor.op in SUMS | NORMS | CURVES and anchor not in taken and facts.is_data(anchor.output):
+        if anchor.op in SUMS | NORMS | SIGMOIDS and anchor not in taken and facts.is_data(anchor.output):
             matches = [found for source in _sources(facts, anchor) for found in _matches(facts, source)]
             matches = [found for found in matches if found.result in used]
             own = [found for found in matches if anchor in found.nodes and taken.isdisjoint(found.nodes)]
@@ -71,7 +83,7 @@ def find_functions(facts: Facts, scope: Scope, used: Container[Tensor]) -> Itera
 
 
 def _sources(facts: Facts, anchor: Node) -> list[Tensor]:
-    """The nearest first. None can be empty, or has a size that is not known."""
+    """The tensors that may be the function's x, nearest first. Each has a known shape and cannot be empty."""
     found = dict.fromkeys([anchor.required(0)], 0)
     for tensor in (queue := list(found)):
         node = tensor.producer
@@ -90,14 +102,14 @@ def _has_channels(facts: Facts, tensor: Tensor) -> bool:
 
 
 def _can_be_empty(dim: Size) -> bool:
-    """A step has at least one row and one token. Of anything else, such as images, it can have none."""
+    """True if the dimension can be 0. A step has at least one row and one token, but may have no past or image."""
     least = substitute(dim, {name: int(name in (BATCH, NEW)) for name in symbols(dim)})
     return bool(lengths_in(dim)) or not isinstance(least, int) or least < 1
 
 
 def _matches(facts: Facts, source: Tensor) -> Iterator[FunctionMatch]:
     info = facts[source]
-    for result, form in Reader(facts, source).forms():
+    for result, form in FormReader(facts, source).forms():
         function = _as_norm(form, info.dims[-1], info.dtype) or _as_activation(form)
         if function and (facts[result].dtype, facts[result].shape) == (info.dtype, info.shape):
             yield FunctionMatch(source, result, function, _between(facts, source, result))
@@ -122,7 +134,7 @@ def _times_x(form: Form, exponent: float) -> list[tuple[Factor, Array]]:
 
 def _as_norm(form: Form, width: int, dtype: int) -> RmsNorm | None:
     for atom, weight in _times_x(form, -0.5):
-        if len(form) == 1 and atom.kind == "padded_squares" and fits(weight, dtype):
+        if len(form) == 1 and atom.kind == "squares_plus_epsilon" and fits(weight, dtype):
             return RmsNorm(np.broadcast_to(weight, width), atom.parameters[0])
     return None
 

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.cleanup.norms.find import Activation, find_functions
-from gqa_fuser.cleanup.norms.writing import NormWriter, Replaced
+from gqa_fuser.cleanup.norms.operators import NormWriter, Replaced
 from gqa_fuser.decompositions.decompose import require_editable
 from gqa_fuser.decompositions.inlining import DECOMPOSITIONS, InlinedDecomposition
 from gqa_fuser.emit.mask_conventions import StepInputs

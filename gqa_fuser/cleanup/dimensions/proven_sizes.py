@@ -1,4 +1,4 @@
-"""The sizes that may be written down: the signature's, less what it only assumes of the inputs."""
+"""The sizes that are proven, and so may be declared. What the signature merely assumes of the inputs is left out."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from gqa_fuser.graph.index import Tensor
 
 Axes = frozenset[tuple[str, int]]  # each is a tensor's name and one of its axes
 
-_EQUAL_LENGTHS = "cache_lengths"  # the code of the restriction
+_EQUAL_LENGTHS = "cache_lengths"  # the code of the restriction that caches are equally long
 _NARROWS_CACHES = "kvCacheQuantizationBits"
 
 
 def proven_facts(facts: Facts) -> Facts:
-    """Each input axis whose size is only assumed gets a symbol of its own. Inference may still prove it a number."""
+    """Infer shapes again, with a fresh symbol for each input axis whose size was only assumed."""
     signature = facts.signature
     own = _OwnSizes(facts)
     infos = {tensor: own.info(tensor) for tensor in signature.infos}
@@ -30,7 +30,10 @@ def proven_facts(facts: Facts) -> Facts:
 
 
 def provider_sized_axes(facts: Facts, config: Config) -> Axes:
-    """A window-sized cache is shorter than the graph shows, and one that a provider quantizes by itself is narrower."""
+    """The cache axes whose real size the provider decides, so that the graph's shapes say nothing about them.
+
+    A window-sized cache is shorter than the graph shows, and one that a provider quantizes by itself is narrower.
+    """
     is_narrowed = bool(config.provider_option(_NARROWS_CACHES))
     axes = set()
     for past, state in facts.signature.caches.items():
@@ -46,13 +49,15 @@ def _with_length(state: State, info: TensorInfo) -> State:
 
 
 class _OwnSizes:
+    """Gives each input axis whose size was only assumed a symbol that is named after its declaration."""
+
     def __init__(self, facts: Facts) -> None:
         self._signature = facts.signature
         self._declared = declarations(facts.index)
         sizes = [size for info in self._signature.infos.values() for size in info.shape or () if size is not None]
         self._taken: set[str] = set().union(*map(symbols, sizes))
-        self._names: dict[str, str] = {}  # by declaration
-        self._lengths: dict[str, Size] = {}  # the same
+        self._names: dict[str, str] = {}  # keyed by the declared text
+        self._lengths: dict[str, Size] = {}  # keyed by the declared text
         for state in _assumed_lengths(facts):
             assert state.time_axis is not None
             text = self._text(state.input, state.time_axis)
@@ -82,7 +87,7 @@ class _OwnSizes:
         return self._declared[tensor].dims[axis]
 
     def _text(self, tensor: Tensor, axis: int) -> str:
-        """Its declaration or, for an axis that is left open, a name that no other has."""
+        """The axis's declared text or, if it is left open, a name that no other axis has."""
         dim = self._dim(tensor, axis)
         return re.sub(r"\W", "_", f"{tensor.name}_dim_{axis}") if dim is None else str(dim)
 

@@ -1,4 +1,4 @@
-"""One operator for each norm or activation.
+"""Write one fused operator for each RMS norm or activation function that was found.
 
 Every norm becomes SkipSimplifiedLayerNormalization, with or without a residual. onnxruntime's other RMS norm stands in
 the standard domain, where `onnx.checker` rejects it.
@@ -13,19 +13,19 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.cleanup.norms.find import Activation, FunctionMatch, RmsNorm
-from gqa_fuser.cleanup.norms.reading import COPIES, NORMS
+from gqa_fuser.cleanup.norms.normal_form import COPIES, NORMS
 from gqa_fuser.emit.reordering import constant_shape
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import SKIP_RMS_NORM
 from gqa_fuser.graph.weights import numpy_type
 
-_RANK = 3  # that every kernel of the norm takes
+_RANK = 3  # the input rank that every kernel of the norm accepts
 
 
 @dataclass(frozen=True)
 class Replaced:
-    """The tensors between which the new nodes stand for the old."""
+    """The inputs and outputs of a piece of the graph that was replaced by a fused operator."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -33,7 +33,10 @@ class Replaced:
 
 
 class NormWriter:
-    """`becomes_half` says that a later pass narrows float32. A method gives None if it leaves the nodes as they are."""
+    """Writes the fused operators. Its methods return None if they leave the nodes as they are.
+
+    `becomes_half` says that a later pass converts float32 to half precision.
+    """
 
     def __init__(self, facts: Facts, builder: Builder, becomes_half: bool) -> None:
         self._facts = facts
@@ -61,7 +64,7 @@ class NormWriter:
         return Replaced((found.source,), (found.result,), is_norm=False)
 
     def _residual(self, tensor: Tensor) -> Node | None:
-        """The sum of two activations of its own shape that it is."""
+        """The residual Add that computes this tensor, if it is the sum of two activations of its own shape."""
         facts = self._facts
         info = facts[tensor]
         node = self._old_producer(tensor)
@@ -81,7 +84,7 @@ class NormWriter:
         return Replaced(tuple(total.reads), (found.result, total.output), is_norm=True)
 
     def _alone(self, found: FunctionMatch, norm: RmsNorm) -> Replaced | None:
-        """On three axes. The Reshape nodes around it, such as those of a norm of each head, are merged with its own."""
+        """Write a norm that has no residual. The operator needs rank 3, so Reshape nodes around the norm are merged."""
         facts = self._facts
         dims = facts[found.source].dims
         if len(dims) == _RANK:
@@ -100,7 +103,7 @@ class NormWriter:
         return Replaced((source,), (result,), is_norm=True)
 
     def _before_reshaping(self, tensor: Tensor) -> Tensor:
-        """If a Reshape has kept the first axis, its input."""
+        """If the tensor comes from a Reshape that keeps the first axis, that node's input. Otherwise the tensor."""
         node = self._old_producer(tensor)
         if node is None or node.op != "Reshape" or node.required(0).scope is not tensor.scope:
             return tensor
@@ -109,7 +112,11 @@ class NormWriter:
         return node.required(0) if keeps_rows else tensor
 
     def _without_residual(self, found: FunctionMatch, norm: RmsNorm, x: str, result: str) -> None:
-        """The norm of x + x with four times the epsilon is that of x. In half precision that sum could overflow."""
+        """Write the skip norm with a dummy residual.
+
+        The norm of x + x with four times the epsilon is that of x. In half precision that sum could overflow, so the
+        residual is x - x there.
+        """
         weight = self._weight(found, norm)
         if self._facts[found.source].dtype == TensorProto.FLOAT and not self._becomes_half:
             self._norm(found, [x, x, weight], [result], 4 * norm.epsilon)
@@ -120,7 +127,7 @@ class NormWriter:
         self._b.node(SKIP_RMS_NORM, inputs, outputs, f"{found.nodes[-1].label}/fused", epsilon=epsilon)
 
     def _weight(self, found: FunctionMatch, norm: RmsNorm) -> Argument:
-        """The model's own, if it has just these values."""
+        """The norm's weight: the model's own initializer if one has exactly these values, or else a new constant."""
         dtype = self._facts[found.source].dtype
         values = norm.weight.astype(numpy_type(dtype))
         for tensor in (tensor for node in reversed(found.nodes) for tensor in node.reads):
@@ -136,7 +143,7 @@ class NormWriter:
 
 
 def _is_centred(tensor: Tensor) -> bool:
-    """Then it is the rest of a layer norm, which providers fuse whole when they load it."""
+    """True if the tensor is x - mean(x). The norm is then part of a LayerNorm, which providers fuse by themselves."""
     node = tensor.producer
     while node and node.op in COPIES:
         node = node.required(0).producer

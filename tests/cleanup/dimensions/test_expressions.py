@@ -5,7 +5,7 @@ import random
 import pytest
 import sympy
 
-from gqa_fuser.cleanup.dimensions.parse import MAX_DEPTH, MAX_LENGTH, name, parse, show
+from gqa_fuser.cleanup.dimensions.expressions import MAX_DEPTH, MAX_LENGTH, name, parse, show
 
 PIECES = [*"abNS019+-*/%(), .'_é²", "**", "//", "min(", "floor(", "lambda", "9" * 30, "\n", "\0"]
 

@@ -1,4 +1,4 @@
-"""Dimension strings to sympy expressions, and back. Nothing is ever evaluated as Python.
+"""Parse, compare and print symbolic dimensions as sympy expressions. Nothing is ever evaluated as Python.
 
 sum     = product (("+" | "-") product)*
 product = signed (("*" | "/" | "//" | "%") signed)*
@@ -10,16 +10,19 @@ Any other string is one opaque symbol.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 
+from gqa_fuser.analysis.size import Atom, Size, terms
+
 Expression = Any  # sympy has no usable types
 
-# Far above any real dimension. They bound the time that sympy takes, and the recursion.
+# These limits are far above any real dimension. They bound the time that sympy takes, and the recursion.
 MAX_LENGTH = 256
 MAX_DEPTH = 12
 
@@ -31,9 +34,14 @@ _NUMBER = r"[0-9]{1,18}(?!\w)"  # 18 digits fit in an int64
 _OPERATOR = r"\*\*|//|[-+*/%(),]"
 _TOKEN = re.compile(rf"\s*({_NUMBER}|{_NAME}|{_OPERATOR})")
 
+_SAMPLES = (2, 3, 5, 7, 11, 13)  # primes, at which different products have different values
+_ROUND_OFFSET = 17  # above every sample, so that names get distinct values when the samples are used again
+_FAR_POINTS = 4  # only the largest constants are stepped over, which bounds the work
+_RESTING = 2  # the other names' value while one is varied: the smallest that hides no factor
+
 
 class _Min(sympy.Function):  # type: ignore[misc]
-    """sympy's own Min and Max try to order their arguments, which can take seconds."""
+    """A min that stays unevaluated. sympy's own Min and Max try to order their arguments, which can take seconds."""
 
     pick: Callable[..., Any] = min
 
@@ -45,7 +53,7 @@ class _Min(sympy.Function):  # type: ignore[misc]
         if len(ordered) == 1:
             return ordered[0]
         if ordered == arguments:
-            return None  # which tells sympy to leave the call as it is
+            return None  # None tells sympy to leave the call as it is
         return cls(*ordered)
 
 
@@ -154,7 +162,7 @@ class _Parser:
         return arguments
 
     def _raised(self, base: Expression) -> Expression:
-        """`base`, to the power that follows it if one does."""
+        """Parse an optional `** digit` after `base`."""
         if not self._take("**"):
             return base
         power = self._take(*_POWERS)
@@ -174,7 +182,7 @@ class _Term:
 
 
 def show(expression: Expression) -> str:
-    """With spaces around operators and the terms in a fixed order: names alphabetically, then the constant."""
+    """Print a dimension, with spaces around operators and terms in a fixed order: names first, then the constant."""
     first, *others = sorted(_term(term) for term in sympy.Add.make_args(expression))
     text = f"0 - {first.text}" if first.is_negative else first.text
     for term in others:
@@ -223,9 +231,59 @@ def _factor(base: Expression) -> str:
 
 
 def _operand(expression: Expression) -> str:
-    """In brackets, unless it is a name or a number without a sign."""
+    """Print an operand, in brackets unless it is a name or a number without a sign."""
     if expression.is_Symbol:
         return show(expression)
     if expression.is_Integer and expression >= 0:
         return str(expression)
     return f"({show(expression)})"
+
+
+def to_sympy(size: Size) -> Expression:
+    products = []
+    for monomial, coefficient in terms(size).items():
+        factors = [_atom_to_sympy(atom) for atom in monomial]
+        products.append(sympy.Mul(coefficient, *factors))
+    return sympy.Add(*products)
+
+
+def _atom_to_sympy(atom: Atom) -> Expression:
+    if not atom.function:
+        return name(atom.name)
+    arguments = [to_sympy(argument) for argument in atom.arguments]
+    return FUNCTIONS[atom.function](*arguments)
+
+
+def compare(declared: Expression, actual: Expression) -> bool | dict[str, int] | None:
+    """Compare two dimensions: True if they are equal, sizes at which they differ, or None if neither can be shown."""
+    if declared == actual:
+        return True
+    names = sorted(declared.free_symbols | actual.free_symbols, key=str)
+    constants = declared.atoms(sympy.Integer) | actual.atoms(sympy.Integer)
+    for values in _points(len(names), constants):
+        point = dict(zip(names, map(sympy.Integer, values), strict=True))
+        try:
+            differs = declared.xreplace(point) != actual.xreplace(point)
+        except (TypeError, ValueError):  # a division by zero inside a function
+            differs = True
+        if differs:
+            return {str(each): value for each, value in zip(names, values, strict=True)}
+    if sympy.expand(declared - actual) == 0:
+        return True
+    return None
+
+
+def _points(count: int, constants: set[Expression]) -> Iterator[list[int]]:
+    """Test values for `count` names: small distinct ones, then each name in turn at 1 and well past the constants."""
+    for shift in range(len(_SAMPLES)):
+        yield [_sample(position, shift) for position in range(count)]
+    far = sorted({2 * abs(int(constant)) + 1 for constant in constants})
+    for value, position in itertools.product([1, *far[-_FAR_POINTS:]], range(count)):
+        point = [_RESTING] * count
+        point[position] = value
+        yield point
+
+
+def _sample(position: int, shift: int) -> int:
+    rounds = position // len(_SAMPLES)
+    return _SAMPLES[(position + shift) % len(_SAMPLES)] + rounds * _ROUND_OFFSET
