@@ -201,8 +201,8 @@ def test_a_copy_stays_if_a_loop_hides_one_of_its_names(order, tmp_path):
 
 
 def test_a_misread_epsilon_fails_verification(monkeypatch):
-    norm = find.Norm
-    monkeypatch.setattr(find, "Norm", lambda weight, epsilon: norm(weight, 2 * epsilon))
+    norm = find.RmsNorm
+    monkeypatch.setattr(find, "RmsNorm", lambda weight, epsilon: norm(weight, 2 * epsilon))
     with pytest.raises(VerificationError, match="--no-lean"):
         gqa_fuser.fuse(fixture("optimum-llama"))
 

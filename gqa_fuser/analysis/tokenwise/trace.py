@@ -10,11 +10,7 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import NEW, State
 from gqa_fuser.analysis.size import quotient, symbols
 from gqa_fuser.analysis.tensor_info import Shape
-from gqa_fuser.analysis.tokenwise import (
-    elementwise,  # noqa: F401
-    moves,  # noqa: F401
-    products,  # noqa: F401
-)
+from gqa_fuser.analysis.tokenwise import elementwise  # noqa: F401 (importing it registers its rules)
 from gqa_fuser.analysis.tokenwise.marks import Mark, Marks, Place, Span, unsafe
 from gqa_fuser.analysis.tokenwise.moe import COUNTED, Part, after_count, meaning_of, require_no_place_in_list
 from gqa_fuser.analysis.tokenwise.moves import PICKED, after_pick
