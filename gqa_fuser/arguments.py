@@ -1,15 +1,16 @@
-"""The types of the public functions' arguments. A wrong one is a UsageError that names it."""
+"""Checks of the public functions' arguments. Each returns a plain Python value, or raises a UsageError that names it.
+
+Values may come from numpy or from JSON, so 64.0 is a whole number and any collection is a list.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import numbers
 import os
-import types
-import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -18,108 +19,94 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.options import Options, Progress, declared_options
 
 PathLike = str | os.PathLike[str]
-
-_WORDS: dict[object, str] = {
-    str: "a string",
-    int: "a whole number",
-    float: "a number",
-    bool: "True or False",
-    types.NoneType: "None",
-    onnx.ModelProto: "an onnx.ModelProto",
-    os.PathLike: "a path",
-    Options: "a gqa_fuser.Options",
-    Callable: "a function",
-}
-_ACCEPTED: dict[object, Any] = {bool: (int, types.NoneType), float: (int, float)}
+T = TypeVar("T")
 
 
-def checked(name: str, value: Any, kind: Any) -> Any:
-    """The value in Python's own types, since it may come from numpy, from JSON or from any collection."""
-    plain = _plain(value)
-    if not _fits(plain, kind):
-        raise UsageError(f"{name} must be {_described(kind)}, not {_shown(value)}.")
-    return plain
+def _require(holds: bool, name: str, wanted: str, value: object) -> None:
+    if not holds:
+        kind = type(value).__name__
+        shown = f"the {kind} {value!r}" if isinstance(value, str | numbers.Number) else f"an object of type {kind}"
+        raise UsageError(f"{name} must be {wanted}, not {shown}.")
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        return tuple(map(_plain, value))
-    return value
+def optional(check: Callable[[str, Any], T], name: str, value: object) -> T | None:
+    return None if value is None else check(name, value)
+
+
+def flag(name: str, value: object) -> bool:
+    _require(isinstance(value, numbers.Integral | np.bool_ | None), name, "True or False", value)
+    return bool(value)
+
+
+def number(name: str, value: Any) -> float:
+    _require(isinstance(value, numbers.Real), name, "a number", value)
+    return float(value)
+
+
+def integer(name: str, value: Any) -> int:
+    is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
+    _require(is_whole, name, "a whole number", value)
+    return int(value)
+
+
+def string(name: str, value: Any) -> str:
+    _require(isinstance(value, str | os.PathLike), name, "a string", value)
+    return os.fsdecode(value)
+
+
+def path(name: str, value: Any, wanted: str = "a path or None") -> Path:
+    _require(isinstance(value, str | os.PathLike) and "\0" not in os.fsdecode(value), name, wanted, value)
+    return Path(os.fsdecode(value))
+
+
+def items(name: str, value: Any) -> tuple[Any, ...]:
+    _require(np.iterable(value) and not isinstance(value, str | bytes | Mapping), name, "a list or a tuple", value)
+    return tuple(value)
+
+
+def strings(name: str, value: object) -> tuple[str, ...]:
+    return tuple(string(f"Each of {name}", item) for item in items(name, value))
+
+
+def integers(name: str, value: object) -> tuple[int, ...]:
+    return tuple(integer(f"Each of {name}", item) for item in items(name, value))
+
+
+def string_map(name: str, value: Any) -> dict[str, str]:
+    pairs = {} if value is None else value
+    is_map = isinstance(pairs, Mapping) and all(isinstance(each, str) for each in (*pairs, *pairs.values()))
+    _require(is_map, name, "a dict of strings", value)
+    return dict(pairs)
 
 
 def require_model(name: str, value: object) -> None:
     if not isinstance(value, onnx.ModelProto):
-        _path(name, value, "a path or an onnx.ModelProto")
+        path(name, value, "a path or an onnx.ModelProto")
 
 
-def output_path(output: object) -> Path | None:
-    return None if output is None else _path("output", output, "a path or None")
+def progress(value: Progress | None) -> Progress:
+    _require(value is None or callable(value), "progress", "a function", value)
+    return value or (lambda stage, done, total: None)
 
 
-def checked_progress(progress: Progress | None) -> Progress:
-    checked("progress", progress, Callable | None)
-    return progress or _quiet
+# An option of any other type is a string. Which words it takes is checked with the target.
+_OPTION_CHECKS: dict[object, Callable[[str, Any], object]] = {
+    bool: flag,
+    bool | None: flag,
+    int | None: integer,
+    tuple[str, ...]: strings,
+    tuple[int, ...]: integers,
+    Mapping[str, str]: string_map,
+}
 
 
-def checked_options(options: Options | None) -> Options:
-    checked("options", options, Options | None)
-    if options is None:
-        return Options()
-    values = {}
+def options(value: Options | None) -> Options:
+    """The options with plain values. None stands for an option's default."""
+    _require(isinstance(value, Options | None), "options", "a gqa_fuser.Options", value)
+    given = value or Options()
+    values: dict[str, Any] = {}
     for option in declared_options():
-        value = getattr(options, option.name)
-        if value is None and typing.get_origin(option.type) in (tuple, Mapping):
-            values[option.name] = option.default
-        else:
-            values[option.name] = checked(f"The option {option.name}", value, option.type)
-    return dataclasses.replace(options, **values)
-
-
-def _path(name: str, value: object, wanted: str) -> Path:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or "\0" in text:
-        raise UsageError(f"{name} must be {wanted}, not {_shown(value)}.")
-    return Path(text)
-
-
-def _fits(value: object, kind: Any) -> bool:
-    origin = typing.get_origin(kind)
-    parts = typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, part) for part in parts)
-    if origin is typing.Literal:  # which words it takes is checked with the target
-        return isinstance(value, str)
-    if origin in (tuple, Sequence):
-        return isinstance(value, tuple) and all(_fits(item, parts[0]) for item in value)
-    if origin is Mapping:
-        return isinstance(value, Mapping) and all(_fits(item, str) for pair in value.items() for item in pair)
-    if kind is int and isinstance(value, bool):
-        return False
-    return isinstance(value, _ACCEPTED.get(kind, kind))
-
-
-def _described(kind: Any) -> str:
-    origin = typing.get_origin(kind)
-    parts = typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(_described, parts))
-    if origin is typing.Literal:
-        return " or ".join(map(repr, parts))
-    if origin in (tuple, Sequence):
-        return "a list or a tuple" if parts[0] is object else f"a list or a tuple, each item {_described(parts[0])}"
-    return "a dict of strings" if origin is Mapping else _WORDS[kind]
-
-
-def _shown(value: object) -> str:
-    kind = type(value).__name__
-    return f"the {kind} {value!r}" if isinstance(value, str | numbers.Number) else f"an object of type {kind}"
-
-
-def _quiet(stage: str, done: int, total: int) -> None:
-    pass
+        own = getattr(given, option.name)
+        check = _OPTION_CHECKS.get(option.type, string)
+        values[option.name] = option.default if own is None else check(f"Options.{option.name}", own)
+    return dataclasses.replace(given, **values)

@@ -86,6 +86,10 @@ class Destination:
     extras: Mapping[str, Path | bytes] = field(default_factory=dict)  # files to copy, or their content
     chunk_bytes: int | None = None  # past this size, the data goes on in `<data>_1` and so on
 
+    @property
+    def path(self) -> Path:
+        return self.root / self.model
+
     def claim(self, model: Model) -> Claim:
         names = [*self.extras, *data_names(model, self.data, self.chunk_bytes), self.model]
         return Claim(self.root, self.is_folder, names, list(_inputs(self, model)))

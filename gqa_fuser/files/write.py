@@ -19,24 +19,18 @@ from gqa_fuser.files.destination import STAGE, Claim, Destination, data_names
 from gqa_fuser.files.signals import uninterrupted
 from gqa_fuser.graph.model import Model
 
-__all__ = ["Destination", "Stage", "check", "save", "staged"]
+__all__ = ["Destination", "Stage", "save", "staged"]
 
 _STAGE_TOKEN_BYTES = 4  # enough to tell apart the stages of runs that write to one folder
 
 
-def check(destination: Destination, model: Model, force: bool) -> None:
-    """Raise unless the output may be written."""
-    destination.claim(model).check(force)
-
-
-def save(model: Model, destination: Destination, force: bool = False) -> Path:
-    """Write an output with one model, and return the path of that model's file."""
+def save(model: Model, destination: Destination, force: bool = False) -> None:
+    """Write an output with one model."""
     with staged(destination.claim(model), force) as stage:
         for name, source in destination.extras.items():
             stage.add(name, source)
         stage.add_model(destination.model, model, destination.data, destination.chunk_bytes)
         stage.commit()
-    return destination.root / destination.model
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The commands on a folder with several graphs. One graph is in memory at a time."""
+"""The commands on a package: the graphs of a model and the files beside them. One graph is analysed at a time."""

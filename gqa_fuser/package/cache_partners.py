@@ -3,62 +3,68 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind
 from gqa_fuser.analysis.tensor_info import TensorInfo
-from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.files.locate import export_folder, top_models
+from gqa_fuser.files.read import load
+from gqa_fuser.graph.refusal import Code
 from gqa_fuser.layouts.transformers_js import split_name
 from gqa_fuser.report import FuseReport
 
 _LOWEST_CACHE_RANK = 3
 
-Kind = tuple[object, ...]
+Kind = tuple[object, ...]  # a tensor's type and its fixed sizes
 
 
-def family(path: Path) -> tuple[Path, str]:
-    """Graphs are as a rule used with those of their own folder and precision."""
+def _family(path: Path) -> tuple[Path, str]:
+    """A graph's folder and the precision in its name. Graphs are as a rule used with those of their own family."""
     return path.parent, split_name(path)[1]
 
 
 @dataclass(frozen=True)
-class Ends:
-    """What a graph has to do with caches."""
+class CachePorts:
+    """The caches that a graph takes, and the outputs that another graph could take as its caches."""
 
     family: tuple[Path, str]
     presents: frozenset[str]  # the outputs that continue its own caches
-    outputs: frozenset[str]  # those that could be a cache
-    takes: Counter[Kind]  # its states, whatever their names
-    gives: Counter[Kind]  # and those outputs
-    closes_gaps: bool  # an earlier run has given it a compact cache
+    outputs: frozenset[str]  # the outputs that could be a cache
+    takes: Counter[Kind]  # the kinds of its states
+    gives: Counter[Kind]  # the kinds of `outputs`
+    is_compact: bool  # an earlier run has given it a compact cache
     is_merged: bool  # it has a branch for the prompt
     is_complete: bool  # it can take a whole generation
     can_start: bool  # it is not just for the later steps
 
     @staticmethod
-    def of(facts: Facts, path: Path) -> Ends:
+    def of(facts: Facts) -> CachePorts:
         signature = facts.signature
         states = [state for state in signature.states if state.kind not in (StateKind.CROSS, StateKind.RECURRENT)]
         shaped = [output for output in facts.index.main.outputs if len(facts[output].shape or ()) >= _LOWEST_CACHE_RANK]
         is_fixed = isinstance(signature.new, int) or isinstance(signature.past, int)
         fills_the_rest = all(state.output for state in signature.states)
-        return Ends(
-            family=family(path),
+        return CachePorts(
+            family=_family(facts.index.model.path or Path()),
             presents=frozenset(state.output.name for state in states if state.output),
             outputs=frozenset(output.name for output in shaped if output is not signature.logits),
             takes=Counter(_kind(facts[state.input]) for state in signature.states),
             gives=Counter(_kind(facts[output]) for output in shaped if output is not signature.logits),
-            closes_gaps=any(layer.form and layer.form.compact_cache for layer in facts.fused.layers.values()),
+            is_compact=any(layer.form and layer.form.compact_cache for layer in facts.fused.layers.values()),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
             can_start=not states or (fills_the_rest and signature.new != 1),
         )
 
-    def fills(self, other: Ends) -> bool:
+    def fills(self, other: CachePorts) -> bool:
         """Whether the other graph goes on from a cache that this one gives: one of the same names, or of that kind."""
         if not other.presents or not (other.presents <= self.outputs or other.takes <= self.gives):
             return False
@@ -71,63 +77,74 @@ def _kind(info: TensorInfo) -> Kind:
     return info.dtype, *(size for size in info.shape or () if isinstance(size, int))
 
 
-def fillers(name: str, ends: Mapping[str, Ends]) -> list[str]:
+def read_ports(paths: Mapping[str, Path]) -> dict[str, CachePorts]:
+    """The ports of each graph that can be loaded. One that cannot be loaded passes no cache."""
+    ports = {}
+    for name, path in paths.items():
+        with suppress(InputError):
+            ports[name] = CachePorts.of(derive(load(path)))
+    return ports
+
+
+def fillers(name: str, ports: Mapping[str, CachePorts]) -> list[str]:
     """The graphs whose cache this one may be given: those of its family or, if it needs one and has none, any."""
-    found = [other for other in sorted(ends) if other != name and ends[other].fills(ends[name])]
-    found = [other for other in found if ends[other].can_start] or found
-    own = [other for other in found if ends[other].family == ends[name].family]
-    return own if own or ends[name].is_complete else found
+    found = [other for other in sorted(ports) if other != name and ports[other].fills(ports[name])]
+    found = [other for other in found if ports[other].can_start] or found
+    own = [other for other in found if ports[other].family == ports[name].family]
+    return own if own or ports[name].is_complete else found
 
 
-def groups(ends: Mapping[str, Ends]) -> list[set[str]]:
-    """Of two graphs or more."""
-    found = {name: {name} for name in ends}
-    for first, second in itertools.permutations(ends, 2):
-        if ends[first].family == ends[second].family and ends[first].fills(ends[second]):
+def groups(ports: Mapping[str, CachePorts]) -> list[set[str]]:
+    """The sets of two or more graphs of one family that are connected by the caches that they pass."""
+    found = {name: {name} for name in ports}
+    for first, second in itertools.permutations(ports, 2):
+        if ports[first].family == ports[second].family and ports[first].fills(ports[second]):
             joined = found[first] | found[second]
             found |= dict.fromkeys(joined, joined)
     return [group for name, group in found.items() if len(group) > 1 and name == min(group)]
 
 
-def disagreements(ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> dict[str, str]:
+def disagreements(ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]) -> dict[str, str]:
     """Each rewritten graph that has to be left after all, and why.
 
     `reports` has each graph that was chosen, with None if it is not rewritten.
     """
     left: dict[str, str] = {}
-    for group in groups(ends):
+    for group in groups(ports):
         for name, other in itertools.permutations(sorted(group), 2):
             report = reports.get(name)
-            if report and not _agrees(report, other, ends, reports):
+            if report and not _agrees(report, other, ports, reports):
                 left.setdefault(name, _reason(other, reports))
     # Across families, only what would be wrong: a cache with gaps that nothing has checked, in a graph that has none.
     final = {**reports, **dict.fromkeys(left)}
     for name, report in final.items():
-        if report is None or True not in layouts_of(report):
+        if report is None or True not in _compact_layers(report):
             continue
-        for other in fillers(name, ends):
+        for other in fillers(name, ports):
             theirs = final.get(other)
-            if not (suits(theirs, report) if theirs else ends[other].closes_gaps):
+            if not (_suits(theirs, report) if theirs else ports[other].is_compact):
                 left.setdefault(name, _reason(other, reports))
     return left
 
 
-def suits(filler: FuseReport, later: FuseReport) -> bool:
+def _suits(filler: FuseReport, later: FuseReport) -> bool:
     """Whether the filler's cache is what the later graph takes. One layer that raises on gaps is enough for that."""
     rejects_gaps = any(layer.form and layer.form.padding == "right" for layer in filler.layers)
-    return rejects_gaps or layouts_of(filler) == layouts_of(later)
+    return rejects_gaps or _compact_layers(filler) == _compact_layers(later)
 
 
-def _agrees(report: FuseReport, other: str, ends: Mapping[str, Ends], reports: Mapping[str, FuseReport | None]) -> bool:
+def _agrees(
+    report: FuseReport, other: str, ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]
+) -> bool:
     if other not in reports:  # the user has left it out. A cache that is not compact is as the original's
         has_other_types = any(step.name in ("precision", "kv_cache") for step in report.passes)
-        return (True in layouts_of(report)) == ends[other].closes_gaps and not has_other_types
+        return (True in _compact_layers(report)) == ports[other].is_compact and not has_other_types
     theirs = reports[other]
-    return theirs is not None and layouts_of(theirs) == layouts_of(report)
+    return theirs is not None and _compact_layers(theirs) == _compact_layers(report)
 
 
-def layouts_of(report: FuseReport) -> list[bool | None]:
-    """Whether each layer has a compact cache. None for one that is left."""
+def _compact_layers(report: FuseReport) -> list[bool | None]:
+    """Whether each self-attention layer has a compact cache, with None for a layer that is left."""
     own = [layer for layer in report.layers if not layer.refusal or layer.refusal.code != Code.CROSS_ATTENTION]
     return [layer.form.compact_cache if layer.form else None for layer in own]
 
@@ -140,24 +157,50 @@ def _reason(other: str, reports: Mapping[str, FuseReport | None]) -> str:
     return f"it shares its cache with {other}, which cannot be given the same form"
 
 
-def as_left(report: FuseReport, reason: str) -> FuseReport:
-    refuse = Refuse(Code.CACHE_PARTNER, reason)
-    layers = []
-    for layer in report.layers:
-        refusal = layer.refusal or refuse.at(layer.node)
-        layers.append(replace(layer, status="refused", form=None, notes=(), error=None, refusal=refusal))
-    return replace(
-        report,
-        layers=tuple(layers),
-        nodes_after=None,
-        oldest_onnxruntime=None,
-        newest_onnxruntime=None,
-        max_positions=None,
-        shared_buffer=False,
-        restrictions=(),
-        max_error=None,
-        verification=None,
-        scenarios=(),
-        dims=(),
-        output=None,
-    )
+def conflict_with_neighbours(facts: Facts, report: FuseReport, is_unsafe: Callable[[Path], bool] | None) -> str | None:
+    """Why a graph that is fused by itself has to be left: each graph beside it that could be its partner is unfit.
+
+    A compact cache needs a partner that has one already, since nothing says that the user will fuse the other graph.
+    On a target that gets And wrong, `is_unsafe` tells whether a partner would keep such a node.
+    """
+    path = facts.index.model.path
+    own = CachePorts.of(facts)
+    is_compact = True in _compact_layers(report) and facts.signature.mask is not None
+    if path is None or not report.fused or own.is_complete or not (is_compact or is_unsafe or own.is_compact):
+        return None
+    ports = {**_ports_beside(path), str(path): own}
+    changes_presents = own.is_compact or _drops_padding(report)
+    later = [name for name in ports if changes_presents and str(path) in fillers(name, ports)]
+    for names in filter(None, (fillers(str(path), ports), later)):
+        shares = f"it shares its cache with {Path(names[0]).name}, which"
+        if is_unsafe and all(is_unsafe(Path(name)) for name in names):
+            return f"{shares} cannot be fused, and has an And that the target may get wrong"
+        if all(ports[name].is_compact != is_compact for name in names):
+            return f"{shares} lays it out in another way. Give the folder, so that both are fused together"
+    return None
+
+
+def _drops_padding(report: FuseReport) -> bool:
+    """True if the presents of a padded prompt differ from the original's."""
+    return any(layer.form and layer.form.compact_cache and layer.form.padding == "compact" for layer in report.layers)
+
+
+def _ports_beside(path: Path) -> dict[str, CachePorts]:
+    try:
+        others = [
+            other for other in top_models(export_folder(path)) if os.path.exists(other) and not other.samefile(path)
+        ]
+    except OSError:  # a folder may let a file be opened, and not be listed
+        return {}
+    return read_ports({str(other): other for other in others})
+
+
+def require_unfused_together(unfused: Sequence[str], kept: Sequence[str], ports: Mapping[str, CachePorts]) -> None:
+    """Unfusing gives a compact cache the export's layout again, which a partner that stays fused would misread."""
+    for name, other in itertools.product(unfused, kept):
+        are_partners = name in fillers(other, ports) or other in fillers(name, ports)
+        if are_partners and ports[name].is_compact:
+            raise UsageError(
+                f"{name} shares its cache with {other}, which would keep GroupQueryAttention and lay that cache out "
+                "in another way. Unfuse both, or neither."
+            )

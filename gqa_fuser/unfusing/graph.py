@@ -1,32 +1,24 @@
-"""One graph: spell its fused operators in standard ones, compare, and save."""
+"""One graph: spell its fused operators in standard ones, and compare the result with the original."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from gqa_fuser import pipeline
 from gqa_fuser.cleanup.dimensions.repair import repair
-from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.standard import non_standard, opened
 from gqa_fuser.ir.decoder import Decoder
-from gqa_fuser.layouts import plain
-from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai.batches import batch_guard_sources
 from gqa_fuser.layouts.genai.values import CONFIG
-from gqa_fuser.layouts.growing_cache import edited_config
-from gqa_fuser.layouts.left_behind import left_behind
 from gqa_fuser.lower.broadcast_inputs import token_inputs
 from gqa_fuser.options import Progress
 from gqa_fuser.report import LeftNode, UnfuseReport
 from gqa_fuser.unfusing import differences
 from gqa_fuser.unfusing.check import check
 from gqa_fuser.unfusing.rewrite import rewrite
-
-_SPARE_NAME = "decoder.onnx"  # if genai_config.json has another graph under the usual one
 
 
 @dataclass(frozen=True)
@@ -35,34 +27,6 @@ class UnfuseJob:
     verify: bool
     progress: Progress
     to_folder: bool = False  # so that a folder which onnxruntime-genai ran stays one
-
-
-def unfuse_alone(original: Model, output: Path | None, job: UnfuseJob, force: bool) -> tuple[Model, UnfuseReport]:
-    if output:
-        write.check(plain.plain(original, output, Config()), original, force)
-    unfused, report = unfuse_graph(
-        original, replace(job, to_folder=output is not None and not plain.is_file_name(output))
-    )
-    if output is None or not report.replaced:
-        return unfused, report
-    destination = _destination(unfused, output, report)
-    warnings = (*report.warnings, *left_behind(original.path, destination))
-    job.progress("Writing", 0, 1)
-    written = write.save(unfused, destination, force)
-    return unfused, replace(report, warnings=warnings, output=str(written))
-
-
-def _destination(model: Model, output: Path, report: UnfuseReport) -> write.Destination:
-    """A folder that onnxruntime-genai ran stays one."""
-    config = Config.beside(model.path)
-    is_for_genai = config.folder is not None and (config.folder / CONFIG).is_file()
-    if plain.is_file_name(output) or not is_for_genai or genai_files.is_other_graph(config, model.path):
-        return plain.plain(model, output, config)
-    others = genai_files.other_files(config)
-    name = _SPARE_NAME if plain.MODEL in others else plain.MODEL
-    destination = plain.plain(model, output, config, name)
-    edited = {CONFIG: edited_config(config, report, name)}
-    return replace(destination, extras={**destination.extras, **others, **edited})
 
 
 def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:

@@ -1,0 +1,135 @@
+"""`verify` on two packages: compare each graph of the original with the graph of that name in the other."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import hashlib
+import os
+import posixpath
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from gqa_fuser import pipeline
+from gqa_fuser.errors import UsageError
+from gqa_fuser.files.folder import Folder, listing
+from gqa_fuser.files.locate import top_models
+from gqa_fuser.files.read import Source, load
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
+from gqa_fuser.options import Progress
+from gqa_fuser.package.package import Package, find_package, naming
+from gqa_fuser.package.reports import named_scenarios
+from gqa_fuser.report import Graph, Scenario, VerifyReport
+
+Compare = Callable[[Model, Model], VerifyReport]
+
+
+def by_outputs(provider: str, progress: Progress) -> Compare:
+    return functools.partial(pipeline.verify_graph, provider=provider, progress=progress)
+
+
+def by_loss(prompts: Path | None, max_divergence: float | None) -> Compare:
+    return functools.partial(pipeline.measure_graph, prompts=prompts, most=max_divergence)
+
+
+def open_both(original: Source, fused: Source, only: Sequence[str]) -> tuple[Package, Package]:
+    """The two packages to compare. Either may lie inside the other, and is then no part of it."""
+    root = _path(fused)
+    is_folder = root is not None and os.path.isdir(root)
+    before = find_package(original, only, root, is_one_wanted=not is_folder)
+    after = find_package(fused, (), _path(original), is_one_wanted=False)
+    if before.folder is None or len(before.sources) == 1 or after.folder or root is None or not is_folder:
+        return before, after
+    written = Folder.at(root)
+    top = top_models(before.folder.root)
+    if len(top) == len(written.graphs) == 1 and not only:  # --layout genai writes the top graph by itself
+        return Package.of_one(top[0]), after
+    return before, Package.of_folder(written, written.graphs)
+
+
+def _path(source: Source) -> Path | None:
+    return None if isinstance(source, onnx.ModelProto) else Path(source)
+
+
+def verify_packages(before: Package, after: Package, provider: str, compare: Compare) -> VerifyReport:
+    if before.folder and after.folder:
+        pairs = {name: (source, _counterpart(name, after)) for name, source in before.sources.items()}
+        return _total([_graph(name, *pair, compare) for name, pair in pairs.items()], provider)
+    ((name, original),) = _narrowed(before, after).sources.items()
+    fused = _narrowed(after, before).first
+    if before.folder or after.folder:
+        return _total([_graph(name, original, fused, compare)], provider)
+    report = compare(load(original), load(fused))
+    return replace(report, graphs=(Graph(name, "compared", report.ok),))
+
+
+def _counterpart(name: str, package: Package) -> Source | None:
+    """The graph of that name, which a layout may have moved into an `onnx` subfolder."""
+    moved = posixpath.join(posixpath.dirname(name), "onnx", posixpath.basename(name))
+    return package.sources.get(name) or package.sources.get(moved)
+
+
+def _narrowed(package: Package, single: Package) -> Package:
+    """The graph to compare with a single model: the one that is chosen, has its name, or is the decoder."""
+    if package.folder is None or len(package.sources) == 1:
+        return Package.of_one(package.first)
+    namesakes = [source for name, source in package.sources.items() if posixpath.basename(name) in single.sources]
+    found = namesakes or package.main_decoders()
+    if len(found) > 1:
+        names = [name for name, source in package.sources.items() if source in found]
+        raise UsageError(f"{package.folder.root} holds several models: {listing(names)}. Give the path of one.")
+    return Package.of_one(found[0])
+
+
+def _graph(name: str, original: Source, fused: Source | None, compare: Compare) -> Graph:
+    if fused is None:
+        return Graph(name, "missing", False, "the second folder has no such graph")
+    gc.collect()  # the last comparison's analyses are full of cycles
+    with naming(name):
+        before = load(original)
+        after = load(fused)
+        if _digest(before) == _digest(after):
+            return Graph(name, "copied", True, "it has the same nodes and weights")
+        report = compare(before, after)
+    return Graph(name, "compared", report.ok, report=report)
+
+
+def _digest(model: Model) -> bytes:
+    """A hash of all that the model computes, wherever its weights are stored and whatever its sizes are called."""
+    digest = hashlib.sha256()
+    proto = model.copy().proto
+    for tensor in filter(is_stub, tensors_in(proto)):
+        for piece in model.weights.detach(tensor).pieces():
+            digest.update(piece)
+        tensor.ClearField("data_location")
+    for graph in (proto.graph, *graphs_in(proto.graph.node)):
+        graph.ClearField("value_info")
+        for value in graph.input:
+            for dim in value.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+        for value in graph.output:
+            for dim in value.type.tensor_type.shape.dim:
+                dim.Clear()
+    digest.update(proto.SerializeToString())
+    return digest.digest()
+
+
+def _total(graphs: list[Graph], provider: str) -> VerifyReport:
+    reports = [graph.report for graph in graphs if isinstance(graph.report, VerifyReport)]
+    loosest = max(reports, key=lambda report: report.tolerance, default=VerifyReport(provider, 0, "equality", ()))
+    scenarios = named_scenarios({graph.name: _scenarios(graph) for graph in graphs})
+    losses = [report.loss for report in reports if report.loss]
+    largest = max(losses, key=lambda loss: loss.divergence, default=None)
+    return replace(loosest, scenarios=scenarios, graphs=tuple(graphs), loss=largest)
+
+
+def _scenarios(graph: Graph) -> tuple[Scenario, ...]:
+    if isinstance(graph.report, VerifyReport):
+        return graph.report.scenarios
+    if graph.ok:
+        return (Scenario("same content", "ok", 0.0),)
+    return (Scenario("same content", "failed", detail=graph.reason),)
