@@ -30,6 +30,9 @@ LLAMA = fixture("optimum-llama")
         (lambda: gqa_fuser.verify(LLAMA, 3), "fused must be a path"),
         (lambda: gqa_fuser.verify(LLAMA, LLAMA, provider=["cpu"]), "provider must be a string"),
         (lambda: gqa_fuser.dims(LLAMA, rename=["a=b"]), "rename must be a dict of strings"),
+        (lambda: gqa_fuser.unfuse(LLAMA, opset=True), "opset must be a whole number"),
+        (lambda: gqa_fuser.verify(LLAMA, LLAMA, lossy=True, max_divergence="1"), "max_divergence must be a number"),
+        (lambda: gqa_fuser.bench([LLAMA], batch=[4, 2.5]), "Each of batch must be a whole number"),
         (lambda: gqa_fuser.bench(str(LLAMA)), "models must be a list"),
         (lambda: gqa_fuser.bench([LLAMA], contexts=128), "contexts must be a list"),
     ],
@@ -44,6 +47,11 @@ def test_values_as_they_come_from_json_or_numpy_are_taken():
     assert gqa_fuser.fuse(str(LLAMA), None, options).report.to_dict()["max_positions"] == 64
     assert gqa_fuser.inspect(LLAMA, Options(max_positions=64.0, only=np.array(["*"]))).max_positions == 64
     assert gqa_fuser.bench({"a": LLAMA}.values(), contexts={4}, prompts=np.array([4]), rounds=1).timings
+
+
+def test_none_stands_for_the_default_of_an_option():
+    report = gqa_fuser.inspect(LLAMA, Options(padding="right", guard=None))
+    assert all(layer.form.guard for layer in report.layers) and report.layers
 
 
 def test_a_path_that_is_too_long():

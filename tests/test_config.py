@@ -25,7 +25,6 @@ def beside(content, folder, name="optimum-llama"):
     [
         (TEXT.encode("utf-8-sig"), 777),
         (TEXT.encode("utf-16"), 777),
-        (TEXT.encode("cp1252"), 777),
         (TEXT.replace("\n", "\r\n").encode(), 777),
         ({"max_position_embeddings": 5, "text_config": {"max_position_embeddings": 777}}, 777),
         ({"n_positions": "777"}, 777),
@@ -48,6 +47,11 @@ def test_no_context_length_is_guessed_for_an_unreadable_config(content, tmp_path
     for options in (Options(), Options(padding="right", max_positions=64)):
         report = gqa_fuser.inspect(tmp_path / "model.onnx", options)
         assert report.ok and "It was not needed" in report.warnings[0]
+
+
+def test_a_config_in_a_code_page_is_named_with_its_cause(tmp_path):
+    with pytest.raises(gqa_fuser.InputError, match=r"config\.json is not Unicode text \(.*0xe8.*Save it as UTF-8"):
+        beside(TEXT.encode("cp1252"), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,9 @@ def read_json(path: Path, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] 
     try:
         if path.stat().st_size > most_bytes:
             raise ValueError("it is too large")
-        data = path.read_bytes()
-        try:
-            content = json.loads(data)
-        except UnicodeDecodeError:  # a Windows code page
-            content = json.loads(data.decode("cp1252"))
+        content = json.loads(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not readable JSON ({error}). Repair or remove it.") from error
     if not isinstance(content, dict):

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from gqa_fuser.files.destination import Destination
 from gqa_fuser.files.folder import listing
 from gqa_fuser.files.locate import export_folder, models_below, top_models
-from gqa_fuser.files.write import Destination
 
 
 def left_behind(source: Path | None, destination: Destination) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.write import Destination
+from gqa_fuser.files.destination import Destination
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.options import Options

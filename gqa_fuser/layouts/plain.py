@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gqa_fuser.files.config import Config
+from gqa_fuser.files.destination import Destination
 from gqa_fuser.files.serialize import needs_data_file, starts_faster_mapped
-from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock
 

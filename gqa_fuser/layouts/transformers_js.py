@@ -10,10 +10,9 @@ from onnx import TensorProto
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.destination import data_names
+from gqa_fuser.files.destination import Destination, data_names
 from gqa_fuser.files.locate import top_models
 from gqa_fuser.files.serialize import data_sizes, needs_data_file
-from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.ir.precision import half_type

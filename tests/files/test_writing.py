@@ -1,11 +1,14 @@
 """Nothing is lost: not the input, not an earlier output, and nothing in the model that is not attention."""
 
+import errno
+import itertools
 import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,8 +17,10 @@ from onnx import TensorProto, helper, numpy_helper
 from support import command, contents, fixture, gqa_nodes, having, require, save_external, verdicts
 
 import gqa_fuser
-from gqa_fuser import InputError, Options, UsageError
-from gqa_fuser.files import serialize
+from gqa_fuser import InputError, Options, OutputError, UsageError
+from gqa_fuser.files import read, serialize, write
+from gqa_fuser.files.config import Config
+from gqa_fuser.layouts import plain
 
 LLAMA, RIGHT = fixture("optimum-llama"), Options(padding="right")
 
@@ -94,7 +99,7 @@ from gqa_fuser.files import read, write
 from gqa_fuser.layouts import plain
 
 new, old, trials, name, number = *map(Path, sys.argv[1:5]), int(sys.argv[5])
-model, events = read.load(new), ("open", "os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir", "ctypes.dlsym")
+model, events = read.load(new), ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 for trial in range(1000):
     out = shutil.copytree(old, trials / str(trial) / "out")
@@ -118,7 +123,7 @@ for trial in range(1000):
 
 @pytest.mark.parametrize("name", [".", "model.onnx"], ids=["folder", "file"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-def test_a_signal_at_any_step_leaves_the_whole_old_output_or_the_whole_new_one(number, name, export, tmp_path):
+def test_a_signal_at_any_step_leaves_no_mixed_model_and_loses_nothing(number, name, export, tmp_path):
     def whole(folder):
         model = onnx.load(folder / "model.onnx", load_external_data=False)
         data = {e.value for t in model.graph.initializer for e in t.external_data if e.key == "location"}
@@ -128,10 +133,46 @@ def test_a_signal_at_any_step_leaves_the_whole_old_output_or_the_whole_new_one(n
     gqa_fuser.fuse(export, old, Options(packed_qkv=False))
     gqa_fuser.fuse(export, new, RIGHT)
     subprocess.run([sys.executable, "-c", INTERRUPTED, new, old, trials, name, str(int(number))], check=True)
-    found = [whole(folder) for folder in trials.glob("*/out")]
+    found = [whole(out) for out in trials.glob("*/out") if (out / "model.onnx").exists()]
     assert len(found) > 5 and found.count(whole(old)) > 1 and found.count(whole(new)) > 1
     assert found.count(whole(old)) + found.count(whole(new)) == len(found)
+    between_renames = [trial for trial in trials.iterdir() if not (trial / "out/model.onnx").exists()]
+    assert bool(between_renames) == (number == signal.SIGKILL)
+    for trial in between_renames:  # restore the earlier output as docs/files.md says
+        (aside,) = trial.rglob(".gqa-fuser-*.old")
+        assert contents(shutil.copytree(aside, trial / "out", dirs_exist_ok=True)) == contents(old)
     assert number == signal.SIGKILL or not list(trials.rglob(".*"))
+
+
+@pytest.mark.parametrize("has_other_files", [False, True])
+def test_a_rename_that_fails_at_any_step_is_undone(has_other_files, export, tmp_path, monkeypatch):
+    gqa_fuser.fuse(export, out := tmp_path / "out", Options(packed_qkv=False, verify=False))
+    if has_other_files:
+        (out / "notes.txt").write_text("mine")
+    old = contents(out)
+    model = read.load(export)
+    rename = Path.replace
+
+    def save(failing):
+        steps = itertools.count()
+
+        def unreliable(source, target):
+            if next(steps) == failing:
+                raise OSError(errno.EIO, "Input/output error")
+            return rename(source, target)
+
+        monkeypatch.setattr(Path, "replace", unreliable)
+        write.save(model, plain.plain(model, out, Config.beside(model.path)), force=True)
+
+    for failing in range(6 if has_other_files else 3):
+        if has_other_files:  # three files leave and three come
+            with pytest.raises(OutputError, match="Input/output error"):
+                save(failing)
+            assert contents(out) == old
+        else:  # a folder that cannot be renamed has its files replaced
+            save(failing)
+            assert contents(out).keys() == old.keys() and contents(out)["model.onnx"] != old["model.onnx"]
+        assert not list(tmp_path.rglob(".*"))
 
 
 def test_ctrl_c_ends_the_command_with_one_line(tmp_path):

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from gqa_fuser.errors import UsageError
+from gqa_fuser.files.destination import Destination
 from gqa_fuser.files.serialize import starts_faster_mapped
-from gqa_fuser.files.write import Destination
 from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.layouts.genai.config import configure
