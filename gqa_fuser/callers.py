@@ -8,6 +8,14 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.options import Options
 
 
+class NeedsDynamicShapes(UsageError):
+    """The model or an option needs a size that is computed at run time, which a captured graph cannot replay."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"--graph-capture cannot be used: {reason}.")
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Caller:
     name: str  # as the report and the model's record have it

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,63 +12,68 @@ from typing import Generic, TypeVar
 import onnx
 
 from gqa_fuser.analysis.derive import derive
-from gqa_fuser.analysis.describe import describe_inputs
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.size import Size
-from gqa_fuser.callers import SHARED_BUFFER, declared_caller
+from gqa_fuser.callers import declared_caller
 from gqa_fuser.cleanup.cse import CsePass
 from gqa_fuser.cleanup.dimensions.declarations import DimensionsPass
 from gqa_fuser.cleanup.dimensions.repair import repair
-from gqa_fuser.cleanup.graph_capture import CapturePass
+from gqa_fuser.cleanup.graph_capture import StaticShapesPass
 from gqa_fuser.cleanup.norms.rewrite import NormsPass
 from gqa_fuser.cleanup.webgpu_and import WebGpuAndPass
 from gqa_fuser.decompositions.stacked_rotary import unstacked
-from gqa_fuser.emit.shims import without_shims
-from gqa_fuser.errors import InputError, UsageError, VerificationError
+from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.record import with_record
 from gqa_fuser.files.text import tokenized_lines
-from gqa_fuser.files.validate import validate
-from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock
-from gqa_fuser.ir.decoder import CannotCapture, Decoder, Pass, Request
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import NothingToWrite, Pass
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts.choose import lay_out
-from gqa_fuser.layouts.genai.options import captures
+from gqa_fuser.layouts.genai.graph_capture import keeping_static_shapes
 from gqa_fuser.layouts.package import LaidOut, LayoutJob
+from gqa_fuser.lift.lift_pass import LiftPass
 from gqa_fuser.lower.attention import AttentionPass
-from gqa_fuser.lower.cache_layout import find_restoring
-from gqa_fuser.lower.caller import CallerPass, with_token_inputs
-from gqa_fuser.lower.release_gates import with_runtime_guards, without_runtime_guards
+from gqa_fuser.lower.caller import CallerPass, RenewShimsPass, with_token_inputs
+from gqa_fuser.lower.release_gates import ReleaseGatesPass
 from gqa_fuser.lower.risks import model_risks
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.quantization import loss
-from gqa_fuser.quantization.calibration import CacheQuantization
+from gqa_fuser.quantization.half import HalfPass
+from gqa_fuser.quantization.kv_cache.rewrite import KvCachePass
+from gqa_fuser.quantization.weights import WeightsPass
+from gqa_fuser.read_back import read_back
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
-from gqa_fuser.runtime.kernel import find_target
 from gqa_fuser.runtime.session import CPU, CannotRun
-from gqa_fuser.transforms.compaction.moves import without_moves
 from gqa_fuser.transforms.compaction.rewrite import CompactionPass
 from gqa_fuser.transforms.last_token.selection import LastTokenPass
 from gqa_fuser.transforms.skip_padding.rewrite import SkipPaddingPass
-from gqa_fuser.transforms.skips import without_skips
 from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
-from gqa_fuser.verification.rewritten import check_whole
 from gqa_fuser.verification.whole import compare_models
+from gqa_fuser.whole_model import ComparePass, LossPass
 
-# Each takes the model that the one before it wrote.
+# Each takes the decoder that the one before it gave.
 PASSES: Sequence[type[Pass]] = (
+    LiftPass,
     AttentionPass,
     NormsPass,
     LastTokenPass,
     SkipPaddingPass,
     CompactionPass,
     WebGpuAndPass,
-    CapturePass,
+    StaticShapesPass,
     DimensionsPass,  # while the operators still read the caches, whose sizes they prove
     CallerPass,
     CsePass,
+    ComparePass,
+    WeightsPass,
+    KvCachePass,
+    HalfPass,
+    LossPass,
+    RenewShimsPass,
+    ReleaseGatesPass,  # last, since they could stop the installed onnxruntime from running the model
 )
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)
@@ -90,135 +94,60 @@ class Result(Generic[R]):
 
 @dataclass(frozen=True)
 class Fused:
-    original: Decoder
-    request: Request
+    """What the passes have made of one graph."""
+
+    original: Facts  # of the input, as it was read back
+    settings: Settings
     report: FuseReport
-    model: Model | None = None  # None if a pass stopped the run
+    model: Model | None = None  # None if there is nothing to write
     blocks: Sequence[AttentionBlock] = ()  # the fused layers, which a layout describes to its consumer
 
     def job(self, output: Path, name: str | None = None) -> LayoutJob:
         assert self.model
-        request = self.request
-        return LayoutJob(
-            self.model, self.original.facts, self.blocks, request.config, request.options, self.report, output, name
-        )
+        return LayoutJob(self.model, self.original, self.blocks, self.settings, self.report, output, name)
 
 
-def wanted_passes(options: Options) -> list[type[Pass]]:
+def require_consistent(options: Options) -> None:
     """Raises UsageError for options that no model could have."""
-    wanted = [kind for kind in PASSES if kind.is_wanted(options)]
-    loss.wanted_lossy_passes(options)
-    return wanted
+    Settings(options, declared_caller(options), Config())
 
 
-def request_for(subject: Decoder, options: Options, progress: Progress) -> Request:
+def settings_for(decoder: Decoder, options: Options, progress: Progress) -> Settings:
     """For the caller that the options name. A folder's config may then name a consumer."""
-    return Request(options, declared_caller(options), Config.beside(subject.model.path), progress)
+    return Settings(options, declared_caller(options), Config.beside(decoder.model.path), progress)
 
 
-def _capturing(request: Request) -> Request:
-    caller = request.caller if request.caller.shares_buffers else SHARED_BUFFER
-    return replace(request, options=replace(request.options, graph_capture=True), caller=caller)
+def fuse_graph(given: Decoder, settings: Settings) -> Fused:
+    warnings: list[str] = []
+    fused = keeping_static_shapes(given, settings, _run_passes, warnings.append)
+    return replace(fused, report=replace(fused.report, warnings=(*fused.report.warnings, *warnings)))
 
 
-def inspect_graph(subject: Decoder, request: Request) -> InspectReport:
-    if request.options.graph_capture is None and captures(subject, request.options):
-        with suppress(CannotCapture):
-            return inspect_graph(subject.afresh(), _capturing(request))
-    first, *_ = wanted_passes(request.options)
-    subject, options, _ = loss.with_float_cache(_prepared(subject, request.options), request.options)
-    subject = readable(subject, options.roles)
-    report = first(subject, replace(request, options=options, writes=False)).report(blank_report(subject, options))
-    return InspectReport(**vars(with_token_inputs(report, subject.facts, request.caller)))
-
-
-def fuse_graph(original: Decoder, request: Request) -> Fused:
-    """A model that is captured stays so if it can."""
-    if request.options.graph_capture is not None or not captures(original, request.options):
-        return _fuse_graph(original, request)
+def _run_passes(given: Decoder, settings: Settings) -> Fused:
+    decoder, settings = read_back(given, settings)
+    original = decoder.facts
     try:
-        return _fuse_graph(original, _capturing(request))
-    except CannotCapture as error:
-        warning = f"Graph capture is turned off: {error.reason}."
-    fused = _fuse_graph(original.afresh(), request)
-    return replace(fused, report=replace(fused.report, warnings=(*fused.report.warnings, warning)))
+        for kind in PASSES:
+            if kind.applies(decoder, settings):
+                decoder = kind(decoder, settings).run()
+    except NothingToWrite as refusal:
+        return Fused(original, settings, refusal.report)
+    # What was taken out to read the model may only have been put back, under other names.
+    is_restored = not (decoder.is_changed or decoder.report.dims) and decoder.reference.model is not given.model
+    model = given.model if is_restored else decoder.model
+    return Fused(original, settings, replace(decoder.report, nodes_after=model.node_count), model, decoder.blocks)
 
 
-def _fuse_graph(whole: Decoder, request: Request) -> Fused:
-    given, options, cache = loss.with_float_cache(_prepared(whole, request.options), request.options)
-    request = replace(request, options=options)
-    original = readable(given, options.roles)
-    subject = original
-    report = replace(blank_report(subject, options), nodes_before=whole.model.node_count)
-    blocks: list[AttentionBlock] = []
-    is_changed = original is not given  # otherwise than by fusing layers, or by declarations
-    for kind in wanted_passes(options):
-        if not kind.applies_to(subject.model, request):
-            continue
-        step = kind(subject, request)
-        if step.stops:
-            return Fused(original, request, step.report(report))
-        model = step.rewrite()
-        if model is not subject.model or kind is AttentionPass:  # which has added its decompositions to the analysis
-            is_changed = is_changed or kind not in (AttentionPass, CallerPass, CsePass, DimensionsPass)
-            subject = subject.rewritten_as(model)
-        if options.verify:
-            step.check(subject)
-        report = step.report(report)
-        if isinstance(step, AttentionPass):
-            blocks = step.blocks
-    del step  # its analysis is large, and the comparison needs the room
-    require_loadable(subject.model)
-    is_kept = not is_changed and all(layer.status != "fused" for layer in report.layers)
-    if is_kept and given is not whole and not (report.dims or options.kv_cache or options.precision):
-        # What was taken out to read the model has only been put back, under other names.
-        return Fused(original, request, replace(report, nodes_after=report.nodes_before), whole.model, blocks)
-    if report.verification or (options.verify and (is_changed or subject.model.node_count != given.model.node_count)):
-        report = loss.with_rounding_loss(_compared(given, subject, report, request.progress), given, subject, request)
-    subject, report = _shrunk(subject, request, report, blocks, cache)
-    model = with_runtime_guards(subject.facts, request.caller)
-    return Fused(original, request, replace(report, nodes_after=model.node_count), model, blocks)
+def inspect_graph(given: Decoder, settings: Settings) -> InspectReport:
+    """Lifts and plans the layers, and rewrites nothing."""
+    return keeping_static_shapes(given, replace(settings, writes=False), _plan, lambda warning: None)
 
 
-def _shrunk(
-    exact: Decoder,
-    request: Request,
-    report: FuseReport,
-    blocks: Sequence[AttentionBlock],
-    cache: CacheQuantization | None,
-) -> tuple[Decoder, FuseReport]:
-    """The lossy passes change the cache's type, so the nodes around it are made again after them."""
-    if not loss.wanted_lossy_passes(request.options):
-        return exact, report
-    bare = without_shims(exact.facts)
-    shrunk, report = loss.shrink(exact.rewritten_as(bare), request, report, blocks, cache)
-    shrunk = shrunk.rewritten_as(CallerPass(shrunk, request).rewrite())
-    require_loadable(shrunk.model)
-    return shrunk, report
-
-
-def _prepared(subject: Decoder, options: Options) -> Decoder:
-    """As its layers compute, for a caller who only appends. It can still be run, in any release."""
-    return _unstacked(without_additions(subject, options.roles), options)
-
-
-def without_additions(subject: Decoder, roles: Mapping[str, str], keeps: Collection[Tensor] = ()) -> Decoder:
-    """Without what an earlier run has added for its caller and its runtime, unless that starts at one of `keeps`."""
-    model = without_runtime_guards(without_shims(subject.facts, keeps, list(find_restoring(subject.facts))))
-    return subject if model is subject.model else Decoder.given(model, roles)
-
-
-def _unstacked(subject: Decoder, options: Options) -> Decoder:
-    model = unstacked(subject.model, Config.beside(subject.model.path))
-    return subject if model is subject.model else Decoder.given(model, options.roles)
-
-
-def readable(subject: Decoder, roles: Mapping[str, str]) -> Decoder:
-    """Without the nodes that move or drop padding, so that its layers can be read. It is then no model to run."""
-    for strip in (without_skips, without_moves):
-        model = strip(subject.facts)
-        subject = subject if model is subject.model else Decoder.given(model, roles)
-    return subject
+def _plan(given: Decoder, settings: Settings) -> InspectReport:
+    decoder, settings = read_back(given, settings)
+    decoder = LiftPass(decoder, settings).run()
+    report = AttentionPass(decoder, settings).report(decoder.report)
+    return InspectReport(**vars(with_token_inputs(report, decoder.facts, settings.caller)))
 
 
 def packaged(job: LayoutJob) -> tuple[LaidOut, FuseReport]:
@@ -283,36 +212,3 @@ def _token_interface(facts: Facts) -> tuple[Size | None, ...] | None:
     """The axes of one token: none for an id."""
     tokens = facts.signature.tokens
     return facts[tokens].dims[2:] if tokens else None
-
-
-def blank_report(original: Decoder, options: Options) -> FuseReport:
-    """What is known before any pass has added its part."""
-    return FuseReport(
-        target=find_target(options.target).name,
-        layers=(),
-        nodes_before=original.model.node_count,
-        oldest_onnxruntime=None,
-        newest_onnxruntime=None,
-        max_positions=None,
-        max_positions_source=None,
-        shared_buffer=False,
-        restrictions=(),
-        hazards=(),
-        warnings=(),
-        signature=describe_inputs(original.facts),
-    )
-
-
-def require_loadable(rewritten: Model) -> None:
-    try:
-        validate(rewritten)
-    except InputError as error:
-        raise VerificationError(
-            f"The rewritten model does not load ({error.__cause__ or error}). This is a fault in gqa-fuser."
-        ) from error
-
-
-def _compared(original: Decoder, rewritten: Decoder, report: FuseReport, progress: Progress) -> FuseReport:
-    compared = check_whole(original.facts, rewritten.facts, model_risks(rewritten.facts) or (), progress)
-    verification = "; ".join(filter(None, (report.verification, compared.summary)))
-    return replace(report, scenarios=compared.scenarios, verification=verification)

@@ -67,6 +67,11 @@ class Form:
     graph_capture: bool = False
     compact_cache: bool = False  # each row of the model's presents lacks its padding, where the original's has it
 
+    @property
+    def static_shapes(self) -> bool:
+        """True if the layer computes no size at run time, and takes a mask of fixed width."""
+        return self.graph_capture
+
 
 @dataclass(frozen=True)
 class Refusal:

@@ -11,41 +11,17 @@ from typer.testing import CliRunner
 
 import gqa_fuser
 from gqa_fuser import VerificationError, cli, pipeline
-from gqa_fuser.ir.decoder import Pass
+from gqa_fuser.ir.passes import Rewrite
 
 PACKAGE = ROOT / "gqa_fuser"
 # Each may import from those after it.
-LAYERS = [
-    *(
-        "__main__",
-        "integrations",
-        "cli",
-        "__init__",
-        "api",
-        "folders",
-        "unfusing",
-        "pipeline",
-        "shrinking",
-        "arguments",
-    ),
-    *(
-        "layouts",
-        "passes",
-        "verification",
-        "expand",
-        "probe",
-        "facts",
-        "files",
-        "ort",
-        "graph",
-        "callers",
-        "options",
-        "report",
-        "errors",
-    ),
-    "_version",
-]
-LIBRARIES = {"sympy": "passes/dimensions", "onnx_graphsurgeon": "graph/build.py", "onnxruntime": "ort/session.py"}
+LAYERS = """
+    __main__ integrations cli __init__ api package arguments pipeline unfusing layouts read_back whole_model
+    quantization cleanup transforms lower lift ir verification decompositions emit probe analysis files runtime graph
+    callers options report errors _version
+""".split()  # noqa: SIM905
+PASS_FOLDERS = {"quantization", "cleanup", "transforms", "lower"}
+LIBRARIES = {"sympy": "cleanup/dimensions", "onnx_graphsurgeon": "graph/build.py", "onnxruntime": "runtime/session.py"}
 
 
 def imports(path):
@@ -85,14 +61,18 @@ def test_no_folder_has_a_circle_of_imports():
         depth = next((i for i, (a, b) in enumerate(zip(source, target, strict=False)) if a != b), None)
         if depth is not None:
             by_folder.setdefault(source[:depth], graphlib.TopologicalSorter()).add(source[depth], target[depth])
-    assert ("passes", "attention", "lift") in by_folder
+    assert ("lift",) in by_folder
     for sorter in by_folder.values():
         sorter.prepare()  # raises CycleError, which names the circle
 
 
-def test_no_pass_imports_another():
-    between = {(a[1], b[1]) for a, b in edges() if a[0] == b[0] == "passes" and len(a) > 2 < len(b) and a[1] != b[1]}
-    assert not between
+def test_no_folder_of_passes_imports_another():
+    assert not [(a, b) for a, b in edges() if a[0] != b[0] and {a[0], b[0]} <= PASS_FOLDERS]
+
+
+def test_only_loading_and_saving_touch_the_record():
+    users = {"/".join(a) for a, b in edges() if b == ("files", "record")}
+    assert users == {"files/read", "files/serialize", "pipeline"}
 
 
 @pytest.mark.parametrize(("library", "home"), LIBRARIES.items())
@@ -103,12 +83,12 @@ def test_each_library_has_one_home_and_is_used_by_its_public_names(library, home
     assert {name for names in used.values() for name in names} == {library}
 
 
-class Stamp(Pass):
+class Stamp(Rewrite):
     name = "stamp"
     text = "stamped"
 
     def rewrite(self):
-        model = self.subject.model.copy()
+        model = self.decoder.model.copy()
         model.proto.doc_string = self.text
         return model
 

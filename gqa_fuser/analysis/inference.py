@@ -60,6 +60,11 @@ class Facts:
         is_float = signature.infos[tensor].dtype in FLOATS
         return is_float and not is_mask and tensor not in (signature.mask, signature.positions)
 
+    @property
+    def quantizes_activations(self) -> bool:
+        """True if the model rounds some activations with a scale that it takes from the whole tensor at run time."""
+        return any(node.proto.op_type.startswith("DynamicQuantize") for node in self.index.nodes())
+
     def __getitem__(self, tensor: Tensor) -> TensorInfo:
         return self._infos.get(tensor, _UNKNOWN)
 
@@ -191,7 +196,7 @@ class Facts:
     def _extends_a_cache(self, body: Scope) -> bool:
         if any(self.fused.has(node, Trait.NO_PAST) for node in body.nodes):
             return False
-        return any(tensor in self.signature.caches for tensor in body.captures)
+        return any(tensor in self.signature.caches for tensor in body.implicit_inputs)
 
     def _correct_cache(self, past: Tensor, present: Tensor | None) -> None:
         """A cache has the heads and head size of what is appended to it, whatever was declared."""

@@ -13,33 +13,35 @@ from gqa_fuser.graph.edit import merged, with_initializers
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import is_stub
-from gqa_fuser.ir.decoder import Decoder, Pass
-from gqa_fuser.options import Options
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Effect, Rewrite
+from gqa_fuser.ir.settings import Settings
 
 # What passes count the mask with.
 _COUNTING = {"Shape", "Gather", "Squeeze", "Unsqueeze", "Equal", "Less", "Where", "Add", "Mul", "Range", "ReduceMax"}
 
 
-class CsePass(Pass):
+class CsePass(Rewrite):
     name = "tidy"
+    effect = Effect.NONE
 
     @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return options.lean
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return settings.options.lean
 
     def rewrite(self) -> Model:
-        facts = self.subject.facts
+        facts = self.decoder.facts
         sources: dict[Node, Tensor] = {}
         shadowed = facts.index.shadowed()
         for scope in facts.index.main.walk():
             sources |= _Sources(facts, shadowed).of(scope)
         model = merged(facts.index, sources, {node.output: source for node, source in sources.items()})
         model = with_initializers(model)
-        return self.subject.model if model.proto == self.subject.model.proto else model
+        return self.decoder.model if model.proto == self.decoder.model.proto else model
 
     def check(self, rewritten: Decoder) -> None:
         """No value is computed in another way. The comparison of the whole model covers the rest."""
-        if rewritten.model.interface != self.subject.model.interface:
+        if rewritten.model.interface != self.decoder.model.interface:
             raise VerificationError("Removing copies changed the interface. This is a fault in gqa-fuser.")
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.tensor_info import Shape
+from gqa_fuser.callers import NeedsDynamicShapes
 from gqa_fuser.emit.reordering import constant_shape
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.build import Argument, Builder
@@ -15,8 +16,9 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import numpy_type
-from gqa_fuser.ir.decoder import CannotCapture, Decoder, Pass
-from gqa_fuser.options import Options
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Rewrite
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.runtime.gqa import Gqa
 
 # They do the same to [batch, tokens, channels] as to [batch * tokens, channels].
@@ -143,15 +145,15 @@ _SIZES_FROM = {
 }
 
 
-class CapturePass(Pass):
+class StaticShapesPass(Rewrite):
     name = "graph_capture"
 
     @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return bool(options.graph_capture)
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return settings.static_shapes
 
     def rewrite(self) -> Model:
-        facts = self.subject.facts
+        facts = self.decoder.facts
         index = facts.index
         b = Builder(index.model.opset, index.names, "gqa_fuser/capture")
         FixedSizes(facts, b).rewrite()
@@ -161,7 +163,7 @@ class CapturePass(Pass):
 
     def check(self, rewritten: Decoder) -> None:
         """No value is computed in another way. The comparison of the whole model covers the rest."""
-        before, after = (_output_shapes(each.facts) for each in (self.subject, rewritten))
+        before, after = (_output_shapes(each.facts) for each in (self.decoder, rewritten))
         if any(None not in old and old != new for old, new in zip(before, after, strict=True)):
             raise VerificationError("With constant sizes, an output has another shape. This is a fault in gqa-fuser.")
 
@@ -180,13 +182,13 @@ def _require_replayable(index: Index) -> None:
             fed.update(filter(None, node.outputs))
         sizes = node.inputs[_SIZES_FROM.get(node.op, len(node.inputs)) :]
         if node.bodies:
-            raise CannotCapture(f"the {node.op} node '{node.label}' is control flow")
+            raise NeedsDynamicShapes(f"the {node.op} node '{node.label}' is control flow")
         if node.op in _SIZED_BY_VALUES or not fed.isdisjoint(sizes):
-            raise CannotCapture(f"the {node.op} node '{node.label}' takes a size from the values")
+            raise NeedsDynamicShapes(f"the {node.op} node '{node.label}' takes a size from the values")
     for node in index.nodes():
         user = _user_of(node.output) if node.op in ("Shape", "Size") else None
         if user:
-            raise CannotCapture(f"the {user.op} node '{user.label}' needs a size that is computed at run time")
+            raise NeedsDynamicShapes(f"the {user.op} node '{user.label}' needs a size that is computed at run time")
 
 
 def _user_of(size: Tensor) -> Node | None:

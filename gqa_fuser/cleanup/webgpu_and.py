@@ -9,31 +9,30 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.callers import Caller
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
-from gqa_fuser.ir.decoder import Decoder, Pass, Request
-from gqa_fuser.options import Options
-from gqa_fuser.runtime.kernel import kernel_for
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Rewrite
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.runtime.targets import Feature
 
 
-class WebGpuAndPass(Pass):
+class WebGpuAndPass(Rewrite):
     name = "logic"
 
     @classmethod
-    def applies_to(cls, model: Model, request: Request) -> bool:
-        return spoils_ands(request.options, request.caller)
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return spoils_ands(settings)
 
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        super().__init__(subject, request)
-        self._nodes = stretched_ands(subject.facts)
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        self._nodes = stretched_ands(decoder.facts)
 
     def rewrite(self) -> Model:
-        index = self.subject.facts.index
+        index = self.decoder.facts.index
         additions = {}
         for number, scope in enumerate(dict.fromkeys(node.scope for node in self._nodes)):
             b = Builder(index.model.opset, index.names, f"gqa_fuser/logic_{number}")
@@ -41,7 +40,7 @@ class WebGpuAndPass(Pass):
                 product = b.op("Mul", *(b.cast(node.required(slot), TensorProto.FLOAT) for slot in (0, 1)))
                 b.node("Cast", [product], [node.output.name], to=TensorProto.BOOL)
             additions[scope] = b.finish()
-        return splice(index, additions) if additions else self.subject.model
+        return splice(index, additions) if additions else self.decoder.model
 
     def check(self, rewritten: Decoder) -> None:
         """The comparison of the whole model covers the values."""
@@ -53,8 +52,8 @@ class WebGpuAndPass(Pass):
         return (f"A product for each And that the target may get wrong: {count}",) if count else ()
 
 
-def spoils_ands(options: Options, caller: Caller) -> bool:
-    kernel = kernel_for(options, caller)
+def spoils_ands(settings: Settings) -> bool:
+    kernel = settings.kernel
     return any(each.target.features[Feature.STRETCHED_AND].status == "wrong" for each in (kernel, *kernel.devices))
 
 

@@ -12,9 +12,9 @@ from gqa_fuser.analysis.shapes import ENDLESS
 from gqa_fuser.analysis.signature import BATCH, NEW, PAST, State, StateKind, lengths_in
 from gqa_fuser.analysis.size import Atom, Monomial, Size, symbol, symbols, terms
 from gqa_fuser.analysis.tensor_info import INTEGERS
+from gqa_fuser.callers import NeedsDynamicShapes
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Scope, Tensor
-from gqa_fuser.ir.decoder import CannotCapture
 from gqa_fuser.probe.step import Positions
 from gqa_fuser.report import Form
 
@@ -216,7 +216,7 @@ _INT32 = TensorProto.INT32
 
 
 def inputs_for(form: Form | None, b: Builder, facts: Facts, scope: Scope, past: Size, from_mask: bool) -> StepInputs:
-    if form and form.graph_capture:
+    if form and form.static_shapes:
         return FixedWidthInputs(b, facts, scope, past, from_mask)
     return (SpareRoomInputs if form and form.counted else StepInputs)(b, facts, scope, past, from_mask)
 
@@ -283,7 +283,7 @@ class FixedWidthInputs(StepInputs):
         if kind == "input" and given and self.facts[given].dims == (self.signature.batch, self.signature.new):
             return b.convert(given, self.facts[given].dtype, TensorProto.INT64)
         if kind == "input":
-            raise CannotCapture("the positions do not have a row for each sequence")
+            raise NeedsDynamicShapes("the positions do not have a row for each sequence")
         counter_bs = b.op("Sub", b.op("CumSum", self._ones_bs, 1), self._ones_bs)
         return b.cast(b.op("Add", self._excess(self._counts_b1, self._new_b1), counter_bs), TensorProto.INT64)
 
@@ -310,4 +310,6 @@ class FixedWidthInputs(StepInputs):
             if self.facts[tensor].dtype in INTEGERS and self.facts[tensor].dims == (signature.batch, signature.new):
                 numbers_bs = self.b.cast(tensor, _INT32)
                 return self.b.op("Add", self.b.op("Mul", numbers_bs, self._number(0)), self._number(1))
-        raise CannotCapture("the new tokens have to be counted, and the model takes neither their ids nor positions")
+        raise NeedsDynamicShapes(
+            "the new tokens have to be counted, and the model takes neither their ids nor positions"
+        )

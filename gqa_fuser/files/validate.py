@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 
-from gqa_fuser.errors import InputError
+from gqa_fuser.errors import InputError, VerificationError
 from gqa_fuser.files.skeleton import skeleton
 from gqa_fuser.graph.functions import Functions
 from gqa_fuser.graph.index import Index
@@ -79,3 +79,12 @@ def _node_names(nodes: Sequence[onnx.NodeProto]) -> Iterator[str | bytes]:
     for node in nodes:
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         yield from (attribute.name for attribute in node.attribute)
+
+
+def require_valid_rewrite(rewritten: Model) -> None:
+    try:
+        validate(rewritten)
+    except InputError as error:
+        raise VerificationError(
+            f"The rewritten model does not load ({error.__cause__ or error}). This is a fault in gqa-fuser."
+        ) from error

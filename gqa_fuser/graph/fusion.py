@@ -96,8 +96,8 @@ class Fusion:
         return any(form.counted for form in self.forms)
 
     @property
-    def captures(self) -> bool:
-        return any(form.graph_capture for form in self.forms)
+    def static_shapes(self) -> bool:
+        return any(form.static_shapes for form in self.forms)
 
     @property
     def is_final(self) -> bool:

@@ -60,7 +60,18 @@ class Tensor:
 class Node:
     """`op` is the operator type, after its domain unless that is the standard one."""
 
-    __slots__ = ("bodies", "captures", "decomposition", "inputs", "op", "order", "origin", "outputs", "proto", "scope")
+    __slots__ = (
+        "bodies",
+        "decomposition",
+        "implicit_inputs",
+        "inputs",
+        "op",
+        "order",
+        "origin",
+        "outputs",
+        "proto",
+        "scope",
+    )
 
     def __init__(self, proto: NodeProto, scope: Scope, origin: Node | None) -> None:
         self.proto = proto
@@ -69,7 +80,7 @@ class Node:
         self.op: str = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
         self.inputs: tuple[Tensor | None, ...] = ()
         self.outputs: tuple[Tensor | None, ...] = ()
-        self.captures: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
+        self.implicit_inputs: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
         self.bodies: dict[str, Scope] = {}
         self.decomposition: list[Node] | None = None
         self.order: tuple[int, ...] = ()
@@ -99,7 +110,7 @@ class Node:
 
     @property
     def reads(self) -> list[Tensor]:
-        return [tensor for tensor in (*self.inputs, *self.captures) if tensor]
+        return [tensor for tensor in (*self.inputs, *self.implicit_inputs) if tensor]
 
     @property
     def value_reads(self) -> list[Tensor]:
@@ -144,7 +155,7 @@ class Scope:
         self.depth: int = owner.scope.depth + 1 if owner else 0
         check_depth(self.depth)
         self.tensors: dict[str, Tensor] = {}
-        self.captures: dict[Tensor, None] = {}
+        self.implicit_inputs: dict[Tensor, None] = {}
         for initializer in proto.initializer:
             self._define(initializer.name).constant = initializer
         for sparse in proto.sparse_initializer:
@@ -220,7 +231,7 @@ class Scope:
         tensor = self.tensors.get(name)
         if tensor is None and self.owner:
             tensor = self.owner.scope._find(name, user)
-            self.captures[tensor] = None
+            self.implicit_inputs[tensor] = None
         if tensor is None:
             who = user if isinstance(user, str) else f"an input of the node '{user.label}'"
             raise InputError(f"The tensor '{name}' is {who}, but nothing produces it. Export the model again.")
@@ -252,7 +263,9 @@ class Scope:
             elif node.op == "Constant" and node.outputs:
                 node.output.constant = constant_value(attribute)
         if node.bodies:
-            node.captures = tuple({tensor: None for body in node.bodies.values() for tensor in body.captures})
+            node.implicit_inputs = tuple(
+                {tensor: None for body in node.bodies.values() for tensor in body.implicit_inputs}
+            )
         for tensor in node.reads:
             tensor.consumers.append(node)
 

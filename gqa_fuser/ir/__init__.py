@@ -1,1 +1,1 @@
-"""The rewrites. Each folder is one `Pass`."""
+"""What every pass works with: the `Decoder`, its lifted layers, the `Settings`, and the `Pass` protocol."""

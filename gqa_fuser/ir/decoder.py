@@ -1,98 +1,117 @@
-"""What a pass is, and what it is given."""
+"""The value that goes from pass to pass: a graph, its analysis, its lifted layers, and the report so far."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import Any, TypeVar
 
 from gqa_fuser.analysis.derive import derive, derive_rewritten
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.callers import Caller
-from gqa_fuser.errors import UsageError
-from gqa_fuser.files.config import Config
+from gqa_fuser.graph.fusion import Fusion
+from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
-from gqa_fuser.options import Options, Progress
-from gqa_fuser.report import FuseReport, PassReport
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.ir.block import AttentionBlock
+from gqa_fuser.probe.evaluate import Evaluator
+from gqa_fuser.report import FuseReport, Refusal
+
+T = TypeVar("T")
+_NO_REPORT = FuseReport("", (), 0, None, None, None, None, False, (), (), ())
 
 
-class CannotCapture(UsageError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"--graph-capture cannot be used: {reason}.")
-        self.reason = reason
-
-
-class Decoder:
-    """A model, and the analysis of it, which the pass that made it and the pass that takes it share."""
+class Analysis:
+    """A model with what is known of it. Nothing is computed until a pass asks for it, and nothing twice."""
 
     def __init__(self, model: Model, analyse: Callable[[Model], Facts]) -> None:
         self.model = model
-        self._analyse = analyse
-
-    @staticmethod
-    def given(model: Model, roles: Mapping[str, str]) -> Decoder:
-        return Decoder(model, partial(derive, stated=roles))
-
-    def afresh(self) -> Decoder:
-        """A pass adds to the analysis, so a second try needs its own."""
-        return Decoder(self.model, self._analyse)
-
-    def rewritten_as(self, model: Model) -> Decoder:
-        """A pass keeps the model's inputs and outputs, so the signature carries over."""
-        return Decoder(model, partial(derive_rewritten, before=self.facts))
+        self.analyse = analyse
+        self._results: dict[type, Any] = {}
 
     @cached_property
     def facts(self) -> Facts:
-        return self._analyse(self.model)
+        return self.analyse(self.model)
+
+    def shared(self, kind: type[T], compute: Callable[[], T]) -> T:
+        """The model's one result of this type, such as its calibration, which several passes use."""
+        if kind not in self._results:
+            self._results[kind] = compute()
+        result: T = self._results[kind]
+        return result
 
 
 @dataclass(frozen=True)
-class Request:
-    options: Options
-    caller: Caller
-    config: Config
-    progress: Progress
-    writes: bool = True  # False for `inspect`
+class CacheQuantization:
+    """How a model's KV cache is quantized."""
+
+    bits: int
+    scales: Mapping[str, Array]  # by the name of the past, [KV heads, head size]
 
 
-class Pass(ABC):
-    """One rewrite of one graph: find, rewrite, check, report. Making a pass finds, and changes no model."""
+@dataclass(frozen=True)
+class Origin:
+    """The input of a run, before any pass."""
 
-    name: ClassVar[str]
+    reference: Analysis  # without what an earlier run added for its caller and its runtime. The result must match it
+    cache: CacheQuantization | None  # if the input had a quantized cache, which the reference lacks
 
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        self.subject = subject
-        self.request = request
 
-    @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        """Asked before any model is read, so this is where options that cannot be honoured raise UsageError."""
-        return True
+@dataclass(frozen=True)
+class Decoder:
+    """A graph on its way through the passes. It may have no attention layers, and may be an encoder."""
 
-    @classmethod
-    def applies_to(cls, model: Model, request: Request) -> bool:
-        """Asked of the model that the pass before has written."""
-        return True
+    analysis: Analysis
+    origin: Origin | None = None  # set when the model is read back
+    layers: Mapping[Node, AttentionBlock | Refusal] = field(default_factory=dict)  # lifted, and not yet lowered
+    blocks: tuple[AttentionBlock, ...] = ()  # the layers that are fused, as the input had them
+    exact: Analysis | None = None  # the model before the first lossy pass, once there has been one
+    is_changed: bool = False  # some pass has changed how a value is computed
+    report: FuseReport = _NO_REPORT
+
+    @staticmethod
+    def given(model: Model, roles: Mapping[str, str]) -> Decoder:
+        """`roles` are those that the user has stated, by the input's name."""
+        return Decoder(Analysis(model, partial(derive, stated=roles)))
 
     @property
-    def stops(self) -> bool:
-        """Whether what it found means that nothing is to be written."""
-        return False
+    def model(self) -> Model:
+        return self.analysis.model
 
-    @abstractmethod
-    def rewrite(self) -> Model:
-        """A new model. The subject's stays as it is."""
+    @property
+    def facts(self) -> Facts:
+        return self.analysis.facts
 
-    @abstractmethod
-    def check(self, rewritten: Decoder) -> None:
-        """Raise VerificationError unless the new model computes what it should."""
+    @property
+    def evaluator(self) -> Evaluator:
+        """Runs cuts of this model. Lifting and lowering share its sessions."""
+        return self.analysis.shared(Evaluator, lambda: Evaluator(self.facts))
 
-    def summary(self) -> tuple[str, ...]:
-        """Sentences for the user on what changed."""
-        return ()
+    @property
+    def fusion(self) -> Fusion:
+        """The model's annotations: its fused layers and their forms, its restrictions and its token moves."""
+        return self.model.fusion or Fusion()
 
-    def report(self, report: FuseReport) -> FuseReport:
-        """The report so far, with this pass's part."""
-        return replace(report, passes=(*report.passes, PassReport(self.name, self.summary())))
+    @property
+    def reference(self) -> Analysis:
+        return self.origin.reference if self.origin else self.analysis
+
+    def afresh(self) -> Decoder:
+        """The same model with a new analysis. Lifting adds to an analysis, so a second run needs its own."""
+        return Decoder(Analysis(self.model, self.analysis.analyse))
+
+    def rewritten_as(self, model: Model) -> Decoder:
+        """For a rewrite that keeps the model's inputs and outputs, so that the signature carries over."""
+        if model is self.model:
+            return self
+        return replace(self, analysis=Analysis(model, partial(derive_rewritten, before=self.facts)), layers={})
+
+    def reread_as(self, model: Model, roles: Mapping[str, str]) -> Decoder:
+        """For a rewrite that may have changed the types or shapes of the interface."""
+        if model is self.model:
+            return self
+        return replace(self, analysis=Decoder.given(model, roles).analysis, layers={})
+
+    def reporting(self, **changes: Any) -> Decoder:
+        """The same decoder with these fields of its report changed."""
+        return replace(self, report=replace(self.report, **changes))

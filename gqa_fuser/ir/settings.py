@@ -1,140 +1,228 @@
-"""Options, checked against the target and with its defaults filled in."""
+"""The options, resolved against the caller, the target and the release, with the one table of their conflicts."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import get_args
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, get_args
 
-from gqa_fuser.callers import Caller
+from onnx import TensorProto
+
+from gqa_fuser.callers import SHARED_BUFFER, Caller, NeedsDynamicShapes
 from gqa_fuser.errors import UsageError
+from gqa_fuser.files.config import Config
 from gqa_fuser.graph.limits import MAX_POSITIONS
-from gqa_fuser.ir.decoder import CannotCapture
-from gqa_fuser.ir.precision import half_type
-from gqa_fuser.options import FolderLayout, Options, Padding
+from gqa_fuser.options import FolderLayout, KvCache, Options, Padding, Precision, Progress
 from gqa_fuser.runtime.kernel import Kernel, kernel_for
 from gqa_fuser.runtime.releases import OLDEST, enforceable, show
-from gqa_fuser.runtime.targets import TRT_RTX, Feature
+from gqa_fuser.runtime.session import INSTALLED
+from gqa_fuser.runtime.targets import CPU, CUDA, DML, TRT_RTX, WEBGPU, Feature
 
 DEFAULT_POSITIONS = 32768
+BITS = {"int4": 4, "int8": 8}
+WEIGHT_FEATURES = {4: Feature.WEIGHTS_4_BITS, 8: Feature.WEIGHTS_8_BITS}
+CACHE_FEATURES = {4: Feature.QUANTIZED_CACHE_4_BITS, 8: Feature.QUANTIZED_CACHE}
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
+_HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)
+
+
+def _quiet(stage: str, done: int, total: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
 class Settings:
-    kernel: Kernel
+    """Making one raises UsageError if no model could have these options."""
+
+    options: Options
     caller: Caller
-    padding: Padding
-    packed_qkv: bool
-    do_rotary: bool
-    guard: bool
-    max_positions: int | None  # as asked for
-    spare_positions: int  # rows to add to a bound that was not asked for
-    pad_values: bool | None  # None is where it is faster
-    window_cache: bool | None  # None keeps each cache as it is
-    reads_padding: bool  # a later pass or a consumer takes a 0 in the mask for padding
-    graph_capture: bool
-    asks_do_rotary: bool
-    half_type: int | None  # that a later pass turns float32 into
+    config: Config
+    progress: Progress = _quiet
+    writes: bool = True  # False for `inspect`
+
+    def __post_init__(self) -> None:
+        _require_known_values(self.options)
+        for holds, error in _conflicts(self):
+            if holds:
+                raise UsageError(error) if isinstance(error, str) else error
+
+    def with_options(self, **changes: Any) -> Settings:
+        return replace(self, options=replace(self.options, **changes))
+
+    def with_static_shapes(self) -> Settings:
+        """For a model that keeps the graph capture that it had."""
+        caller = self.caller if self.caller.shares_buffers else SHARED_BUFFER
+        return replace(self, options=replace(self.options, graph_capture=True), caller=caller)
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """The target in its release, with every other device that the caller may choose."""
+        return kernel_for(self.options, self.caller)
+
+    @cached_property
+    def own_kernel(self) -> Kernel:
+        """The target alone."""
+        return replace(self.kernel, devices=())
 
     def has(self, feature: Feature) -> bool:
-        """For what only a release that is named may be relied on to have."""
+        """True if a release is named and has the feature. Without one, a model does not rely on it."""
         return self.kernel.version is not None and self.kernel.at(enforceable(self.kernel.version)).can(feature)
 
+    @property
+    def static_shapes(self) -> bool:
+        """True if the provider replays one recorded step. The mask then has a fixed width, and no size is computed."""
+        return bool(self.options.graph_capture)
 
-def resolve(options: Options, caller: Caller) -> Settings:
-    _require_values(options)
-    kernel = _kernel(options, caller)
-    _require_padding(options, kernel)
-    _require_features(options, kernel)
-    padding = options.padding or _default_padding(options, kernel)
-    rotates_by_default = _rotates_by_default(kernel, padding, bool(options.graph_capture))
-    return Settings(
-        kernel=kernel,
-        caller=caller,
-        padding=padding,
-        packed_qkv=kernel.target.packed_qkv if options.packed_qkv is None else options.packed_qkv,
-        do_rotary=rotates_by_default if options.do_rotary is None else options.do_rotary,
-        guard=options.guard and not _rules_out_guards(options, kernel),
-        max_positions=options.max_positions,
-        spare_positions=1 if options.layout == "transformers.js" else 0,  # it numbers some families' tokens from 1
-        pad_values=options.pad_values,
-        window_cache=options.window_cache,
-        reads_padding=options.last_token_logits or options.skip_padding or caller.reads_padding,
-        graph_capture=bool(options.graph_capture),
-        asks_do_rotary=bool(options.do_rotary),
-        half_type=half_type(options),
-    )
+    @property
+    def leaves_shapes_open(self) -> bool:
+        """True if the options leave it to the input whether the model is written for static shapes."""
+        return self.options.graph_capture is None
+
+    @property
+    def asks_for_more_than_attention(self) -> bool:
+        """True if an option names a pass that is of use even where no layer fuses."""
+        options = self.options
+        needs_layers = options.layout == "genai" or self.static_shapes or options.shared_buffer
+        return bool(options.last_token_logits or options.skip_padding or options.precision) and not needs_layers
+
+    @cached_property
+    def padding(self) -> Padding:
+        options = self.options
+        if options.padding:
+            return options.padding
+        if options.layout == "genai" or self.static_shapes:
+            return "right"
+        if options.do_rotary or options.skip_padding or not self.kernel.can(Feature.ATTENTION_BIAS):
+            return "compact"
+        return self.kernel.target.padding
+
+    @property
+    def packed_qkv(self) -> bool:
+        return self.kernel.target.packed_qkv if self.options.packed_qkv is None else self.options.packed_qkv
+
+    @cached_property
+    def do_rotary(self) -> bool:
+        if self.options.do_rotary is not None:
+            return self.options.do_rotary
+        # Unless a release is named, leave out what would only narrow the range of releases that run the model.
+        kernel = self.kernel
+        needed = Feature.GRAPH_CAPTURE if self.static_shapes else Feature.OPERATOR
+        oldest = kernel.at(enforceable(kernel.version or kernel.since(needed)))
+        return kernel.target.do_rotary and self.padding != "any" and oldest.can(*_ROTARY_INSIDE)
+
+    @property
+    def guard(self) -> bool:
+        """A guard sets a shape from the mask's values. That cannot be replayed, and TensorRT-RTX may not take it."""
+        is_ruled_out = self.static_shapes or (self.options.layout == "genai" and self.kernel.target is TRT_RTX)
+        return self.options.guard and not is_ruled_out
+
+    @property
+    def spare_positions(self) -> int:
+        """Rows to add to a table whose length was not asked for. transformers.js numbers some tokens from 1."""
+        return 1 if self.options.layout == "transformers.js" else 0
+
+    @property
+    def reads_padding(self) -> bool:
+        """True if a later pass or the consumer takes a 0 in the mask for padding."""
+        return self.options.last_token_logits or self.options.skip_padding or self.caller.reads_padding
+
+    @property
+    def weight_bits(self) -> int | None:
+        return BITS.get(self.options.precision or "")
+
+    @property
+    def cache_bits(self) -> int | None:
+        return BITS.get(self.options.kv_cache or "")
+
+    @property
+    def half_type(self) -> int | None:
+        """The type that float32 becomes, if any. Beside quantized weights, that is the target's usual type."""
+        options = self.options
+        if not self.weight_bits:
+            return _HALVES.get(options.precision or "")
+        has_no_name = options.layout == "transformers.js" and options.precision == "int8"
+        is_gpu = self.kernel.target.name in (CUDA.name, DML.name, WEBGPU.name)
+        return TensorProto.FLOAT16 if is_gpu and not has_no_name else None
 
 
-def _rules_out_guards(options: Options, kernel: Kernel) -> bool:
-    """A guard sets a shape from the mask's values. Capture cannot replay that, and TensorRT-RTX is not known to."""
-    return bool(options.graph_capture) or (options.layout == "genai" and kernel.target is TRT_RTX)
-
-
-def _require_values(options: Options) -> None:
-    for name, value, allowed in (("padding", options.padding, Padding), ("layout", options.layout, FolderLayout)):
-        if value is not None and value not in get_args(allowed):
-            *others, last = get_args(allowed)
-            raise UsageError(f"--{name} is {', '.join(others)} or {last}, not '{value}'.")
+def _require_known_values(options: Options) -> None:
+    choices = {"padding": Padding, "layout": FolderLayout, "precision": Precision, "kv_cache": KvCache}
+    for name, allowed in choices.items():
+        *others, last = get_args(allowed)
+        if (value := getattr(options, name)) not in (None, *others, last):
+            raise UsageError(f"--{name.replace('_', '-')} is {', '.join(others)} or {last}, not '{value}'.")
     if options.max_positions is not None and not 0 < options.max_positions <= MAX_POSITIONS:
         raise UsageError(f"--max-positions must be from 1 to {MAX_POSITIONS:,}.")
+    if options.block_size not in (None, *_BLOCK_SIZES):
+        raise UsageError(f"--block-size is one of {', '.join(map(str, _BLOCK_SIZES))}.")
 
 
-def _kernel(options: Options, caller: Caller) -> Kernel:
-    kernel = kernel_for(options, caller)
-    if kernel.version and kernel.version < OLDEST:
-        raise UsageError(f"No form was tested before onnxruntime {show(OLDEST)}. Use that release or a later one.")
-    if not kernel.can(Feature.OPERATOR):
-        raise UsageError(
-            f"No form of GroupQueryAttention is right on {kernel.target.name} in onnxruntime {options.ort_version}. "
-            f"Use {show(kernel.since(Feature.OPERATOR))} or later, or leave the model unfused."
+def _conflicts(settings: Settings) -> Iterator[tuple[object, str | UsageError]]:
+    """Each row has a condition, and the error for it. The first row that holds is raised."""
+    options, kernel, own = settings.options, settings.kernel, settings.own_kernel
+    is_for_the_web = options.layout == "transformers.js"
+
+    def lacks(feature: Feature, wanted: object, before: str, advice: str, on: Kernel = kernel) -> tuple[bool, str]:
+        is_missing = bool(wanted) and not on.can(feature)
+        return is_missing, f"{before} {on.why_not(feature)}.{advice}" if is_missing else ""
+
+    yield (
+        kernel.version and kernel.version < OLDEST,
+        f"No form was tested before onnxruntime {show(OLDEST)}. Use that release or a later one.",
+    )
+    yield (
+        not kernel.can(Feature.OPERATOR),
+        f"No form of GroupQueryAttention is right on {kernel.target.name} in onnxruntime {options.ort_version}. "
+        f"Use {show(kernel.since(Feature.OPERATOR))} or later, or leave the model unfused.",
+    )
+    if settings.static_shapes:
+        yield (
+            options.padding not in (None, "right"),
+            NeedsDynamicShapes(f"--padding {options.padding} takes sizes from the mask. Use --padding right"),
         )
-    return kernel
-
-
-def _require_padding(options: Options, kernel: Kernel) -> None:
-    if options.graph_capture and options.padding not in (None, "right"):
-        raise CannotCapture(f"--padding {options.padding} takes sizes from the mask. Use --padding right")
-    if options.padding != "any":
-        return
-    if not kernel.can(Feature.ATTENTION_BIAS):
-        raise UsageError(
-            f"--padding any needs a bias, and {kernel.why_not(Feature.ATTENTION_BIAS)}. Use --padding right or "
-            "--padding compact, which need none."
-        )
-    if options.do_rotary:
-        raise UsageError(
-            "--do-rotary cannot be exact with --padding any: the kernel numbers the tokens itself. "
-            "Use --padding any --no-do-rotary, or --padding compact --do-rotary."
-        )
-
-
-def _require_features(options: Options, kernel: Kernel) -> None:
+        is_missing, reason = lacks(Feature.GRAPH_CAPTURE, True, "", " Choose another --target")
+        yield is_missing, NeedsDynamicShapes(reason.strip())
+        yield is_for_the_web, NeedsDynamicShapes("it needs buffers of a fixed size, and transformers.js has none")
+        yield options.skip_padding, NeedsDynamicShapes("--skip-padding takes sizes from the mask")
+    yield lacks(
+        Feature.ATTENTION_BIAS,
+        options.padding == "any",
+        "--padding any needs a bias, and",
+        " Use --padding right or --padding compact, which need none.",
+    )
+    yield (
+        options.padding == "any" and options.do_rotary,
+        "--do-rotary cannot be exact with --padding any: the kernel numbers the tokens itself. "
+        "Use --padding any --no-do-rotary, or --padding compact --do-rotary.",
+    )
     for feature in _ROTARY_INSIDE:
-        if options.do_rotary and not kernel.can(feature):
-            raise UsageError(f"--do-rotary cannot be exact: {kernel.why_not(feature)}. Use --no-do-rotary.")
-    if options.packed_qkv and not kernel.can(Feature.PACKED_QKV):
-        raise UsageError(f"--packed-qkv cannot be used: {kernel.why_not(Feature.PACKED_QKV)}. Use --no-packed-qkv.")
-    if options.graph_capture and not kernel.can(Feature.GRAPH_CAPTURE):
-        raise CannotCapture(f"{kernel.why_not(Feature.GRAPH_CAPTURE)}. Choose another --target")
-    if options.graph_capture and options.layout == "transformers.js":
-        raise CannotCapture("it needs buffers of a fixed size, and transformers.js has none")
-    if options.window_cache and not kernel.can(Feature.WINDOW_CACHE):
-        raise UsageError(f"--window-cache cannot be used: {kernel.why_not(Feature.WINDOW_CACHE)}. Leave it out.")
-    if options.window_cache and options.layout == "transformers.js":
-        raise UsageError("--window-cache needs buffers of a fixed size, and transformers.js has none. Leave it out.")
-
-
-def _default_padding(options: Options, kernel: Kernel) -> Padding:
-    if options.layout == "genai" or options.graph_capture:
-        return "right"
-    if options.do_rotary or options.skip_padding or not kernel.can(Feature.ATTENTION_BIAS):
-        return "compact"
-    return kernel.target.padding
-
-
-def _rotates_by_default(kernel: Kernel, padding: Padding, graph_capture: bool) -> bool:
-    # Unless a release is named, leave out what would only narrow the range of releases that run the model.
-    needed = Feature.GRAPH_CAPTURE if graph_capture else Feature.OPERATOR
-    oldest = kernel.at(enforceable(kernel.version or kernel.since(needed)))
-    return kernel.target.do_rotary and padding != "any" and oldest.can(*_ROTARY_INSIDE)
+        yield lacks(feature, options.do_rotary, "--do-rotary cannot be exact:", " Use --no-do-rotary.")
+    yield lacks(Feature.PACKED_QKV, options.packed_qkv, "--packed-qkv cannot be used:", " Use --no-packed-qkv.")
+    yield lacks(Feature.WINDOW_CACHE, options.window_cache, "--window-cache cannot be used:", " Leave it out.")
+    yield (
+        options.window_cache and is_for_the_web,
+        "--window-cache needs buffers of a fixed size, and transformers.js has none. Leave it out.",
+    )
+    yield (
+        not settings.weight_bits and (options.block_size or options.exclude),
+        "--block-size and --exclude need --precision int4 or int8.",
+    )
+    yield (
+        options.calibration and not (settings.weight_bits or settings.cache_bits),
+        "--calibration needs --precision or --kv-cache, with int4 or int8.",
+    )
+    yield (
+        is_for_the_web and (options.precision == "bf16" or settings.cache_bits),
+        "transformers.js takes caches of float32 or float16 only.",
+    )
+    if bits := settings.weight_bits:
+        yield lacks(WEIGHT_FEATURES[bits], True, f"--precision {options.precision} cannot be used:", "", own)
+    if bits := settings.cache_bits:
+        yield lacks(CACHE_FEATURES[bits], True, f"--kv-cache {options.kv_cache} cannot be used:", "", own)
+        needed = Kernel(CPU, None).since(Feature.QUANTIZED_CACHE)
+        yield (
+            options.verify and needed > INSTALLED,
+            f"--kv-cache cannot be verified before onnxruntime {show(needed)}. Upgrade it.",
+        )

@@ -7,20 +7,19 @@ from typing import Any
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.ops import GQA
+from gqa_fuser.layouts.genai.graph_capture import set_switch
 from gqa_fuser.layouts.genai.values import CONFIG, encoded
 from gqa_fuser.report import UnfuseReport
-from gqa_fuser.unfusing.differences import NEW_PADDING, PADDED_STATE
 
-# Graph capture needs a shared buffer, and only GroupQueryAttention reads a cache that the provider quantizes.
-_NEED_THE_KERNEL = ("enable_cuda_graph", "enable_graph_capture", "enableGraphCapture", "kvCacheQuantizationBits")
-_CAPTURES_BY_DEFAULT = "dml"
+_ON_RAGGED_BATCHES = ("new_padding", "padded_state")  # the codes of restrictions
+_CACHE_BITS = "kvCacheQuantizationBits"  # only GroupQueryAttention reads a cache that the provider quantizes
 
 
 def edited_config(config: Config, report: UnfuseReport, decoder_file: str | None = None) -> bytes:
     """The folder's own, with the decoder under that name if one is given."""
     settings = config.read(CONFIG) or {}
     grows = GQA in report.replaced
-    if settings.get("engine") and not {NEW_PADDING, PADDED_STATE}.isdisjoint(report.restrictions):
+    if settings.get("engine") and any(each.code in _ON_RAGGED_BATCHES for each in report.restrictions):
         raise UsageError(
             f"onnxruntime-genai's Engine cannot serve requests of different lengths with the unfused model, and "
             f"{CONFIG} sets that Engine up. Remove its `engine`, or write an .onnx file."
@@ -42,11 +41,6 @@ def _do_without_the_kernel(decoder: dict[str, Any]) -> None:
         del decoder["sliding_window"]
     for entry in decoder.get("session_options", {}).get("provider_options", []):
         for provider, options in entry.items():
-            _turn_off(provider, options)
-
-
-def _turn_off(provider: str, options: dict[str, str]) -> None:
-    for name in options.keys() & _NEED_THE_KERNEL:
-        options[name] = "0"
-    if provider.lower() == _CAPTURES_BY_DEFAULT:
-        options["enable_graph_capture"] = "0"
+            set_switch(provider, options, is_on=False)  # replaying a step needs a shared buffer
+            if _CACHE_BITS in options:
+                options[_CACHE_BITS] = "0"

@@ -11,6 +11,7 @@ from gqa_fuser.files.config import Config
 from gqa_fuser.files.destination import Destination
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.options import Options
 from gqa_fuser.report import FuseReport, Restriction
 
@@ -20,11 +21,18 @@ class LayoutJob:
     model: Model
     facts: Facts  # of the original
     blocks: Sequence[AttentionBlock]
-    config: Config
-    options: Options
+    settings: Settings
     report: FuseReport
     output: Path
     name: str | None = None  # the path that one graph of several keeps, from the folder of its config files
+
+    @property
+    def config(self) -> Config:
+        return self.settings.config
+
+    @property
+    def options(self) -> Options:
+        return self.settings.options
 
 
 @dataclass(frozen=True)

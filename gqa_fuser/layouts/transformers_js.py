@@ -15,7 +15,6 @@ from gqa_fuser.files.locate import top_models
 from gqa_fuser.files.serialize import data_sizes, needs_data_file
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.ir.precision import half_type
 from gqa_fuser.layouts import web_config
 from gqa_fuser.layouts.naming import read_interface, with_names
 from gqa_fuser.layouts.package import LaidOut, LayoutJob
@@ -31,7 +30,7 @@ _INTEGER_PRODUCTS = {"MatMulInteger", MS + "DynamicQuantizeMatMul", MS + "MatMul
 
 def package(job: LayoutJob) -> LaidOut:
     config = require_config(job.config)
-    if job.name and half_type(job.options):
+    if job.name and job.settings.half_type:
         raise UsageError(
             f"transformers.js goes by the name of {job.name} for its type, and a graph of a folder keeps its name. "
             "Give that file alone."
@@ -139,7 +138,8 @@ def _suffix(job: LayoutJob) -> str:
     if job.options.precision == "int8":
         return "_quantized"
     ops = {node.op for node in job.facts.index.nodes()}
-    is_half = job.blocks[0].dtype == TensorProto.FLOAT16 or half_type(job.options) is not None
+    dtype = job.blocks[0].dtype if job.blocks else job.facts[job.facts.signature.logits].dtype
+    is_half = dtype == TensorProto.FLOAT16 or job.settings.half_type is not None
     if MS + "MatMulNBits" in ops or job.options.precision == "int4":
         return "_q4f16" if is_half else "_q4"
     if ops & _INTEGER_PRODUCTS:

@@ -10,8 +10,6 @@ from functools import cached_property
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.analysis.signature import StateKind
-from gqa_fuser.callers import declared_caller
-from gqa_fuser.decompositions.decompose import expand
 from gqa_fuser.decompositions.stacked_rotary import require_one_rotary_table
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.fusion import Fusion
@@ -19,10 +17,10 @@ from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.ir.block import AttentionBlock
-from gqa_fuser.ir.decoder import Decoder, Pass, Request
-from gqa_fuser.ir.precision import quantizes_activations
-from gqa_fuser.ir.settings import DEFAULT_POSITIONS, resolve
-from gqa_fuser.lift.model import lift_model, with_role_advice
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import NothingToWrite, Rewrite
+from gqa_fuser.ir.settings import DEFAULT_POSITIONS, Settings
+from gqa_fuser.lift.model import with_role_advice
 from gqa_fuser.lower import describe
 from gqa_fuser.lower.check import LayerVerifier, require_feedable
 from gqa_fuser.lower.config_check import disagreements
@@ -35,31 +33,25 @@ from gqa_fuser.lower.recording import is_kept, layer_record
 from gqa_fuser.lower.restrictions import PADDED_BATCH, restrictions_of, without_repeats
 from gqa_fuser.lower.settled import settled_record
 from gqa_fuser.lower.short_masks import short_masks
-from gqa_fuser.options import Options
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
 from gqa_fuser.runtime.releases import show
-from gqa_fuser.runtime.targets import CAPTURE_SWITCHES, Feature
+from gqa_fuser.runtime.targets import STATIC_SHAPE_SWITCHES, Feature
 
 _logger = logging.getLogger(__name__)
 _UNDESCRIBED = (Code.NOT_CAUSAL, Code.MASK_INPUT, Code.PADDING_LEAK, Code.SHARED_KV)  # as JSON schema 1 has them
 
 
-class AttentionPass(Pass):
+class AttentionPass(Rewrite):
     name = "attention"
 
-    @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        resolve(options, declared_caller(options))
-        return True
-
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        super().__init__(subject, request)
-        self._facts = subject.facts
-        self._evaluator = Evaluator(subject.facts)
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        self._facts = decoder.facts
+        self._evaluator = decoder.evaluator
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
-        lifted = lift_model(self._evaluator, expand(self._evaluator), request.progress)
+        lifted = decoder.layers
         earlier = self._facts.fusion
         self._lifted = {
             anchor: replace(each, was_counting=bool(earlier and earlier.counts_mask))
@@ -67,11 +59,11 @@ class AttentionPass(Pass):
             if isinstance(each, AttentionBlock)
         }
         blocks = list(self._lifted.values())
-        self._settings = resolve(_with_defaults(request, subject.facts, blocks), request.caller)
-        self._settled = settled_record(subject.facts, request.options, self._settings.kernel)
+        self._settings = _with_defaults(settings, decoder.facts, blocks)
+        self._settled = settled_record(decoder.facts, settings)
         self._short_masks = short_masks(self._evaluator, blocks)
         self._angle_change = (
-            find_angle_change(self._facts, blocks, request.config) if request.caller.counts_mask else None
+            find_angle_change(self._facts, blocks, settings.config) if settings.caller.counts_mask else None
         )
         planned = {anchor: self._planned(block) for anchor, block in self._lifted.items()}
         planned = fit_together(self._facts, self._lifted, planned, self._settings)
@@ -89,7 +81,7 @@ class AttentionPass(Pass):
             for index in self._plans:
                 self._layers[index] = replace(self._layers[index], status="kept")
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
-        if request.options.shared_buffer:
+        if settings.options.shared_buffer:
             self._require_buffers()
 
     def _require_buffers(self) -> None:
@@ -126,44 +118,46 @@ class AttentionPass(Pass):
         return Layer(index, block.label, "fused", describe.describe(plan.block), plan.form, notes=plan.notes)
 
     def _plan(self, block: AttentionBlock) -> Plan:
-        require_one_rotary_table(self.request.config, self._facts)
+        require_one_rotary_table(self.settings.config, self._facts)
         earlier = self._facts.fusion
         if earlier and earlier.is_final:
             raise Refuse(Code.OPERATOR_FORM, "the model's other layers have a form that cannot be read back")
         try:
-            return plan_layer(block, self._facts.signature, self._settings, self.request.config)
+            return plan_layer(block, self._facts.signature, self._settings, self.settings.config)
         except UsageError as error:
-            if self.request.writes or not block.existing:
+            if self.settings.writes or not block.existing:
                 raise
             # `inspect` is there to say what a target makes of an existing node, even if it has no kernel for its type.
             raise Refuse(Code.PRECISION, str(error)) from error
 
-    @property
-    def blocks(self) -> list[AttentionBlock]:
-        """The layers that are fused, or already were."""
-        return [plan.block for plan in self._plans.values()]
+    def run(self) -> Decoder:
+        if self._hazards or not (self._plans or self._settled or self._is_for_other_passes):
+            raise NothingToWrite(self.report(self.decoder.report))
+        return replace(super().run(), blocks=tuple(plan.block for plan in self._plans.values()))
 
     @property
-    def stops(self) -> bool:
-        return not (self._plans or self._settled) or bool(self._hazards)
+    def _is_for_other_passes(self) -> bool:
+        """True if the graph goes on with no layer fused. What was taken out around earlier layers could not return."""
+        earlier = self.decoder.fusion
+        return self._settings.asks_for_more_than_attention and not (earlier.layers or earlier.counts_mask)
 
     @cached_property
     def _hazards(self) -> tuple[Hazard, ...]:
         """For `fuse`, those that would remain."""
-        switch = CAPTURE_SWITCHES.get(self._settings.kernel.target.name)
-        is_configured = not self.request.writes and switch and self.request.config.provider_option(switch)
-        found = find_hazards(self._facts, self._settings.kernel, bool(is_configured) or self._settings.graph_capture)
-        if self.request.writes:
+        switch = STATIC_SHAPE_SWITCHES.get(self._settings.kernel.target.name)
+        is_configured = not self.settings.writes and switch and self.settings.config.provider_option(switch)
+        found = find_hazards(self._facts, self._settings.kernel, bool(is_configured) or self._settings.static_shapes)
+        if self.settings.writes:
             for plan in self._to_write.values():
                 if plan.block.existing:
                     del found[plan.block.existing.node]
         return tuple(hazard for hazards in found.values() for hazard in hazards)
 
     def rewrite(self) -> Model:
-        self.request.progress("Rewriting", 0, 1)
+        self.settings.progress("Rewriting", 0, 1)
         if self._settled:
-            return self.subject.model
-        others_read_padding = len(self._plans) < len(self._layers) or quantizes_activations(self._facts)
+            return replace(self.decoder.model)  # which is analysed anew, without the decompositions that lifting added
+        others_read_padding = len(self._plans) < len(self._layers) or self._facts.quantizes_activations
         emitted = emit(self._evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
         outputs = dict(zip(self._to_write, emitted.outputs, strict=True))
         layers = []
@@ -181,20 +175,20 @@ class AttentionPass(Pass):
     def check(self, rewritten: Decoder) -> None:
         verifier = LayerVerifier(self._evaluator, Evaluator(rewritten.facts), self._fusion.shared_buffer)
         for done, (index, plan) in enumerate(self._to_write.items()):
-            self.request.progress("Verifying", done, len(self._to_write))
+            self.settings.progress("Verifying", done, len(self._to_write))
             self._layers[index] = replace(self._layers[index], error=verifier.verify(plan))
             self._verification = verifier.method
 
     def summary(self) -> tuple[str, ...]:
-        context = self._fusion.max_positions or self.request.config.max_positions or DEFAULT_POSITIONS
+        context = self._fusion.max_positions or self.settings.config.max_positions or DEFAULT_POSITIONS
         return tuple(describe.window_savings(list(self._plans.values()), context))
 
     def report(self, report: FuseReport) -> FuseReport:
         plans = list(self._plans.values())
-        keeps = self.request.caller.keeps if self._fusion.caller == self.request.caller.name else ()
+        keeps = self.settings.caller.keeps if self._fusion.caller == self.settings.caller.name else ()
         errors = [layer.error for layer in self._layers if layer.error is not None]
         warnings = [
-            *disagreements(self.request.config, list(self._lifted.values())),
+            *disagreements(self.settings.config, list(self._lifted.values())),
             *describe.warnings(self._facts, plans, self._settings.kernel),
         ]
         return replace(
@@ -241,7 +235,7 @@ class AttentionPass(Pass):
             roles={tensor.name: role.value for tensor, role in self._facts.signature.stated.items()},
             layers=(),
             lean=bool(earlier and earlier.lean),
-            caller=self.request.caller.name,
+            caller=self.settings.caller.name,
             angle_change=self._angle_change.length if self._angle_change else None,
         )
 
@@ -258,17 +252,17 @@ def _without_the_layouts(earlier: Fusion) -> tuple[Restriction, ...]:
     return tuple(each for each in earlier.restrictions if each.code != PADDED_BATCH)
 
 
-def _with_defaults(request: Request, facts: Facts, blocks: Collection[AttentionBlock]) -> Options:
+def _with_defaults(settings: Settings, facts: Facts, blocks: Collection[AttentionBlock]) -> Settings:
     """An original that only counts the mask has a compact cache, so by default it keeps one."""
-    options = request.options
+    options = settings.options
     if options.padding is not None:
-        return options
+        return settings
     has_windows = facts.signature.of_kind(StateKind.WINDOWED) and facts.fusion is None
     if has_windows and options.window_cache is not False:
-        return replace(options, padding="right")
-    if not request.caller.is_unknown or request.caller.counts_mask or not any(block.counts_mask for block in blocks):
-        return options
+        return settings.with_options(padding="right")
+    if not settings.caller.is_unknown or settings.caller.counts_mask or not any(block.counts_mask for block in blocks):
+        return settings
     # do_rotary would raise on positions that the original took as they came.
     reads_positions = any(block.rotary and block.rotary.positions == "input" for block in blocks)
     do_rotary = False if reads_positions and options.do_rotary is None else options.do_rotary
-    return replace(options, padding="compact", do_rotary=do_rotary)
+    return settings.with_options(padding="compact", do_rotary=do_rotary)

@@ -9,21 +9,25 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.callers import Caller
 from gqa_fuser.emit.shims import Shims
+from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
-from gqa_fuser.ir.decoder import Decoder, Pass, Request
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Effect, Rewrite
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.lower.broadcast_inputs import TOKEN_INPUTS, UNEXPANDED, expand_rows, token_inputs
 from gqa_fuser.lower.cache_layout import kept_presents, restore
 from gqa_fuser.report import Form, FuseReport, Restriction
 
 
-class CallerPass(Pass):
+class CallerPass(Rewrite):
     name = "caller"
+    effect = Effect.NONE
 
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        super().__init__(subject, request)
-        facts = subject.facts
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        facts = decoder.facts
         assert facts.fusion
         self._record = facts.fusion
         self._restored: dict[Scope, list[Node]] = {}
@@ -31,10 +35,10 @@ class CallerPass(Pass):
             # Shims that are still in the record could not be taken out, so they are there already.
             if facts.fused.has(node, Trait.RESTORES_CACHE) and not self._record.shims:
                 self._restored.setdefault(node.scope, []).append(node)
-        self._token_inputs = _restriction([layer.form for layer in self._record.layers], facts, request.caller)
+        self._token_inputs = _restriction([layer.form for layer in self._record.layers], facts, settings.caller)
 
     def rewrite(self) -> Model:
-        facts = self.subject.facts
+        facts = self.decoder.facts
         shims = Shims(facts, "caller")
         own = self._record
         if self._token_inputs == TOKEN_INPUTS:
@@ -46,9 +50,6 @@ class CallerPass(Pass):
             own = replace(own, inputs=own.inputs or input_roles(facts.signature))
         return shims.finish(own)
 
-    def check(self, rewritten: Decoder) -> None:
-        """The comparison of the whole model has a given cache, and one row of positions for a batch."""
-
     def summary(self) -> tuple[str, ...]:
         if not any(kept_presents(node) for layers in self._restored.values() for node in layers):
             return ()
@@ -58,7 +59,23 @@ class CallerPass(Pass):
         )
 
     def report(self, report: FuseReport) -> FuseReport:
-        return with_token_inputs(super().report(report), self.subject.facts, self.request.caller)
+        return with_token_inputs(super().report(report), self.decoder.facts, self.settings.caller)
+
+
+class RenewShimsPass(CallerPass):
+    """Puts back the shims that the lossy passes took out. The report tells of them already."""
+
+    @classmethod
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return decoder.exact is not None
+
+    def rewrite(self) -> Model:
+        model = super().rewrite()
+        require_valid_rewrite(model)
+        return model
+
+    def report(self, report: FuseReport) -> FuseReport:
+        return report
 
 
 def _restriction(forms: Sequence[Form | None], facts: Facts, caller: Caller) -> Restriction | None:

@@ -55,9 +55,9 @@ def _fallback_is_better(
 def _require_gain(block: AttentionBlock, settings: Settings) -> None:
     """Padding copies the cached values twice more a step. That only pays if the export repeats them for its heads."""
     sizes = f"keys have head size {block.head_size} and values {block.value_size}"
-    if settings.pad_values is False:
+    if settings.options.pad_values is False:
         raise Refuse(Code.LATENT_ATTENTION, f"{sizes}, and --no-pad-values leaves such layers")
-    if settings.pad_values is None and block.has_past and block.heads == block.kv_heads:
+    if settings.options.pad_values is None and block.has_past and block.heads == block.kv_heads:
         found = f"{sizes}, and padding them would slow decoding down. --pad-values does it anyway"
         raise Refuse(Code.LATENT_ATTENTION, found)
 

@@ -8,14 +8,13 @@ from dataclasses import replace
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind, lengths_in
 from gqa_fuser.analysis.size import Expr
+from gqa_fuser.callers import NeedsDynamicShapes
 from gqa_fuser.decompositions.gqa_lengths import counts_outside
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.ir.block import AttentionBlock
-from gqa_fuser.ir.decoder import CannotCapture
-from gqa_fuser.ir.precision import quantizes_activations
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.lift.kv_sharing import groups_of
 from gqa_fuser.lower.cache_history import choose_history
@@ -40,7 +39,7 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
         plan = replace(plan, takes_buffers=takes_buffers, windowed=windowed, beside_padded=beside_padded)
         planned[node] = _with_history(plan, choose_history(plan))
     planned |= _for_the_callers_mask(facts, planned, settings)
-    if settings.graph_capture and _plans(planned):
+    if settings.static_shapes and _plans(planned):
         _require_capturable(facts, list(_plans(planned).values()), takes_buffers)
     return planned | _growing_refusals(_plans(planned))
 
@@ -56,15 +55,15 @@ def _with_history(plan: Plan, history: History) -> Plan:
 
 def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings) -> Planned:
     plans = _plans(planned)
-    if settings.graph_capture and len(plans) < len(planned):
+    if settings.static_shapes and len(plans) < len(planned):
         first = next(each for each in planned.values() if isinstance(each, Refuse))
-        raise CannotCapture(f"it needs every layer fused, and {first.found}")
-    if settings.caller.counts_mask or settings.graph_capture or all(map(_goes_on_counting, plans.values())):
+        raise NeedsDynamicShapes(f"it needs every layer fused, and {first.found}")
+    if settings.caller.counts_mask or settings.static_shapes or all(map(_goes_on_counting, plans.values())):
         obstacle = why_not_counted(facts, list(plans.values()))
         if obstacle is None:
             return {node: replace(plan, form=replace(plan.form, counted=True)) for node, plan in plans.items()}
-        if settings.graph_capture and plans:
-            raise CannotCapture(f"under it the mask has a fixed width, and {obstacle}")
+        if settings.static_shapes and plans:
+            raise NeedsDynamicShapes(f"under it the mask has a fixed width, and {obstacle}")
     if found := counts_outside(facts):
         return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, found))
     return {}
@@ -93,12 +92,14 @@ def _growing_refusals(plans: Mapping[Node, Plan]) -> Planned:
 
 def _require_capturable(facts: Facts, plans: list[Plan], takes_buffers: bool) -> None:
     if not takes_buffers:
-        raise CannotCapture("it needs each past and its present in one buffer, which this model cannot take")
+        raise NeedsDynamicShapes("it needs each past and its present in one buffer, which this model cannot take")
     for block in (plan.block for plan in plans):
         if block.latent or block.pads_values or not all(is_direct(facts, block, side) for side in block.caches):
-            raise CannotCapture(f"the cache of '{block.label}' has another type or layout than the operator writes")
-    if quantizes_activations(facts):
-        raise CannotCapture("the model quantizes its activations, which GPU providers leave to the CPU")
+            raise NeedsDynamicShapes(
+                f"the cache of '{block.label}' has another type or layout than the operator writes"
+            )
+    if facts.quantizes_activations:
+        raise NeedsDynamicShapes("the model quantizes its activations, which GPU providers leave to the CPU")
 
 
 def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -> Planned:
@@ -127,7 +128,7 @@ def _window_refusals(plans: Mapping[Node, Plan], settings: Settings) -> Planned:
     """A buffer of one window does not say how many tokens there have been, so no node may ask it."""
     windowed = [anchor for anchor, plan in plans.items() if plan.form.window_cache]
     needs = "needs every layer fused, with its lengths from a mask"
-    if windowed and settings.window_cache:
+    if windowed and settings.options.window_cache:
         raise UsageError(f"--window-cache {needs}. `inspect` without it shows why this model is not.")
     return dict.fromkeys(windowed, Refuse(Code.CACHE_UPDATE, f"its cache is a buffer of one window, which {needs}"))
 

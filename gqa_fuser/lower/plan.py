@@ -109,7 +109,7 @@ class Plan:
 
 def takes_query_lengths(form: Form) -> bool:
     """The kernel rejects that input beside causal=0 or empty keys."""
-    return form.causal and not form.borrowed and not form.graph_capture
+    return form.causal and not form.borrowed and not form.static_shapes
 
 
 def plan_layer(block: AttentionBlock, signature: Signature, settings: Settings, config: Config) -> Plan:
@@ -166,10 +166,10 @@ class _Planner:
             verbatim=self._block.mask.verbatim is not None,
             borrowed=self._borrows,
             window_cache=bool(operator.sliding_window_cache),
-            graph_capture=self._settings.graph_capture,
+            graph_capture=self._settings.static_shapes,
         )
         features = self._features(operator)
-        needed = [*features, Feature.GRAPH_CAPTURE] if self._settings.graph_capture else features
+        needed = [*features, Feature.GRAPH_CAPTURE] if self._settings.static_shapes else features
         oldest = max(oldest, *map(self._since, needed))
         return Plan(
             block=self._block,
@@ -261,7 +261,7 @@ class _Planner:
     def _add_window_cache(self) -> None:
         block = self._block
         is_windowed = block.cache_kind is StateKind.WINDOWED
-        wanted = is_windowed if self._settings.window_cache is None else self._settings.window_cache
+        wanted = is_windowed if self._settings.options.window_cache is None else self._settings.options.window_cache
         if not wanted or not (block.mask.window or is_windowed):
             return
         with attempt("a window-sized cache") as outcome:
@@ -311,7 +311,7 @@ class _Planner:
     def _fit_captured_window(self) -> None:
         """Where capture makes the kernel ignore a window, the model has to stay within it."""
         window = self._block.mask.window
-        if not (window and self._settings.graph_capture) or self._kernel.can(Feature.CAPTURED_WINDOW):
+        if not (window and self._settings.static_shapes) or self._kernel.can(Feature.CAPTURED_WINDOW):
             return
         found = self._kernel.why_not(Feature.CAPTURED_WINDOW)
         if not (self._block.rotary and self._block.rotary.positions):
@@ -358,7 +358,7 @@ class _Planner:
         if not rotary.positions:
             raise Refuse(Code.TARGET_FEATURE, f"no table can hold the angles ({rotary.varies})")
         is_compact = self._padding == "compact" and self._block.mask.padded
-        if is_compact and rotary.positions == "slots" and not self._settings.asks_do_rotary:
+        if is_compact and rotary.positions == "slots" and not self._settings.options.do_rotary:
             found = "the model counts padding among its positions, and the kernel does not. --do-rotary moves it in"
             raise Refuse(Code.TARGET_FEATURE, f"{found}, and then padding before a token raises")
         operator = replace(self._operator, do_rotary=1, rotary_interleaved=int(rotary.interleaved))
@@ -373,7 +373,7 @@ class _Planner:
     def _bound(self) -> tuple[int | None, str | None]:
         """The rows of the rotary table, if there is to be one, and where that number comes from."""
         rotary = self._block.rotary
-        asked = self._settings.max_positions
+        asked = self._settings.options.max_positions
         if rotary is None:
             return None, None
         if not rotary.positions:
@@ -412,7 +412,7 @@ class _Planner:
         return not outcome.refused
 
     def _add_query_lengths(self) -> None:
-        is_taken = self._operator.causal and not self._borrows and not self._settings.graph_capture
+        is_taken = self._operator.causal and not self._borrows and not self._settings.static_shapes
 
         if self._kernel.can(Feature.QUERY_SEQLENS) and self._block.has_past and is_taken:
             self._operator = replace(self._operator, query_seqlens=_PLANNED)

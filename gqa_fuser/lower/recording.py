@@ -25,7 +25,7 @@ def is_kept(plan: Plan, caller: str | None) -> bool:
 def _traits(plan: Plan) -> tuple[Trait, ...]:
     block = plan.block
     counts_tokens = plan.lengths is Lengths.TOKENS
-    positions = block.rotary.positions if block.rotary and (plan.form.do_rotary or plan.form.graph_capture) else None
+    positions = block.rotary.positions if block.rotary and (plan.form.do_rotary or plan.form.static_shapes) else None
     applies = {
         Trait.OLD_WINDOW: plan.newest is not None,
         Trait.WINDOW_COUNTS_PADDING: counts_tokens and block.mask.window_counts_padding,

@@ -21,6 +21,8 @@ from gqa_fuser.graph.index import Index, Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import numpy_type
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Pass
 from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.gqa import WINDOW_INCLUDES_SELF, Gqa, most_inputs
 from gqa_fuser.runtime.releases import Version, enforceable, oldest_loader, parse_version
@@ -40,7 +42,12 @@ _PROBE = "WindowIncludesSelf"
 _PROBE_SIZE = 16  # of its one head
 
 
-def with_runtime_guards(facts: Facts, caller: Caller) -> Model:
+class ReleaseGatesPass(Pass):
+    def run(self) -> Decoder:
+        return self.decoder.rewritten_as(_with_runtime_guards(self.decoder.facts, self.settings.caller))
+
+
+def _with_runtime_guards(facts: Facts, caller: Caller) -> Model:
     own = facts.fusion
     assert own
     enforced = {each.code: each for each in own.restrictions if each.enforced}

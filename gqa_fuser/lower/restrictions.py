@@ -88,7 +88,7 @@ ONE_TOKEN = RestrictionRule(
 def _needs_binary_mask(plan: Plan) -> bool:
     """Probes try whole numbers only, so they say nothing of what a fraction means."""
     mask = plan.signature.mask
-    if plan.form.graph_capture:  # its values are summed
+    if plan.form.static_shapes:  # its values are summed
         return True
     takes_fractions = mask is not None and plan.signature.infos[mask].dtype in FLOATS
     return plan.block.needs_binary_mask(rebuilds_positions=bool(plan.form.max_positions)) or (
@@ -265,7 +265,7 @@ PROMPT_POSITIONS = RestrictionRule(
 GRAPH_CAPTURE = RestrictionRule(
     code="graph_capture",
     message=lambda plan: "under graph capture, some row of a batch must have no padding",
-    applies=lambda plan: plan.form.graph_capture,
+    applies=lambda plan: plan.form.static_shapes,
     trips=lambda step, bounds: not step.mask.all(axis=1).any(),
 )
 
@@ -299,7 +299,7 @@ def _numbers_tokens_otherwise(plan: Plan) -> bool:
     if rotary is None:
         return False
     if not plan.form.do_rotary:  # a captured graph has only the count to go by
-        return plan.form.graph_capture and rotary.positions == "slots"
+        return plan.form.static_shapes and rotary.positions == "slots"
     return rotary.positions != ("tokens" if _counts_tokens(plan) else "slots")
 
 
@@ -310,7 +310,7 @@ def _has_other_positions(step: Step, bounds: Bounds) -> bool:
 
 
 def _positions_message(plan: Plan) -> str:
-    remedy = "--no-do-rotary --no-graph-capture" if plan.form.graph_capture else "--no-do-rotary"
+    remedy = "--no-do-rotary --no-graph-capture" if plan.form.static_shapes else "--no-do-rotary"
     return f"positions must count each row's unpadded tokens from 0. Fuse the original with {remedy}"
 
 

@@ -68,7 +68,7 @@ def cut_out(facts: Facts, scope: Scope, outputs: Sequence[Tensor], free: Collect
             (cut.fixed if is_fixed else cut.fed).append(tensor)
         elif node not in nodes:
             nodes[node] = None
-            pending += filter(None, (*cut.inputs_of(node), *node.captures))
+            pending += filter(None, (*cut.inputs_of(node), *node.implicit_inputs))
     cut.nodes = in_order(nodes)
     cut.key = (
         mode,

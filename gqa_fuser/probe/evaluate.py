@@ -64,7 +64,7 @@ class Evaluator:
         for position, tensor in enumerate(cut.fed):
             numbers[tensor] = self._number(self._source(cut, tensor, position))
         for node in cut.nodes:
-            inputs = tuple(numbers[tensor] for tensor in (*cut.inputs_of(node), *node.captures))
+            inputs = tuple(numbers[tensor] for tensor in (*cut.inputs_of(node), *node.implicit_inputs))
             if node.op == "Identity":
                 numbers.setdefault(node.output, inputs[0])
                 continue

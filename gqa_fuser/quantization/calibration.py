@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,21 +12,14 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.text import tokenized_lines
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.ir.decoder import Request
-from gqa_fuser.report import Attention, Loss
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.settings import Settings
+from gqa_fuser.report import Loss
 from gqa_fuser.runtime.session import CannotRun
 from gqa_fuser.verification.generator import LENGTH, Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, first_tokens, fits_in_memory, require_known
 
 _CALIBRATION_SEED = 0
-
-
-@dataclass(frozen=True)
-class CacheQuantization:
-    """A cache."""
-
-    bits: int
-    scales: Mapping[str, Array]  # by the name of the past, [KV heads, head size]
 
 
 @dataclass(frozen=True)
@@ -37,18 +29,18 @@ class Calibration:
     caches: dict[str, Array] = field(default_factory=dict)  # by the name of the past, [rows, heads, tokens, size]
 
 
-class Samples:
-    """`attention` is by the name of each layer's past keys. `cache_before` is how the given model was quantized."""
+def samples_of(decoder: Decoder, settings: Settings) -> Samples:
+    """The one set of samples of the model as it was before any lossy pass."""
+    exact = decoder.exact or decoder.analysis
+    return exact.shared(Samples, lambda: Samples(exact.facts, settings))
 
-    def __init__(
-        self, exact: Facts, request: Request, attention: Mapping[str, Attention], cache_before: CacheQuantization | None
-    ) -> None:
+
+class Samples:
+    def __init__(self, exact: Facts, settings: Settings) -> None:
         self._facts = exact
-        self._options = request.options
-        self._config = request.config
-        self._progress = request.progress
-        self.attention = attention
-        self.cache_before = cache_before
+        self._options = settings.options
+        self._config = settings.config
+        self._progress = settings.progress
         self._generator: Generator | None = None
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Callable
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
@@ -14,15 +15,12 @@ from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import GQA
+from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS
 from gqa_fuser.graph.standard import opened
 from gqa_fuser.graph.weights import Array, is_stub
-from gqa_fuser.ir import precision
-from gqa_fuser.ir.decoder import Decoder, Request
-from gqa_fuser.ir.precision import quantizes_activations
-from gqa_fuser.options import Options
-from gqa_fuser.quantization.calibration import Samples
-from gqa_fuser.quantization.lossy import LossyPass
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.settings import Settings
+from gqa_fuser.quantization.lossy import LossyRewrite
 from gqa_fuser.quantization.narrowing import Narrowing
 from gqa_fuser.verification.model_session import presents_of
 
@@ -31,40 +29,40 @@ _MASK_VALUE = -1e9  # and below. Beside positive numbers, a value above this is 
 _NAMES: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 
 
-class HalfPass(LossyPass):
+class HalfPass(LossyRewrite):
     name = "precision"
 
     @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return precision.half_type(options) is not None
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return settings.half_type is not None
 
-    def __init__(self, subject: Decoder, request: Request, samples: Samples) -> None:
-        if subject.model.proto.functions:
-            subject = Decoder.given(opened(subject.model), {})
-        super().__init__(subject, request, samples)
-        facts = subject.facts
-        self._dtype = precision.half_type(request.options) or _FLOAT
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        if self.decoder.model.proto.functions:
+            self.decoder = self.decoder.reread_as(opened(self.decoder.model), {})
+        facts = self.decoder.facts
+        self._dtype = settings.half_type or _FLOAT
         self._layers = [node for node in facts.index.nodes() if node.op == GQA]
-        self._types = {facts[node.output].dtype for node in self._layers}
+        self._types = {facts[node.output].dtype for node in self._layers} or _types_of_products(facts)
         if _FLOAT in self._types:
             _require_convertible(facts)
-        elif self._types != {self._dtype} and request.options.precision not in precision.BITS:
+        elif self._types != {self._dtype} and not settings.weight_bits:
             raise UsageError(
-                f"--precision {request.options.precision} converts from float32. Export the model in that."
+                f"--precision {settings.options.precision} converts from float32. Export the model in that."
             )
 
     def rewrite(self) -> Model:
         if _FLOAT not in self._types:
-            return self.subject.model
-        facts = self.subject.facts
+            return self.decoder.model
+        facts = self.decoder.facts
         model = facts.index.model.copy()
         interface = {tensor for tensor in self._interface() if facts[tensor].dtype == _FLOAT}
-        _Converter(facts, self.request.options, self._dtype, interface).convert(facts.index.main, model.proto.graph)
+        _Converter(facts, self.accuracy_level, self._dtype, interface).convert(facts.index.main, model.proto.graph)
         return model
 
     def _interface(self) -> set[Tensor]:
         """The model's own states and its logits. What another graph gives or takes keeps its type."""
-        signature = self.subject.facts.signature
+        signature = self.decoder.facts.signature
         states = [state for state in signature.states if state.kind is not StateKind.CROSS]
         ends = {tensor for state in states for tensor in (state.input, state.output) if tensor}
         return {signature.logits, *ends, *presents_of(self._layers)}
@@ -75,8 +73,14 @@ class HalfPass(LossyPass):
         return (f"Weights, cache and logits are {_NAMES[self._dtype]}. Angles and the sums of norms stay in float32",)
 
 
+def _types_of_products(facts: Facts) -> set[int]:
+    """In a graph with no fused layer, the matrix products show which type it computes in."""
+    products = [node for node in facts.index.nodes() if node.op in MATRIX_PRODUCTS]
+    return {facts[node.output].dtype for node in products if facts.is_data(node.output)}
+
+
 def _require_convertible(facts: Facts) -> None:
-    if quantizes_activations(facts):
+    if facts.quantizes_activations:
         raise UsageError("A model that quantizes its activations needs float32 for them. Convert its original.")
     for node in facts.index.nodes():
         if node.bodies and node.op != "If":
@@ -84,9 +88,11 @@ def _require_convertible(facts: Facts) -> None:
 
 
 class _Converter:
-    def __init__(self, facts: Facts, options: Options, dtype: int, interface: set[Tensor]) -> None:
+    def __init__(
+        self, facts: Facts, accuracy_level: Callable[[Node, bool], int], dtype: int, interface: set[Tensor]
+    ) -> None:
         self._facts = facts
-        self._options = options
+        self._accuracy_level = accuracy_level
         self._dtype = dtype
         self._narrowing = Narrowing(facts, dtype, interface)
         self._halves = {tensor for tensor in interface if tensor.is_input}
@@ -137,7 +143,7 @@ class _Converter:
             elif is_half and node.op == "Cast" and attribute.name == "to" and attribute.i == _FLOAT:
                 attribute.i = self._dtype
             elif is_half and attribute.name == "accuracy_level":
-                attribute.i = min(attribute.i, precision.accuracy_level(self._options, node, is_half))
+                attribute.i = min(attribute.i, self._accuracy_level(node, is_half))
         for place, tensor in enumerate(node.outputs):
             if tensor and narrowing.is_float(tensor):
                 proto.output[place] = self._name_of_result(tensor, is_half or tensor in self._halves)

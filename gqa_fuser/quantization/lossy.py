@@ -4,44 +4,47 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
-from gqa_fuser.ir.decoder import Decoder, Pass, Request
-from gqa_fuser.options import Options
-from gqa_fuser.quantization.calibration import Samples
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Effect, Rewrite
+from gqa_fuser.ir.settings import Settings
+from gqa_fuser.quantization.calibration import samples_of
 from gqa_fuser.report import FuseReport
-from gqa_fuser.runtime.kernel import Kernel, find_target
 from gqa_fuser.runtime.releases import OLDEST, Version, parse_version, show
-from gqa_fuser.runtime.targets import Feature
+from gqa_fuser.runtime.targets import CPU, WEBGPU, Feature
+
+_IN_INT8 = 4  # the accuracy_level at which a kernel may round the activations to 8 bits
 
 
-def kernel_of(options: Options) -> Kernel:
-    return Kernel(find_target(options.target), parse_version(options.ort_version) if options.ort_version else None)
+class LossyRewrite(Rewrite):
+    """These run after the fusion has been verified, and share one calibration. Their loss is measured together."""
 
+    effect = Effect.LOSSY
 
-def require_feature(options: Options, feature: Feature, option: str) -> None:
-    if not kernel_of(options).can(feature):
-        raise UsageError(f"{option} cannot be used: {kernel_of(options).why_not(feature)}.")
-
-
-class LossyPass(Pass):
-    """These run after the fusion has been verified. What they lose is measured once, for all of them."""
-
-    def __init__(self, subject: Decoder, request: Request, samples: Samples) -> None:
-        super().__init__(subject, request)
-        self.samples = samples
-        self.kernel = kernel_of(request.options)
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        self.samples = samples_of(self.decoder, settings)
+        self.kernel = settings.own_kernel
         self._oldest: Version = OLDEST
 
     def uses(self, model: Model, *features: Feature) -> Model:
         """The new model, whose record now names a release that has these features."""
-        own = self.subject.facts.fusion
+        own = self.decoder.facts.fusion
         before = parse_version(own.oldest_onnxruntime) if own and own.oldest_onnxruntime else OLDEST
         self._oldest = max([before, *map(self.kernel.since, features)])
         return model.annotated(oldest_onnxruntime=show(self._oldest))
 
-    def check(self, rewritten: Decoder) -> None:
-        """Nothing is exact here, unless a pass says so."""
+    def accuracy_level(self, product: Node, is_half: bool) -> int:
+        """The level that onnxruntime-genai's model builder would set.
+
+        With a level, the CPU provider's float16 kernel gives zeros unless its scales are constants of the node's own
+        graph. They are not in a branch, nor behind the casts that the provider leaves if its optimizer is off.
+        """
+        target = self.kernel.target
+        if is_half and (target is CPU or product.scope.owner):
+            return 0
+        return _IN_INT8 if target.name in (CPU.name, WEBGPU.name) else 0
 
     def report(self, report: FuseReport) -> FuseReport:
         before = parse_version(report.oldest_onnxruntime) if report.oldest_onnxruntime else OLDEST

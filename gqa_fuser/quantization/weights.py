@@ -17,37 +17,32 @@ from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array, Spooled, numpy_type, raw_size
-from gqa_fuser.ir import precision
-from gqa_fuser.ir.decoder import Decoder, Request
-from gqa_fuser.options import Options
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.settings import WEIGHT_FEATURES, Settings
 from gqa_fuser.quantization.blocks import packed_shape, quantize
-from gqa_fuser.quantization.calibration import Samples
-from gqa_fuser.quantization.lossy import LossyPass, require_feature
+from gqa_fuser.quantization.lossy import LossyRewrite
 from gqa_fuser.quantization.matrices import Matrix, find_matrices
 from gqa_fuser.runtime.targets import CPU, Feature
 
-_FEATURES = {4: Feature.WEIGHTS_4_BITS, 8: Feature.WEIGHTS_8_BITS}
+_DEFAULT_BLOCK_SIZE = 32
 
 
-class WeightsPass(LossyPass):
+class WeightsPass(LossyRewrite):
     name = "weights"
 
     @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        precision.require_consistent(options)
-        if options.precision not in precision.BITS:
-            return False
-        require_feature(options, _FEATURES[precision.BITS[options.precision]], f"--precision {options.precision}")
-        return True
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return settings.weight_bits is not None
 
-    def __init__(self, subject: Decoder, request: Request, samples: Samples) -> None:
-        super().__init__(subject, request, samples)
-        options = request.options
-        self._index = subject.facts.index
-        self._bits = precision.BITS[options.precision or ""]
-        self._block_size = options.block_size or precision.DEFAULT_BLOCK_SIZE
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        decoder = self.decoder
+        options = settings.options
+        self._index = decoder.facts.index
+        self._bits = settings.weight_bits or 0
+        self._block_size = options.block_size or _DEFAULT_BLOCK_SIZE
         ties = self.kernel.can(Feature.QUANTIZED_TABLE)
-        self._matrices = find_matrices(subject.facts, options.exclude, self._block_size, ties)
+        self._matrices = find_matrices(decoder.facts, options.exclude, self._block_size, ties)
         if not self._matrices:
             raise UsageError(f"--precision {options.precision} finds no weights of a float type to quantize.")
         self._has_table = any(uses.lookups for uses in self._matrices.values())
@@ -64,7 +59,7 @@ class WeightsPass(LossyPass):
                 write(b, node, matrix, [stub.name for stub in weights[matrix]])
         additions = {scope: b.finish() for scope, b in builders.items()}
         model = splice(index, additions, [stub for stubs in weights.values() for stub in stubs])
-        return self.uses(model, _FEATURES[self._bits], *([Feature.QUANTIZED_TABLE] if self._has_table else []))
+        return self.uses(model, WEIGHT_FEATURES[self._bits], *([Feature.QUANTIZED_TABLE] if self._has_table else []))
 
     def _stubs(self, matrix: Matrix) -> list[TensorProto]:
         """The packed weights and their scales, without their data."""
@@ -86,7 +81,7 @@ class WeightsPass(LossyPass):
 
     def _pieces(self, squares: dict[str, Array]) -> Iterator[bytes]:
         for done, (matrix, uses) in enumerate(self._matrices.items()):
-            self.request.progress("Quantizing", done, len(self._matrices))
+            self.settings.progress("Quantizing", done, len(self._matrices))
             values = matrix.values(self._index.model.weights)
             if not np.isfinite([values.min(), values.max()]).all():
                 raise InputError(f"The weight '{matrix.tensor.name}' is not finite. Leave it out with --exclude.")
@@ -101,7 +96,7 @@ class WeightsPass(LossyPass):
         bias = node.input(2)
         output = b.name("product") if bias else node.output.name
         attributes = {"K": width, "N": rows, "bits": self._bits, "block_size": self._block_size}
-        if level := precision.accuracy_level(self.request.options, node, matrix.stored.data_type in HALVES):
+        if level := self.accuracy_level(node, matrix.stored.data_type in HALVES):
             attributes["accuracy_level"] = level
         b.node(MS + "MatMulNBits", [node.required(0), *weights], [output], f"{node.label}/quantized", **attributes)
         if bias:

@@ -388,7 +388,7 @@ TARGETS = (CPU, CUDA, DML, TRT_RTX, WEBGPU, JSEP, PORTABLE)
 # CPU provider.
 INTEGERS_ON_DEVICE = (CUDA, DML, TRT_RTX)
 # The option of each provider that turns graph capture on, by the target's name.
-CAPTURE_SWITCHES = {
+STATIC_SHAPE_SWITCHES = {
     CUDA.name: "enable_cuda_graph",
     DML.name: "enable_graph_capture",
     WEBGPU.name: "enableGraphCapture",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from gqa_fuser import pipeline
 from gqa_fuser.cleanup.dimensions.repair import repair
 from gqa_fuser.files.config import Config
+from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.standard import non_standard, opened
 from gqa_fuser.ir.decoder import Decoder
@@ -15,6 +15,7 @@ from gqa_fuser.layouts.genai.batches import batch_guard_sources
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.lower.broadcast_inputs import token_inputs
 from gqa_fuser.options import Progress
+from gqa_fuser.read_back import without_additions, without_token_moves
 from gqa_fuser.report import LeftNode, UnfuseReport
 from gqa_fuser.unfusing import differences
 from gqa_fuser.unfusing.check import check
@@ -42,8 +43,8 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
         job.to_folder and own is not None and config.folder is not None and (config.folder / CONFIG).is_file()
     )
     keeps = [*token_inputs(whole.facts), *(batch_guard_sources(whole.facts) if keeps_guards else ())]
-    given = pipeline.without_additions(whole, {}, keeps)
-    original = pipeline.readable(given, {})
+    given = without_additions(whole, {}, keeps)
+    original = without_token_moves(given, {})
     rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress, keeps_guards)
     if original is given and given is not whole and not rewritten.grouped:  # the nodes around the operator stay with it
         given = original = whole
@@ -52,7 +53,7 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
     if rewritten.model is None or (original is not given and not rewritten.grouped):
         return model, replace(report, left=left)
 
-    pipeline.require_loadable(rewritten.model)
+    require_valid_rewrite(rewritten.model)
     # A provider's options size the cache only for GroupQueryAttention.
     repaired = repair(original.rewritten_as(rewritten.model).facts, Config() if rewritten.grouped else config)
     unfused = repaired.model

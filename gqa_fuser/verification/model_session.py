@@ -23,7 +23,7 @@ from gqa_fuser.probe.step import Step
 from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.kernel import find_target
 from gqa_fuser.runtime.session import CPU, CannotRun, Session, model_session, on_device
-from gqa_fuser.runtime.targets import CAPTURE_SWITCHES, TARGETS, Feature
+from gqa_fuser.runtime.targets import STATIC_SHAPE_SWITCHES, TARGETS, Feature
 from gqa_fuser.verification import footprint
 from gqa_fuser.verification.odd_feeds import OddStep, made_odd
 from gqa_fuser.verification.runner import VOCABULARY, Outputs, Runner, States, windows_of
@@ -80,8 +80,8 @@ class ModelSession:
         """A model that is written for graph capture gets the kernels and the placement that it has under it."""
         model = self.facts.index.model
         fusion = self.facts.fusion
-        target = find_target(fusion.target) if fusion and fusion.captures and fusion.target else None
-        settings = {CAPTURE_SWITCHES[target.name]: "1"} if target and target.provider == provider else {}
+        target = find_target(fusion.target) if fusion and fusion.static_shapes and fusion.target else None
+        settings = {STATIC_SHAPE_SWITCHES[target.name]: "1"} if target and target.provider == provider else {}
         source = model.path or model.whole().SerializeToString()
         self.session = model_session(source, provider, threads, settings, profile)
         self._provider = provider

@@ -19,12 +19,13 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS, SKIP_RMS_NORM
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.ir.decoder import Decoder, Pass, Request
-from gqa_fuser.ir.precision import half_type
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Rewrite
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport
-from gqa_fuser.runtime.kernel import Kernel, find_target
+from gqa_fuser.runtime.kernel import Kernel
 from gqa_fuser.runtime.releases import OLDEST, parse_version
 from gqa_fuser.runtime.targets import Feature
 
@@ -34,25 +35,25 @@ _MAGNITUDES = (1e-3, 1, 30)  # from data that an epsilon dominates to data at wh
 _TOLERANCE = 1e-5
 
 
-class NormsPass(Pass):
+class NormsPass(Rewrite):
     """It also runs under --no-lean, to spell out what an earlier run wrote for a target that could compute it."""
 
     name = "lean"
 
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        super().__init__(subject, request)
-        options = request.options
-        own = subject.facts.fusion
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        options = settings.options
+        own = decoder.facts.fusion
         # Unless a release is named, leave out what would narrow the range of releases that run the model.
         release = options.ort_version or (own and own.oldest_onnxruntime)
-        self._kernel = Kernel(find_target(options.target), parse_version(release) if release else OLDEST)
-        self._half_type = half_type(options)
+        self._kernel = Kernel(settings.kernel.target, parse_version(release) if release else OLDEST)
+        self._half_type = settings.half_type
         self._was_lean = bool(own and own.lean)
-        self._used = subject.facts.index.used()
+        self._used = decoder.facts.index.used()
         self._replaced: list[Replaced] = []
 
     def rewrite(self) -> Model:
-        facts = self.subject.facts
+        facts = self.decoder.facts
         index = facts.index
         additions = {}
         for number, scope in enumerate(index.main.walk()):
@@ -64,7 +65,7 @@ class NormsPass(Pass):
             if b.taken_over:
                 additions[scope] = b.finish()
         if not additions:
-            return self.subject.model
+            return self.decoder.model
         return splice(index, additions).annotated(lean=True)
 
     def _has_kernel(self, op: str, dtype: int) -> bool:
@@ -75,16 +76,16 @@ class NormsPass(Pass):
         return self._kernel.can(Feature.ACTIVATIONS) and (op, dtype) != (_GELU, TensorProto.BFLOAT16)
 
     def _spell_out(self, b: Builder, scope: Scope) -> None:
-        facts = self.subject.facts
+        facts = self.decoder.facts
         inputs = StepInputs(b, facts, scope, facts.past(scope), from_mask=False)
         for node in scope.leaves() if self._was_lean else ():
             if node.op in {SKIP_RMS_NORM, *_ACTIVATIONS} and not self._has_kernel(node.op, facts[node.output].dtype):
                 DECOMPOSITIONS[node.op](InlinedDecomposition(inputs, node, _read_outputs(node)))
 
     def _fuse(self, b: Builder, scope: Scope) -> None:
-        facts = self.subject.facts
+        facts = self.decoder.facts
         writer = NormWriter(facts, b, becomes_half=self._half_type is not None)
-        for found in find_functions(facts, scope, self._used) if self.request.options.lean else ():
+        for found in find_functions(facts, scope, self._used) if self.settings.options.lean else ():
             op = found.function.op if isinstance(found.function, Activation) else SKIP_RMS_NORM
             if self._has_kernel(op, facts[found.source].dtype) and (replaced := writer.write(found)):
                 self._replaced.append(replaced)
@@ -93,7 +94,7 @@ class NormsPass(Pass):
         """The old and the new nodes of each, on random values."""
         if not self._replaced:
             return
-        before = Evaluator(self.subject.facts)
+        before = Evaluator(self.decoder.facts)
         after = Evaluator(rewritten.facts)
         scopes = {scope.path: scope for scope in rewritten.facts.index.main.walk()}
         for replaced in self._replaced:
@@ -114,7 +115,7 @@ class NormsPass(Pass):
         return (f"One operator for each of {' and '.join(parts)}",) if parts else ()
 
     def report(self, report: FuseReport) -> FuseReport:
-        return super().report(report) if self.request.options.lean else report
+        return super().report(report) if self.settings.options.lean else report
 
 
 def _read_outputs(node: Node) -> set[Tensor]:

@@ -12,6 +12,7 @@ from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.settings import DEFAULT_POSITIONS
 from gqa_fuser.layouts.genai import builder, caches, longrope, loop, providers
 from gqa_fuser.layouts.genai.batches import Batches, plan_batches
+from gqa_fuser.layouts.genai.graph_capture import set_switches, warn_if_on
 from gqa_fuser.layouts.genai.hybrid import Hybrid, read_hybrid, without_counters
 from gqa_fuser.layouts.genai.interface import Driven, Fed, refusal
 from gqa_fuser.layouts.genai.names import CACHE_NAMES, cache_patterns, with_sizes
@@ -193,8 +194,7 @@ def _fit_providers(job: LayoutJob, decoder: dict[str, Any], warn: Warn) -> bool:
             f"{CONFIG} keeps its provider. But {own[0]} has no GroupQueryAttention for this model's type, so attention "
             "is written for the CPU, and will run there. Build the model in float16, or pass --target cpu."
         )
-    if not is_on_target and providers.is_capturing(providers.listed_providers(decoder), own[0]):
-        warn("Graph capture is turned off: it needs every node on that provider.")
-    providers.set_capture(decoder, bool(job.options.graph_capture))
+        warn_if_on(decoder, own[0], warn)
+    set_switches(decoder, job.settings.static_shapes)
     providers.drop_table_offset(decoder)
     return is_on_target

@@ -81,7 +81,7 @@ def why_no_beams(job: LayoutJob, driven: Driven, takes_one_row: bool) -> str | N
         return "the model is fixed at a batch of 1"
     if driven.has_planes:
         return "onnxruntime-genai has no beam search with three planes of positions"
-    if job.options.graph_capture:
+    if job.settings.static_shapes:
         return "a beam search does not share buffers, which graph capture needs"
     if _has(job, GROWING_CACHE):
         return f"a beam search does not share buffers, which {job.report.target} needs"

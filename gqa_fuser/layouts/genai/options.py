@@ -7,20 +7,20 @@ from typing import Any
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.callers import GENAI, declared_caller, or_anyone
-from gqa_fuser.files.config import Config, number
+from gqa_fuser.files.config import number
 from gqa_fuser.files.json_file import entry
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.ir.decoder import Decoder, Request
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts.genai.builder import decoder_of
 from gqa_fuser.layouts.genai.files import is_named_decoder, is_other_graph
-from gqa_fuser.layouts.genai.providers import PROVIDERS, is_capturing, listed_providers, target_of
+from gqa_fuser.layouts.genai.providers import PROVIDERS, listed_providers, target_of
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.lower.plan import DTYPES
-from gqa_fuser.options import Options
 from gqa_fuser.runtime.kernel import Kernel, find_target
 
 
-def for_one_graph(request: Request, original: Decoder) -> Request:
+def for_one_graph(request: Settings, original: Decoder) -> Settings:
     """For a graph that is written to a folder by itself. It is the decoder, unless the config gives it another job."""
     options, config = request.options, request.config
     if options.layout not in (None, "genai") or find_target(options.target).name not in PROVIDERS:
@@ -30,7 +30,7 @@ def for_one_graph(request: Request, original: Decoder) -> Request:
     return _for_the_decoder(request, original)
 
 
-def for_one_of_several(request: Request, original: Decoder) -> Request:
+def for_one_of_several(request: Settings, original: Decoder) -> Settings:
     """For a graph of a folder that is written whole. The config stays, so it says which graph genai runs."""
     if request.options.layout not in (None, "genai"):
         return request
@@ -40,7 +40,7 @@ def for_one_of_several(request: Request, original: Decoder) -> Request:
     return _for_the_decoder(request, original)
 
 
-def _for_the_decoder(request: Request, original: Decoder) -> Request:
+def _for_the_decoder(request: Settings, original: Decoder) -> Settings:
     """It is written for genai and, unless the options name a target, for the config's provider."""
     settings = request.config.read(CONFIG) or {}
     options = replace(request.options, layout="genai")
@@ -66,13 +66,3 @@ def _has_no_kernel(target: str, facts: Facts) -> bool:
     kernel = Kernel(find_target(target), None)
     types = {DTYPES[state.dtype] for state in facts.signature.caches.values() if state.dtype in DTYPES}
     return any(kernel.status(each) == "error" for each in types)
-
-
-def captures(original: Decoder, options: Options) -> bool:
-    """Whether the model is captured on the target now: by its record or, if it is written for genai, by its config."""
-    target = find_target(options.target).name
-    record = original.facts.fusion
-    if record and record.captures and record.target == target:
-        return True
-    settings = Config.beside(original.model.path).read(CONFIG) if options.layout == "genai" else None
-    return settings is not None and is_capturing(listed_providers(decoder_of(settings)), target)

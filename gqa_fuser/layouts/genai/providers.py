@@ -8,22 +8,19 @@ from typing import Any
 
 from gqa_fuser.decompositions.stacked_rotary import STACKS_TABLES
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.files.config import is_spelling_of, truth
+from gqa_fuser.files.config import is_spelling_of
 from gqa_fuser.layouts.genai.values import CONFIG, Warn, section
-from gqa_fuser.runtime.targets import CAPTURE_SWITCHES
+from gqa_fuser.runtime.targets import STATIC_SHAPE_SWITCHES
 
 _ProviderOptions = dict[str, dict[str, Any]]  # by the provider's name
 
 PROVIDERS: dict[str, list[_ProviderOptions]] = {
     "cpu": [],
     "portable": [],
-    "cuda": [{"cuda": {"enable_cuda_graph": "0"}}],
-    "dml": [{"dml": {"enable_graph_capture": "0"}}],
-    "webgpu": [{"webgpu": {"enableGraphCapture": "0"}}],
+    **{name: [{name: {STATIC_SHAPE_SWITCHES[name]: "0"}}] for name in ("cuda", "dml", "webgpu")},
     "trt-rtx": [{"NvTensorRtRtx": {}}],
 }
 _TARGETS = {"cuda": "cuda", "dml": "dml", "webgpu": "webgpu", "nvtensorrtrtx": "trt-rtx"}  # by genai's name
-_CAPTURES_BY_DEFAULT = "dml"
 
 
 def listed_providers(decoder: dict[str, Any]) -> list[_ProviderOptions]:
@@ -51,11 +48,11 @@ def _as_text(value: object) -> object:
 
 def accelerators(providers: list[_ProviderOptions]) -> list[str]:
     """Every provider but the CPU's, by its target's name if it has one."""
-    names = [_target_name(name) for entry in providers for name in entry]
+    names = [target_name(name) for entry in providers for name in entry]
     return [name for name in dict.fromkeys(names) if name != "cpu"]
 
 
-def _target_name(provider: str) -> str:
+def target_name(provider: str) -> str:
     short = provider.lower().removesuffix("executionprovider")
     return _TARGETS.get(short, short)
 
@@ -91,19 +88,3 @@ def drop_table_offset(decoder: dict[str, Any]) -> None:
     for entry in listed_providers(decoder):
         for name, options in entry.items():
             entry[name] = {key: value for key, value in options.items() if not is_spelling_of(key, STACKS_TABLES)}
-
-
-def is_capturing(providers: list[_ProviderOptions], target: str) -> bool:
-    for name, options in (pair for entry in providers for pair in entry.items()):
-        if _target_name(name) == target and target in CAPTURE_SWITCHES:
-            return truth(options.get(CAPTURE_SWITCHES[target], target == _CAPTURES_BY_DEFAULT)) is not False
-    return False
-
-
-def set_capture(decoder: dict[str, Any], is_on: bool) -> None:
-    for name, options in (pair for entry in listed_providers(decoder) for pair in entry.items()):
-        target = _target_name(name)
-        switches = options.keys() & CAPTURE_SWITCHES.values()
-        options |= dict.fromkeys(switches, "0")
-        if target in CAPTURE_SWITCHES and (is_on or target == _CAPTURES_BY_DEFAULT):
-            options[CAPTURE_SWITCHES[target]] = str(int(is_on))

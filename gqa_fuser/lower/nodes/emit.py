@@ -47,7 +47,7 @@ def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Em
     facts = evaluator.facts
     index = facts.index
     if not plans:
-        return Emitted(index.model.copy(), [])
+        return Emitted(index.model, [])
     from_mask = all(plan.block.mask.has_width for plan in plans)
     builders = {}
     for number, scope in enumerate(index.main.walk()):
@@ -127,7 +127,7 @@ class _Emitter:
     def _no_keys(self, plan: Plan, gqa: Gqa[str]) -> str:
         block = plan.block
         width = block.kv_heads * block.head_size
-        if plan.form.graph_capture:
+        if plan.form.static_shapes:
             return self._b.op("Slice", gqa.query, [0, 0], [0, width], [1, 2])
         shape = self._inputs.shape([self._inputs.signature.batch, 0, width])
         return self._b.op("Expand", np.zeros((1, 0, 1), numpy_type(block.dtype)), shape)

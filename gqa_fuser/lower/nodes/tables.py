@@ -102,7 +102,7 @@ class _TableRows:
         narrow = []
         for node in reversed(cut.nodes):
             if any(output in needed and not self._is_narrow(output) for output in node.outputs if output):
-                needed.update(filter(None, (*cut.inputs_of(node), *node.captures)))
+                needed.update(filter(None, (*cut.inputs_of(node), *node.implicit_inputs)))
         for tensor in cut.names:
             if tensor in needed and self._is_narrow(tensor):
                 narrow.append(tensor)

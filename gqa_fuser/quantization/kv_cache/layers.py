@@ -16,7 +16,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.quantization.calibration import CacheQuantization
+from gqa_fuser.ir.decoder import CacheQuantization
 from gqa_fuser.runtime.gqa import Gqa
 
 TYPES = {8: TensorProto.INT8, 4: TensorProto.UINT8}

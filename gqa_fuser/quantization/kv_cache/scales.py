@@ -5,24 +5,24 @@ from __future__ import annotations
 import numpy as np
 
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.report import Attention
+from gqa_fuser.ir.block import AttentionBlock
 
 _HEADROOM = 1.25  # for values that are larger than any of the few that were seen
 _CLIPS = np.linspace(0.4, _HEADROOM, 18)  # of the largest value. With 4 bits, resolution is worth some clipping
 _LEAST_SCALE = 1e-8
 
 
-def key_scales(keys_bgtd: Array, bits: int, attention: Attention) -> Array:
+def key_scales(keys_bgtd: Array, bits: int, block: AttentionBlock) -> Array:
     """A later position turns a pair of channels further, so each counts as large as the pair's length can be."""
-    if attention.rotary is None:
+    if block.rotary is None and not block.rotary_left:
         return value_scales(keys_bgtd, bits)
     size = keys_bgtd.shape[-1]
-    if attention.rotary == "unproven" or not attention.rotary_dims:  # any two may be a pair
+    if block.rotary is None:  # the rotary is not proven, so any two channels may be a pair
         largest_g1 = np.abs(keys_bgtd).max(axis=(0, 2, 3))[:, None]
         return _scales(np.repeat(largest_g1 * np.sqrt(2), size, axis=1), bits)
-    dims = attention.rotary_dims
+    dims = block.rotary.dims
     turning = np.arange(dims)
-    partners = turning ^ 1 if attention.rotary == "interleaved" else (turning + dims // 2) % dims
+    partners = turning ^ 1 if block.rotary.interleaved else (turning + dims // 2) % dims
     reach_bgtd = np.abs(keys_bgtd)
     reach_bgtd[..., :dims] = np.hypot(keys_bgtd[..., :dims], keys_bgtd[..., partners])
     return value_scales(reach_bgtd, bits)

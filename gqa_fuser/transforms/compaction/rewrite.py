@@ -17,7 +17,9 @@ from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.ir.decoder import Decoder, Pass, Request
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Rewrite
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 from gqa_fuser.transforms.compaction.moves import SUFFIX, Moves
@@ -26,16 +28,16 @@ from gqa_fuser.transforms.regions import Region
 from gqa_fuser.transforms.skips import is_served
 
 
-class CompactionPass(Pass):
+class CompactionPass(Rewrite):
     name = "compaction"
 
     @classmethod
-    def applies_to(cls, model: Model, request: Request) -> bool:
-        return bool(model.fusion and model.fusion.has(Trait.COMPACT))
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return decoder.fusion.has(Trait.COMPACT)
 
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        super().__init__(subject, request)
-        facts = subject.facts
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        facts = decoder.facts
         layers: dict[Scope, list[Node]] = {}
         for node in facts.index.nodes():
             if facts.fused.has(node, Trait.COMPACT) and facts.signature.new != 1 and not is_served(node):
@@ -46,7 +48,7 @@ class CompactionPass(Pass):
         self._places: dict[tuple[str, ...], tuple[str, str]] = {}  # forth and back, by the scope's path
 
     def rewrite(self) -> Model:
-        facts = self.subject.facts
+        facts = self.decoder.facts
         index = facts.index
         additions = {}
         renames: dict[Node, Mapping[str, str]] = {}
@@ -67,7 +69,7 @@ class CompactionPass(Pass):
 
     def _moved(self, region: Region, moves: Moves) -> dict[str, str]:
         """Adds the moves, and gives each tensor's name inside the region. Outside it, every name keeps its meaning."""
-        taken = self.subject.facts.index.names
+        taken = self.decoder.facts.index.names
         names = {}
         for tensor in region.entering:
             names[tensor.name] = unique(f"{tensor.name}/moved", taken)

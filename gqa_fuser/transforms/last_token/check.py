@@ -35,7 +35,7 @@ def verify_heads(selections: Mapping[Head, Sequence[Selected]], last: Evaluator)
 def _compare(selected: Selected, new: Head, last: Evaluator) -> None:
     signature = last.facts.signature
     record = last.facts.fusion
-    scenario = (_RIGHT_PADDED if record and record.captures else _SCENARIO).fitted(
+    scenario = (_RIGHT_PADDED if record and record.static_shapes else _SCENARIO).fitted(
         signature.batch, signature.new, last.facts.past(new.scope), signature.front
     )
     step = (scenario if signature.mask else scenario.unpadded()).steps()[0].sized(signature, {})

@@ -10,8 +10,9 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Refuse, attempt
-from gqa_fuser.ir.decoder import Decoder, Pass, Request
-from gqa_fuser.options import Options
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Rewrite
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.transforms.last_token.check import verify_heads
 from gqa_fuser.transforms.last_token.find import Head, find_heads
@@ -20,16 +21,16 @@ from gqa_fuser.transforms.last_token.upstream import find_upstream
 from gqa_fuser.transforms.regions import Region
 
 
-class LastTokenPass(Pass):
+class LastTokenPass(Rewrite):
     name = "last_token"
 
     @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return options.last_token_logits
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return settings.options.last_token_logits
 
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        super().__init__(subject, request)
-        facts = subject.facts
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        facts = decoder.facts
         self._logits = facts.signature.logits
         self._regions: dict[Head, Region] = {}
         self._selections: dict[Head, list[Selected]] = {}
@@ -47,8 +48,8 @@ class LastTokenPass(Pass):
 
     def rewrite(self) -> Model:
         if not self._regions:
-            return self.subject.model
-        model, self._selections = keep_last_token(self.subject.facts, self._regions)
+            return self.decoder.model
+        model, self._selections = keep_last_token(self.decoder.facts, self._regions)
         return model
 
     def check(self, rewritten: Decoder) -> None:

@@ -32,7 +32,7 @@ def _is_a_borrower(facts: Facts, node: Node) -> bool:
     """A causal layer that attends to another's presents, and so needs no token but the one that it is asked for."""
     entry = facts.fused.layers.get(node) if node.op == GQA else None
     form = entry.form if entry else None
-    if form is None or not form.borrowed or form.verbatim or form.graph_capture or not rows_mark(facts, node.output):
+    if form is None or not form.borrowed or form.verbatim or form.static_shapes or not rows_mark(facts, node.output):
         return False
     signature = facts.signature
     bias = Gqa.read(node).attention_bias

@@ -18,8 +18,9 @@ from gqa_fuser.graph.index import Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.ir.decoder import CannotCapture, Decoder, Pass, Request
-from gqa_fuser.options import Options
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Rewrite
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.probe.step import Step
 from gqa_fuser.report import FuseReport
@@ -30,24 +31,22 @@ from gqa_fuser.transforms.skip_padding.writing import Writer
 from gqa_fuser.transforms.skips import find_skips
 
 
-class SkipPaddingPass(Pass):
+class SkipPaddingPass(Rewrite):
     name = "skip_padding"
 
     @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        if options.skip_padding and options.graph_capture:
-            raise CannotCapture("--skip-padding takes sizes from the mask")
-        return options.skip_padding
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return settings.options.skip_padding
 
-    def __init__(self, subject: Decoder, request: Request) -> None:
-        super().__init__(subject, request)
-        self._regions, self._reasons = _required_regions(subject.facts)
+    def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        super().__init__(decoder, settings)
+        self._regions, self._reasons = _required_regions(decoder.facts)
         self._places: dict[tuple[str, ...], dict[bool, tuple[str, str]]] = {}  # by the scope's path, and by `compact`
 
     def rewrite(self) -> Model:
         if not self._regions:
-            return self.subject.model
-        facts = self.subject.facts
+            return self.decoder.model
+        facts = self.decoder.facts
         index = facts.index
         own = facts.fusion
         assert own
@@ -62,7 +61,7 @@ class SkipPaddingPass(Pass):
         model = splice(index, additions)
         # The mask now selects among the tokens, which could be taken for another role.
         model = model.annotated(inputs=own.inputs or input_roles(facts.signature))
-        return model.annotated(skips=len(find_skips(self.subject.rewritten_as(model).facts)))
+        return model.annotated(skips=len(find_skips(self.decoder.rewritten_as(model).facts)))
 
     def check(self, rewritten: Decoder) -> None:
         """The places alone. What runs between the moves is for the comparison of the whole model."""
@@ -79,7 +78,7 @@ class SkipPaddingPass(Pass):
     def summary(self) -> tuple[str, ...]:
         if not self._regions:
             return ("The graph takes one token a step, so it has no padding to skip",)
-        facts = self.subject.facts
+        facts = self.decoder.facts
         skipping = sum(len(products_in(facts, region.reads)) for region in self._regions.values())
         products = products_in(facts, facts.index.nodes())
         by_token = [node for node in products if varies_by_token(facts, node.output)]

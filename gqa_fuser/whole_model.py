@@ -1,0 +1,73 @@
+"""The passes that hold the rewritten model against the input: exactly, or by measuring the loss."""
+
+from __future__ import annotations
+
+import math
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.errors import VerificationError
+from gqa_fuser.files.validate import require_valid_rewrite
+from gqa_fuser.graph.refusal import attempt
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import Pass
+from gqa_fuser.ir.settings import Settings
+from gqa_fuser.lower.risks import model_risks
+from gqa_fuser.quantization.calibration import samples_of
+from gqa_fuser.report import PassReport
+from gqa_fuser.verification.generator import Generator
+from gqa_fuser.verification.loss import Reference, fits_in_memory
+from gqa_fuser.verification.rewritten import check_whole
+
+_ROUNDS = "The model quantizes activations with one scale for a whole tensor, so any rewrite moves its logits"
+_LARGE = 1.0  # a divergence. A small model in 4 bits has a fifth of it
+
+
+class ComparePass(Pass):
+    """Raises VerificationError unless the exact passes have left a valid model that agrees with the input."""
+
+    def run(self) -> Decoder:
+        decoder = self.decoder
+        require_valid_rewrite(decoder.model)
+        is_same = not decoder.is_changed and decoder.model.node_count == decoder.reference.model.node_count
+        if is_same or not self.settings.options.verify:
+            return decoder
+        before = decoder.reference.facts
+        compared = check_whole(before, decoder.facts, model_risks(decoder.facts) or (), self.settings.progress)
+        verification = "; ".join(filter(None, (decoder.report.verification, compared.summary)))
+        decoder = decoder.reporting(scenarios=compared.scenarios, verification=verification)
+        return self._with_rounding_loss(decoder, before) if before.quantizes_activations else decoder
+
+    def _with_rounding_loss(self, decoder: Decoder, before: Facts) -> Decoder:
+        """With one scale for a whole tensor, the least change in one value can move the rounding of all others."""
+        self.settings.progress("Measuring the loss", 0, 1)
+        with attempt("to measure the loss") as outcome:
+            keeps = fits_in_memory(before)
+            loss = Reference.of(Generator(before, keeps)).loss(decoder.facts, keeps)
+            return decoder.reporting(loss=loss, passes=(*decoder.report.passes, PassReport("rounding", (_ROUNDS,))))
+        raise VerificationError(
+            f"{_ROUNDS}, and by how much cannot be measured: {outcome.reason}. Fuse the model before it is quantized, "
+            "or pass --no-verify."
+        )
+
+
+class LossPass(Pass):
+    """Measures what all the lossy passes have lost together."""
+
+    @classmethod
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        return decoder.exact is not None and settings.options.verify
+
+    def run(self) -> Decoder:
+        decoder = self.decoder
+        warnings = decoder.report.warnings
+        with attempt("to measure the loss") as outcome:
+            loss = samples_of(decoder, self.settings).loss(decoder.facts)
+            if math.isinf(loss.divergence):
+                raise VerificationError(
+                    "The model gives NaN or infinity in that precision, so nothing was written. If its activations are "
+                    "too large for float16, use --precision bf16."
+                )
+            if loss.divergence > _LARGE:
+                warnings += ("The loss is large. Try more bits, or --exclude the layers that suffer most.",)
+            return decoder.reporting(loss=loss, warnings=warnings)
+        return decoder.reporting(warnings=(*warnings, f"The loss was NOT measured: {outcome.reason}."))
