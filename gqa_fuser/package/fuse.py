@@ -14,7 +14,8 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.model import Model
-from gqa_fuser.ir.decoder import Decoder, Request
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts import transformers_js
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai import options as genai_options
@@ -24,6 +25,7 @@ from gqa_fuser.package.cache_partners import CachePorts
 from gqa_fuser.package.package import Package, Rank, StatedRoles, rank, roles_for
 from gqa_fuser.package.writer import FolderWriter, Writer, writing
 from gqa_fuser.pipeline import Result
+from gqa_fuser.read_back import with_blank_report
 from gqa_fuser.report import FuseReport, Graph, InspectReport
 from gqa_fuser.verification.placement import find_placement
 
@@ -55,7 +57,7 @@ def fuse_package(
 
 def check_options(options: Options) -> None:
     """Raise UsageError for options that no model could have."""
-    pipeline.wanted_passes(options)
+    pipeline.require_consistent(options)
 
 
 @dataclass(frozen=True)
@@ -105,47 +107,47 @@ class _Run:
         if self._writer:
             self._writer.check_early(model)
         options = replace(self._options, roles=self._roles.of(model))
-        subject = Decoder.given(model, options.roles)
-        self._ports[name] = CachePorts.of(subject.facts)
-        self._ranks[name] = rank(subject.facts.signature, model.path)
-        blank = pipeline.blank_report(subject, options)
+        decoder = Decoder.given(model, options.roles)
+        self._ports[name] = CachePorts.of(decoder.facts)
+        self._ranks[name] = rank(decoder.facts.signature, model.path)
+        blank = with_blank_report(decoder, pipeline.settings_for(decoder, options, self._progress)).report
         if self._package.folder and genai_files.is_other_graph(Config.beside(model.path), model.path):
             return _Visit(blank, reason="onnxruntime-genai does not run it as the decoder")
         try:
-            request = pipeline.request_for(subject, options, self._package.progress_of(name, self._progress))
-            return self._fuse(name, subject, request) if self._rewrites else self._inspect(subject, request)
+            settings = pipeline.settings_for(decoder, options, self._package.progress_of(name, self._progress))
+            return self._fuse(name, decoder, settings) if self._rewrites else self._inspect(decoder, settings)
         except UsageError as error:
             return _Visit(blank, reason=str(error), is_misfit=True)
 
-    def _inspect(self, subject: Decoder, request: Request) -> _Visit:
-        report = pipeline.inspect_graph(subject, request)
-        return self._left_for_a_neighbour(subject, request, report) or _Visit(
-            report, subject.model if report.fused else None
+    def _inspect(self, decoder: Decoder, settings: Settings) -> _Visit:
+        report = pipeline.inspect_graph(decoder, settings)
+        return self._left_for_a_neighbour(decoder, settings, report) or _Visit(
+            report, decoder.model if report.fused else None
         )
 
-    def _fuse(self, name: str, subject: Decoder, request: Request) -> _Visit:
+    def _fuse(self, name: str, decoder: Decoder, settings: Settings) -> _Visit:
         writer = self._writer
         is_for_the_web = isinstance(writer, FolderWriter) and writer.is_for_the_web(name)
-        request = _for_the_consumer(request, subject, writer, is_for_the_web)
-        fused = pipeline.fuse_graph(subject, request)
-        left = self._left_for_a_neighbour(subject, request, fused.report)
+        settings = _for_the_consumer(settings, decoder, writer, is_for_the_web)
+        fused = pipeline.fuse_graph(decoder, settings)
+        left = self._left_for_a_neighbour(decoder, settings, fused.report)
         if left or fused.model is None or writer is None:
             return left or _Visit(fused.report, fused.model)
         job = fused.job(*writer.target(name))
         laid_out, report = pipeline.packaged(job)
         if is_for_the_web and not laid_out.consumer:
             report = replace(report, warnings=(*report.warnings, *transformers_js.warnings(job)))
-        request.progress("Writing", 0, 1)
+        settings.progress("Writing", 0, 1)
         writer.put(name, laid_out.model, laid_out.destination)
         return _Visit(report, laid_out.model)
 
-    def _left_for_a_neighbour(self, subject: Decoder, request: Request, report: FuseReport) -> _Visit | None:
+    def _left_for_a_neighbour(self, decoder: Decoder, settings: Settings, report: FuseReport) -> _Visit | None:
         """A package of one may still share its cache with a graph that lies beside it."""
         if self._package.folder:
             return None
-        is_unsafe = functools.partial(_keeps_an_unsafe_and, request)
-        spoils = spoils_ands(request.options, request.caller)
-        reason = cache_partners.conflict_with_neighbours(subject.facts, report, is_unsafe if spoils else None)
+        is_unsafe = functools.partial(_keeps_an_unsafe_and, settings)
+        spoils = spoils_ands(settings)
+        reason = cache_partners.conflict_with_neighbours(decoder.facts, report, is_unsafe if spoils else None)
         return _left(report, reason) if reason else None
 
     def _leave_disagreeing_partners(self) -> None:
@@ -182,24 +184,24 @@ def _left(report: FuseReport, reason: str) -> _Visit:
     return _Visit(reports.as_left_for_a_partner(report, reason), reason=reason)
 
 
-def _for_the_consumer(request: Request, subject: Decoder, writer: Writer | None, is_for_the_web: bool) -> Request:
-    """The request for the program that runs the input's folder, if the output is a folder too."""
+def _for_the_consumer(settings: Settings, decoder: Decoder, writer: Writer | None, is_for_the_web: bool) -> Settings:
+    """The settings for the program that runs the input's folder, if the output is a folder too."""
     if not isinstance(writer, FolderWriter):
-        return genai_options.for_one_graph(request, subject) if writer and writer.is_folder else request
-    request = genai_options.for_one_of_several(request, subject)
-    if is_for_the_web and request.caller == ANYONE and request.options.target is None:
-        return replace(request, caller=or_anyone(TRANSFORMERS_JS))
-    return request
+        return genai_options.for_one_graph(settings, decoder) if writer and writer.is_folder else settings
+    settings = genai_options.for_one_of_several(settings, decoder)
+    if is_for_the_web and settings.caller == ANYONE and settings.options.target is None:
+        return replace(settings, caller=or_anyone(TRANSFORMERS_JS))
+    return settings
 
 
-def _keeps_an_unsafe_and(request: Request, path: Path) -> bool:
+def _keeps_an_unsafe_and(settings: Settings, path: Path) -> bool:
     """True if the graph has an And that WebGPU gets wrong, and `fuse` would not rewrite it."""
     model = load(path)
-    options = replace(request.options, roles=roles_for(model, request.options.roles))
-    subject = Decoder.given(model, options.roles)
-    if not stretched_ands(subject.facts):
+    options = replace(settings.options, roles=roles_for(model, settings.options.roles))
+    decoder = Decoder.given(model, options.roles)
+    if not stretched_ands(decoder.facts):
         return False
     try:
-        return not pipeline.inspect_graph(subject, replace(request, options=options)).fused
+        return not pipeline.inspect_graph(decoder, replace(settings, options=options)).fused
     except UsageError:
         return True

@@ -1,6 +1,7 @@
 """`--kv-cache`."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -45,10 +46,10 @@ def test_beside_windows_softcap_sinks_and_half_precision(name, options):
 
 @pytest.mark.parametrize(("rotary", "partner"), [("half", 4), ("interleaved", 1)])
 def test_a_key_has_room_for_any_later_position(rotary, partner):
-    attention = replace(gqa_fuser.inspect(build()).layers[0].attention, rotary=rotary, rotary_dims=8)
+    block = SimpleNamespace(rotary=SimpleNamespace(dims=8, interleaved=rotary == "interleaved"))
     keys = np.zeros((1, 1, 1, 16), np.float32)
     keys[..., 0] = 100
-    assert np.flatnonzero(key_scales(keys, 8, attention)[0] > 0.5).tolist() == [0, partner]
+    assert np.flatnonzero(key_scales(keys, 8, block)[0] > 0.5).tolist() == [0, partner]
 
 
 @pytest.mark.parametrize("width", ["int8", "int4"])

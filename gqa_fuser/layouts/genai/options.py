@@ -20,45 +20,45 @@ from gqa_fuser.lower.plan import DTYPES
 from gqa_fuser.runtime.kernel import Kernel, find_target
 
 
-def for_one_graph(request: Settings, original: Decoder) -> Settings:
+def for_one_graph(settings: Settings, original: Decoder) -> Settings:
     """For a graph that is written to a folder by itself. It is the decoder, unless the config gives it another job."""
-    options, config = request.options, request.config
+    options, config = settings.options, settings.config
     if options.layout not in (None, "genai") or find_target(options.target).name not in PROVIDERS:
-        return request
+        return settings
     if config.read(CONFIG) is None or is_other_graph(config, original.model.path):
-        return request
-    return _for_the_decoder(request, original)
+        return settings
+    return _for_the_decoder(settings, original)
 
 
-def for_one_of_several(request: Settings, original: Decoder) -> Settings:
+def for_one_of_several(settings: Settings, original: Decoder) -> Settings:
     """For a graph of a folder that is written whole. The config stays, so it says which graph genai runs."""
-    if request.options.layout not in (None, "genai"):
-        return request
-    if request.config.read(CONFIG) is None or not is_named_decoder(request.config, original.model.path):
-        options = replace(request.options, layout=None)
-        return replace(request, options=options, caller=declared_caller(options))
-    return _for_the_decoder(request, original)
+    if settings.options.layout not in (None, "genai"):
+        return settings
+    if settings.config.read(CONFIG) is None or not is_named_decoder(settings.config, original.model.path):
+        options = replace(settings.options, layout=None)
+        return replace(settings, options=options, caller=declared_caller(options))
+    return _for_the_decoder(settings, original)
 
 
-def _for_the_decoder(request: Settings, original: Decoder) -> Settings:
+def _for_the_decoder(settings: Settings, original: Decoder) -> Settings:
     """It is written for genai and, unless the options name a target, for the config's provider."""
-    settings = request.config.read(CONFIG) or {}
-    options = replace(request.options, layout="genai")
+    config = settings.config.read(CONFIG) or {}
+    options = replace(settings.options, layout="genai")
     is_on_target = True
     if options.target is None:
-        target = target_of(listed_providers(decoder_of(settings)))
+        target = target_of(listed_providers(decoder_of(config)))
         is_on_target = bool(options.precision) or not _has_no_kernel(target, original.facts)
         options = replace(options, target=target) if is_on_target else options
     # An input with the operator has genai's reading of the mask already. Any other served plain sessions too.
     has_operator = any(node.op == GQA for node in original.facts.index.nodes())
-    if has_operator or not request.caller.is_unknown:
-        return replace(request, options=options, caller=GENAI)
-    shares = is_on_target and not entry(settings, "model", "draft") and not _searches_beams(settings)
-    return replace(request, options=options, caller=replace(or_anyone(GENAI), shares_buffers=shares))
+    if has_operator or not settings.caller.is_unknown:
+        return replace(settings, options=options, caller=GENAI)
+    shares = is_on_target and not entry(config, "model", "draft") and not _searches_beams(config)
+    return replace(settings, options=options, caller=replace(or_anyone(GENAI), shares_buffers=shares))
 
 
-def _searches_beams(settings: dict[str, Any]) -> bool:
-    return (number(entry(settings, "search", "num_beams")) or 1) > 1
+def _searches_beams(config: dict[str, Any]) -> bool:
+    return (number(entry(config, "search", "num_beams")) or 1) > 1
 
 
 def _has_no_kernel(target: str, facts: Facts) -> bool:
