@@ -6,14 +6,14 @@ from dataclasses import replace
 import onnx
 import onnx_graphsurgeon as gs
 import pytest
-from support import FIXTURES, all_nodes, attributes, fixture, gqa_nodes
+from support import all_nodes, attributes, fixture, gqa_nodes
 from support.edits import renamed
+from support.released import RELEASED
 
 import gqa_fuser
 from gqa_fuser import InputError, Options
 
 FOR_1_23 = Options(padding="right", ort_version="1.23")
-FORMAT_1 = FIXTURES / "released/ffd6c70"
 
 
 def record(model):
@@ -56,7 +56,9 @@ def test_names_and_doc_strings_are_only_for_people(name):
 
 @pytest.mark.parametrize("strip", [without_doc_strings, without_node_names, without_metadata])
 def test_format_1_keeps_its_window_when_a_tool_has_stripped_part_of_it(strip):
-    again = gqa_fuser.fuse(strip(onnx.load(FORMAT_1 / "mistral-right-1.23.onnx")), options=Options(padding="right"))
+    again = gqa_fuser.fuse(
+        strip(onnx.load(RELEASED["ffd6c70-mistral-right-1.23"].path)), options=Options(padding="right")
+    )
     assert {attributes(node)["local_window_size"] for node in gqa_nodes(again.model)} == {8}
     assert gqa_fuser.verify(fixture("optimum-mistral"), again.model).ok
 
@@ -69,7 +71,7 @@ def test_format_1_keeps_its_window_when_a_tool_has_stripped_part_of_it(strip):
     ],
 )
 def test_format_1_migrates_to_what_is_written_today(released, original, options):
-    old = onnx.load(FORMAT_1 / f"{released}.onnx")
+    old = onnx.load(RELEASED[f"ffd6c70-{released}"].path)
     options = replace(options, max_positions=record(old)["max_positions"])
     migrated = gqa_fuser.fuse(old, options=options).model
     fresh = gqa_fuser.fuse(fixture(original), options=options).model

@@ -1,33 +1,28 @@
 """Every later version reads, verifies and retargets the models that a release fused."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
-
 import pytest
-from support import FIXTURES, fixture, having, verdicts
+from support import fixture, having, verdicts
+from support.released import RELEASED
 
 import gqa_fuser
 from gqa_fuser import Options
 
-
-@dataclass(frozen=True)
-class Released:
-    path: Path
-    original: str
-    options: dict
-    report: dict
-
-
-RELEASED = {
-    f"{listing.parent.name}-{name}": Released(listing.with_name(f"{name}.onnx"), **entry)
-    for listing in FIXTURES.glob("released/*/models.json")
-    for name, entry in json.loads(listing.read_text()).items()
-}
+# The forms that the first release had: a growing cache and a 2-D mask, with any or right padding.
+BASIC = [name for name in RELEASED if name.startswith(("ffd6c70", "8d31b4b-llama"))]
 each_model = pytest.mark.parametrize("model", RELEASED.values(), ids=RELEASED)
+each_basic_model = pytest.mark.parametrize("model", [RELEASED[name] for name in BASIC], ids=BASIC)
 
 
 @each_model
+def test_it_opens_with_the_inputs_that_it_was_written_with(model):
+    report = gqa_fuser.inspect(model.path)
+    assert len(report.layers) == len(model.report["layers"])
+    assert bool(report.hazards) == (model.report["newest_onnxruntime"] is not None)
+    written = {each["name"]: each["role"] for each in model.report.get("signature", ())}
+    assert all(each.role == written.get(each.name, each.role) for each in report.signature)
+
+
+@each_basic_model
 def test_it_is_read_as_it_was_written(model):
     options = model.options | {"max_positions": model.report["max_positions"]}
     report = gqa_fuser.inspect(model.path, Options(**options)).to_dict()
@@ -42,13 +37,14 @@ def test_it_is_read_as_it_was_written(model):
 
 @each_model
 def test_it_is_verified(model):
-    report = gqa_fuser.verify(fixture(model.original), model.path)
+    lossy = {"lossy": True, "max_divergence": 0.01} if "kv_cache" in model.options else {}
+    report = gqa_fuser.verify(fixture(model.original), model.path, **lossy)
     # A window for 1.23 is one key short in the installed release, and verify has to see that.
     assert report.ok == (model.report["newest_onnxruntime"] is None)
     assert "failed" not in {scenario.status for scenario in report.scenarios}
 
 
-@each_model
+@each_basic_model
 @pytest.mark.parametrize("padding", ["any", "right"])
 def test_it_is_retargeted(model, padding, tmp_path):
     options = Options(padding=padding, packed_qkv=False)

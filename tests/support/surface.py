@@ -1,6 +1,7 @@
 """Everything that a program can rely on in the installed gqa-fuser, as plain data."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import tempfile
@@ -26,6 +27,7 @@ RUNS = {
     "dims": ["dims", fixture("optimum1x-llama")],
     "dims, repaired": ["dims", fixture("optimum1x-llama"), "-o", "out.onnx"],
     "bench": ["bench", LLAMA, "--rounds", "1", "--context", "4"],
+    "unfuse": ["unfuse", fixture("genai-llama"), "-o", "out.onnx"],
     "targets": ["targets"],
 }
 
@@ -67,13 +69,14 @@ def flags():
 def fields(value, path=""):
     """The path and type of each value in a JSON document, other than null."""
     if isinstance(value, dict):
-        keyed_by_data = path.endswith(("load_seconds", "renamed", "example"))
+        keyed_by_data = path.endswith(("load_seconds", "file_bytes", "peak_bytes", "renamed", "example"))
         return {each for key, item in value.items() for each in fields(item, f"{path}.{'*' if keyed_by_data else key}")}
     if isinstance(value, list):
         return {f"{path}: list"}.union(*(fields(item, f"{path}[]") for item in value))
     return {path} if value is None else {path, f"{path}: {type(value).__name__}"}
 
 
+@functools.cache
 def run_result(name):
     with tempfile.TemporaryDirectory() as folder:
         done = command(*RUNS[name], "--json", cwd=folder)

@@ -1,22 +1,20 @@
 """Models of the builder, and gqa-fuser's own, become standard ones that compute the same."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-from support import FIXTURES, fixture, having, op_counts, verdicts
+from support import fixture, having, op_counts, verdicts
 from support.callers import Loop
 from support.compare import SCENARIOS, logits, outcomes
 from support.decoder import Decoder, Step, open_session, script
 from support.edits import add_input, add_node
+from support.released import RELEASED
 from support.standard import assert_standard, builder_model
 
 import gqa_fuser
 from gqa_fuser import Options
 
-RELEASED = FIXTURES / "released/ffd6c70"
 BUILT = ["genai-llama", "genai-gemma2", "genai08-llama", "genai08-llama-mha-fp32-cuda"]
 PADDED = ["single", "chunked", "batch-chunked", "right-padded", "left-padded", "gap-in-prompt"]
 
@@ -88,10 +86,10 @@ def test_float16_stays_finite_on_left_padding(opset, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama-right", "llama-unguarded", "merged-right", "mistral-right-1.23"])
 def test_a_released_model_is_unfused(name, tmp_path):
-    original = json.loads((RELEASED / "models.json").read_text())[name]["original"]
-    session = open_session(unfused(RELEASED / f"{name}.onnx", tmp_path, opset=23))
+    model = RELEASED[f"ffd6c70-{name}"]
+    session = open_session(unfused(model.path, tmp_path, opset=23))
     names = ["single", "right-padded-prompt", "left-padded"]
-    assert outcomes(fixture(original), session, names) == dict.fromkeys(names, "ok")
+    assert outcomes(fixture(model.original), session, names) == dict.fromkeys(names, "ok")
 
 
 def test_a_position_outside_the_table_still_raises():
@@ -103,7 +101,7 @@ def test_a_position_outside_the_table_still_raises():
 
 
 def test_a_cached_branch_that_took_one_token_takes_several(tmp_path):
-    session = open_session(unfused(RELEASED / "merged-right.onnx", tmp_path))
+    session = open_session(unfused(RELEASED["ffd6c70-merged-right"].path, tmp_path))
     row = np.ones((1, 6), np.int64)
     one_by_one = logits(open_session(fixture("optimum116-llama-merged")), script(row, [1] * 4))
     np.testing.assert_allclose(logits(session, script(row, [4])), one_by_one, atol=1e-4)
