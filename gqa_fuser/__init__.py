@@ -6,6 +6,7 @@ The names in `__all__` are the public API. Every module of the package is privat
 import importlib
 from typing import TYPE_CHECKING
 
+from gqa_fuser import text  # noqa: F401 (it gives the reports their str)
 from gqa_fuser._version import __version__
 from gqa_fuser.errors import GqaFuserError, InputError, OutputError, UsageError, VerificationError
 from gqa_fuser.options import Options, Progress

@@ -6,6 +6,7 @@ import dataclasses
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 Padding = Literal["any", "compact", "right"]
@@ -13,16 +14,30 @@ FolderLayout = Literal["genai", "transformers.js"]
 Precision = Literal["fp16", "bf16", "int8", "int4"]
 KvCache = Literal["int8", "int4", "float"]
 Progress = Callable[[str, int, int], None]
-"""Called with the name of a stage, the steps done and the steps in all."""
+"""A callback that is given the name of a stage, the steps done and the steps in all."""
+
+
+class Group(StrEnum):
+    """The headings of --help, in their order."""
+
+    EVERYDAY = "Everyday options"
+    SPEED = "Speed and memory"
+    QUANTIZATION = "Quantization"
+    INPUT = "Reading the input"
+    FORM = "Form of the attention node (the target chooses by default)"
+    TOKEN_IDS = "Token ids for --layout genai (the configs give them by default)"
+    STEPS = "Steps that can be left out"
+    SCRIPTS = "Scripts and debugging"
 
 
 @dataclass(frozen=True)
 class OptionHelp:
-    """How an option is offered."""
+    """How the command line and Olive present an option."""
 
     help: str
+    group: Group
     metavar: str | None = None
-    flag: str | None = None  # if it is not the option's name
+    flag: str | None = None  # if it differs from the option's name
     inspects: bool = False  # whether `inspect` takes it too
 
 
@@ -33,62 +48,117 @@ class Options:
     target: Annotated[
         str | None,
         OptionHelp(
-            "The provider to write for: see `targets`. By default cpu, or a genai config's.", "NAME", inspects=True
+            "The execution provider to write for: see `targets`. By default it is cpu, or a genai config's.",
+            Group.EVERYDAY,
+            "NAME",
+            inspects=True,
         ),
     ] = None
     ort_version: Annotated[
-        str | None, OptionHelp("The onnxruntime release that will run the model.", "X.Y", inspects=True)
+        str | None,
+        OptionHelp(
+            "The onnxruntime release that will run the model. A newer one can allow a faster form.",
+            Group.FORM,
+            "X.Y",
+            inspects=True,
+        ),
     ] = None
     padding: Annotated[
         Padding | None,
-        OptionHelp("any and compact take every mask, with a bias and without. right raises on others.", inspects=True),
+        OptionHelp(
+            "any and compact take every mask, with a bias and without. right raises on left padding.",
+            Group.FORM,
+            inspects=True,
+        ),
     ] = None
-    packed_qkv: Annotated[bool | None, OptionHelp("One projection for Q, K and V.", inspects=True)] = None
-    do_rotary: Annotated[bool | None, OptionHelp("Rotary inside the node. Not with --padding any.", inspects=True)] = (
-        None
-    )
-    max_positions: Annotated[int | None, OptionHelp("Rows of the rotary table.", "N", inspects=True)] = None
+    packed_qkv: Annotated[
+        bool | None, OptionHelp("Compute Q, K and V with one projection.", Group.FORM, inspects=True)
+    ] = None
+    do_rotary: Annotated[
+        bool | None,
+        OptionHelp("Apply rotary inside the node. This rules out --padding any.", Group.FORM, inspects=True),
+    ] = None
+    max_positions: Annotated[
+        int | None, OptionHelp("The number of rows in the rotary table.", Group.FORM, "N", inspects=True)
+    ] = None
     pad_values: Annotated[
-        bool | None, OptionHelp("Fuse layers whose values are narrower than their keys.", inspects=True)
+        bool | None, OptionHelp("Fuse layers whose values are narrower than their keys.", Group.FORM, inspects=True)
     ] = None
     window_cache: Annotated[
-        bool | None, OptionHelp("Sliding layers keep one window, in a buffer of fixed size.", inspects=True)
+        bool | None,
+        OptionHelp("Keep only one window in the cache of a sliding-window layer.", Group.SPEED, inspects=True),
     ] = None
     graph_capture: Annotated[
-        bool | None, OptionHelp("A graph that the provider can capture and replay. It has no guards.", inspects=True)
+        bool | None,
+        OptionHelp(
+            "Write a graph that a GPU provider can capture and replay. It has no guards.", Group.SPEED, inspects=True
+        ),
     ] = None
     shared_buffer: Annotated[
-        bool, OptionHelp("Promise that the caller only appends, to buffers that past and present share.", inspects=True)
+        bool,
+        OptionHelp(
+            "Promise that the caller only appends, to buffers that past and present share.", Group.SPEED, inspects=True
+        ),
     ] = False
     precision: Annotated[
-        Precision | None, OptionHelp("Lossy: half precision, or weights in 8 or 4 bits.", inspects=True)
+        Precision | None,
+        OptionHelp("Convert to half precision, or quantize the weights. This is lossy.", Group.EVERYDAY, inspects=True),
     ] = None
     roles: Annotated[
         Mapping[str, str],
-        OptionHelp("The role of an input that the graph does not show.", "INPUT=ROLE", flag="role", inspects=True),
+        OptionHelp(
+            "State what an input is for, if the graph does not show it.",
+            Group.INPUT,
+            "INPUT=ROLE",
+            flag="role",
+            inspects=True,
+        ),
     ] = field(default_factory=dict, hash=False)
     only: Annotated[
-        tuple[str, ...], OptionHelp("In a folder, work on these graphs and copy the others.", "GLOB", inspects=True)
+        tuple[str, ...],
+        OptionHelp("In a folder, work on these graphs and copy the others.", Group.INPUT, "GLOB", inspects=True),
     ] = ()
-    layout: Annotated[FolderLayout | None, OptionHelp("Write the folder that this consumer loads.")] = None
-    last_token_logits: Annotated[bool, OptionHelp("Logits for each row's last unpadded token only.")] = False
-    skip_padding: Annotated[bool, OptionHelp("Run all but attention on unpadded tokens only, for ragged batches.")] = (
-        False
-    )
-    lean: Annotated[bool, OptionHelp("One operator for each RMS norm and activation, and no idle nodes.")] = True
-    block_size: Annotated[int | None, OptionHelp("Weights that share a scale, in 8 or 4 bits. 32 by default.", "N")] = (
+    layout: Annotated[FolderLayout | None, OptionHelp("Write the folder that this library loads.", Group.EVERYDAY)] = (
         None
     )
-    exclude: Annotated[tuple[str, ...], OptionHelp("Do not quantize the nodes or weights of these names.", "GLOB")] = ()
-    kv_cache: Annotated[KvCache | None, OptionHelp("Lossy: a cache in 8 or 4 bits. float undoes that.")] = None
-    calibrate: Annotated[bool, OptionHelp("Run the model to choose the scales of 8 or 4 bits.")] = True
-    calibration: Annotated[str | None, OptionHelp("Calibrate on this text, and not on the model's own.", "FILE")] = None
-    guard: Annotated[bool, OptionHelp("Raise on inputs that the form would get wrong.")] = True
-    verify: Annotated[bool, OptionHelp("Run what was rewritten against the original.")] = True
-    dims: Annotated[bool, OptionHelp("Repair the declared dimensions.")] = True
-    bos_token_id: Annotated[int | None, OptionHelp("For --layout genai, in place of the configs'.", "ID")] = None
-    eos_token_id: Annotated[tuple[int, ...], OptionHelp("For --layout genai, in place of the configs'.", "ID")] = ()
-    pad_token_id: Annotated[int | None, OptionHelp("For --layout genai, in place of the configs'.", "ID")] = None
+    last_token_logits: Annotated[
+        bool, OptionHelp("Compute logits only for each row's last unpadded token.", Group.EVERYDAY)
+    ] = False
+    skip_padding: Annotated[
+        bool, OptionHelp("Run all but attention on unpadded tokens only, for ragged batches.", Group.SPEED)
+    ] = False
+    lean: Annotated[bool, OptionHelp("Also fuse RMS norms and activations, and remove idle nodes.", Group.STEPS)] = True
+    block_size: Annotated[
+        int | None,
+        OptionHelp("How many quantized weights share a scale. It is 32 by default.", Group.QUANTIZATION, "N"),
+    ] = None
+    exclude: Annotated[
+        tuple[str, ...], OptionHelp("Do not quantize the nodes or weights of these names.", Group.QUANTIZATION, "GLOB")
+    ] = ()
+    kv_cache: Annotated[
+        KvCache | None, OptionHelp("Quantize the cache, which is lossy. float undoes that.", Group.QUANTIZATION)
+    ] = None
+    calibrate: Annotated[bool, OptionHelp("Run the model to choose the quantization scales.", Group.QUANTIZATION)] = (
+        True
+    )
+    calibration: Annotated[
+        str | None,
+        OptionHelp("Calibrate on this text, and not on text that the model samples.", Group.QUANTIZATION, "FILE"),
+    ] = None
+    guard: Annotated[
+        bool, OptionHelp("Add nodes that raise on input that the fused model would get wrong.", Group.STEPS)
+    ] = True
+    verify: Annotated[bool, OptionHelp("Run what was rewritten against the original.", Group.STEPS)] = True
+    dims: Annotated[bool, OptionHelp("Repair the declared dimensions.", Group.STEPS)] = True
+    bos_token_id: Annotated[
+        int | None, OptionHelp("The token that starts a sequence in genai.", Group.TOKEN_IDS, "ID")
+    ] = None
+    eos_token_id: Annotated[
+        tuple[int, ...], OptionHelp("A token that ends a sequence in genai.", Group.TOKEN_IDS, "ID")
+    ] = ()
+    pad_token_id: Annotated[
+        int | None, OptionHelp("The token that genai pads a batch with.", Group.TOKEN_IDS, "ID")
+    ] = None
 
 
 @dataclass(frozen=True)

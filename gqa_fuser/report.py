@@ -1,17 +1,28 @@
-"""Results as data. `to_dict` gives the JSON that the commands print."""
+"""Results as data. `str` gives the text that a command prints, and `to_dict` its JSON."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 SCHEMA_VERSION = 1
 
 
+@functools.singledispatch
+def summary_lines(report: object) -> Iterable[str]:
+    """The lines that a command prints. `gqa_fuser.text` registers a function here for each kind of report."""
+    return [repr(report)]
+
+
 class _Report:
     command: ClassVar[str]
+
+    def __str__(self) -> str:
+        return "\n".join(summary_lines(self))
 
     @property
     def ok(self) -> bool:

@@ -34,9 +34,9 @@ def test_every_public_name_exists():
         _ = gqa_fuser.missing
 
 
-def test_the_summary(tmp_path):
-    done = command("fuse", LLAMA.parent, "-o", tmp_path / "out")
-    assert (done.returncode, done.stderr) == (0, "")
+def test_verbose_prints_the_details(tmp_path):
+    done = command("fuse", LLAMA.parent, "-o", tmp_path / "out", "--verbose")
+    assert done.returncode == 0
     for text in (
         "Fused 2 of 2 attention layers for cpu",
         "4 heads, 2 KV heads, head size 16",
@@ -52,7 +52,7 @@ def test_the_summary(tmp_path):
 
 
 def test_inspect_has_a_row_for_each_layer_and_writes_nothing(tmp_path):
-    done = command("inspect", fixture("dynamo-gemma2"), cwd=tmp_path)
+    done = command("inspect", fixture("dynamo-gemma2"), "--verbose", cwd=tmp_path)
     header, first, second = done.stdout.splitlines()[:3]
     assert done.returncode == 0 and header.startswith("Layer") and not list(tmp_path.iterdir())
     assert "window 8, softcap 2" in first and "window" not in second and "fuse: padding any" in second

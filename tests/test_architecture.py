@@ -18,7 +18,7 @@ PACKAGE = ROOT / "gqa_fuser"
 LAYERS = """
     __main__ integrations cli __init__ api package arguments pipeline unfusing layouts read_back whole_model
     quantization cleanup transforms lower lift ir verification decompositions emit probe analysis files runtime graph
-    callers options report errors _version
+    text callers options report errors _version
 """.split()  # noqa: SIM905
 PASS_FOLDERS = {"quantization", "cleanup", "transforms", "lower"}
 LIBRARIES = {"sympy": "cleanup/dimensions", "onnx_graphsurgeon": "graph/build.py", "onnxruntime": "runtime/session.py"}
@@ -103,7 +103,7 @@ class Stamp(Rewrite):
 def test_a_new_pass_is_one_line_in_the_pipeline(monkeypatch, tmp_path):
     monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, Stamp))
     words = ["fuse", str(fixture("optimum-llama")), "-o", str(tmp_path / "out.onnx"), "--force"]
-    assert "Stamp         the doc string is new" in CliRunner().invoke(cli.app, words).stdout
+    assert "the doc string is new" in CliRunner().invoke(cli.app, words).stdout
     assert onnx.load(tmp_path / "out.onnx").doc_string == "stamped"
     passes = json.loads(CliRunner().invoke(cli.app, [*words, "--json"]).stdout)["passes"]
     assert [each["name"] for each in passes] == ["attention", "lean", "dimensions", "caller", "tidy", "stamp"]

@@ -11,9 +11,9 @@ from support import FIXTURES, ROOT, command
 import gqa_fuser
 from gqa_fuser import cli
 from gqa_fuser.analysis.signature import Role, StateKind
-from gqa_fuser.cli import text as lines
 from gqa_fuser.graph.refusal import ADVICE
 from gqa_fuser.lower import restrictions
+from gqa_fuser.text.targets import target_rows
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,7 +24,7 @@ def markdown(header, *rows):
 
 def test_the_target_tables_are_the_codes():
     report, path = gqa_fuser.targets(), ROOT / "docs/targets.md"
-    header, *rows = lines.target_rows(report)
+    header, *rows = target_rows(report)
     tables = {
         "targets": markdown(
             ["Target", "Provider", "For", "Notes"],

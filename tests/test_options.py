@@ -13,7 +13,7 @@ from gqa_fuser.cli import flags
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoreOptions(Options):
-    tile_rows: Annotated[int | None, options.OptionHelp("Rows in a tile.", "N")] = None
+    tile_rows: Annotated[int | None, options.OptionHelp("Rows in a tile.", options.Group.SPEED, "N")] = None
 
 
 def declared_with_one_more():

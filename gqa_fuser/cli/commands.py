@@ -1,10 +1,12 @@
-"""The commands: parse, call the API, print."""
+"""The commands. Each parses its arguments, calls the API and prints the report."""
 
 from __future__ import annotations
 
-import functools
+import shlex
 import signal
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,16 +14,19 @@ import typer
 from typer import Argument, Option
 
 import gqa_fuser
-from gqa_fuser import UsageError
-from gqa_fuser.cli import plot, text
-from gqa_fuser.cli.flags import options_from, pairs, typed, with_option_flags
-from gqa_fuser.cli.gains import with_gains
-from gqa_fuser.cli.running import Exit, finish, running
-from gqa_fuser.cli.usage import Commands
+from gqa_fuser import FuseReport, GqaFuserError, Options, Progress, UsageError, text
+from gqa_fuser.cli import plot
+from gqa_fuser.cli.flags import GroupedHelp, options_from, pairs, with_option_flags
+from gqa_fuser.cli.running import Commands, Exit, finish, running
+from gqa_fuser.options import Group
+from gqa_fuser.text.formatting import printable
+
+_BENCH_ROUNDS = 5
+_RAGGED_ROWS = 8
 
 app = typer.Typer(
     cls=Commands,
-    help="Replace the attention of an exported ONNX decoder with GroupQueryAttention, exactly.\n\n"
+    help="Replace the attention of an exported ONNX model with GroupQueryAttention, exactly.\n\n"
     "Example: gqa-fuser fuse export/ -o fused/\n\n"
     "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 finished with findings.",
     no_args_is_help=True,
@@ -34,14 +39,19 @@ app = typer.Typer(
 
 Model = Annotated[Path, Argument(help="An .onnx file, or an export folder.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
-Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error, and save a cut that fails.")]
-Force = Annotated[bool, Option("--force", help="Replace an existing output.")]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error, and save the subgraph that failed.")]
+Force = Annotated[bool, Option("--force", help="Replace an existing output.", rich_help_panel=Group.EVERYDAY)]
 Provider = Annotated[str, Option(metavar="NAME", help="An installed execution provider, such as cpu, cuda or webgpu.")]
 Only = Annotated[
     list[str] | None, Option("--only", metavar="GLOB", help="In a folder, work on these graphs. Repeatable.")
 ]
-Verbose = Annotated[bool, Option("--verbose", "-v", help="Trace what is tried on each layer, and why it fails.")]
+_VERBOSE_HELP = "Print the whole report, and trace on stderr what is tried on each layer."
+Verbose = Annotated[bool, Option("--verbose", "-v", help=_VERBOSE_HELP, rich_help_panel=Group.EVERYDAY)]
+_BENCH_HELP = "End by timing the input beside the output."
 _OUTPUT_HELP = "A file if it ends in .onnx. Otherwise a folder, which also gets the config and tokenizer files."
+Output = Annotated[
+    Path, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False, rich_help_panel=Group.EVERYDAY)
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -61,14 +71,14 @@ def _common(
     context.obj = debug
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_option_flags()
 def fuse(
     context: typer.Context,
     model: Model,
-    output: Annotated[Path, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)],
+    output: Output,
     *,
-    timed: Annotated[bool, Option("--bench", help="End by timing the input and the output side by side.")] = False,
+    timed: Annotated[bool, Option("--bench", help=_BENCH_HELP, rich_help_panel=Group.SPEED)] = False,
     force: Force = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -80,22 +90,66 @@ def fuse(
     Example: gqa-fuser fuse export/ -o fused/ --target webgpu
     """
     with running(context, as_json, debug, verbose) as progress:
-        options = options_from(typed(context, given))
+        options = options_from(given)
         report = gqa_fuser.fuse(model, output, options, force=force, progress=progress).report
         if timed:
-            report = with_gains(report, model, options, progress)
-    lines = functools.partial(text.fuse_lines, source=model)
-    finish(report, lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
+            report = _with_bench(report, model, options, progress)
+    details = [*text.fuse_details(report), *_next_step(report, model)] if verbose else None
+    finish(report, as_json, Exit.DONE if report.ok else Exit.FINDINGS, details)
 
 
-@app.command()
+def _with_bench(report: FuseReport, source: Path, options: Options, progress: Progress | None) -> FuseReport:
+    """Time the input and the output on the target's provider. The output is written, so a failure only warns."""
+    written = report.folder or report.output
+    if written is None:
+        return report
+    try:
+        timed = gqa_fuser.bench(
+            [source, written],
+            rounds=_BENCH_ROUNDS,
+            provider=_provider(report) or "cpu",
+            progress=progress,
+            only=options.only if report.folder else (),
+            batch=_RAGGED_ROWS if options.skip_padding else (),
+        )
+    except GqaFuserError as error:
+        return replace(report, warnings=(*report.warnings, f"Nothing was timed. {error}"))
+    return replace(report, bench=timed)
+
+
+def _provider(report: FuseReport) -> str | None:
+    return next(target.provider for target in gqa_fuser.targets().targets if target.name == report.target)
+
+
+def _next_step(report: FuseReport, source: Path) -> Iterator[str]:
+    """The command that times the output or, for another provider than the CPU's, checks it there."""
+    written = report.folder or report.output
+    if not written or report.bench:
+        return
+    provider = _provider(report)
+    if report.target == "cpu" or provider is None:
+        purpose = "see what it gained"
+        words = ["bench", str(source), written]
+    else:
+        purpose = f"check it on a machine with {provider}"
+        is_lossy = any(step.name in ("weights", "kv_cache", "precision") for step in report.passes)
+        words = ["verify", written if is_lossy else str(source), written, "--provider", provider]
+    yield f"Next, {purpose}: {printable(shlex.join(['gqa-fuser', *words]))}"
+
+
+@app.command(cls=GroupedHelp)
 @with_option_flags(inspects=True)
 def inspect(
     context: typer.Context,
     model: Model,
     *,
     provider: Annotated[
-        str | None, Option(metavar="NAME", help="Run one step there, and show where the nodes are placed.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Run one step on this provider, and show where the nodes are placed.",
+            rich_help_panel=Group.SPEED,
+        ),
     ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -108,7 +162,8 @@ def inspect(
     """
     with running(context, as_json, debug, verbose) as progress:
         report = gqa_fuser.inspect(model, options_from(given), progress=progress, provider=provider)
-    finish(report, text.inspect_lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
+    details = text.inspect_details(report) if verbose else None
+    finish(report, as_json, Exit.DONE if report.ok else Exit.FINDINGS, details)
 
 
 @app.command()
@@ -143,14 +198,14 @@ def verify(
             prompts=prompts,
             max_divergence=max_divergence,
         )
-    finish(report, text.verify_lines, as_json, Exit.DONE if report.ok else Exit.FAILED)
+    finish(report, as_json, Exit.DONE if report.ok else Exit.FAILED)
 
 
 @app.command()
 def unfuse(
     context: typer.Context,
     model: Model,
-    output: Annotated[Path, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)],
+    output: Output,
     opset: Annotated[
         int | None, Option(metavar="N", help="Raise the opset. From 23, use Attention and RotaryEmbedding.")
     ] = None,
@@ -158,17 +213,19 @@ def unfuse(
     only: Only = None,
     force: Force = False,
     as_json: Json = False,
+    verbose: Verbose = False,
     debug: Debug = False,
 ) -> None:
     """Turn onnxruntime's fused operators back into standard ONNX.
 
     Example: gqa-fuser unfuse published/ -o standard/ --opset 23
     """
-    with running(context, as_json, debug) as progress:
+    with running(context, as_json, debug, verbose) as progress:
         report = gqa_fuser.unfuse(
             model, output, opset=opset, verify=verify, force=force, progress=progress, only=only or ()
         ).report
-    finish(report, text.unfuse_lines, as_json, Exit.DONE if report.ok else Exit.FINDINGS)
+    details = text.unfuse_details(report) if verbose else None
+    finish(report, as_json, Exit.DONE if report.ok else Exit.FINDINGS, details)
 
 
 @app.command()
@@ -177,7 +234,9 @@ def dims(
     model: Model,
     output: Annotated[Path | None, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP, readable=False)] = None,
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a dimension. Repeatable.")] = None,
-    role: Annotated[list[str] | None, Option(metavar="INPUT=ROLE", help="As for fuse. Repeatable.")] = None,
+    role: Annotated[
+        list[str] | None, Option(metavar="INPUT=ROLE", help="State what an input is for. Repeatable.")
+    ] = None,
     only: Only = None,
     force: Force = False,
     as_json: Json = False,
@@ -193,7 +252,7 @@ def dims(
             raise UsageError("--rename changes the model, so it needs -o OUT.")
         roles = pairs(role, "--role INPUT=ROLE")
         report = gqa_fuser.dims(model, output, rename=renames, force=force, roles=roles, only=only or ()).report
-    finish(report, text.dims_lines, as_json, Exit.DONE if report.ok or output else Exit.FINDINGS)
+    finish(report, as_json, Exit.DONE if report.ok or output else Exit.FINDINGS)
 
 
 @app.command()
@@ -240,12 +299,12 @@ def bench(
         )
         if plot_file:
             plot.draw(report, plot_file)
-    finish(report, text.bench_lines, as_json, Exit.DONE)
+    finish(report, as_json, Exit.DONE)
 
 
-def _batch(text: str) -> int | list[int]:
+def _batch(given: str) -> int | list[int]:
     try:
-        numbers = [int(word) for word in text.split(",")]
+        numbers = [int(word) for word in given.split(",")]
     except ValueError as error:
         raise UsageError("--batch is a number of rows, or their lengths, as in --batch 512,40,300.") from error
     return numbers if len(numbers) > 1 else numbers[0]
@@ -257,7 +316,7 @@ def targets(as_json: Json = False) -> None:
 
     Example: gqa-fuser targets --json
     """
-    finish(gqa_fuser.targets(), text.targets_lines, as_json, Exit.DONE)
+    finish(gqa_fuser.targets(), as_json, Exit.DONE)
 
 
 def main() -> None:

@@ -7,10 +7,11 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
-from typer import Context, Option
+from typer import Option
+from typer.core import TyperCommand
 
 from gqa_fuser.errors import UsageError
-from gqa_fuser.options import OptionField, Options, declared_options
+from gqa_fuser.options import Group, OptionField, Options, declared_options
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -31,10 +32,20 @@ def with_option_flags(inspects: bool = False) -> Callable[[F], F]:
     return decorate
 
 
-def typed(context: Context, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Only what is on the command line: `--target cpu` overrules a folder's provider, and the default does not."""
-    sources = {name: context.get_parameter_source(name) for name in given}
-    return {name: given[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+class GroupedHelp(TyperCommand):
+    """A command whose --help lists the flags under headings, with the everyday ones first."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        rows: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Arguments", *Group)}
+        for parameter in self.get_params(ctx):
+            row = parameter.get_help_record(ctx)
+            heading = getattr(parameter, "rich_help_panel", None) or Group.SCRIPTS
+            if row:
+                rows["Arguments" if parameter.param_type_name == "argument" else heading].append(row)
+        for heading, own in rows.items():
+            if own:
+                with formatter.section(heading):
+                    formatter.write_dl(own)
 
 
 def options_from(given: Mapping[str, Any]) -> Options:
@@ -49,7 +60,7 @@ def options_from(given: Mapping[str, Any]) -> Options:
 
 
 def pairs(words: Iterable[str] | None, usage: str) -> dict[str, str]:
-    """From words such as KEY=VALUE."""
+    """Parse words of the form KEY=VALUE. `usage` is that form as an error shows it."""
     found: dict[str, str] = {}
     for word in words or ():
         key, _, value = word.rpartition("=")
@@ -71,5 +82,6 @@ def _parameter(option: OptionField) -> inspect.Parameter:
         text += " Repeatable."
     if bool in (kind, *typing.get_args(kind)) and default is not False:
         flag = f"{flag}/--no-{flag.removeprefix('--')}"
-    annotation = Annotated[kind, Option(flag, metavar=option.about.metavar, help=text)]  # type: ignore[valid-type]
+    declared = Option(flag, metavar=option.about.metavar, help=text, rich_help_panel=option.about.group)
+    annotation = Annotated[kind, declared]  # type: ignore[valid-type]
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

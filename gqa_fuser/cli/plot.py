@@ -27,7 +27,7 @@ def check(path: Path, force: bool) -> None:
 
 
 def draw(report: BenchReport, path: Path) -> None:
-    """Milliseconds per decoded token against the context, with the quartiles as a band."""
+    """Plot the milliseconds per decoded token against the context, with the quartiles as a band."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=_INCHES, layout="constrained")

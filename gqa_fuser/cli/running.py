@@ -1,21 +1,27 @@
-"""What surrounds every command: progress, tracing, and one message and an exit code for any failure."""
+"""What every command shares: a progress bar, printing the report, and one message and exit code for any failure."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
-from gqa_fuser.cli.text import printable
 from gqa_fuser.cli.tracing import traced
 from gqa_fuser.errors import GqaFuserError, UsageError
 from gqa_fuser.options import Progress
 from gqa_fuser.report import SCHEMA_VERSION
+from gqa_fuser.text.formatting import printable
+
+# The parser's error is click's class in some releases of typer, and a private one in others.
+_ParserError: Any = next(kind for kind in typer.BadParameter.__mro__ if kind.__name__ == "UsageError")
+_AS_JSON = "gqa_fuser.as_json"
 
 
 class Exit(IntEnum):
@@ -26,13 +32,18 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-def finish(report: Any, lines: Callable[[Any], Iterable[str]], as_json: bool, code: Exit) -> NoReturn:
-    print(json.dumps(report.to_dict(), indent=2) if as_json else "\n".join(lines(report)))
+def finish(report: Any, as_json: bool, code: Exit, details: Iterable[str] | None = None) -> NoReturn:
+    """Print the report and exit. Any `details` are printed in place of its summary."""
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        print(report if details is None else "\n".join(details))
     raise typer.Exit(code)
 
 
 @contextmanager
 def running(context: typer.Context, as_json: bool, debug: bool, verbose: bool = False) -> Iterator[Progress | None]:
+    """Show progress while a command works, and turn any exception into a message and an exit code."""
     debug = debug or bool(context.obj)
     try:
         with traced(verbose, saves_cuts=debug), _progress_bar(wanted=not verbose) as progress:
@@ -42,12 +53,12 @@ def running(context: typer.Context, as_json: bool, debug: bool, verbose: bool = 
             raise
         message = printable(_explain(error))
         if as_json:
-            print_failure(context.info_name, type(error).__name__, message)
+            _print_failure(context.info_name, type(error).__name__, message)
         print(f"Error: {message}", file=sys.stderr)
         raise typer.Exit(_exit_code(error)) from None
 
 
-def print_failure(command: str | None, kind: str, message: str) -> None:
+def _print_failure(command: str | None, kind: str, message: str) -> None:
     error = {"type": kind, "message": message}
     print(json.dumps({"schema_version": SCHEMA_VERSION, "command": command, "ok": False, "error": error}))
 
@@ -78,3 +89,26 @@ def _progress_bar(wanted: bool) -> Iterator[Progress | None]:
     with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Loading", total=None)
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)
+
+
+class Commands(TyperGroup):
+    """With --json, this prints what the argument parser rejects as JSON, like every other error."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta[_AS_JSON] = "--json" in itertools.takewhile(lambda word: word != "--", args)
+        with _reported(ctx):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _reported(ctx):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _reported(context: Any) -> Iterator[None]:
+    try:
+        yield
+    except _ParserError as error:
+        if context.meta[_AS_JSON]:
+            _print_failure(context.invoked_subcommand, UsageError.__name__, printable(error.format_message()))
+        raise

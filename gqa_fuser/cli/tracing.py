@@ -1,4 +1,4 @@
-"""--verbose prints the package's log, and --debug saves the cuts that come with it."""
+"""--verbose prints the package's log, and --debug saves the subgraph on which a layer was refused or failed."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from gqa_fuser.cli.text import printable
+from gqa_fuser.text.formatting import printable
 
 _PACKAGE = "gqa_fuser"
 _EVIDENCE = "gqa_fuser.probe.evidence"
-_MOST_CUTS = 4  # a model's layers tend to fail alike, and each cut may hold a layer's weights
+_MOST_CUTS = 4  # a model's layers tend to fail alike, and each subgraph may hold a layer's weights
 
 
 class _Printer(logging.Handler):
@@ -22,6 +22,8 @@ class _Printer(logging.Handler):
 
 
 class _CutSaver(logging.Handler):
+    """Writes the files that come with a log record, a subgraph and its inputs, to a temporary folder."""
+
     def __init__(self) -> None:
         super().__init__()
         self._saved = 0
@@ -35,7 +37,7 @@ class _CutSaver(logging.Handler):
         (folder / "reason.txt").write_text(f"{reason}\n", encoding="utf-8")
         for name, content in vars(record)["files"]().items():
             (folder / name).write_bytes(content)
-        print(f"{reason} The last cut that was run is in {folder}", file=sys.stderr)
+        print(f"{reason} The last subgraph that was run is in {folder}", file=sys.stderr)
 
 
 @contextmanager

@@ -23,8 +23,8 @@ from olive.passes.pass_config import PassConfigParam
 
 import gqa_fuser
 from gqa_fuser import GqaFuserError, Options, UsageError
-from gqa_fuser.cli import text
 from gqa_fuser.options import OptionField, declared_options
+from gqa_fuser.text import fuse_details
 
 __all__ = ["GqaFuser", "package_config"]
 
@@ -55,7 +55,7 @@ class GqaFuser(Pass):  # type: ignore[misc]
             raise UsageError("GqaFuser needs an ONNX model. Put a conversion pass before it.")
         folder = Path(output_model_path.removesuffix(".onnx"))
         report = gqa_fuser.fuse(model.model_path, folder, _options(config, self.accelerator_spec), force=True).report
-        summary = "\n".join(text.fuse_lines(report))
+        summary = "\n".join(fuse_details(report))  # Olive has no --verbose
         if report.hazards:
             raise GqaFuserError(summary)
         if not report.ok and not config.allow_unfused:

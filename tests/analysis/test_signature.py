@@ -57,7 +57,7 @@ def test_inspect_shows_it_as_text_and_as_json():
     states = {(entry["kind"], entry["length"]) for entry in entries if entry["role"] == "state"}
     assert states == {("growing", "past_sequence_length"), ("cross", "encoder_sequence_length")}
     assert entries[2]["output"] == "present.0.decoder.key"
-    assert "past_key_values.0.encoder.key and 3 more  state (cross)" in command("inspect", path).stdout
+    assert "past_key_values.0.encoder.key and 3 more  state (cross)" in command("inspect", path, "-v").stdout
 
 
 def test_the_logits_need_not_be_the_first_output():

@@ -9,7 +9,6 @@ from support import contents, fixture, folder_fixture, having, save_external, ve
 
 import gqa_fuser
 from gqa_fuser import Options
-from gqa_fuser.cli.text import fuse_lines
 from gqa_fuser.layouts import transformers_js
 
 WEB = Options(layout="transformers.js", verify=False)
@@ -82,8 +81,8 @@ def test_the_summary_leaves_out_what_its_loop_cannot_run_into(tmp_path):
     plain = gqa_fuser.fuse(source, tmp_path / "plain", Options(verify=False)).report
     web = gqa_fuser.fuse(source, tmp_path / "web", WEB).report
     assert web.restrictions == plain.restrictions and "mask_width" in web.kept_by_consumer
-    assert "one column for each" in " ".join(fuse_lines(plain))
-    assert "one column for each" not in " ".join(fuse_lines(web))
+    assert "mismatched sizes" in str(plain)
+    assert "mismatched sizes" not in str(web)
 
 
 def test_two_graphs_cannot_take_one_place(tmp_path):

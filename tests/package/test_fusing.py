@@ -32,8 +32,8 @@ def test_whisper_takes_one_command(tmp_path):
     assert changed(source, tmp_path / "out") == DECODERS
     assert [len(gqa_nodes(onnx.load(tmp_path / "out" / name))) for name in DECODERS] == [2, 4, 2]
     text = " ".join(done.stdout.split())
-    assert "decoder_model_merged.onnx fused 2 of 2 attention layers" in text
-    assert "encoder_model.onnx copied" in text and "Left unfused" not in text
+    assert "decoder_model_merged.onnx: fused 2 of 2 attention layers" in text
+    assert "encoder_model.onnx: copied, since it is an encoder" in text and "Left unfused" not in text
     assert "decoder_sequence_length -> sequence_length" in text and "batch_size -> 0" not in text
 
     report = gqa_fuser.verify(source, tmp_path / "out")

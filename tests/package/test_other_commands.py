@@ -14,10 +14,10 @@ def test_inspect_has_a_row_for_each_graph(published):
     done = command("inspect", published)
     rows = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert done.returncode == 0 and rows[:4] == [
-        "3 graphs",
-        "onnx/encoder.onnx copy: no causal attention was found in it",
-        "onnx/model.onnx fuse 2 of 2 layers",
-        "onnx/model_q4.onnx fuse 2 of 2 layers",
+        "Can fuse 2 of 2 decoders for cpu.",
+        "onnx/encoder.onnx: copy, since it is an encoder",
+        "onnx/model.onnx: fuse 2 of 2 attention layers",
+        "onnx/model_q4.onnx: fuse 2 of 2 attention layers",
     ]
 
 

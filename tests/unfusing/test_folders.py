@@ -55,7 +55,7 @@ def test_every_graph_of_a_folder_is_unfused_or_copied(published, tmp_path):
 def test_only_chooses_graphs(published, tmp_path):
     done = command("unfuse", published, "-o", out := tmp_path / "out", "--only", "*_q4.onnx")
     assert done.returncode == 3 and "11 com.microsoft.MatMulNBits" in done.stdout
-    assert "copied: --only leaves it out" in done.stdout and done.stdout.endswith(f"Wrote {out}\n")
+    assert "copied, since --only leaves it out" in done.stdout and done.stdout.endswith(f"Wrote {out}\n")
     before = files(published)
     assert [name for name, content in files(out).items() if content != before[name]] == ["more/model_q4.onnx"]
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from gqa_fuser.cli.text.graphs import graph_table, sections
-from gqa_fuser.cli.text.shared import field, printable
 from gqa_fuser.report import DimFinding, DimsReport, Graph
+from gqa_fuser.text.formatting import field, first_and_others, graph_table, sections, written_line
 
 
 def dims_lines(report: DimsReport) -> Iterator[str]:
@@ -21,7 +20,7 @@ def dims_lines(report: DimsReport) -> Iterator[str]:
         yield from _findings(report)
     if report.output:
         yield from field("Renamed", (f"{old} -> {new}" for old, new in report.renamed.items()))
-        yield f"Wrote {printable(report.folder or report.output)}"
+        yield written_line(report.folder or report.output)
     elif report.findings:
         yield "Pass -o OUT to write a repaired model."
 
@@ -43,7 +42,7 @@ def _findings(report: DimsReport) -> Iterator[str]:
 
 def _finding(finding: DimFinding) -> str:
     text = f"{_place(finding)}: {finding.message}"
-    if finding.severity != "false":  # whose message has both sizes already
+    if finding.severity != "false":  # the message of a false one has both sizes already
         text += f" ({_change(finding)})"
     if finding.example:
         sizes = ", ".join(f"{name}={value}" for name, value in finding.example.items())
@@ -52,8 +51,7 @@ def _finding(finding: DimFinding) -> str:
 
 
 def _place(finding: DimFinding) -> str:
-    first, *others = finding.tensors
-    place = f"{first} and {len(others)} more" if others else first
+    place = first_and_others(finding.tensors)
     if finding.axis is not None:
         place += f", axis {finding.axis}"
     return place

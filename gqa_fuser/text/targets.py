@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gqa_fuser.cli.text.shared import field, table
 from gqa_fuser.report import Support, TargetsReport
+from gqa_fuser.text.formatting import field, table
 
-_STATUS_WORDS = {"right": "yes", "unknown": "?", "error": "error"}  # the others are silent faults, and are shouted
+_STATUS_WORDS = {"right": "yes", "unknown": "?", "error": "error"}  # a silent fault is shown in capitals
 
 
 def targets_lines(report: TargetsReport) -> Iterator[str]:
@@ -23,13 +23,13 @@ def target_rows(report: TargetsReport) -> list[list[str]]:
     targets = report.targets
     rows = [["", *(target.name for target in targets)]]
     for feature in report.features:
-        rows.append([feature, *(support_text(target.features[feature]) for target in targets)])
+        rows.append([feature, *(_support_text(target.features[feature]) for target in targets)])
     rows.append(["default padding", *(target.padding for target in targets)])
     rows.append(["default packed QKV", *("yes" if target.packed_qkv else "no" for target in targets)])
     return rows
 
 
-def support_text(support: Support) -> str:
+def _support_text(support: Support) -> str:
     text = _STATUS_WORDS.get(support.status, support.status.upper())
     if support.since:
         text += f" {support.since}+"

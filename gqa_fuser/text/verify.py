@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gqa_fuser.cli.text.graphs import graph_table, sections
-from gqa_fuser.cli.text.shared import cause, table
 from gqa_fuser.report import Graph, Loss, VerifyReport
+from gqa_fuser.text.formatting import cause, graph_table, sections, table
 
 _TEXTS = {"sampled": "that the model sampled", "given": "of the given text", "random": "that were drawn at random"}
 

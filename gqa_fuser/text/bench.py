@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from gqa_fuser.cli.text.shared import cause, table
 from gqa_fuser.report import BenchReport, Timing
+from gqa_fuser.text.formatting import cause, table
 
 _MB = 1e6
 
@@ -29,6 +29,28 @@ def bench_lines(report: BenchReport) -> Iterator[str]:
     yield f"{report.provider}, onnxruntime {report.onnxruntime}"
 
 
+def speed_ups(report: BenchReport) -> str:
+    """The second model's speed over the first's, in one clause. Each has the same kind of cache where it can."""
+    first, _ = report.load_seconds
+    before = {(_workload(each), each.cache): each.median_ms for each in report.timings if each.model == first}
+    ratios: dict[str, list[float]] = {}
+    for timing in report.timings:
+        baseline_ms = before.get((_workload(timing), timing.cache)) or before.get((_workload(timing), "growing"))
+        if timing.model != first and timing.median_ms and baseline_ms:
+            ratios.setdefault(_kind_of_work(timing), []).append(baseline_ms / timing.median_ms)
+    return ", ".join(f"{kind} {_range(own)}" for kind, own in ratios.items()) or "unknown, since a model did not run"
+
+
+def _kind_of_work(timing: Timing) -> str:
+    if timing.past:
+        return "decode in a shared buffer" if timing.cache == "shared" else "decode"
+    return "ragged batch" if len(timing.lengths) > 1 else "prompt"
+
+
+def _range(ratios: Sequence[float]) -> str:
+    return "-".join(dict.fromkeys(f"{ratio:.1f}" for ratio in (min(ratios), max(ratios)))) + "x"
+
+
 def _workload(timing: Timing) -> str:
     if len(timing.lengths) > 1:
         return f"{len(timing.lengths)} prompts of {min(timing.lengths)} to {timing.new}"
@@ -36,7 +58,7 @@ def _workload(timing: Timing) -> str:
 
 
 def _figures(timing: Timing, baseline_ms: float) -> tuple[str, str, str, str]:
-    """The cells from Median ms to Speed-up. For a model that did not run, the last one says why."""
+    """The cells of the table from Median ms to Speed-up. For a model that did not run, the last one says why."""
     if not timing.median_ms:
         return "-", "-", "-", cause(timing.detail)
     median = f"{timing.median_ms:.2f}"

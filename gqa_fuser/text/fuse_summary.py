@@ -1,0 +1,187 @@
+"""The summaries of `fuse` and `inspect`: what happened, and what a user of the model has to know."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from gqa_fuser.report import FuseReport, Graph, InspectReport, Loss, Placement
+from gqa_fuser.text.bench import bench_lines, speed_ups
+from gqa_fuser.text.formatting import first_and_others, plural, written_line
+from gqa_fuser.text.layers import (
+    NO_ATTENTION,
+    binding_restrictions,
+    count_text,
+    counted,
+    descriptions,
+    folder_count_text,
+    hazards_of,
+    is_encoder,
+    reason_text,
+    refusals_of,
+    renamed_dimensions,
+)
+from gqa_fuser.text.restrictions import restriction_remarks
+from gqa_fuser.text.summary import Remark, fitted, graph_rows, largest_error, naming_graphs, verified, wrapped
+from gqa_fuser.text.verify import loss_text
+
+_MIB = 2**20
+_INNER_PASSES = ("lean", "compaction", "logic")  # what they say changes nothing for a user of the model
+_Reports = Mapping[str, FuseReport]
+
+
+def fuse_summary(report: FuseReport) -> list[str]:
+    own = _own_reports(report)
+    written = {name: each for name, each in own.items() if None not in (each.nodes_after, report.nodes_after)}
+    remarks = [*_verification(written), *_loss(written)]
+    tail = [written_line(report.folder or report.output)]
+    if report.bench and len(report.bench.load_seconds) == 2:
+        remarks.append(Remark(f"Speed-up: {speed_ups(report.bench)}."))
+    elif report.bench:  # a folder has a decoder in each of several precisions
+        tail += ["", *bench_lines(report.bench)]
+    if written:
+        remarks += _terms(report)
+    remarks += _findings(report, own)
+    if written:
+        remarks += _changes(report, written)
+    return fitted(_fuse_head(report), remarks, tail, len(report.graphs))
+
+
+def inspect_summary(report: InspectReport) -> list[str]:
+    own = _own_reports(report)
+    remarks = list(_model(report)) if len(report.graphs) < 2 else []
+    if report.fused:
+        remarks += _terms(report)
+    remarks += _findings(report, own)
+    if report.placement:
+        remarks += _placement(report.placement)
+    remarks.append(Remark(fuller="--verbose has a table of the layers, and one of the inputs."))
+    return fitted(_inspect_head(report), remarks, (), len(report.graphs))
+
+
+def _own_reports(report: FuseReport) -> dict[str, FuseReport]:
+    """The report of each graph that was worked on, by its name."""
+    if len(report.graphs) < 2:
+        return {"": report}
+    graphs = [graph for graph in report.graphs if graph.status != "copied"]
+    return {graph.name: graph.report for graph in graphs if isinstance(graph.report, FuseReport)}
+
+
+def _fuse_head(report: FuseReport) -> list[str]:
+    if len(report.graphs) > 1:
+        rows = graph_rows((graph.name, _outcome(graph)) for graph in report.graphs)
+        return [f"Fused {folder_count_text(report.graphs)} for {report.target}.", *rows]
+    if not report.layers:
+        return [NO_ATTENTION]
+    nodes = "" if report.nodes_after is None else f": {report.nodes_before:,} nodes became {report.nodes_after:,}"
+    return wrapped(f"Fused {count_text(report)} for {report.target}{nodes}.")
+
+
+def _outcome(graph: Graph) -> str:
+    if graph.status != "rewritten" or not isinstance(graph.report, FuseReport):
+        return f"{'left as it is' if graph.status == 'left' else 'copied'}, since {reason_text(graph)}"
+    loss = graph.report.loss
+    return f"fused {count_text(graph.report)}" + (f", {loss.measure} {loss.divergence:.2g}" if loss else "")
+
+
+def _inspect_head(report: InspectReport) -> list[str]:
+    if len(report.graphs) > 1:
+        rows = graph_rows((graph.name, _plan(graph)) for graph in report.graphs)
+        return [f"Can fuse {folder_count_text(report.graphs)} for {report.target}.", *rows]
+    return wrapped(f"Can fuse {_planned(report)} for {report.target}." if report.layers else NO_ATTENTION)
+
+
+def _plan(graph: Graph) -> str:
+    if graph.status == "rewritten" and isinstance(graph.report, FuseReport):
+        return f"fuse {_planned(graph.report)}"
+    return f"{'leave' if graph.status == 'left' else 'copy'}, since {reason_text(graph)}"
+
+
+def _planned(report: FuseReport) -> str:
+    fused, total = counted(report.layers)
+    return f"{fused} of {total} attention layers{' of this encoder' if is_encoder(report) else ''}"
+
+
+def _model(report: InspectReport) -> Iterator[Remark]:
+    """What the layers compute, how they would be written, and what the inputs are for."""
+    for label, texts in descriptions(report.layers).items():
+        if texts:
+            yield Remark(fuller=f"{label}: {'; '.join(texts)}.")
+    kinds = Counter(each.kind for each in report.signature if each.role == "state")
+    names = [f"{each.name} ({each.role})" for each in report.signature if each.role != "state"]
+    states = [plural(count, f"{kind} {'state' if kind == 'recurrent' else 'cache'}") for kind, count in kinds.items()]
+    if report.signature:
+        yield Remark(fuller=f"Inputs: {', '.join([*names, *states])}.")
+
+
+def _placement(placement: Placement) -> Iterator[Remark]:
+    counts = [f"{provider} ran {plural(sum(ops.values()), 'node')}" for provider, ops in placement.nodes.items()]
+    yield Remark(f"Placement: {', '.join(counts)}.")
+    yield Remark(f"Copies in one step: {placement.copies_to_host} to the host, {placement.copies_from_host} from it.")
+
+
+def _verification(written: _Reports) -> Iterator[Remark]:
+    errors = []
+    gaps = []
+    for name, report in written.items():
+        error = largest_error(report.scenarios)
+        if error is not None:
+            errors.append(max(error, report.max_error or 0.0))
+        elif report.verification:  # which says why the whole model was not compared
+            gaps.append((name, report.verification))
+        elif any(layer.status == "fused" for layer in report.layers):
+            gaps.append((name, "NO (--no-verify)"))
+    if errors:
+        yield verified("the fusion", max(errors))
+    yield from (Remark(f"Verified: {text}.") for text in naming_graphs(gaps, len(written)))
+
+
+def _loss(written: _Reports) -> Iterator[Remark]:
+    """The largest loss of any graph. In a folder, each graph's row has its own."""
+    losses = [report.loss for report in written.values() if report.loss]
+    if losses:
+        label = "Largest loss" if len(losses) > 1 else "Loss"
+        loss = max(losses, key=lambda each: each.divergence)
+        yield Remark(f"{label}: {_loss_figures(loss)}.", f"{label}: {loss_text(loss)}.")
+
+
+def _loss_figures(loss: Loss) -> str:
+    agreement = f", top-1 agreement {loss.agreement:.1%}" if loss.measure == "KL divergence" else ""
+    return f"{loss.measure} {loss.divergence:.2g}{agreement}{', on random tokens' if loss.text == 'random' else ''}"
+
+
+def _terms(report: FuseReport) -> Iterator[Remark]:
+    """What the fused model needs, and the input that it no longer takes."""
+    needs = []
+    if report.oldest_onnxruntime:
+        end = f"to {report.newest_onnxruntime}" if report.newest_onnxruntime else "or later"
+        needs.append(f"onnxruntime {report.oldest_onnxruntime} {end}")
+    if report.max_positions:
+        needs.append(f"at most {report.max_positions:,} positions")
+    if report.cache_bytes is not None:
+        needs.append(f"{report.cache_bytes / _MIB:,.1f} MiB of cache")
+    if needs:
+        text = f"Needs: {', '.join(needs)}"
+        yield Remark(f"{text}.", "" if report.cache_bytes is None else f"{text} for each sequence at max_length.")
+    rules = binding_restrictions(report)
+    yield from restriction_remarks([each for each in rules if not (each.code == "max_positions" and each.enforced)])
+
+
+def _findings(report: FuseReport, own: _Reports) -> Iterator[Remark]:
+    for label, find in (("Left unfused", refusals_of), ("Unsafe nodes", hazards_of)):
+        texts = [(name, text) for name, each in own.items() for text in find(each)]
+        yield from (Remark(f"{label}: {text}") for text in naming_graphs(texts, len(own)))
+    yield from (Remark(f"Warning: {warning}") for warning in report.warnings)
+
+
+def _changes(report: FuseReport, written: _Reports) -> Iterator[Remark]:
+    """What else has changed for a user of the model."""
+    renamed = list(dict.fromkeys(text for each in written.values() for text in renamed_dimensions(each)))
+    if renamed:  # a caller may fix a dimension by its name
+        yield Remark(f"Renamed: {first_and_others(renamed)}.", f"Renamed dimensions: {', '.join(renamed)}.")
+    steps = [step for each in written.values() for step in each.passes if step.name not in _INNER_PASSES]
+    for sentence in dict.fromkeys(sentence for step in steps for sentence in step.summary):
+        yield Remark(fuller=f"{sentence.removesuffix('.')}.")
+    copies_cache = any(step.name == "caller" and step.summary for step in steps)
+    if report.shared_buffer and report.caller == "anyone" and not copies_cache:
+        yield Remark(fuller="Each past and its present can share one buffer, which is faster.")
