@@ -52,7 +52,7 @@ def bench():
     [
         ("optimum-mistral", {**CAPTURED, "last_token_logits": True}),
         ("optimum-mistral", {**CAPTURED, "kv_cache": "int8", "ort_version": "1.32"}),
-        ("optimum-mistral", {"target": "dml", "guard": False, "verify": False, "max_positions": 8}),
+        ("optimum-llama", {"target": "dml", "guard": False, "verify": False}),
         ("optimum-mistral", {"layout": "genai", "window_cache": True, "last_token_logits": True, "precision": "fp16"}),
         ("optimum1x-llama", {"target": "cuda", "precision": "fp16", "skip_padding": True}),
     ],
