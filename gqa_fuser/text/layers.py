@@ -136,8 +136,8 @@ def form_text(form: Form, attention: Attention) -> str:
         parts.append("window-sized cache")
     if form.query_seqlens:
         parts.append("query_seqlens")
-    if form.graph_capture:
-        parts.append("graph capture")
+    if form.static_shapes:
+        parts.append("static shapes")
     if not form.guard:
         parts.append("no guards")
     return ", ".join(parts)

@@ -56,14 +56,14 @@ def restriction_remarks(restrictions: Sequence[Restriction]) -> Iterator[Remark]
     enforced = [each for each in restrictions if each.enforced]
     if enforced:
         text = f"Raises on: {_inputs(enforced)}."
-        yield Remark(text, f"{text} --verbose has the exact rules.", f"Checked: {_codes(enforced)}.")
+        yield Remark(text, f"{text} --verbose has the exact rules.", f"Checked rules: {_codes(enforced)}.")
     unchecked = [each for each in restrictions if not each.enforced]
     if unchecked:
         rules = " ".join(f"({number}) {each.message}." for number, each in enumerate(unchecked, 1))
         yield Remark(
             f"Not checked, so silently wrong on: {_inputs(unchecked)}. See --verbose.",
             f"Not checked, so silently wrong on input that breaks a rule: {rules}",
-            f"Not checked (see --verbose): {_codes(unchecked)}.",
+            f"Not checked, so silently wrong if broken: {_codes(unchecked)}.",
         )
 
 
