@@ -25,7 +25,7 @@ from gqa_fuser.decompositions.stacked_rotary import unstacked
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.record import with_record
-from gqa_fuser.files.text import tokenized_lines
+from gqa_fuser.files.tokenizer import tokenized_lines
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.decoder import Decoder

@@ -1,1 +1,1 @@
-"""Reading, locating, streaming and writing. Weights stay on disk throughout."""
+"""Find, read and write models and the files beside them. Weights stay on disk throughout."""

@@ -1,4 +1,4 @@
-"""The export's JSON files. They never say what a graph computes, apart from options that change a kernel."""
+"""An export's config files. They supply defaults and provider options, and never decide what a graph computes."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def truth(value: object) -> bool | None:
 
 
 def is_unset(value: object) -> bool:
-    """Whether it is null, or a null that was saved as text."""
+    """Whether the value is null, or a null that was saved as text."""
     return value is None or (isinstance(value, str) and value.strip().lower() in _NULLS)
 
 
@@ -66,17 +66,17 @@ def is_spelling_of(key: str, name: str) -> bool:
 
 
 def _plain(option: str) -> str:
-    """Providers write one option as aName or a_name, and a session's entries as ep.provider.aName."""
+    """One spelling for an option that providers write as aName or a_name, and a session as ep.provider.aName."""
     return option.rpartition(".")[2].replace("_", "").lower()
 
 
 @dataclass(frozen=True)
 class Config:
-    """config.json, with the text model's entries on top."""
+    """The entries of config.json, where those of its `text_config` win, and access to the other JSON files."""
 
     folder: Path | None = None
     entries: dict[str, Any] = field(default_factory=dict)
-    problem: str | None = None
+    problem: str | None = None  # why config.json could not be read
 
     @staticmethod
     def beside(model_file: Path | None) -> Config:
@@ -93,7 +93,7 @@ class Config:
         return Config(folder, entries)
 
     def require_readable(self) -> None:
-        """For a caller that would otherwise guess the context length."""
+        """Raise if config.json could not be read. Call this where the context length would otherwise be guessed."""
         if self.problem:
             raise InputError(f"{self.problem} Or pass --max-positions, since the context length comes from it.")
 
@@ -114,7 +114,7 @@ class Config:
     def _session_options(self) -> object:
         try:
             return entry(self.read("genai_config.json"), "model", "decoder", "session_options")
-        except InputError:  # then no consumer applies them either
+        except InputError:  # no consumer applies the options of an unreadable file either
             return None
 
     def count(self, *keys: str) -> int | None:

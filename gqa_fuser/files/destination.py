@@ -23,11 +23,11 @@ class Claim:
     root: Path
     is_folder: bool  # whether `root` itself is the output
     names: Sequence[str]  # in the order of writing: a model comes after all that it needs
-    inputs: Sequence[Path]  # which it must not replace
+    inputs: Sequence[Path]  # the files that it must never replace
 
     @property
     def real_root(self) -> Path:
-        """Without links, and without a `..` after a folder that does not exist yet."""
+        """The root with its links resolved, and with no `..` after a folder that does not exist yet."""
         return Path(os.path.realpath(self.root))
 
     def check(self, force: bool) -> None:
@@ -104,7 +104,7 @@ def data_names(model: Model, first: str | None, chunk_bytes: int | None) -> list
 
 
 def _is_utf8(name: str) -> bool:
-    """Python reads the bytes of a file name that are not UTF-8 as surrogates."""
+    """False for a file name with bytes that are not UTF-8, which Python reads as surrogates."""
     return not any("\ud800" <= character <= "\udfff" for character in name)
 
 

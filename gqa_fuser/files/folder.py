@@ -19,14 +19,14 @@ _NAMES_SHOWN = 12
 
 @dataclass(frozen=True)
 class Folder:
-    """Names are paths relative to `root`, with forward slashes."""
+    """A folder and its files. Each name is a path relative to `root`, with forward slashes."""
 
     root: Path
     files: tuple[str, ...]  # all but the hidden ones
 
     @staticmethod
     def at(root: Path, apart: Path | None = None) -> Folder:
-        """`apart`, such as the output, is left out even if it lies inside."""
+        """List a folder. `apart`, such as the output, is left out even if it lies inside."""
         return Folder(root, _list(root, apart))
 
     @property
@@ -40,6 +40,7 @@ class Folder:
 
 
 def data_beside(root: Path, graph: str) -> set[str]:
+    """The data files that a graph names, by their paths from `root`."""
     folder = posixpath.dirname(graph)
     return {posixpath.normpath(posixpath.join(folder, location)) for location in data_locations(root / graph)}
 
@@ -47,14 +48,14 @@ def data_beside(root: Path, graph: str) -> set[str]:
 def has_other_parts(root: Path, model: Path, apart: Path | None) -> bool:
     """Whether the subfolders beside a folder's one model have graphs that belong with it. Earlier outputs do not."""
     below = [path for path in models_below(root) if not _is_within(path, apart)]
-    if model != root / "model.onnx":  # alone it gets that name, which another export beside it must not change
+    if model != root / "model.onnx":  # by itself it is written as model.onnx, whatever other exports lie below
         below = [path for path in below if not (export_folder(path) / "config.json").exists()]
     found = set(map(is_fused, below))
     return False in found or (True in found and bool(is_fused(model)))
 
 
 def _is_within(path: Path, place: Path | None) -> bool:
-    """A file's own link is not followed, since snapshots of different models link to one store."""
+    """True if `path` lies in `place`. A file's own link is not followed, since Hub snapshots link to one store."""
     return place is not None and _place(path).is_relative_to(_place(place))
 
 
@@ -80,7 +81,7 @@ def _list(root: Path, apart: Path | None) -> tuple[str, ...]:
 
 
 def _walk(folder: Path, way: set[str], apart: Path | None) -> Iterator[Path]:
-    """Links are followed, but not back to a folder on the way here. A link to nothing counts as a file."""
+    """Each visible file, and each broken link. Links to folders are followed, except back to one in `way`."""
     for path in folder.iterdir():
         if path.name.startswith(".") or _is_within(path, apart):
             continue

@@ -11,7 +11,7 @@ from gqa_fuser.graph.limits import MAX_CONFIG_BYTES
 
 
 def read_json(path: Path, most_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
-    """None if there is no such file. Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
+    """The JSON object in a file of UTF-8, UTF-16 or UTF-32 text, or None if there is no such file."""
     if not path.is_file():
         return None
     try:

@@ -49,12 +49,12 @@ def is_model_name(path: PurePath) -> bool:
 
 
 def top_models(folder: Path) -> list[Path]:
-    """Those in the folder itself and in its `onnx` subfolder."""
+    """The models in the folder itself and in its `onnx` subfolder."""
     return sorted([*_models_in(folder), *_models_in(folder / "onnx")])
 
 
 def models_below(folder: Path) -> list[Path]:
-    """The top models of each other subfolder that can be read."""
+    """The top models of each readable subfolder other than `onnx`."""
     found = []
     for child in sorted(folder.iterdir()):
         if child.name != "onnx" and not child.name.startswith("."):

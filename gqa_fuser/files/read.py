@@ -17,7 +17,7 @@ from gqa_fuser.errors import InputError
 from gqa_fuser.files import wire
 from gqa_fuser.files.locate import find_model, reject_lfs_pointer, reject_other_formats
 from gqa_fuser.files.record import has_record, read_record
-from gqa_fuser.files.repeats import drop_repeated_constants
+from gqa_fuser.files.repeated_constants import drop_repeated_constants
 from gqa_fuser.files.validate import check_limits, validate
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import (
@@ -58,7 +58,7 @@ def load(source: Source) -> Model:
 
 
 def data_locations(path: Path) -> set[str]:
-    """The data files that a model names, without reading or checking anything else. Empty for what is no model."""
+    """The data files that a model names, without checking anything else. Empty if the file is not a model."""
     weights = Weights()
     try:
         proto = _parse(path, weights)
@@ -72,7 +72,7 @@ def data_locations(path: Path) -> set[str]:
 
 
 def is_fused(path: Path) -> bool | None:
-    """Whether it has gqa-fuser's record, without checking anything else. None for what is no model."""
+    """Whether the file has gqa-fuser's record, without checking anything else. None if the file is not a model."""
     try:
         proto = _parse(path, Weights())
     except (DecodeError, InputError, ValueError, OSError):
@@ -203,7 +203,10 @@ def _data_file(location: str, model_file: Path) -> Path:
 
 
 def _resolve_in_folder(location: object, model_file: Path) -> Path | None:
-    """onnxruntime's rule: the file must really lie in the model's folder, or in that of the model's link target."""
+    """A data file's real path, or None if it lies outside the model's folder and that of the model's link target.
+
+    onnxruntime has the same rule.
+    """
     if not isinstance(location, str):  # protobuf gives bytes for text that is not UTF-8
         return None
     if not location or "\0" in location or PureWindowsPath(location).anchor:

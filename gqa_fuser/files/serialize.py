@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -30,12 +30,12 @@ def needs_data_file(model: Model, limit: int | None = None) -> bool:
 
 
 def starts_faster_mapped(model: Model) -> bool:
-    """Whether a folder is to have the weights in a data file, which a session maps and need not parse."""
+    """True if the model is so large that a session starts faster by mapping a data file than by parsing it."""
     return needs_data_file(model, _WORTH_MAPPING)
 
 
 def data_sizes(model: Model, chunk_bytes: int | None) -> list[int]:
-    """Of each file that `write_data` would write."""
+    """The size of each file that `write_data` would write."""
     sizes = [0]
     for place in _places(model, model.proto, chunk_bytes):
         sizes[place.chunk :] = [place.offset + place.size]
@@ -91,7 +91,7 @@ class _Place:
 
 
 def _places(model: Model, proto: onnx.ModelProto, chunk_bytes: int | None) -> Iterator[_Place]:
-    """A tensor is never split, so one that is larger than a chunk has a chunk to itself."""
+    """The place of each large tensor in the data files. One that is larger than a chunk has a chunk to itself."""
     chunk = 0
     end = 0
     for tensor in filter(is_stub, tensors_in(proto)):
@@ -115,16 +115,6 @@ def _append(file: BinaryIO, location: str, place: _Place, blob: Blob) -> None:
     place.tensor.external_data.add(key="offset", value=str(place.offset))
     place.tensor.external_data.add(key="length", value=str(place.size))
     _write(file, blob)
-
-
-def relocated(proto: onnx.ModelProto, locations: Mapping[str, str]) -> onnx.ModelProto:
-    """A copy of a model from `write_data` that expects its data files under other names."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
-    for tensor in filter(is_stub, tensors_in(copy)):
-        location = tensor.external_data[0]
-        location.value = locations[location.value]
-    return copy
 
 
 def _write(file: BinaryIO, chunk: bytes | Blob) -> None:

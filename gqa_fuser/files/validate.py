@@ -9,14 +9,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 import onnx
+from onnx import helper
 
 from gqa_fuser.errors import InputError, VerificationError
-from gqa_fuser.files.skeleton import skeleton
 from gqa_fuser.graph.functions import Functions
 from gqa_fuser.graph.index import Index
 from gqa_fuser.graph.limits import check_depth, check_nodes
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.weights import graphs_in
+from gqa_fuser.graph.weights import STUB_KEY, graphs_in, is_plain, is_stub, tensors_in
 from gqa_fuser.runtime import session
 from gqa_fuser.runtime.releases import show
 
@@ -30,7 +30,7 @@ def validate(model: Model) -> None:
             raise InputError(f"The name {name!r} is not UTF-8, so the model is corrupt. Export or download it again.")
     session.require_loadable(model.proto.ir_version, model.opset)
     try:
-        session.resolve(skeleton(model).SerializeToString())
+        session.resolve(_skeleton(model).SerializeToString())
     except session.CannotLoad as error:
         Index(model)  # has plainer words for a cycle or a dangling input
         if not _UNKNOWN_OPERATOR.search(str(error.__cause__)):
@@ -41,7 +41,7 @@ def validate(model: Model) -> None:
 
 
 def check_limits(proto: onnx.ModelProto) -> None:
-    """This comes before anything that copies the model, or recurses into it."""
+    """Raise if the model has too many nodes or levels. Call this before anything copies it or recurses into it."""
     check_nodes(len(proto.graph.node))
     for holder in (proto.graph, *proto.functions):
         _check_nesting(holder.node, 0)
@@ -88,3 +88,69 @@ def require_valid_rewrite(rewritten: Model) -> None:
         raise VerificationError(
             f"The rewritten model does not load ({error.__cause__ or error}). This is a fault in gqa-fuser."
         ) from error
+
+
+def _skeleton(model: Model) -> onnx.ModelProto:
+    """A copy that onnxruntime can resolve without reading a weight, since the weights have become inputs.
+
+    It has no declared sizes, because false ones are no reason to reject a model: `dims` repairs them.
+    """
+    proto = model.copy().proto
+    weights = _WeightInputs()
+    for graph in (proto.graph, *graphs_in(proto.graph.node)):
+        _clear_sizes(graph)
+        weights.replace_constants(graph)
+        weights.replace_initializers(graph, is_main=graph is proto.graph)
+    proto.graph.input.extend(weights.inputs)
+    for function in proto.functions:
+        function.ClearField("value_info")
+    for tensor in tensors_in(proto):  # a function cannot read an input of the graph
+        model.weights.fill(tensor)
+    return proto
+
+
+def _clear_sizes(graph: onnx.GraphProto) -> None:
+    graph.ClearField("value_info")
+    for value in graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    for value in graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+
+
+class _WeightInputs:
+    """New inputs of the main graph, one for each weight."""
+
+    def __init__(self) -> None:
+        self.inputs: list[onnx.ValueInfoProto] = []
+
+    def replace_constants(self, graph: onnx.GraphProto) -> None:
+        for node in graph.node:
+            simple = node.op_type == "Constant" and len(node.attribute) == len(node.output) == 1
+            if simple and is_stub(node.attribute[0].t):
+                node.CopyFrom(self._alias(node.attribute[0].t, node.output[0]))
+
+    def replace_initializers(self, graph: onnx.GraphProto, is_main: bool) -> None:
+        declared = {value.name for value in graph.input}
+        staying = []
+        for tensor in graph.initializer:
+            # Identity takes narrow types only in late operator sets.
+            if not is_stub(tensor) or not (is_main or is_plain(tensor.data_type)):
+                staying.append(tensor)
+            elif tensor.name in declared:
+                continue
+            elif is_main:
+                self._add(tensor, tensor.name)
+            else:
+                graph.node.insert(0, self._alias(tensor, tensor.name))  # onnxruntime wants a subgraph sorted
+        graph.ClearField("initializer")
+        graph.initializer.extend(staying)
+
+    def _add(self, weight: onnx.TensorProto, name: str) -> None:
+        self.inputs.append(helper.make_tensor_value_info(name, weight.data_type, weight.dims))
+
+    def _alias(self, weight: onnx.TensorProto, name: str) -> onnx.NodeProto:
+        source = f"{STUB_KEY}/{len(self.inputs)}"
+        self._add(weight, source)
+        return onnx.NodeProto(op_type="Identity", input=[source], output=[name])

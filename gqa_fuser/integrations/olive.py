@@ -72,7 +72,7 @@ class GqaFuser(Pass):  # type: ignore[misc]
 
 
 def _parameter(option: OptionField) -> PassConfigParam:
-    """Olive makes each optional itself, and keeps its config as JSON."""
+    """An option as Olive's parameter. Olive makes each type optional itself, and keeps its config as JSON."""
     kind = option.type
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]

@@ -1,4 +1,4 @@
-"""Graphs that pass a cache to each other. Their forms have to agree, since a form says how the cache is laid out."""
+"""Graphs that pass a cache to each other, such as a prefill and a decode graph. Both must lay it out alike."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class CachePorts:
     outputs: frozenset[str]  # the outputs that could be a cache
     takes: Counter[Kind]  # the kinds of its states
     gives: Counter[Kind]  # the kinds of `outputs`
-    is_compact: bool  # an earlier run has given it a compact cache
+    is_compact: bool  # an earlier run has given it a cache without padding
     is_merged: bool  # it has a branch for the prompt
     is_complete: bool  # it can take a whole generation
     can_start: bool  # it is not just for the later steps
@@ -105,7 +105,7 @@ def groups(ports: Mapping[str, CachePorts]) -> list[set[str]]:
 
 
 def disagreements(ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]) -> dict[str, str]:
-    """Each rewritten graph that has to be left after all, and why.
+    """Each rewritten graph of a folder that has to be left after all, with the reason.
 
     `reports` has each graph that was chosen, with None if it is not rewritten.
     """
@@ -115,7 +115,7 @@ def disagreements(ports: Mapping[str, CachePorts], reports: Mapping[str, FuseRep
             report = reports.get(name)
             if report and not _agrees(report, other, ports, reports):
                 left.setdefault(name, _reason(other, reports))
-    # Across families, only what would be wrong: a cache with gaps that nothing has checked, in a graph that has none.
+    # Across families, leave only a graph with a compact cache that could be given one with gaps.
     final = {**reports, **dict.fromkeys(left)}
     for name, report in final.items():
         if report is None or True not in _compact_layers(report):
@@ -128,7 +128,7 @@ def disagreements(ports: Mapping[str, CachePorts], reports: Mapping[str, FuseRep
 
 
 def _suits(filler: FuseReport, later: FuseReport) -> bool:
-    """Whether the filler's cache is what the later graph takes. One layer that raises on gaps is enough for that."""
+    """True if the later graph can take the filler's cache. A filler that raises on gaps in the mask always suits."""
     rejects_gaps = any(layer.form and layer.form.padding == "right" for layer in filler.layers)
     return rejects_gaps or _compact_layers(filler) == _compact_layers(later)
 
@@ -136,7 +136,7 @@ def _suits(filler: FuseReport, later: FuseReport) -> bool:
 def _agrees(
     report: FuseReport, other: str, ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]
 ) -> bool:
-    if other not in reports:  # the user has left it out. A cache that is not compact is as the original's
+    if other not in reports:  # --only leaves it out, so its cache stays as it is
         has_other_types = any(step.name in ("precision", "kv_cache") for step in report.passes)
         return (True in _compact_layers(report)) == ports[other].is_compact and not has_other_types
     theirs = reports[other]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.files.text import tokenized_lines
+from gqa_fuser.files.tokenizer import tokenized_lines
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings

@@ -1,4 +1,4 @@
-"""Constants that are written twice under one name. That is not valid ONNX, but onnxruntime runs it."""
+"""Drop Constant nodes that repeat another under the same name. That is not valid ONNX, but onnxruntime runs it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gqa_fuser.graph.weights import Weights, graphs_in, raw_size
 
 
 def drop_repeated_constants(model: Model) -> None:
-    """Keep the first of equal ones. Unequal ones all stay, since it is not known which is meant."""
+    """Keep the first of equal constants. Unequal ones of one name all stay, since it is not known which is meant."""
     for holder in (model.proto.graph, *model.proto.functions):
         _drop_repeats(holder, model.weights)
         for graph in graphs_in(holder.node):
@@ -40,7 +40,7 @@ def _is_constant(node: onnx.NodeProto) -> bool:
 
 
 def _value(attribute: onnx.AttributeProto, weights: Weights) -> Hashable:
-    """Equal for equal values, whatever the tensor is called and whichever field holds its data."""
+    """A key that is equal for equal values, whatever the tensor is called and whichever field holds its data."""
     tensor = attribute.t
     if not attribute.HasField("t") or raw_size(tensor) is None:
         return bytes(attribute.SerializeToString())
