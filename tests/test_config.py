@@ -54,6 +54,15 @@ def test_a_config_in_a_code_page_is_named_with_its_cause(tmp_path):
         beside(TEXT.encode("cp1252"), tmp_path)
 
 
+@pytest.mark.parametrize("call", [gqa_fuser.fuse, gqa_fuser.unfuse])
+def test_provider_options_in_a_code_page_are_not_passed_over(call, tmp_path):
+    folder = shutil.copytree(fixture("interfaces/stacked-longrope").parent, tmp_path / "in")
+    config = folder / "genai_config.json"
+    config.write_bytes(config.read_text().replace("onnxruntime-genai", "modèle").encode("cp1252"))
+    with pytest.raises(gqa_fuser.InputError, match=r"genai_config\.json is not Unicode text"):
+        call(folder)
+
+
 @pytest.mark.parametrize(
     ("name", "lost"), [("optimum-gemma2", "softcap"), ("optimum-phi3-longrope", "LongRoPE's switch")]
 )

@@ -114,8 +114,10 @@ class Config:
     def _session_options(self) -> object:
         try:
             return entry(self.read("genai_config.json"), "model", "decoder", "session_options")
-        except InputError:  # no consumer applies the options of an unreadable file either
-            return None
+        except InputError as error:
+            if isinstance(error.__cause__, UnicodeDecodeError):  # onnxruntime-genai takes any bytes, and applies these
+                raise
+            return None  # no consumer applies the options of a file that is not JSON
 
     def count(self, *keys: str) -> int | None:
         """The first of these entries that is a positive whole number."""
