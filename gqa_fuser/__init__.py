@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gqa_fuser import text  # noqa: F401 (it gives the reports their str)
 from gqa_fuser._version import __version__
 from gqa_fuser.errors import GqaFuserError, InputError, OutputError, UsageError, VerificationError
+from gqa_fuser.garbage_collection import fewer_collections
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.report import (
     BenchReport,
@@ -60,7 +61,8 @@ else:
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module 'gqa_fuser' has no attribute '{name}'")
-        return getattr(importlib.import_module("gqa_fuser.api"), name)
+        with fewer_collections():
+            return getattr(importlib.import_module("gqa_fuser.api"), name)
 
     def __dir__():
         return __all__

@@ -11,6 +11,7 @@ from gqa_fuser.arguments import PathLike
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.locate import is_model_name
 from gqa_fuser.files.read import Source
+from gqa_fuser.garbage_collection import fewer_collections
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.package.dims import repair_package
 from gqa_fuser.package.fuse import check_options, fuse_package, inspect_package
@@ -27,6 +28,7 @@ from gqa_fuser.verification import timing, workloads
 __all__ = ["Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify"]
 
 
+@fewer_collections()
 def inspect(
     model: Source, options: Options | None = None, *, progress: Progress | None = None, provider: str | None = None
 ) -> InspectReport:
@@ -43,6 +45,7 @@ def inspect(
     return inspect_package(open_package(model, options.only), options, progress, provider)
 
 
+@fewer_collections()
 def fuse(
     model: Source,
     output: PathLike | None = None,
@@ -67,6 +70,7 @@ def fuse(
     return fuse_package(open_package(model, options.only, path), path, options, force, progress)
 
 
+@fewer_collections()
 def unfuse(
     model: Source,
     output: PathLike | None = None,
@@ -89,6 +93,7 @@ def unfuse(
     return unfuse_package(open_package(model, arguments.strings("only", only), path), path, job, force)
 
 
+@fewer_collections()
 def dims(
     model: Source,
     output: PathLike | None = None,
@@ -107,6 +112,7 @@ def dims(
     return repair_package(open_package(model, arguments.strings("only", only), path), path, rename, roles, force)
 
 
+@fewer_collections()
 def verify(
     original: Source,
     fused: Source,

@@ -18,7 +18,7 @@ PACKAGE = ROOT / "gqa_fuser"
 LAYERS = """
     __main__ integrations cli __init__ api package arguments pipeline unfusing layouts read_back whole_model
     quantization cleanup transforms lower lift ir verification decompositions emit probe analysis files runtime graph
-    text callers options report errors _version
+    text callers options report errors garbage_collection _version
 """.split()  # noqa: SIM905
 PASS_FOLDERS = {"quantization", "cleanup", "transforms", "lower"}
 LIBRARIES = {"sympy": "cleanup/dimensions", "onnx_graphsurgeon": "graph/build.py", "onnxruntime": "runtime/session.py"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from onnx import TensorProto, ValueInfoProto
@@ -60,7 +61,7 @@ class Facts:
         is_float = signature.infos[tensor].dtype in FLOATS
         return is_float and not is_mask and tensor not in (signature.mask, signature.positions)
 
-    @property
+    @cached_property
     def quantizes_activations(self) -> bool:
         """True if the model rounds some activations with a scale that it takes from the whole tensor at run time."""
         return any(node.proto.op_type.startswith("DynamicQuantize") for node in self.index.nodes())
@@ -91,7 +92,7 @@ class Facts:
     def reads(self, tensor: Tensor) -> set[Tensor]:
         """The model inputs on whose values it depends."""
         bits = self._reads.get(tensor, 0)
-        return {source for source, bit in self._bits.items() if bits & bit}
+        return {source for source, bit in self._bits.items() if bits & bit} if bits else set()
 
     def scalar(self, tensor: Tensor) -> float | None:
         """The value of a constant with one element."""

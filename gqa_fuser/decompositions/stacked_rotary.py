@@ -77,9 +77,11 @@ class _Halves:
 def require_one_rotary_table(config: Config, facts: Facts) -> None:
     """Refuses every layer, since writing any of them without the option would leave the others with the wrong table."""
     offset = config.provider_option(STACKS_TABLES)
-    nodes = [node for scope in facts.index.main.walk() for node in scope.originals() if _rotates(node)]
-    tables = [Gqa.read(node).cos_cache for node in nodes]
-    if offset and any(table and table.stored is not None for table in tables):
+    if not offset:
+        return
+    nodes = (node.original for node in facts.index.nodes())
+    tables = (Gqa.read(node).cos_cache for node in nodes if _rotates(node))
+    if any(table and table.stored is not None for table in tables):
         raise Refuse(
             Code.OPERATOR_FORM,
             f"the model's rotary table is two stacked ones, and only the provider's option {STACKS_TABLES} = "

@@ -3,12 +3,15 @@
 A node may have a *decomposition*: simpler nodes that compute the same. Analysis sees only those, so a function
 call, an assertion or a fused operator needs no recogniser of its own. The model keeps the node unless an edit reaches
 inside it.
+
+A repeated protobuf field is sliced before a loop over it, because that is faster than its own iterator.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import onnx
@@ -20,6 +23,8 @@ from gqa_fuser.graph.limits import check_depth, check_nodes
 from gqa_fuser.graph.model import Model
 
 _OVERRIDES_FROM_IR_VERSION = 4  # before it, every initializer had to be listed as an input, and was a constant
+_GRAPH = AttributeProto.GRAPH
+_NO_BODIES: Mapping[str, Scope] = {}
 
 
 class Tensor:
@@ -61,6 +66,7 @@ class Node:
     """`op` is the operator type, after its domain unless that is the standard one."""
 
     __slots__ = (
+        "_attribute_key",
         "bodies",
         "decomposition",
         "implicit_inputs",
@@ -70,6 +76,7 @@ class Node:
         "origin",
         "outputs",
         "proto",
+        "reads",
         "scope",
     )
 
@@ -81,9 +88,11 @@ class Node:
         self.inputs: tuple[Tensor | None, ...] = ()
         self.outputs: tuple[Tensor | None, ...] = ()
         self.implicit_inputs: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
-        self.bodies: dict[str, Scope] = {}
+        self.reads: list[Tensor] = []  # the inputs that are not omitted, and then the implicit ones
+        self.bodies: Mapping[str, Scope] = _NO_BODIES
         self.decomposition: list[Node] | None = None
         self.order: tuple[int, ...] = ()
+        self._attribute_key: tuple[bytes, ...] | None = None
 
     def __repr__(self) -> str:
         return f"Node({self.op}, {self.label!r})"
@@ -106,11 +115,7 @@ class Node:
 
     @property
     def output(self) -> Tensor:
-        return next(tensor for tensor in self.outputs if tensor)
-
-    @property
-    def reads(self) -> list[Tensor]:
-        return [tensor for tensor in (*self.inputs, *self.implicit_inputs) if tensor]
+        return next(filter(None, self.outputs))
 
     @property
     def value_reads(self) -> list[Tensor]:
@@ -129,13 +134,16 @@ class Node:
         return tensor
 
     def get(self, name: str, default: Any = None) -> Any:
-        for attribute in self.proto.attribute:
+        for attribute in self.proto.attribute[:]:
             if attribute.name == name:
                 return helper.get_attribute_value(attribute)
         return default
 
     def attribute_key(self) -> tuple[bytes, ...]:
-        return tuple([attribute.SerializeToString() for attribute in self.proto.attribute])
+        """A value that is equal for nodes with equal attributes."""
+        if self._attribute_key is None:
+            self._attribute_key = tuple([attribute.SerializeToString() for attribute in self.proto.attribute[:]])
+        return self._attribute_key
 
     def leaves(self) -> Iterator[Node]:
         if self.decomposition is None:
@@ -155,6 +163,8 @@ class Scope:
         self.depth: int = owner.scope.depth + 1 if owner else 0
         check_depth(self.depth)
         self.tensors: dict[str, Tensor] = {}
+        self._leaves: list[Node] | None = None
+        self._bodies: list[Scope] = []  # those of the leaves
         self.implicit_inputs: dict[Tensor, None] = {}
         for initializer in proto.initializer:
             self._define(initializer.name).constant = initializer
@@ -174,8 +184,16 @@ class Scope:
 
     def leaves(self) -> Iterator[Node]:
         """The nodes in topological order, with decompositions in place of what they expand."""
-        for node in self.nodes:
-            yield from node.leaves()
+        return iter(self._listed())
+
+    def _listed(self) -> list[Node]:
+        """The leaves. They and their subgraphs are listed once, and again after a node has been expanded."""
+        if self._leaves is None:
+            self._leaves = [
+                leaf for node in self.nodes for leaf in (node.leaves() if node.decomposition is not None else (node,))
+            ]
+            self._bodies = [body for leaf in self._leaves if leaf.bodies for body in leaf.bodies.values()]
+        return self._leaves
 
     def originals(self) -> list[Node]:
         """As `leaves`, but with fused operators as they are in the model."""
@@ -184,9 +202,9 @@ class Scope:
     def walk(self) -> Iterator[Scope]:
         """This scope and all those inside it."""
         yield self
-        for node in self.leaves():
-            for body in node.bodies.values():
-                yield from body.walk()
+        self._listed()
+        for body in self._bodies:
+            yield from body.walk()
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -219,13 +237,15 @@ class Scope:
             tensor.producer = None
         node.decomposition = self._link(protos, node)
         _number(node.decomposition, node.order)
+        self._leaves = None
         return node.decomposition
 
     def _define(self, name: str) -> Tensor:
-        if name not in self.tensors:
-            self.tensors[name] = Tensor(name, self)
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            tensor = self.tensors[name] = Tensor(name, self)
             self.index.names.add(name)
-        return self.tensors[name]
+        return tensor
 
     def _find(self, name: str, user: str | Node) -> Tensor:
         tensor = self.tensors.get(name)
@@ -241,7 +261,7 @@ class Scope:
         self.index.count(len(protos))
         nodes = [Node(proto, self, origin) for proto in protos]
         for node in nodes:
-            node.outputs = tuple([self._define(name) if name else None for name in node.proto.output])
+            node.outputs = tuple([self._define(name) if name else None for name in node.proto.output[:]])
             for tensor in filter(None, node.outputs):
                 if tensor.producer or tensor.is_input or tensor.constant is not None:
                     raise InputError(f"The tensor '{tensor.name}' is defined twice. Export the model again.")
@@ -249,23 +269,24 @@ class Scope:
         for node in nodes:
             self._connect(node)
         nodes = _sorted(nodes)
-        for node in nodes:
+        for node in nodes if self.index.model.proto.functions else ():
             body = self.index.functions.inline(node.proto, self.index.names)
             if body is not None:
                 self.expand(node, body)
         return nodes
 
     def _connect(self, node: Node) -> None:
-        node.inputs = tuple([self._find(name, node) if name else None for name in node.proto.input])
-        for attribute in node.proto.attribute:
-            if attribute.type == AttributeProto.GRAPH:
-                node.bodies[attribute.name] = Scope(attribute.g, self.index, node)
+        node.inputs = tuple([self._find(name, node) if name else None for name in node.proto.input[:]])
+        for attribute in node.proto.attribute[:]:
+            if attribute.type == _GRAPH:
+                node.bodies = {**node.bodies, attribute.name: Scope(attribute.g, self.index, node)}
             elif node.op == "Constant" and node.outputs:
                 node.output.constant = constant_value(attribute)
         if node.bodies:
             node.implicit_inputs = tuple(
                 {tensor: None for body in node.bodies.values() for tensor in body.implicit_inputs}
             )
+        node.reads += filter(None, node.inputs + node.implicit_inputs)
         for tensor in node.reads:
             tensor.consumers.append(node)
 
@@ -298,11 +319,14 @@ class Index:
 
     def nodes(self) -> list[Node]:
         """The leaves of every scope. A node with subgraphs comes before their nodes."""
-        return in_order(node for scope in self.main.walk() for node in scope.leaves())
+        scopes = list(self.main.walk())
+        if len(scopes) == 1:
+            return list(self.main.leaves())
+        return in_order(node for scope in scopes for node in scope.leaves())
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(nodes, key=lambda node: node.order)
+    return sorted(nodes, key=attrgetter("order"))
 
 
 def _number(nodes: list[Node], prefix: tuple[int, ...]) -> None:
@@ -310,7 +334,7 @@ def _number(nodes: list[Node], prefix: tuple[int, ...]) -> None:
         node.order = (*prefix, position)
         if node.decomposition:
             _number(node.decomposition, node.order)
-        for branch, body in enumerate(node.bodies.values()):
+        for branch, body in enumerate(node.bodies.values()) if node.bodies else ():
             _number(body.nodes, (*node.order, branch))
 
 
@@ -337,6 +361,8 @@ def stable_order(needs: Sequence[set[int]]) -> list[int]:
 
 def _sorted(nodes: list[Node]) -> list[Node]:
     place = {node: position for position, node in enumerate(nodes)}
+    if all(place.get(t.producer, -1) < position for node, position in place.items() for t in node.reads if t.producer):
+        return nodes
     order = stable_order([{place[t.producer] for t in node.reads if t.producer in place} for node in nodes])
     if len(order) < len(nodes):
         stuck = nodes[min(set(range(len(nodes))) - set(order))]

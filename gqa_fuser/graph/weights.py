@@ -32,6 +32,7 @@ STUB_KEY = "gqa-fuser/weight"
 LARGE = 1024  # bytes from which a tensor becomes a stub
 _PIECE = 1 << 22  # bytes that are copied at a time, so that no weight need be in memory whole
 
+_GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 _PLAIN = frozenset(range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1)) - {TensorProto.STRING}
 # The bits in an element of each later type. They are read off the names, since each onnx release adds types.
 _NARROW_BITS = {
@@ -218,8 +219,8 @@ class Weights:
 def graphs_in(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
     """Every subgraph of these nodes, at any depth."""
     for node in nodes:
-        for attribute in node.attribute:
-            if attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+        for attribute in node.attribute[:]:
+            if attribute.type in _GRAPH_TYPES:
                 for graph in attribute.graphs or [attribute.g]:
                     yield graph
                     yield from graphs_in(graph.node)
@@ -240,7 +241,7 @@ def _graph_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
-    yield from _attribute_tensors(attribute for node in graph.node for attribute in node.attribute)
+    yield from _attribute_tensors(attribute for node in graph.node for attribute in node.attribute[:])
 
 
 def _attribute_tensors(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:

@@ -117,7 +117,7 @@ class Comparison:
     @property
     def scales_by_the_batch(self) -> bool:
         """One scale for the whole batch is taken from the padding too. What that moves is measured as a loss."""
-        return any(node.proto.op_type.startswith("DynamicQuantize") for node in self.before.facts.index.nodes())
+        return self.before.facts.quantizes_activations
 
     def _has_inputs_for(self, scenario: ScenarioSpec) -> bool:
         fusion = self.after.facts.fusion

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array
 
+_ANCHORS = SUMS | NORMS | SIGMOIDS
 _FARTHEST_SOURCE = 7  # how many nodes before a reduction or a sigmoidal to look for x
 _SLOPE = math.sqrt(2 / math.pi)
 # GELU is x / 2 * (1 + f(polynomial of x)). For each f: the fused operator, and the polynomial's coefficients.
@@ -71,9 +73,10 @@ class FunctionMatch:
 
 def find_functions(facts: Facts, scope: Scope, used: Container[Tensor]) -> Iterator[FunctionMatch]:
     taken: set[Node] = set()
+    matches_from = functools.cache(lambda source: list(_matches(facts, source)))  # neighbours share most sources
     for anchor in scope.leaves():
-        if anchor.op in SUMS | NORMS | SIGMOIDS and anchor not in taken and facts.is_data(anchor.output):
-            matches = [found for source in _sources(facts, anchor) for found in _matches(facts, source)]
+        if anchor.op in _ANCHORS and anchor not in taken and facts.is_data(anchor.output):
+            matches = [found for source in _sources(facts, anchor) for found in matches_from(source)]
             matches = [found for found in matches if found.result in used]
             own = [found for found in matches if anchor in found.nodes and taken.isdisjoint(found.nodes)]
             if own:
