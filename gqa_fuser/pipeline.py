@@ -46,9 +46,9 @@ from gqa_fuser.quantization.weights import WeightsPass
 from gqa_fuser.read_back import read_back
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
 from gqa_fuser.runtime.session import CPU, CannotRun
-from gqa_fuser.transforms.compaction.rewrite import CompactionPass
-from gqa_fuser.transforms.last_token.selection import LastTokenPass
-from gqa_fuser.transforms.skip_padding.rewrite import SkipPaddingPass
+from gqa_fuser.transforms.compact import CompactionPass
+from gqa_fuser.transforms.last_token import LastTokenPass
+from gqa_fuser.transforms.packed import SkipPaddingPass
 from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
 from gqa_fuser.verification.whole import compare_models

@@ -14,8 +14,7 @@ from gqa_fuser.ir.settings import CACHE_FEATURES, Settings
 from gqa_fuser.lower.cache_layout import find_restoring
 from gqa_fuser.lower.release_gates import without_runtime_guards
 from gqa_fuser.quantization.kv_cache.layers import layers_of, read_quantized, with_caches
-from gqa_fuser.transforms.compaction.moves import without_moves
-from gqa_fuser.transforms.skips import without_skips
+from gqa_fuser.transforms.undo import without_compaction, without_last_token, without_packing
 
 
 def read_back(given: Decoder, settings: Settings) -> tuple[Decoder, Settings]:
@@ -29,6 +28,9 @@ def read_back(given: Decoder, settings: Settings) -> tuple[Decoder, Settings]:
         settings = settings.with_options(kv_cache=settings.options.kv_cache or f"int{cache.bits}")
     origin = Origin(decoder.analysis, cache)
     decoder = without_token_moves(decoder, roles)
+    if (whole := without_last_token(decoder.facts)) is not decoder.model:
+        decoder = decoder.reread_as(whole, roles)
+        settings = settings.with_options(last_token_logits=True)
     decoder = replace(decoder, origin=origin, is_changed=bool(cache) or decoder.analysis is not origin.reference)
     return with_blank_report(decoder, settings).reporting(nodes_before=given.model.node_count), settings
 
@@ -49,7 +51,7 @@ def without_additions(decoder: Decoder, roles: Mapping[str, str], keeps: Collect
 
 def without_token_moves(decoder: Decoder, roles: Mapping[str, str]) -> Decoder:
     """Drops the nodes that move or drop tokens, so that the layers can be lifted. The model then cannot be run."""
-    for strip in (without_skips, without_moves):
+    for strip in (without_packing, without_compaction):
         decoder = decoder.reread_as(strip(decoder.facts), roles)
     return decoder
 

@@ -48,7 +48,9 @@ def from_format_2(content: dict[str, Any]) -> dict[str, Any]:
         form = layer["form"]
         is_compact = form is not None and form["padding"] != "any" and "ignores_mask" not in layer["traits"]
         form = form and form | {"compact_cache": is_compact}
-        layers.append(layer | {"form": form, "traits": [*layer["traits"], "broadcasts_mask"]})
+        takes_one_token = form is not None and form.get("borrowed") and not form.get("verbatim")
+        traits = ["one_token" if each == "final" and takes_one_token else each for each in layer["traits"]]
+        layers.append(layer | {"form": form, "traits": [*traits, "broadcasts_mask"]})
     spare_slots = {"code": "spare_slots", "message": _SPARE_SLOTS, "enforced": False}
     is_missing = content["shared_buffer"] and all(each["code"] != "spare_slots" for each in content["restrictions"])
     return content | {"layers": layers, "restrictions": content["restrictions"] + [spare_slots] * is_missing}

@@ -80,6 +80,7 @@ def _fusion(content: Mapping[str, Any]) -> Fusion:
         inputs={name: InputRole(**entry) for name, entry in content.get("inputs", {}).items()},
         moves=int(content.get("moves", 0)),
         skips=int(content.get("skips", 0)),
+        selections=int(content.get("selections", 0)),
         lean=bool(content.get("lean")),
         caller=content.get("caller"),
         angle_change=content.get("angle_change") and int(content["angle_change"]),

@@ -61,6 +61,11 @@ class Builder:
         self._own.add(name)
         return name
 
+    def keep(self, name: str) -> str:
+        """Makes a new tensor one of the results, for nodes outside the fragment that read it."""
+        self._own.discard(name)
+        return name
+
     @property
     def taken_over(self) -> list[str]:
         """The model's tensors that the fragment computes anew."""

@@ -27,6 +27,8 @@ class Trait(StrEnum):
     IGNORES_MASK = auto()  # the same of a causal layer, which the mask does not reach
     COMPACT = auto()  # it is right only if each row's unpadded tokens are moved to its front
     FINAL = auto()  # the nodes around it belong to its form, and the original cannot be read back from them
+    PACKED = auto()  # it gets its tokens compacted by the moves that unpack them
+    ONE_TOKEN = auto()  # it reads another layer's cache, for each row's last token only
     COUNTS_MASK = auto()  # the original read only each row's sum off the mask, and kept each row's cache compact
     BROADCASTS_MASK = auto()  # the original took a mask of one column after a past
     EXTENDS_MASK = auto()  # the original took other masks that do not cover the past
@@ -80,6 +82,7 @@ class Fusion:
     inputs: dict[str, InputRole] = field(default_factory=dict)  # by name, if the new nodes may hide what each is for
     moves: int = 0  # the number of Gather nodes that compact the tokens, or put them back
     skips: int = 0  # the number of nodes that drop the padding, put it back, or keep it from a layer
+    selections: int = 0  # the number of nodes that select each row's last token
     lean: bool = False  # whether some run wrote operators for norms or activations
     caller: str | None = None
     angle_change: int | None = None  # the length past which the rotary has other angles, if a guard goes by it
@@ -101,7 +104,7 @@ class Fusion:
 
     @property
     def is_final(self) -> bool:
-        return self.has(Trait.FINAL)
+        return self.has(Trait.FINAL) or self.has(Trait.ONE_TOKEN)
 
     def has(self, trait: Trait) -> bool:
         """True if some layer has the trait."""

@@ -41,6 +41,7 @@ class Settings:
     config: Config
     progress: Progress = _quiet
     writes: bool = True  # False for `inspect`
+    needs_layers: bool = False  # the graph is to be left as it is unless a layer fuses
 
     def __post_init__(self) -> None:
         _require_known_values(self.options)
@@ -84,7 +85,7 @@ class Settings:
     def asks_for_more_than_attention(self) -> bool:
         """True if an option names a pass that is of use even where no layer fuses."""
         options = self.options
-        needs_layers = options.layout == "genai" or self.static_shapes or options.shared_buffer
+        needs_layers = self.needs_layers or options.layout == "genai" or self.static_shapes or options.shared_buffer
         return bool(options.last_token_logits or options.skip_padding or options.precision) and not needs_layers
 
     @cached_property

@@ -18,7 +18,7 @@ from gqa_fuser.ir.passes import Effect, Rewrite
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.lower.broadcast_inputs import TOKEN_INPUTS, UNEXPANDED, expand_rows, token_inputs
 from gqa_fuser.lower.cache_layout import kept_presents, restore
-from gqa_fuser.report import Form, FuseReport, Restriction
+from gqa_fuser.report import FuseReport, Restriction
 
 
 class CallerPass(Rewrite):
@@ -28,19 +28,23 @@ class CallerPass(Rewrite):
     def __init__(self, decoder: Decoder, settings: Settings) -> None:
         super().__init__(decoder, settings)
         facts = decoder.facts
-        assert facts.fusion
-        self._record = facts.fusion
         self._restored: dict[Scope, list[Node]] = {}
         for node in facts.index.nodes():
-            # Shims that are still in the record could not be taken out, so they are there already.
-            if facts.fused.has(node, Trait.RESTORES_CACHE) and not self._record.shims:
+            # Shims that the model still has could not be taken out, so they are there already.
+            if facts.fused.has(node, Trait.RESTORES_CACHE) and not decoder.fusion.shims:
                 self._restored.setdefault(node.scope, []).append(node)
-        self._token_inputs = _restriction([layer.form for layer in self._record.layers], facts, settings.caller)
+        self._token_inputs = _restriction(self._guards(), facts, settings.caller)
+
+    def _guards(self) -> list[bool]:
+        """For each layer, and for a token region in a model with none: whether it may have guards."""
+        fusion = self.decoder.fusion
+        has_region = bool(fusion.selections or fusion.skips)
+        return [bool(layer.form and layer.form.guard) for layer in fusion.layers] or [self.settings.guard] * has_region
 
     def rewrite(self) -> Model:
         facts = self.decoder.facts
         shims = Shims(facts, "caller")
-        own = self._record
+        own = self.decoder.fusion
         if self._token_inputs == TOKEN_INPUTS:
             expand_rows(shims)
             own = replace(own, restrictions=tuple(dict.fromkeys((*own.restrictions, TOKEN_INPUTS))))
@@ -59,7 +63,7 @@ class CallerPass(Rewrite):
         )
 
     def report(self, report: FuseReport) -> FuseReport:
-        return with_token_inputs(super().report(report), self.decoder.facts, self.settings.caller)
+        return _with_restriction(super().report(report), self._token_inputs, self.settings.caller)
 
 
 class RenewShimsPass(CallerPass):
@@ -78,17 +82,20 @@ class RenewShimsPass(CallerPass):
         return report
 
 
-def _restriction(forms: Sequence[Form | None], facts: Facts, caller: Caller) -> Restriction | None:
-    """On the inputs that have an entry for each new token. They are expanded only if it is enforced."""
-    if not forms or not token_inputs(facts):
+def _restriction(guards: Sequence[bool], facts: Facts, caller: Caller) -> Restriction | None:
+    """The restriction on inputs that have an entry for each new token. They are expanded only if it is enforced."""
+    if not guards or not token_inputs(facts):
         return None
-    is_guarded = all(form and form.guard for form in forms)
-    return TOKEN_INPUTS if is_guarded and (caller.is_unknown or not caller.counts_mask) else UNEXPANDED
+    return TOKEN_INPUTS if all(guards) and (caller.is_unknown or not caller.counts_mask) else UNEXPANDED
 
 
 def with_token_inputs(report: FuseReport, facts: Facts, caller: Caller) -> FuseReport:
-    """With the restriction that this pass adds."""
-    found = _restriction([layer.form for layer in report.layers if layer.form], facts, caller)
+    """The report of `inspect`, with the restriction that this pass would add."""
+    guards = [layer.form.guard for layer in report.layers if layer.form]
+    return _with_restriction(report, _restriction(guards, facts, caller), caller)
+
+
+def _with_restriction(report: FuseReport, found: Restriction | None, caller: Caller) -> FuseReport:
     if found is None:
         return report
     others = [each for each in report.restrictions if each.code != found.code]

@@ -129,6 +129,9 @@ class _Run:
         writer = self._writer
         is_for_the_web = isinstance(writer, FolderWriter) and writer.is_for_the_web(name)
         settings = _for_the_consumer(settings, decoder, writer, is_for_the_web)
+        if self._package.folder and (settings.half_type or not decoder.facts.signature.caches):
+            # Other graphs read what an encoder gives, and only fused layers show which outputs are a partner's cache.
+            settings = replace(settings, needs_layers=True)
         fused = pipeline.fuse_graph(decoder, settings)
         left = self._left_for_a_neighbour(decoder, settings, fused.report)
         if left or fused.model is None or writer is None:

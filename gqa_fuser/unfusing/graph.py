@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from gqa_fuser.callers import ANYONE
 from gqa_fuser.cleanup.dimensions.repair import repair
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.standard import non_standard, opened
 from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts.genai.batches import batch_guard_sources
 from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.lower.broadcast_inputs import token_inputs
-from gqa_fuser.options import Progress
+from gqa_fuser.options import Options, Progress
 from gqa_fuser.read_back import without_additions, without_token_moves
 from gqa_fuser.report import LeftNode, UnfuseReport
+from gqa_fuser.transforms.last_token import LastTokenPass
+from gqa_fuser.transforms.undo import without_last_token
 from gqa_fuser.unfusing import differences
 from gqa_fuser.unfusing.check import check
 from gqa_fuser.unfusing.rewrite import rewrite
@@ -44,7 +48,8 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
     )
     keeps = [*token_inputs(whole.facts), *(batch_guard_sources(whole.facts) if keeps_guards else ())]
     given = without_additions(whole, {}, keeps)
-    original = without_token_moves(given, {})
+    unmoved = without_token_moves(given, {})
+    original = unmoved.reread_as(without_last_token(unmoved.facts), {})
     rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress, keeps_guards)
     if original is given and given is not whole and not rewritten.grouped:  # the nodes around the operator stay with it
         given = original = whole
@@ -53,9 +58,13 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
     if rewritten.model is None or (original is not given and not rewritten.grouped):
         return model, replace(report, left=left)
 
-    require_valid_rewrite(rewritten.model)
+    standard = original.rewritten_as(rewritten.model)
+    if original is not unmoved:
+        options = Options(last_token_logits=True, verify=job.verify)
+        standard = LastTokenPass(standard, Settings(options, ANYONE, config)).run()
+    require_valid_rewrite(standard.model)
     # A provider's options size the cache only for GroupQueryAttention.
-    repaired = repair(original.rewritten_as(rewritten.model).facts, Config() if rewritten.grouped else config)
+    repaired = repair(standard.facts, Config() if rewritten.grouped else config)
     unfused = repaired.model
     report = replace(
         report,

@@ -44,7 +44,7 @@ def test_every_row_has_the_angles_of_its_position(position_ids, beyond):
 def test_pieces_give_what_one_prompt_gives(name, monkeypatch):
     whole = fused_tables(fixture(name), 60)
     monkeypatch.setattr(tables, "PIECE_ROWS", 7)
-    monkeypatch.setattr(tables._Angles, "at_once", lambda self: pytest.fail("the table was evaluated whole"))
+    monkeypatch.setattr(tables._TableRows, "at_once", lambda self: pytest.fail("the table was evaluated whole"))
     pieced = fused_tables(fixture(name), 60)
     assert len(whole) == 2
     np.testing.assert_allclose(pieced, whole, atol=1e-6)

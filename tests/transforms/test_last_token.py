@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from support import fixture
@@ -70,3 +71,44 @@ def test_a_head_that_quantizes_all_tokens_in_one_node_is_refused(tmp_path):
     onnxruntime.InferenceSession(fixture("optimum-llama-q8"), settings)
     with pytest.raises(UsageError, match="takes its scale from all tokens"):
         gqa_fuser.fuse(tmp_path / "optimized.onnx", options=Options(last_token_logits=True, verify=False))
+
+
+GENAI = {"layout": "genai", "eos_token_id": (2,)}
+
+
+def rewritten_again(command, path, output):
+    if command == "unfuse":
+        return gqa_fuser.unfuse(path, output).report
+    return gqa_fuser.fuse(path, output, Options(padding="any")).report
+
+
+@pytest.mark.parametrize("command", ["fuse", "unfuse"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("optimum-llama", GENAI),
+        ("optimum-llama", {"target": "webgpu", "graph_capture": True}),
+        ("dynamo-gemma4", {}),
+        ("dynamo-gemma4", GENAI),
+        ("dynamo-gemma4", {"skip_padding": True}),
+    ],
+)
+def test_the_model_is_retargeted_and_unfused_with_its_last_token(name, options, command, tmp_path):
+    export = recent(name) if name in RECENT else fixture(name)
+    first = gqa_fuser.fuse(export, tmp_path / "first", Options(last_token_logits=True, verify=False, **options))
+    path = tmp_path / "second.onnx"
+    assert rewritten_again(command, first.report.output, path).ok
+    steps = script(RAGGED[:2], [1])
+    drivers = [
+        Driver(each, RECENT[name]) if name in RECENT else Decoder(each) for each in map(open_session, (export, path))
+    ]
+    want, got = (driver.play(steps) for driver in drivers)
+    assert np.allclose(last_tokens(want[0], RAGGED[:2]), got[0], atol=1e-3) and np.allclose(want[1], got[1], atol=1e-3)
+
+
+def test_layers_for_one_token_are_left_if_another_tool_has_changed_the_selection():
+    model = gqa_fuser.fuse(recent("dynamo-gemma4"), options=Options(last_token_logits=True, verify=False)).model
+    flatten = next(node for node in model.graph.node if node.op_type == "Flatten" and "last_token" in node.output[0])
+    flatten.output[0], name = "rows", flatten.output[0]
+    model.graph.node.append(onnx.helper.make_node("Cast", ["rows"], [name], to=onnx.TensorProto.FLOAT))
+    assert not gqa_fuser.fuse(model, options=Options(padding="right")).report.fused

@@ -15,7 +15,7 @@ from support.synthetic import HIDDEN
 
 import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
-from gqa_fuser.transforms.skip_padding.places import Places
+from gqa_fuser.transforms.packed import PackedOrder
 
 SKIP = Options(skip_padding=True)
 PADDED = {"left-padded", "right-padded", "gap-in-prompt"}
@@ -136,8 +136,8 @@ def test_refusals(model, options, cause):
 
 
 def test_tokens_that_come_back_to_other_places_fail_verification(monkeypatch):
-    restoring = Places.restoring_bs2
-    monkeypatch.setattr(Places, "restoring_bs2", lambda self, compact: restoring(self, not compact))
+    restoring = PackedOrder.restoring_bs2
+    monkeypatch.setattr(PackedOrder, "restoring_bs2", lambda self, compact: restoring(self, not compact))
     with pytest.raises(VerificationError, match="wrong tokens"):
         gqa_fuser.fuse(fixture("optimum-llama"), options=SKIP)
 

@@ -166,7 +166,7 @@ def test_embeddings_that_are_the_transposed_head_are_made_narrow_too(monkeypatch
     head = next(node for node in model.graph.node if "logits" in node.output).input[1]
     lookup = next(node for node in model.graph.node if node.op_type == "Gather" and "input_ids" in node.input)
     redirect(model, lookup.input[0], lambda _: add_node(model, "Transpose", head, perm=[1, 0]))
-    narrow = onnx.load_from_string(reduced_model.stand_in(derive(load(model)), narrow=True))
+    narrow = onnx.load_from_string(reduced_model.reduced_model(derive(load(model)), narrow=True))
     assert head not in {tensor.name for tensor in narrow.graph.initializer}
     monkeypatch.setattr(reduced_model, "_MOST_AS_IT_IS", 0)
     assert "narrow weights agrees" in gqa_fuser.unfuse(model).report.verification

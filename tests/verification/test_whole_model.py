@@ -80,7 +80,7 @@ def test_a_large_model_is_compared_with_narrow_weights(name):
     weights = [
         sum(
             len(tensor.raw_data)
-            for tensor in onnx.load_from_string(reduced_model.stand_in(facts, narrow)).graph.initializer
+            for tensor in onnx.load_from_string(reduced_model.reduced_model(facts, narrow)).graph.initializer
         )
         for narrow in (False, True)
     ]

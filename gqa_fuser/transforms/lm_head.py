@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from onnx import TensorShapeProto
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.size import Size
+from gqa_fuser.analysis.tokenwise import varies_by_token
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
-from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import GQA, MS
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.weights import graphs_in
 
 _LINEAR = {"MatMul", "MatMulInteger", MS + "MatMulNBits", MS + "FusedMatMul"}
 _ELEMENTWISE = {"Identity", "Cast", "Add", "Sub", "Mul", "Div", "Tanh"}
@@ -25,6 +31,16 @@ class Head:
     @property
     def scope(self) -> Scope:
         return self.nodes[-1].scope
+
+    @property
+    def recipe(self) -> list[object]:
+        """Its operators, attributes and weights. Two heads with equal recipes compute the same."""
+        inner = {self.hidden, *(node.output for node in self.nodes)}
+        recipe: list[object] = []
+        for node in self.nodes:
+            weights = [None if tensor in inner else tensor.name for tensor in node.reads]
+            recipe.append((node.op, node.attribute_key(), weights))
+        return recipe
 
 
 def find_heads(facts: Facts, tokens: Size) -> list[Head]:
@@ -78,3 +94,33 @@ def _activation(facts: Facts, node: Node) -> Tensor:
     if len(wide) != 1:
         raise Refuse(Code.NO_MATCH, f"'{node.label}' combines several activations")
     return wide.pop()
+
+
+def selections_before(facts: Facts, hidden: Tensor) -> list[Node]:
+    """For a tensor of one token: the nodes before it that take that token from tensors of all tokens."""
+    found = []
+    seen = {hidden.producer}
+    pending = [hidden.producer]
+    while pending:
+        node = pending.pop()
+        if node is None:
+            continue
+        inputs = node.reads[:1] if node.op == GQA else facts.data_inputs(node)
+        if any(varies_by_token(facts, tensor) for tensor in inputs):
+            found.append(node)
+            continue
+        earlier = {tensor.producer for tensor in inputs} - seen
+        seen |= earlier
+        pending += earlier
+    return found
+
+
+def with_tokens_declared(model: Model, heads: Sequence[Head], tokens: TensorShapeProto.Dimension) -> Model:
+    """Edits a new model so that the logits of these heads are declared with that number of tokens."""
+    names = {tensor.name for head in heads for tensor in head.results}
+    for graph in (model.proto.graph, *graphs_in(model.proto.graph.node)):
+        for value in (*graph.output, *graph.value_info):
+            dims = value.type.tensor_type.shape.dim
+            if value.name in names and len(dims) > 1:
+                dims[1].CopyFrom(tokens)
+    return model

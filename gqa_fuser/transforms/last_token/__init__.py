@@ -1,1 +1,0 @@
-"""Compute logits for the last token only."""
