@@ -142,7 +142,13 @@ class Signature:
         return self.presents | {past: state.output for past, state in self.static.items() if state.output}
 
     def of_kind(self, *kinds: StateKind) -> list[State]:
+        if self._kinds.isdisjoint(kinds):
+            return []
         return [state for state in self.states if state.kind in kinds]
+
+    @cached_property
+    def _kinds(self) -> set[StateKind]:
+        return {state.kind for state in self.states}
 
     @cached_property
     def unsized(self) -> list[Tensor]:

@@ -6,11 +6,15 @@ symbols' lower bounds. That needs something much smaller and faster than sympy, 
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, Union
+from typing import NamedTuple, TypeVar, Union
 
 _MAX_TEXT = 4096  # a longer expression comes from no real model
+_MOST_MEMOISED = 1024  # results of one operation. A model repeats a few dozen in every layer
+
+T = TypeVar("T")
 
 
 class Atom(NamedTuple):
@@ -26,19 +30,39 @@ Monomial = tuple[Atom, ...]
 Size = Union[int, "Expr"]
 
 
+def _memoised(operation: Callable[[Size, Size], T]) -> Callable[[Size, Size], T]:
+    """Keep the results of an operation on two sizes. `functools.cache` would confuse symbols with different bounds."""
+    results: dict[object, T] = {}
+
+    @functools.wraps(operation)
+    def memoised(a: Size, b: Size) -> T:
+        key = (a.key if isinstance(a, Expr) else (type(a), a), b.key if isinstance(b, Expr) else (type(b), b))
+        try:
+            return results[key]
+        except KeyError:
+            if len(results) >= _MOST_MEMOISED:
+                results.clear()
+        result = results[key] = operation(a, b)
+        return result
+
+    return memoised
+
+
 class Expr:
     """A polynomial in atoms that is not constant.
 
     Its terms are sorted, the leading one first. Equal polynomials thus have equal text, by which they are compared.
+    `key` also tells apart those whose symbols have the same names and other lower bounds.
     """
 
-    __slots__ = ("_text", "terms")
+    __slots__ = ("_text", "key", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = dict(sorted(terms.items(), key=_rank, reverse=True))
         self._text = " + ".join(map(_term_text, self.terms, self.terms.values()))
         if len(self._text) > _MAX_TEXT:
             raise OverflowError("the expression is too long")
+        self.key: str = self._text + "".join([_bounds_text(atom) for monomial in self.terms for atom in monomial])
 
     def __repr__(self) -> str:
         return self._text
@@ -50,18 +74,10 @@ class Expr:
         return isinstance(other, Expr) and self._text == other._text
 
     def __add__(self, other: Size) -> Size:
-        total = dict(self.terms)
-        for monomial, coefficient in terms(other).items():
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return _from_terms(total)
+        return _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        total: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in terms(other).items():
-                monomial = tuple(sorted(left + right, key=lambda atom: atom.name))
-                total[monomial] = total.get(monomial, 0) + a * b
-        return _from_terms(total)
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -74,6 +90,24 @@ class Expr:
 
     def __rsub__(self, other: Size) -> Size:
         return self * -1 + other
+
+
+@_memoised
+def _add(first: Size, second: Size) -> Size:
+    total = dict(terms(first))
+    for monomial, coefficient in terms(second).items():
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return _from_terms(total)
+
+
+@_memoised
+def _multiply(first: Size, second: Size) -> Size:
+    total: dict[Monomial, int] = {}
+    for left, a in terms(first).items():
+        for right, b in terms(second).items():
+            monomial = tuple(sorted(left + right, key=lambda atom: atom.name))
+            total[monomial] = total.get(monomial, 0) + a * b
+    return _from_terms(total)
 
 
 def symbol(name: str, low: int = 1) -> Expr:
@@ -199,6 +233,7 @@ def floordiv(a: Size, b: Size) -> Size:
     return _function_of("floordiv", low, a, b)
 
 
+@_memoised
 def quotient(a: Size, b: Size) -> Size | None:
     """a / b if that is a polynomial, by long division. Each step cancels the leading term of what is left."""
     if b == 0:
@@ -313,6 +348,12 @@ def _term_text(monomial: Monomial, coefficient: int) -> str:
     for atom in monomial:
         text += f"*{atom.name!r}"
     return text
+
+
+def _bounds_text(atom: Atom) -> str:
+    """The lower bounds of an atom and of those inside it."""
+    inner = "".join([_bounds_text(each) for argument in atom.arguments for each in atoms(argument)])
+    return f" {atom.low}{inner}"
 
 
 def _from_terms(found: Mapping[Monomial, int]) -> Size:

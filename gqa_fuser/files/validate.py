@@ -51,8 +51,8 @@ def check_limits(proto: onnx.ModelProto) -> None:
 def _check_nesting(nodes: Sequence[onnx.NodeProto], depth: int) -> None:
     check_depth(depth)
     for node in nodes:
-        for attribute in node.attribute:
-            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+        for attribute in node.attribute[:]:
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs[:]:
                 _check_nesting(graph.node, depth + 1)
 
 
@@ -77,8 +77,9 @@ def _graph_names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
 
 def _node_names(nodes: Sequence[onnx.NodeProto]) -> Iterator[str | bytes]:
     for node in nodes:
-        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
-        yield from (attribute.name for attribute in node.attribute)
+        yield from (node.name, node.op_type, node.domain, *node.input[:], *node.output[:])
+        for attribute in node.attribute[:]:
+            yield attribute.name
 
 
 def require_valid_rewrite(rewritten: Model) -> None:

@@ -114,7 +114,9 @@ def _repeated_constants(scope: Scope) -> Iterator[tuple[Tensor, Tensor]]:
 
 def _rename(node: NodeProto, names: Mapping[str, str]) -> None:
     for field in (node.input, node.output):
-        field[:] = [_final(name, names) for name in field]
+        old = field[:]
+        if not names.keys().isdisjoint(old):
+            field[:] = [_final(name, names) for name in old]
 
 
 def _final(name: str, names: Mapping[str, str]) -> str:
@@ -191,7 +193,7 @@ class _Splice:
         return any(scope in self._additions for scope in body.walk())
 
     def _edited(self, node: Node, taken: set[str]) -> NodeProto:
-        if not node.bodies and taken.isdisjoint(node.proto.output) and not self._renames.get(node):
+        if not node.bodies and taken.isdisjoint(node.proto.output[:]) and not self._renames.get(node):
             return node.proto
         proto = NodeProto()
         proto.CopyFrom(node.proto)
@@ -209,7 +211,7 @@ class _LiveNodes:
 
     def __init__(self, nodes: Sequence[NodeProto], outputs: set[str]) -> None:
         self._nodes = nodes
-        self._producer = {name: position for position, node in enumerate(nodes) for name in node.output if name}
+        self._producer = {name: position for position, node in enumerate(nodes) for name in node.output[:] if name}
         self._reads: dict[int, set[str]] = {}  # has the live nodes only
         self.needed = set(outputs)
         pending = list(outputs)
@@ -254,7 +256,7 @@ class _LiveNodes:
 
 def _names_read_by(node: NodeProto) -> set[str]:
     """Its inputs, and what its subgraphs read without producing it."""
-    names = set(node.input)
+    names = set(node.input[:])
     for graph in graphs_in([node]):
         inner = {value.name for value in graph.output}
         for each in graph.node:
@@ -264,7 +266,7 @@ def _names_read_by(node: NodeProto) -> set[str]:
 
 
 def _outputs_of(nodes: Iterable[NodeProto]) -> set[str]:
-    return {name for node in nodes for name in node.output}
+    return {name for node in nodes for name in node.output[:]}
 
 
 def _drop_unused_initializers(graph: GraphProto, scope: Scope, needed: set[str]) -> None:

@@ -24,6 +24,7 @@ from gqa_fuser.graph.model import Model
 
 _OVERRIDES_FROM_IR_VERSION = 4  # before it, every initializer had to be listed as an input, and was a constant
 _GRAPH = AttributeProto.GRAPH
+_TENSOR = AttributeProto.TENSOR
 _NO_BODIES: Mapping[str, Scope] = {}
 
 
@@ -308,7 +309,7 @@ class Index:
         """The tensors whose values reach an output or one of `also`, other than through a `replaced` one."""
         used = {*also, *(tensor for scope in self.main.walk() for tensor in scope.outputs)}
         for node in reversed(self.nodes()):
-            if any(tensor in used and tensor not in replaced for tensor in node.outputs):
+            if not used.isdisjoint(node.outputs) and any(t in used and t not in replaced for t in node.outputs):
                 used.update(filter(None, node.inputs) if node.bodies else node.value_reads)
         return used
 
@@ -371,7 +372,7 @@ def _sorted(nodes: list[Node]) -> list[Node]:
 
 
 def constant_value(attribute: AttributeProto) -> TensorProto | None:
-    if attribute.type == AttributeProto.TENSOR:
+    if attribute.type == _TENSOR:
         return attribute.t
     dtype = {"value_int": TensorProto.INT64, "value_float": TensorProto.FLOAT}.get(attribute.name.removesuffix("s"))
     if dtype is None:

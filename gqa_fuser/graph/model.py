@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,9 @@ class Model:
         versions = [opset.version for opset in self.proto.opset_import if opset.domain in ("", "ai.onnx")]
         return max(versions, default=0)
 
-    @property
+    @cached_property
     def node_count(self) -> int:
+        """With the nodes of subgraphs. It is counted once, so whatever adds or removes nodes does so on a copy."""
         return sum(len(graph.node) for graph in (self.proto.graph, *graphs_in(self.proto.graph.node)))
 
     @property

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import mmap
 import os
@@ -32,7 +33,11 @@ STUB_KEY = "gqa-fuser/weight"
 LARGE = 1024  # bytes from which a tensor becomes a stub
 _PIECE = 1 << 22  # bytes that are copied at a time, so that no weight need be in memory whole
 
+# Looking a name up in a protobuf class is slow, and these are needed for each node.
 _GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
+_NUMBER_TYPES = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT)
+_TENSOR = AttributeProto.TENSOR
+_EXTERNAL = TensorProto.EXTERNAL
 _PLAIN = frozenset(range(TensorProto.FLOAT, TensorProto.BFLOAT16 + 1)) - {TensorProto.STRING}
 # The bits in an element of each later type. They are read off the names, since each onnx release adds types.
 _NARROW_BITS = {
@@ -121,12 +126,13 @@ def _discard(file: IO[bytes]) -> None:
 Blob = FileRange | Computed | Spooled
 
 
+@functools.cache
 def numpy_type(dtype: int) -> np.dtype[Any]:
     return helper.tensor_dtype_to_np_dtype(dtype)
 
 
 def is_stub(tensor: TensorProto) -> bool:
-    return bool(tensor.data_location == TensorProto.EXTERNAL)
+    return bool(tensor.data_location == _EXTERNAL)
 
 
 def is_plain(dtype: int) -> bool:
@@ -247,7 +253,9 @@ def _graph_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
 def _attribute_tensors(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
     for attribute in attributes:
         kind = attribute.type
-        if kind == AttributeProto.TENSOR and attribute.HasField("t"):
+        if kind in _NUMBER_TYPES:
+            continue
+        if kind == _TENSOR and attribute.HasField("t"):
             yield attribute.t
         elif kind == AttributeProto.TENSORS:
             yield from attribute.tensors

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 
@@ -11,6 +10,7 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind
+from gqa_fuser.analysis.tensor_info import Shape
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
@@ -93,7 +93,14 @@ class LayerCut:
         # A guard measures every layer's cache. With those shapes fed, the cuts of equal layers are equal.
         shapes = _cache_shapes(evaluator.facts) if mode.faithful else {}
         self.cut = evaluator.unaudited_cut(scope, outputs, {*self._starts, *inner, *shapes}, mode)
-        self._shapes = {tensor: shapes[tensor] for tensor in self.cut.fed if tensor in shapes}
+        self._other_pasts = [t for t in self.cut.fed if t in evaluator.facts.signature.caches and t not in self._pasts]
+        self._own_shapes: dict[Tensor, Tensor] = {}  # each with its cache
+        self._shapes_by_dims: dict[Shape, list[Tensor]] = {}  # those of the other layers' caches
+        for tensor in filter(shapes.__contains__, self.cut.fed):
+            if shapes[tensor] in self._pasts:
+                self._own_shapes[tensor] = shapes[tensor]
+            else:
+                self._shapes_by_dims.setdefault(evaluator.facts[shapes[tensor]].dims, []).append(tensor)
         types = {past: numpy_type(self.cut.dtype(past)) for past in self._pasts}
         self.runner = Runner(
             evaluator.facts,
@@ -144,11 +151,11 @@ class LayerCut:
             axis = facts.signature.time_axis(own) if own.is_input else self._block.caches[0].time_axis
             slots = step.total if own in self.runner.windows else states[own.name].shape[axis]
             step = Step.plain(step.batch, 1, slots)
-        others = [tensor for tensor in self.cut.fed if tensor in facts.signature.caches and tensor not in self._pasts]
-        given = {tensor: step.feed(facts, tensor) for tensor in others}
-        derived = functools.cache(step.shape)
-        for tensor, cache in self._shapes.items():
-            given[tensor] = np.array(states[cache.name].shape if cache in self._pasts else derived(facts[cache].dims))
+        given = {tensor: step.feed(facts, tensor) for tensor in self._other_pasts}
+        for dims, tensors in self._shapes_by_dims.items():
+            given |= dict.fromkeys(tensors, np.array(step.shape(dims)))
+        for tensor, cache in self._own_shapes.items():
+            given[tensor] = np.array(states[cache.name].shape)
         return given
 
 

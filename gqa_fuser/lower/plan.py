@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 
 from onnx import TensorProto
 
@@ -90,7 +91,7 @@ class Plan:
         is_ambiguous = self.short_masks is Trait.EXTENDS_MASK and self.form.guard and not self.caller.shares_buffers
         return is_ambiguous or (self.history is History.RESTORED and is_unproven)
 
-    @property
+    @cached_property
     def caches_to_compare(self) -> list[State]:
         """Those whose lengths could differ unnoticed, since the kernel takes a longer cache for a shared buffer.
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
@@ -12,7 +15,7 @@ from gqa_fuser.analysis.signature import lengths_in
 from gqa_fuser.analysis.tensor_info import HALVES, INTEGERS, TensorInfo
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.graph.weights import Array
+from gqa_fuser.graph.weights import Array, numpy_type
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class Cut:
     names: dict[Tensor, str] = field(default_factory=dict)
     key: Hashable = None  # equal for cuts that make the same model
     loaded: dict[Tensor, Array] = field(default_factory=dict)
+
+    @cached_property
+    def inputs(self) -> list[tuple[Tensor, str, np.dtype[Any] | None]]:
+        """Each fed tensor, with its name in the cut model and its type there, if that is known."""
+        types = map(self.dtype, self.fed)
+        return [
+            (t, self.names[t], numpy_type(dtype) if dtype else None) for t, dtype in zip(self.fed, types, strict=True)
+        ]
 
     def info(self, tensor: Tensor) -> TensorInfo:
         return self.facts.seen_from(self.scope, tensor)
@@ -103,7 +114,8 @@ def _is_folded(cut: Cut, tensor: Tensor, node: Node) -> bool:
 
 
 def _node_key(cut: Cut, node: Node) -> Hashable:
-    inputs = tuple(cut.names.get(tensor) if tensor else None for tensor in cut.inputs_of(node))
-    outputs = tuple(cut.names.get(tensor) if tensor else None for tensor in node.outputs)
+    name_of: Callable[[Any], str | None] = cut.names.get
+    inputs = tuple(map(name_of, cut.inputs_of(node)))
+    outputs = tuple(map(name_of, node.outputs))
     window = cut.facts.fused.keys_seen(node) if node.op == GQA else None
     return node.op, node.proto.overload, node.attribute_key(), inputs, outputs, window, cut.facts[node.output].dtype

@@ -118,18 +118,18 @@ class Evaluator:
         step = step.sized(self.facts.signature, {tensor.name: array for tensor, array in given.items()})
         self._check_sizes(cut, step, given)
         feeds = {}
-        for tensor in cut.fed:
-            if not cut.dtype(tensor):
+        for tensor, name, dtype in cut.inputs:
+            if dtype is None:
                 raise CannotRun(f"the type of '{tensor.name}' is unknown")
             value = given[tensor] if tensor in given else self._value(cut, step, tensor)
-            feeds[cut.names[tensor]] = np.asarray(value, numpy_type(cut.dtype(tensor)), order="C")
+            feeds[name] = np.asarray(value, dtype, order="C")
         if evidence.is_wanted():
             self.last_run = evidence.Run(cut, feeds)
         return feeds
 
     def _check_sizes(self, cut: Cut, step: Step, given: Mapping[Tensor, Array]) -> None:
         """Raise before onnxruntime would make a tensor over the limit."""
-        key = (cut.key, step.batch, step.new, step.past, *(array.shape for array in given.values()))
+        key = (cut.key, step.batch, step.new, step.past, *[array.shape for array in given.values()])
         if key in self._checked:
             return
         for shape in {self.facts[tensor].shape for tensor in cut.names if tensor.weight is None}:

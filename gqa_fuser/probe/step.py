@@ -40,6 +40,7 @@ class Step:
     positions: Array  # [batch, new]
     lengths: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # of symbols that these two do not give
     fed_mask: Array | None = field(default=None, kw_only=True)  # if the caller has another way to write `mask`
+    _sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False, compare=False)  # by `Expr.key`
 
     @staticmethod
     def of(mask: Array, new: int) -> Step:
@@ -133,6 +134,11 @@ class Step:
         """Every cache is as long as the past, unless `lengths` has it."""
         if isinstance(size, int):
             return size
+        if size.key not in self._sizes:
+            self._sizes[size.key] = self._evaluated(size)
+        return self._sizes[size.key]
+
+    def _evaluated(self, size: Size) -> int:
         values: dict[str, Size] = dict.fromkeys(symbols(size), _OTHER)
         values |= dict.fromkeys(lengths_in(size), self.past)
         values |= {BATCH: self.batch, NEW: self.new, PAST: self.past, **self.lengths}
@@ -142,7 +148,7 @@ class Step:
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         """Raises if such a tensor would be over the limit."""
-        return checked_shape(tuple(_OTHER if dim is None else self.size(dim) for dim in shape))
+        return checked_shape(tuple([_OTHER if dim is None else self.size(dim) for dim in shape]))
 
     def feed(self, facts: Facts, tensor: Tensor) -> Array:
         """The value of a model input. Tokens, states and unknown inputs are zeros."""

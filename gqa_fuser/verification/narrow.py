@@ -17,7 +17,7 @@ from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.graph.weights import Array, Weights, is_plain, is_stub, numpy_type, raw_size
+from gqa_fuser.graph.weights import Array, FileRange, Weights, is_plain, is_stub, numpy_type, raw_size
 
 TABLE_ROWS = 128  # more than any token or position in the scenarios that a narrow model plays
 _RANK = 4
@@ -174,8 +174,9 @@ def _first_rows(store: Weights, stored: TensorProto, count: int) -> TensorProto:
         return numpy_helper.from_array(store.array(stored)[:count])
     result = TensorProto(data_type=stored.data_type, dims=[count, *stored.dims[1:]])
     size = raw_size(result) or 0
+    blob = store.blob(stored)
     data = bytearray()
-    for piece in store.blob(stored).pieces():
+    for piece in blob.pieces(max(size, 1)) if isinstance(blob, FileRange) else blob.pieces():
         data += piece[: size - len(data)]
         if len(data) == size:
             break

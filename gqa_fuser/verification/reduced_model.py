@@ -46,7 +46,7 @@ def reduced_model(facts: Facts, narrow: bool, jitter: float = 0.0) -> bytes:
     else:
         model = model.copy()
     if narrow:
-        gc.collect()  # an index is full of cycles, and that of a large model is worth having back at once
+        gc.collect(1)  # an index is full of cycles, and that of a large model is worth having back at once
     size = weight_bytes(model)
     if size > _MOST_WHEN_NARROW:
         raise Refuse(Code.NO_MATCH, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from gqa_fuser.analysis.size import Size, product, quotient
@@ -65,14 +65,14 @@ class Mark:
     def moved(self, move: Callable[[Place], Place]) -> Mark:
         batch = move(self.batch) if self.batch else None
         token = move(self.token) if self.token else None
-        return replace(self, batch=batch, token=token)
+        return Mark(self.span, batch, token, self.token_list)
 
     def on_axes(self, new_axis: Callable[[int], int]) -> Mark:
-        return self.moved(lambda place: replace(place, axis=new_axis(place.axis)))
+        return self.moved(lambda place: Place(new_axis(place.axis), place.stride, place.size))
 
     def shifted(self, by: int, start: int = 0) -> Mark:
         """The mark after the axes from `start` on have moved up by `by`."""
-        return self.on_axes(lambda axis: axis + by if axis >= start else axis)
+        return self.on_axes(lambda axis: axis + by if axis >= start else axis) if by else self
 
     def fills(self, axis: int, dims: Shape) -> bool:
         """Whether that axis is the tokens and nothing else."""

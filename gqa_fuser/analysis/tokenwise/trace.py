@@ -57,7 +57,7 @@ class _Trace:
         for node in scope.leaves():
             if node.op == "If":
                 self._follow_branches(node)
-            elif any(tensor in self._affected for tensor in node.reads):
+            elif not self._affected.keys().isdisjoint(node.reads):
                 self._follow_node(node)
             for tensor in node.outputs:
                 if tensor in self._sources and tensor:
@@ -176,7 +176,8 @@ def _completed(visit: Visit, tensor: Tensor, result: Affected, position: int) ->
     if not any(mark.span is Span.LISTED for mark in result.marks) and not any(
         each.dims for each in visit.affected.values()
     ):
-        return replace(result, dims=result.dims if None in (visit.facts[tensor].shape or ()) else None)
+        keeps_dims = result.dims is None or None in (visit.facts[tensor].shape or ())
+        return result if keeps_dims else replace(result, dims=None)
     dims = _with_lengths(result.dims or visit.facts[tensor].dims, result.marks)
     return Affected(result.marks, dims, result.meaning or meaning_of(visit, result, position))
 

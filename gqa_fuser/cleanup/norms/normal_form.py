@@ -84,6 +84,7 @@ def multiply(first: Form, second: Form) -> Form:
     return functools.reduce(add, terms)
 
 
+@functools.lru_cache(maxsize=256)
 def _product(first: Powers, second: Powers) -> Powers:
     exponents: Counter[Factor] = Counter()
     for atom, exponent in (*first, *second):
@@ -130,7 +131,7 @@ def fits(values: Array, dtype: int) -> bool:
     """True if this type holds the values as precisely as float32 would."""
     with np.errstate(all="ignore"):
         rounded = values.astype(numpy_type(dtype)).astype(np.float64)
-    return bool(np.isfinite(rounded).all() and np.allclose(rounded, values, rtol=ROUNDING, atol=0))
+        return bool(np.isfinite(rounded).all() and (np.abs(rounded - values) <= ROUNDING * np.abs(values)).all())
 
 
 class FormReader:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 from onnx import TensorProto
 
@@ -24,6 +26,7 @@ from gqa_fuser.ir.passes import Rewrite
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.probe.cut import Mode
 from gqa_fuser.probe.evaluate import Evaluator
+from gqa_fuser.probe.step import Step
 from gqa_fuser.report import FuseReport
 from gqa_fuser.runtime.kernel import Kernel
 from gqa_fuser.runtime.releases import OLDEST, parse_version
@@ -97,11 +100,13 @@ class NormsPass(Rewrite):
         before = Evaluator(self.decoder.facts)
         after = Evaluator(rewritten.facts)
         scopes = {scope.path: scope for scope in rewritten.facts.index.main.walk()}
+        step = before.step(2, 3, 0)
+        random_inputs = functools.cache(_random_inputs)
         for replaced in self._replaced:
             scope = replaced.outputs[0].scope
-            values = _random_inputs(before, replaced)
-            expected = _results(before, scope, replaced, values)
-            found = _results(after, scopes[scope.path], replaced, values)
+            values = random_inputs(tuple(step.shape(before.facts[tensor].dims) for tensor in replaced.inputs))
+            expected = _results(before, scope, replaced, step, values)
+            found = _results(after, scopes[scope.path], replaced, step, values)
             if not all(map(_agree, expected, found)):
                 raise VerificationError(
                     f"The operator for '{replaced.outputs[0].name}' does not compute what its nodes did. Nothing was "
@@ -122,19 +127,18 @@ def _read_outputs(node: Node) -> set[Tensor]:
     return {tensor for tensor in node.outputs if tensor and (tensor.consumers or tensor.is_output)}
 
 
-def _random_inputs(evaluator: Evaluator, replaced: Replaced) -> list[list[Array]]:
-    facts = evaluator.facts
-    shapes = [evaluator.step(2, 3, 0).shape(facts[tensor].dims) for tensor in replaced.inputs]
+def _random_inputs(shapes: tuple[tuple[int, ...], ...]) -> list[list[Array]]:
     random = np.random.default_rng(0)
     return [[random.normal(0, magnitude, shape) for shape in shapes] for magnitude in _MAGNITUDES]
 
 
-def _results(evaluator: Evaluator, scope: Scope, replaced: Replaced, values: list[list[Array]]) -> list[Array]:
+def _results(
+    evaluator: Evaluator, scope: Scope, replaced: Replaced, step: Step, values: list[list[Array]]
+) -> list[Array]:
     """The tensors are found by their names, in either model."""
     inputs = [scope.lookup(tensor.name) or tensor for tensor in replaced.inputs]
     outputs = [scope.tensors[tensor.name] for tensor in replaced.outputs]
     cut = evaluator.unaudited_cut(scope, outputs, inputs, Mode(faithful=True, widened=True))
-    step = evaluator.step(2, 3, 0)
     return [result for each in values for result in evaluator.run(cut, step, dict(zip(inputs, each, strict=True)))]
 
 
