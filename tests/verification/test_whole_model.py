@@ -13,7 +13,7 @@ import gqa_fuser
 from gqa_fuser import Options, VerificationError, pipeline
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
-from gqa_fuser.ir.decoder import Pass
+from gqa_fuser.ir.passes import Rewrite
 from gqa_fuser.lift import model as lifting
 from gqa_fuser.lower.check import LayerVerifier
 from gqa_fuser.lower.nodes import projections
@@ -48,13 +48,13 @@ def test_a_leak_that_recognition_missed_stops_fuse(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-class Corrupting(Pass):
+class Corrupting(Rewrite):
     """Doubles the last present, which no later step reads."""
 
     name = "corrupting"
 
     def rewrite(self):
-        model = self.subject.model.copy()
+        model = self.decoder.model.copy()
         present = model.proto.graph.output[-1].name
         for node in model.proto.graph.node:
             node.output[:] = ["true" if name == present else name for name in node.output]
@@ -66,7 +66,8 @@ class Corrupting(Pass):
 
 
 def test_the_presents_are_compared_too(monkeypatch):
-    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES, Corrupting))
+    place = pipeline.PASSES.index(pipeline.ComparePass)
+    monkeypatch.setattr(pipeline, "PASSES", (*pipeline.PASSES[:place], Corrupting, *pipeline.PASSES[place:]))
     with pytest.raises(VerificationError, match="whole model"):
         gqa_fuser.fuse(build())
 
