@@ -227,7 +227,9 @@ class FuseReport(_Report):
     folder: str | None = None  # that was written, if there are several graphs
     loss: Loss | None = None  # against the exactly fused model or, if only that moves the logits, against the input
     bench: BenchReport | None = None  # of the input and the output, under `fuse --bench`
-    caller: str | None = None  # for whom it is written: anyone, shared-buffer, genai or transformers.js
+    caller: str | None = dataclasses.field(
+        default=None, kw_only=True
+    )  # anyone, shared-buffer, genai or transformers.js
 
     @property
     def fused(self) -> int:

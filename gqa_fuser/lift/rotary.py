@@ -14,6 +14,7 @@ import numpy as np
 
 from gqa_fuser.analysis.size import product
 from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.limits import SHORTEST_TABLE
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import Choice, Rotary, Selection, Switch
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 _TOLERANCE = 1e-6  # absolute: a few roundings in float32 of a cosine or a sine
 
-_NEAR = 14  # positions that any table has
+_NEAR = SHORTEST_TABLE - 1  # positions that any table has
 # (batch, new, past): a chunk after a past, a prompt and a single token, each up to the last near position.
 # Some graphs run only one row.
 _SCRAMBLED_SIZES = ((3, 5, _NEAR - 5), (2, _NEAR, 0), (2, 1, _NEAR - 1), (1, _NEAR, 0), (1, 5, _NEAR - 5))

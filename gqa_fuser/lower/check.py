@@ -57,7 +57,7 @@ class LayerVerifier:
         self._shared_buffer = shared_buffer
         self._scopes = {scope.path: scope for scope in fused.facts.index.main.walk()}
         self._activations = Activations()
-        self._passed: set[object] = set()
+        self._passed: dict[object, ScenarioSpec] = {}  # by the nodes of a layer, the first scenario that they passed
         self._owners: dict[object, Plan] = {}  # by a store. The cut of a layer that borrows has the owner in it
         self._remarks: dict[str, None] = {}
 
@@ -85,13 +85,14 @@ class LayerVerifier:
         before = pair.before.cut
         after = pair.after.cut
         # A layer that is the same graph as one that passed differs only in its weights, which one scenario checks.
-        fallback = (before.key, after.key, *(before.info(tensor).shape for tensor in before.fed))
-        scenarios = [PLAIN] if fallback in self._passed else list(self._scripts(plan))
+        nodes = (before.key, after.key, *(before.info(tensor).shape for tensor in before.fed))
+        scenarios = [self._passed[nodes]] if nodes in self._passed else list(self._scripts(plan))
         errors = []
         first_obstacle = ""
         for scenario in scenarios:
             with attempt(f"to compare the layer at '{plan.block.label}' in the scenario '{scenario.name}'") as outcome:
                 errors.append(pair.compare(_fitted(scenario, plan)))
+                self._passed.setdefault(nodes, scenario)
             first_obstacle = first_obstacle or outcome.reason
         before.loaded.clear()
         after.loaded.clear()
@@ -101,7 +102,6 @@ class LayerVerifier:
                 "Check that the original runs in onnxruntime."
             )
         _logger.debug("verified '%s': error %.1e", plan.block.label, max(errors))
-        self._passed.add(fallback)
         return max(errors)
 
     def _pair(self, plan: Plan, widened: bool) -> _Pair:

@@ -31,7 +31,9 @@ def fits_in_memory(facts: Facts) -> bool:
 
 def first_tokens(generator: Generator, random: np.random.Generator) -> Array:
     """Rows of random tokens. Sampling keeps only the first of each."""
-    return random.integers(0, generator.vocabulary, generator.fitted(ROWS, LENGTH))
+    _, length = generator.fitted(ROWS, LENGTH)
+    rows = ROWS * LENGTH // length  # a model with a short context gets as many tokens, in more rows
+    return random.integers(0, generator.vocabulary, generator.fitted(rows, LENGTH))
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class NormsPass(Rewrite):
         norms = sum(each.is_norm for each in self._replaced)
         counts = {"RMS norm": norms, "activation": len(self._replaced) - norms}
         parts = [f"{count} {what}{'s' * (count > 1)}" for what, count in counts.items() if count]
-        return (f"One operator for each of {' and '.join(parts)}",) if parts else ()
+        return (f"Also fused: {', '.join(parts)}",) if parts else ()
 
     def report(self, report: FuseReport) -> FuseReport:
         return super().report(report) if self.settings.options.lean else report

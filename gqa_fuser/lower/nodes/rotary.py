@@ -11,6 +11,7 @@ import numpy as np
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.graph.assertion import Assertions
 from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.limits import SHORTEST_TABLE
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.ir.block import Rotary, Selection, Switch
@@ -101,7 +102,8 @@ class Rotaries:
         assert rows
         if rotary.switch:
             return self._switched(plan, rotary, rotary.switch, rows)
-        cos, sin = self._stored(plan, rotary, rows, {})
+        # A later run has to recognise the table. Without a guard, only its end keeps a caller within the bound.
+        cos, sin = self._stored(plan, rotary, max(rows, SHORTEST_TABLE) if plan.form.guard else rows, {})
         if plan.form.do_rotary:
             return CosSin(cos, sin, "")
         positions_bs = self._inputs.positions_bs(rotary.positions, plan.block.mask.padded)
