@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEW_OBJECTS = 50_000  # between two collections. Python's own threshold is 700 to 2,000
+_YOUNG_COLLECTIONS = 50  # before their survivors are scanned again
 
 
 @contextmanager
@@ -15,12 +16,12 @@ def fewer_collections() -> Iterator[None]:
 
     A threshold that is higher already, as inside another such call, is left alone. So is 0, which turns collection off.
     """
-    threshold, *older = gc.get_threshold()
-    if not 0 < threshold < _NEW_OBJECTS:
+    before = gc.get_threshold()
+    if not 0 < before[0] < _NEW_OBJECTS:
         yield
         return
-    gc.set_threshold(_NEW_OBJECTS, *older)
+    gc.set_threshold(_NEW_OBJECTS, _YOUNG_COLLECTIONS)
     try:
         yield
     finally:
-        gc.set_threshold(threshold, *older)
+        gc.set_threshold(*before)

@@ -52,11 +52,12 @@ from gqa_fuser.transforms.packed import SkipPaddingPass
 from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
 from gqa_fuser.verification.whole import compare_models
-from gqa_fuser.whole_model import ComparePass, LossPass
+from gqa_fuser.whole_model import ComparePass, EarlyRunPass, LossPass
 
 # Each takes the decoder that the one before it gave.
 PASSES: Sequence[type[Pass]] = (
     LiftPass,
+    EarlyRunPass,
     AttentionPass,
     NormsPass,
     LastTokenPass,
@@ -132,6 +133,8 @@ def _run_passes(given: Decoder, settings: Settings) -> Fused:
                 decoder = kind(decoder, settings).run()
     except NothingToWrite as refusal:
         return Fused(original, settings, refusal.report)
+    finally:
+        decoder.close()
     # What was taken out to read the model may only have been put back, under other names.
     is_restored = not (decoder.is_changed or decoder.report.dims) and decoder.reference.model is not given.model
     model = given.model if is_restored else decoder.model

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.refusal import attempt
+from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import Pass
 from gqa_fuser.ir.settings import Settings
@@ -16,10 +18,27 @@ from gqa_fuser.quantization.calibration import samples_of
 from gqa_fuser.report import PassReport
 from gqa_fuser.verification.generator import Generator
 from gqa_fuser.verification.loss import Reference, fits_in_memory
-from gqa_fuser.verification.rewritten import check_whole
+from gqa_fuser.verification.reduced_model import is_large
+from gqa_fuser.verification.rewritten import EarlyRun, check_whole
 
 _ROUNDS = "The model quantizes activations with one scale for a whole tensor, so any rewrite moves its logits"
 _LARGE = 1.0  # a divergence. A small model in 4 bits has a fifth of it
+
+
+class EarlyRunPass(Pass):
+    """Starts to run the input for `ComparePass`. It follows lifting, which is the last pass to add to its analysis."""
+
+    @classmethod
+    def applies(cls, decoder: Decoder, settings: Settings) -> bool:
+        has_blocks = any(isinstance(layer, AttentionBlock) for layer in decoder.layers.values())
+        if not settings.options.verify or not has_blocks:
+            return False
+        return decoder.reference.facts.signature.tokens is not None and not is_large(decoder.reference.model)
+
+    def run(self) -> Decoder:
+        with attempt("to run the original early"):
+            return replace(self.decoder, early_run=EarlyRun(self.decoder.reference.facts))
+        return self.decoder
 
 
 class ComparePass(Pass):
@@ -30,9 +49,12 @@ class ComparePass(Pass):
         require_valid_rewrite(decoder.model)
         is_same = not decoder.is_changed and decoder.model.node_count == decoder.reference.model.node_count
         if is_same or not self.settings.options.verify:
+            decoder.close()
             return decoder
         before = decoder.reference.facts
-        compared = check_whole(before, decoder.facts, model_risks(decoder.facts) or (), self.settings.progress)
+        risks = model_risks(decoder.facts) or ()
+        compared = check_whole(before, decoder.facts, risks, self.settings.progress, early=decoder.early_run)
+        decoder.close()
         verification = "; ".join(filter(None, (decoder.report.verification, compared.summary)))
         decoder = decoder.reporting(scenarios=compared.scenarios, verification=verification)
         return self._with_rounding_loss(decoder, before) if before.quantizes_activations else decoder

@@ -19,8 +19,8 @@ def _restored():
 def test_the_threshold_is_raised_only_during_a_call(given, during):
     gc.set_threshold(given, 7)
     seen = set()
-    gqa_fuser.inspect(fixture("optimum-llama"), progress=lambda *_: seen.add(gc.get_threshold()[:2]))
-    assert seen == {(during, 7)}
+    gqa_fuser.inspect(fixture("optimum-llama"), progress=lambda *_: seen.add(gc.get_threshold()[0]))
+    assert seen == {during}
     assert gc.get_threshold()[:2] == (given, 7)
 
 

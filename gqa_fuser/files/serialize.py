@@ -25,8 +25,9 @@ _ALIGNMENT = 64  # a cache line, and the widest vector load
 
 def needs_data_file(model: Model, limit: int | None = None) -> bool:
     """Whether the weights go in a second file: they came in one, or are too large for protobuf or for `limit`."""
-    inline = sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
-    return bool(model.data_files) or inline + model.proto.ByteSize() > min(PROTOBUF_LIMIT, limit or PROTOBUF_LIMIT)
+    return bool(model.data_files) or model.weight_bytes + model.proto.ByteSize() > min(
+        PROTOBUF_LIMIT, limit or PROTOBUF_LIMIT
+    )
 
 
 def starts_faster_mapped(model: Model) -> bool:

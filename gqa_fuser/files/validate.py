@@ -6,7 +6,7 @@ The judge is onnxruntime, because `onnx.checker` rejects models that it runs: un
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import onnx
 from onnx import helper
@@ -22,6 +22,7 @@ from gqa_fuser.runtime.releases import show
 
 # A custom operator, or one of a later release. It is kept as it is, and what follows from it is unknown.
 _UNKNOWN_OPERATOR = re.compile("is not a registered function/op|No Op registered for")
+_MANY_NODES = 1000  # fewer resolve at once
 
 
 def validate(model: Model) -> None:
@@ -29,6 +30,8 @@ def validate(model: Model) -> None:
         if isinstance(name, bytes):  # as protobuf gives a string that it cannot decode
             raise InputError(f"The name {name!r} is not UTF-8, so the model is corrupt. Export or download it again.")
     session.require_loadable(model.proto.ir_version, model.opset)
+    if _resolves_without_repeats(model):
+        return
     try:
         session.resolve(_skeleton(model).SerializeToString())
     except session.CannotLoad as error:
@@ -38,6 +41,57 @@ def validate(model: Model) -> None:
                 f"onnxruntime {show(session.INSTALLED)} cannot load the model: {error.found.rstrip('. ')}. "
                 "Export it again, or upgrade onnxruntime if a later one loads it."
             ) from error
+
+
+def _resolves_without_repeats(model: Model) -> bool:
+    """A quicker proof that the model resolves. About half of an export's nodes repeat an earlier one, and so resolve
+    if that one does. False proves nothing, and gives no error, since that has to name the model's own nodes.
+    """
+    if len(model.proto.graph.node) < _MANY_NODES or model.node_count > len(model.proto.graph.node):
+        return False
+    serialized = _without_repeats(_skeleton(model))
+    if serialized is None:
+        return False
+    try:
+        session.resolve(serialized)
+    except session.CannotLoad:
+        return False
+    return True
+
+
+def _without_repeats(proto: onnx.ModelProto) -> bytes | None:
+    """Edit and serialize a model without subgraphs. None if a name is used twice, which dropping a node could hide."""
+    graph = proto.graph
+    outputs = {value.name for value in graph.output}
+    tensors = [*{each.name for each in (*graph.input, *graph.initializer)}]
+    tensors += [each.values.name for each in graph.sparse_initializer]
+    firsts: dict[Hashable, list[str]] = {}
+    renamed: dict[str, str] = {}
+    kept = []
+    for node in graph.node:
+        old, results = node.input[:], node.output[:]
+        inputs = [renamed.get(name, name) for name in old]
+        attributes = [attribute.SerializeToString() for attribute in node.attribute[:]]
+        first = firsts.setdefault(
+            (node.domain, node.op_type, node.overload, *map(bool, results), *inputs, *attributes), results
+        )
+        tensors += results
+        if first is not results and outputs.isdisjoint(results):
+            renamed.update(zip(results, first, strict=True))
+            continue
+        if inputs != old:
+            node.input[:] = inputs
+        kept.append(node)
+    if _has_repeats(tensors) or _has_repeats([node.name for node in graph.node]):
+        return None
+    del graph.node[:]
+    graph.node.extend(kept)
+    return bytes(proto.SerializeToString())
+
+
+def _has_repeats(names: list[str]) -> bool:
+    given = list(filter(None, names))
+    return len(set(given)) < len(given)
 
 
 def check_limits(proto: onnx.ModelProto) -> None:

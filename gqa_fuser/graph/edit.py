@@ -30,7 +30,7 @@ def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights
     wanted = {name for node in added for name in node.input}
     _Splice(additions, wanted).rebuild(index.main, model.proto.graph, weights)
     _import_new_domains(model.proto)
-    return model
+    return model.copy()  # protobuf frees the nodes that were dropped only with the whole message
 
 
 def rewired(

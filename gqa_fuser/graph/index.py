@@ -12,6 +12,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
+from sys import intern
 from typing import Any
 
 import onnx
@@ -85,7 +86,7 @@ class Node:
         self.proto = proto
         self.scope = scope
         self.origin = origin  # the node in whose decomposition this one is
-        self.op: str = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+        self.op = intern(proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}")
         self.inputs: tuple[Tensor | None, ...] = ()
         self.outputs: tuple[Tensor | None, ...] = ()
         self.implicit_inputs: tuple[Tensor, ...] = ()  # outer tensors that its subgraphs read
@@ -116,7 +117,7 @@ class Node:
 
     @property
     def output(self) -> Tensor:
-        return next(filter(None, self.outputs))
+        return (self.outputs and self.outputs[0]) or next(filter(None, self.outputs))
 
     @property
     def value_reads(self) -> list[Tensor]:
@@ -198,7 +199,7 @@ class Scope:
 
     def originals(self) -> list[Node]:
         """As `leaves`, but with fused operators as they are in the model."""
-        return list(dict.fromkeys(leaf.original for leaf in self.leaves()))
+        return list(dict.fromkeys([leaf.original if leaf.origin else leaf for leaf in self.leaves()]))
 
     def walk(self) -> Iterator[Scope]:
         """This scope and all those inside it."""

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from gqa_fuser.graph.fusion import Fusion
-from gqa_fuser.graph.weights import Weights, graphs_in, tensors_in
+from gqa_fuser.graph.weights import Weights, graphs_in, is_stub, tensors_in
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Model:
     def node_count(self) -> int:
         """With the nodes of subgraphs. It is counted once, so whatever adds or removes nodes does so on a copy."""
         return sum(len(graph.node) for graph in (self.proto.graph, *graphs_in(self.proto.graph.node)))
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The size of the large tensors. Like `node_count`, it is computed once."""
+        return sum(self.weights.blob(tensor).size for tensor in tensors_in(self.proto) if is_stub(tensor))
 
     @property
     def interface(self) -> list[tuple[str, int]]:

@@ -16,6 +16,7 @@ from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Refusal
+from gqa_fuser.verification.rewritten import EarlyRun
 
 T = TypeVar("T")
 _NO_REPORT = FuseReport("", (), 0, None, None, None, None, False, (), (), ())
@@ -39,6 +40,10 @@ class Analysis:
             self._results[kind] = compute()
         result: T = self._results[kind]
         return result
+
+    def forget(self, kind: type) -> None:
+        """Free the shared result of this type."""
+        self._results.pop(kind, None)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Decoder:
     exact: Analysis | None = None  # the model before the first lossy pass, once there has been one
     is_changed: bool = False  # some pass has changed how a value is computed
     report: FuseReport = _NO_REPORT
+    early_run: EarlyRun | None = None  # of the reference, for the comparison of the whole models
 
     @staticmethod
     def given(model: Model, roles: Mapping[str, str]) -> Decoder:
@@ -96,6 +102,11 @@ class Decoder:
     def reference(self) -> Analysis:
         return self.origin.reference if self.origin else self.analysis
 
+    def close(self) -> None:
+        """Stop any work that goes on in the background."""
+        if self.early_run:
+            self.early_run.close()
+
     def afresh(self) -> Decoder:
         """The same model with a new analysis. Lifting adds to an analysis, so a second run needs its own."""
         return Decoder(Analysis(self.model, self.analysis.analyse))
@@ -104,6 +115,7 @@ class Decoder:
         """For a rewrite that keeps the model's inputs and outputs, so that the signature carries over."""
         if model is self.model:
             return self
+        self.analysis.forget(Evaluator)  # whose sessions the reference would otherwise keep to the end
         return replace(self, analysis=Analysis(model, partial(derive_rewritten, before=self.facts)), layers={})
 
     def reread_as(self, model: Model, roles: Mapping[str, str]) -> Decoder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from enum import Enum, auto
@@ -68,6 +69,7 @@ class Rewrite(Pass):
     def run(self) -> Decoder:
         before = self.decoder
         model = self.rewrite()
+        gc.collect(1)  # the graph that new nodes were built in is full of cycles. Older objects are not scanned
         if self.effect is Effect.LOSSY:  # a packed table or a cache of bytes could be taken for something else
             model = model.annotated(inputs=input_roles(self.exact.facts.signature))
             after = before.reread_as(model, self.settings.options.roles)

@@ -91,7 +91,7 @@ class LayerCut:
         inner = [past for past in self._pasts if not past.is_input]
         outputs = [self._own(block.context), *self._presents.values()]
         # A guard measures every layer's cache. With those shapes fed, the cuts of equal layers are equal.
-        shapes = _cache_shapes(evaluator.facts) if mode.faithful else {}
+        shapes = evaluator.cache_shapes if mode.faithful else {}
         self.cut = evaluator.unaudited_cut(scope, outputs, {*self._starts, *inner, *shapes}, mode)
         self._other_pasts = [t for t in self.cut.fed if t in evaluator.facts.signature.caches and t not in self._pasts]
         self._own_shapes: dict[Tensor, Tensor] = {}  # each with its cache
@@ -157,9 +157,3 @@ class LayerCut:
         for tensor, cache in self._own_shapes.items():
             given[tensor] = np.array(states[cache.name].shape)
         return given
-
-
-def _cache_shapes(facts: Facts) -> dict[Tensor, Tensor]:
-    """The outputs of Shape nodes on whole caches, each with its cache."""
-    readers = ((node, cache) for cache in facts.signature.caches for node in cache.consumers)
-    return {node.output: cache for node, cache in readers if node.op == "Shape" and not node.proto.attribute}

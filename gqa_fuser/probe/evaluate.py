@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -30,6 +31,12 @@ class Evaluator:
         self._numbers: dict[Hashable, int] = {}
         self._digests: dict[Tensor, bytes] = {}
         self._checked: set[Hashable] = set()
+
+    @cached_property
+    def cache_shapes(self) -> dict[Tensor, Tensor]:
+        """The outputs of Shape nodes on whole caches, each with its cache."""
+        readers = ((node, cache) for cache in self.facts.signature.caches for node in cache.consumers)
+        return {node.output: cache for node, cache in readers if node.op == "Shape" and not node.proto.attribute}
 
     def for_past(self, past: Size) -> Evaluator:
         """An evaluator for the layers whose cache has that length. A step says nothing of any other cache's length, so

@@ -178,7 +178,7 @@ class Step:
         spare = self.shape(facts[mask].dims)[-1] - self.total if signature.static or signature.front else 0
         if spare < 0 and signature.front:  # the graph extends it
             return by_token[..., -spare:]
-        return np.pad(by_token, [*[(0, 0)] * (by_token.ndim - 1), (0, max(spare, 0))])
+        return np.pad(by_token, [*[(0, 0)] * (by_token.ndim - 1), (0, spare)]) if spare > 0 else by_token
 
     def _causal(self, facts: Facts, mask: Tensor, shape: tuple[int, ...]) -> Array:
         """Which keys each query sees, in the mask's shape."""

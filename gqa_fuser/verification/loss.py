@@ -16,7 +16,6 @@ from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.report import Loss
 from gqa_fuser.verification.generator import LENGTH, Generator, can_generate, predicts_tokens
-from gqa_fuser.verification.reduced_model import weight_bytes
 
 ROWS = 4
 MOST_GIVEN_TOKENS = 1024
@@ -26,7 +25,7 @@ _POOLED_BATCHES = 8  # for a model that may give one result for a row
 
 
 def fits_in_memory(facts: Facts) -> bool:
-    return weight_bytes(facts.index.model) <= _MOST_KEPT_BYTES
+    return facts.index.model.weight_bytes <= _MOST_KEPT_BYTES
 
 
 def first_tokens(generator: Generator, random: np.random.Generator) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import gc
 import math
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -22,7 +21,7 @@ from gqa_fuser.graph.index import Index, Node
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import CASTS, GQA, MATRIX_PRODUCTS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
+from gqa_fuser.graph.weights import graphs_in, tensors_in
 from gqa_fuser.runtime.fused_nodes import FusedNodes
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.runtime.on_cpu import on_cpu
@@ -35,23 +34,19 @@ _MOST_WHEN_NARROW = 128 * _MIB
 
 
 def is_large(model: Model) -> bool:
-    return weight_bytes(model) > _MOST_AS_IT_IS
+    return model.weight_bytes > _MOST_AS_IT_IS
 
 
 def reduced_model(facts: Facts, narrow: bool, jitter: float = 0.0) -> bytes:
     """In float32 throughout, with that relative error in each weight. Raises Refuse if it would still be large."""
     model = facts.index.model
     if narrow or any(node.op == GQA for scope in facts.index.main.walk() for node in scope.originals()):
-        model = _with_other_nodes(model, narrow, _of_cached_tokens(facts) if narrow else ())
-    else:
-        model = model.copy()
-    if narrow:
-        gc.collect(1)  # an index is full of cycles, and that of a large model is worth having back at once
-    size = weight_bytes(model)
+        model = _with_other_nodes(facts.index, narrow, _of_cached_tokens(facts) if narrow else ())
+    size = model.weight_bytes
     if size > _MOST_WHEN_NARROW:
         raise Refuse(Code.NO_MATCH, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")
-    _widen(model)
-    for tensor in tensors_in(model.proto):
+    model = model.copy()
+    for tensor in _widen(model):
         model.weights.fill(tensor)
         if jitter and tensor.data_type == TensorProto.FLOAT and math.prod(tensor.dims) >= _FEWEST_WEIGHTS:
             _jitter(tensor, jitter)
@@ -66,7 +61,7 @@ def _jitter(tensor: TensorProto, jitter: float) -> None:
 
 def for_the_cpu(facts: Facts) -> Model:
     """With its own weights and types."""
-    return _with_other_nodes(facts.index.model, narrow=False, whole=())
+    return _with_other_nodes(facts.index, narrow=False, whole=())
 
 
 def rounding_copy(facts: Facts) -> Model:
@@ -97,10 +92,6 @@ def _rounded(node: onnx.NodeProto, types: Mapping[str, int], taken: set[str]) ->
     return nodes
 
 
-def weight_bytes(model: Model) -> int:
-    return sum(model.weights.blob(tensor).size for tensor in tensors_in(model.proto) if is_stub(tensor))
-
-
 def _of_cached_tokens(facts: Facts) -> set[str]:
     """The products that project a latent cache. A fused model has their weights in another form, so they stay whole."""
     products = [node for node in facts.index.nodes() if node.op in MATRIX_PRODUCTS]
@@ -108,8 +99,13 @@ def _of_cached_tokens(facts: Facts) -> set[str]:
     return {name for name, shape in sizes.items() if any(lengths_in(size or 0) for size in shape)}
 
 
-def _with_other_nodes(model: Model, narrow: bool, whole: Container[str]) -> Model:
-    index = Index(model)  # one without decompositions
+def _with_other_nodes(index: Index, narrow: bool, whole: Container[str]) -> Model:
+    model = index.model
+    if any(node.origin for node in index.nodes()):
+        index = Index(model)  # one without decompositions
+    else:
+        index = copy.copy(index)
+        index.names = set(index.names)  # the new names are not to be taken in the model's own index
     fused = FusedNodes(index)
     narrower = Narrower(index)
     additions = {}
@@ -135,10 +131,14 @@ def _grouped(b: Builder, node: Node, keys_seen: int | None, narrower: Narrower |
     on_cpu(b, gqa, keys_seen, TensorProto.FLOAT).write(b, node.proto.output, node.proto.name)
 
 
-def _widen(whole: Model) -> None:
-    """The CPU provider has no bfloat16 kernels, and in float16 one flipped rounding would hide the result."""
+def _widen(whole: Model) -> list[TensorProto]:
+    """Turn half precision into float32 in place, and return all the model's tensors.
+
+    The CPU provider has no bfloat16 kernels, and in float16 one flipped rounding would hide the result.
+    """
     model = whole.proto
-    for tensor in tensors_in(model):
+    tensors = list(tensors_in(model))
+    for tensor in tensors:
         if tensor.data_type in HALVES:
             whole.weights.convert(tensor, TensorProto.FLOAT)
     holders = [model.graph, *model.functions]
@@ -152,6 +152,7 @@ def _widen(whole: Model) -> None:
     for holder in (*graphs, *model.functions):
         for node in holder.node:
             _widen_cast(node)
+    return tensors
 
 
 def _widen_cast(node: onnx.NodeProto) -> None:

@@ -6,8 +6,11 @@ signature and the restrictions. It runs stand-ins, so that memory does not grow 
 
 from __future__ import annotations
 
+import gc
 import math
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from gqa_fuser.analysis.inference import Facts
@@ -20,7 +23,7 @@ from gqa_fuser.verification.compare import ROUNDING_MARGIN
 from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.reduced_model import is_large, reduced_model
 from gqa_fuser.verification.risks import Risk
-from gqa_fuser.verification.scenarios import LONG, ODD_SCENARIOS, SCENARIOS, SPARE_ROOM_SCENARIOS
+from gqa_fuser.verification.scenarios import LONG, ODD_SCENARIOS, SCENARIOS, SPARE_ROOM_SCENARIOS, ScenarioSpec
 from gqa_fuser.verification.whole import Comparison, is_rounded, rounds_activations
 
 _FAR_ELEMENTS = 2**21  # of the whole cache
@@ -35,13 +38,61 @@ class Compared:
     summary: str
 
 
+class EarlyRun:
+    """The original's half of the comparison, which a second thread runs while the passes rewrite the model.
+
+    onnxruntime releases the GIL while it loads and runs a model. The thread reads the original's facts, so nothing may
+    add to them any more. It is not for a large model, where its memory would add to that of each layer's check.
+    """
+
+    def __init__(self, original: Facts) -> None:
+        session = _session(original, narrow=False)
+        self._comparison = Comparison(session, session, (), lambda stage, done, total: None)
+        likely = [each.as_reference() for each in SCENARIOS]
+        scenarios = _runnable(self._comparison, likely, narrow=False)
+        model = reduced_model(original, narrow=False)
+        self._is_closed = threading.Event()
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._done = self._thread.submit(self._run, model, scenarios)
+
+    def _run(self, model: bytes, scenarios: Sequence[ScenarioSpec]) -> None:
+        self._comparison.before.session = small_session(model)
+        for scenario in scenarios:
+            if not self._is_closed.is_set():
+                self._comparison.reference(scenario)
+
+    def hand_over(self, comparison: Comparison, narrow: bool) -> None:
+        """Wait for the thread, and give its session and results to a comparison that runs the original alike."""
+        own = self._comparison
+        is_alike = not narrow and own.before.runner.one_by_one == comparison.before.runner.one_by_one
+        if is_alike and not self._is_closed.is_set():
+            self._done.result()
+            comparison.before.session = own.before.session
+            comparison.references |= own.references
+        self.close()
+
+    def close(self) -> None:
+        """Stop the thread, and free what it has made."""
+        self._is_closed.set()
+        self._thread.shutdown()
+        self._comparison.before.session = None
+        self._comparison.references.clear()
+
+
 def check_whole(
-    original: Facts, rewritten: Facts, risks: Sequence[Risk], progress: Progress, kind: type[Comparison] = Comparison
+    original: Facts,
+    rewritten: Facts,
+    risks: Sequence[Risk],
+    progress: Progress,
+    kind: type[Comparison] = Comparison,
+    early: EarlyRun | None = None,
 ) -> Compared:
     """Raises VerificationError if they differ."""
     narrow = is_large(original.index.model) or is_large(rewritten.index.model)
+    if narrow:
+        gc.collect()  # the passes' analyses are full of cycles, and their memory is worth having back first
     with attempt("to compare the whole models") as outcome:
-        scenarios = _play(original, rewritten, risks, narrow, progress, kind)
+        scenarios = _play(original, rewritten, risks, narrow, progress, kind, early=early)
         if not narrow and rounds_activations(original) and any(each.status == "wrong" for each in scenarios):
             # One flipped rounding can grow from layer to layer. With narrow weights it dies out, and a fault does not.
             narrow = True
@@ -79,26 +130,37 @@ def _play(
     progress: Progress,
     kind: type[Comparison],
     jitter: float = 0.0,
+    early: EarlyRun | None = None,
 ) -> tuple[Scenario, ...]:
     """`jitter` is a relative error to give the weights of the second model."""
     for node in original.index.nodes():
         if node.proto.op_type.startswith(_RANDOM):
             raise Refuse(Code.NO_MATCH, f"'{node.label}' draws random numbers")
-    channels = _NARROW_CHANNELS if narrow else None
-    before = ModelSession(original, widened=True, most_channels=channels)
-    after = ModelSession(rewritten, widened=True, most_channels=channels)
-    comparison = kind(before, after, risks, progress)
-    scenarios = [*SCENARIOS, *SPARE_ROOM_SCENARIOS, *ODD_SCENARIOS]
+    comparison = kind(_session(original, narrow), _session(rewritten, narrow), risks, progress)
+    scenarios = _runnable(comparison, [*SCENARIOS, *SPARE_ROOM_SCENARIOS], narrow)
+
+    def open_original(model: ModelSession) -> None:
+        if early:
+            progress("Running the original", 0, len(scenarios))
+            early.hand_over(comparison, narrow)
+        model.session = model.session or small_session(reduced_model(original, narrow))
+
+    def open_rewritten(model: ModelSession) -> None:
+        model.session = small_session(reduced_model(rewritten, narrow, jitter))
+
+    return comparison.run(scenarios, open_original, open_rewritten)
+
+
+def _session(facts: Facts, narrow: bool) -> ModelSession:
+    return ModelSession(facts, widened=True, most_channels=_NARROW_CHANNELS if narrow else None)
+
+
+def _runnable(comparison: Comparison, first: Sequence[ScenarioSpec], narrow: bool) -> list[ScenarioSpec]:
+    """Those scenarios, and then the odd and the long ones, as far as the models can be compared on them."""
+    scenarios = [*first, *ODD_SCENARIOS]
     if not narrow:
         scenarios += [LONG, *comparison.far_scenarios(_FAR_ELEMENTS)]
-
-    def open_reduced(decoder: ModelSession) -> None:
-        decoder.session = small_session(reduced_model(decoder.facts, narrow, jitter if decoder is after else 0.0))
-
-    scenarios = [
-        scenario for scenario in comparison.runnable_scenarios(scenarios) if comparison.has_a_reference(scenario)
-    ]
-    return comparison.run(scenarios, open_reduced, open_reduced)
+    return list(filter(comparison.has_a_reference, comparison.runnable_scenarios(scenarios)))
 
 
 def _require_agreement(scenarios: Sequence[Scenario]) -> None:

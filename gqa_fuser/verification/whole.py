@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gqa_fuser.graph.assertion import assertions_before
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.weights import Array
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import Scenario, VerifyReport
@@ -81,17 +83,21 @@ class Comparison:
     ) -> None:
         self.before = before
         self.after = after
-        self.measure = _ROUNDED if is_rounded(before.facts) or is_rounded(after.facts) else _EXACT
         # Such an original is right only for rows that are run alone.
         unmoved = [node for node in before.grouped_nodes if not before.facts.fused.has(node, Trait.COMPACT)]
         self.original_ignores_padding = any(map(_ignores_padding, unmoved))
         self._risks = risks
         self._progress = progress
+        self.references: dict[ScenarioSpec, RunOutputs | Scenario] = {}  # what the original has given so far
         fusion = after.facts.fusion
         codes = [each.code for each in fusion.restrictions] if fusion else []
         if _ONE_TOKEN in codes and after.signature.branch is None:  # it has no branch for a prompt
             before.runner = replace(before.runner, one_by_one=True)
             after.runner = replace(after.runner, one_by_one=True)
+
+    @cached_property
+    def measure(self) -> Measure:
+        return _ROUNDED if is_rounded(self.before.facts) or is_rounded(self.after.facts) else _EXACT
 
     def far_scenarios(self, most_elements: int) -> list[ScenarioSpec]:
         """Steps on a long cache of random values, as far as that many elements allow."""
@@ -149,7 +155,7 @@ class Comparison:
         references = []
         for done, scenario in enumerate(scenarios):
             self._progress("Running the original", done, len(scenarios))
-            references.append(self._reference(scenario))
+            references.append(self.reference(scenario))
         self.before.session = None
         try:
             open_after(self.after)
@@ -162,10 +168,16 @@ class Comparison:
         self.after.session = None
         return tuple(results)
 
-    def _reference(self, scenario: ScenarioSpec) -> RunOutputs | Scenario:
-        """What the original gives, or the scenario as skipped."""
+    def reference(self, scenario: ScenarioSpec) -> RunOutputs | Scenario:
+        """What the original gives, or the scenario as skipped. The original's session must be open."""
+        scenario = scenario.as_reference()
+        if scenario not in self.references:
+            self.references[scenario] = self._new_reference(scenario)
+        return self.references[scenario]
+
+    def _new_reference(self, scenario: ScenarioSpec) -> RunOutputs | Scenario:
         try:
-            played = self._run_original(scenario.as_reference())
+            played = self._run_original(scenario)
         except (CannotRun, TooLarge) as error:
             return Scenario(scenario.name, "skipped", detail=f"the original does not run it: {error}")
         return played if played.is_finite else Scenario(scenario.name, "skipped", detail="the original gives NaN")
@@ -206,16 +218,20 @@ def _judged(name: str, reference: RunOutputs, found: RunOutputs, measure: Measur
         if not np.isfinite(errors).all():
             return Scenario(name, "wrong", detail=f"NaN, or another shape {_where(output)}".strip())
         if errors.size and output in discrete:
-            share = float(np.quantile(errors, _ROUNDED.quantile, method="higher"))
+            share = _quantile(errors, _ROUNDED.quantile)
             worst[output] = share if share > measure.most_other_ids else 0.0
         elif errors.size:
-            worst[output] = float(np.quantile(errors, measure.quantile, method="higher"))
+            worst[output] = _quantile(errors, measure.quantile)
     if not worst:
         return Scenario(name, "skipped", detail="no output is of an unpadded token")
     output = max(worst, key=worst.__getitem__)
     if worst[output] <= measure.tolerance:
         return Scenario(name, "ok", worst[output])
     return Scenario(name, "wrong", worst[output], _where(output))
+
+
+def _quantile(errors: Array, quantile: float) -> float:
+    return float(errors.max() if quantile == 1 else np.quantile(errors, quantile, method="higher"))
 
 
 def _where(output: str) -> str:

@@ -1,5 +1,7 @@
 """`fuse` ends by comparing whole models, which catches what no layer's own check can see."""
 
+import threading
+
 import numpy as np
 import onnx
 import pytest
@@ -17,7 +19,7 @@ from gqa_fuser.ir.passes import Rewrite
 from gqa_fuser.lift import model as lifting
 from gqa_fuser.lower.check import LayerVerifier
 from gqa_fuser.lower.nodes import projections
-from gqa_fuser.verification import reduced_model
+from gqa_fuser.verification import reduced_model, rewritten
 
 KINDS_OF_WEIGHTS = [
     "optimum-llama",
@@ -95,6 +97,33 @@ def test_narrow_weights_still_show_a_wrongly_packed_projection(monkeypatch):
     monkeypatch.setattr(LayerVerifier, "verify", lambda self, plan: 0.0)
     with pytest.raises(VerificationError, match="whole model"):
         gqa_fuser.fuse(fixture("optimum-llama"))
+
+
+@pytest.mark.parametrize("name", ["optimum-llama", "genai-llama-int4"])
+def test_running_the_original_early_changes_no_scenario(name, monkeypatch):
+    reduced = []
+    reduce = rewritten.reduced_model
+    monkeypatch.setattr(
+        rewritten, "reduced_model", lambda *given, **named: reduced.append(1) or reduce(*given, **named)
+    )
+    early = gqa_fuser.fuse(fixture(name)).report.scenarios
+    assert len(reduced) == 2  # so the comparison took the early session, and made none of its own for the original
+    monkeypatch.setattr(pipeline, "PASSES", [each for each in pipeline.PASSES if each is not pipeline.EarlyRunPass])
+    assert early and early == gqa_fuser.fuse(fixture(name)).report.scenarios
+
+
+def test_no_thread_outlives_a_run_that_fails(monkeypatch):
+    before = set(threading.enumerate())
+    during = set()
+
+    def fail(self, plan):
+        during.update(threading.enumerate())
+        raise VerificationError("wrong")
+
+    monkeypatch.setattr(LayerVerifier, "verify", fail)
+    with pytest.raises(VerificationError, match="wrong"):
+        gqa_fuser.fuse(fixture("optimum-llama"))
+    assert during - before and set(threading.enumerate()) <= before
 
 
 def test_a_model_that_cannot_be_compared_says_so():
