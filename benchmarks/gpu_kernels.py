@@ -20,7 +20,7 @@ from gqa_fuser import InputError, Options
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
 from gqa_fuser.runtime.session import CPU, CannotRun
-from gqa_fuser.verification.compare import errors
+from gqa_fuser.verification.distance import errors
 from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.placement import find_placement
 from gqa_fuser.verification.scenarios import ScenarioSpec

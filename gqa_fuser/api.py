@@ -23,7 +23,7 @@ from gqa_fuser.report import BenchReport, DimsReport, FuseReport, InspectReport,
 from gqa_fuser.runtime.session import CPU, provider_name
 from gqa_fuser.unfusing.graph import UnfuseJob
 from gqa_fuser.unfusing.opset import checked_opset
-from gqa_fuser.verification import timing, workloads
+from gqa_fuser.verification import timing
 
 __all__ = ["Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify"]
 
@@ -154,25 +154,25 @@ def _require_lossy_arguments(lossy: bool, provider: str, has_prompts: bool, max_
 def bench(
     models: Sequence[Source],
     *,
-    contexts: Sequence[int] = workloads.CONTEXTS,
-    prompts: Sequence[int] = workloads.PROMPTS,
+    contexts: Sequence[int] = timing.CONTEXTS,
+    prompts: Sequence[int] = timing.PROMPTS,
     rounds: int = 9,
     provider: str = "cpu",
     threads: int = 0,
     progress: Progress | None = None,
     only: Sequence[str] = (),
     batch: int | Sequence[int] = (),
-    pad: workloads.Side = "right",
+    pad: timing.Side = "right",
 ) -> BenchReport:
     """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1.
 
     `batch` adds one batch of prompts, padded on the side `pad`: their lengths, or the number of rows.
     """
     job = timing.BenchJob(
-        contexts if contexts is workloads.CONTEXTS else arguments.integers("contexts", contexts),
-        prompts if prompts is workloads.PROMPTS else arguments.integers("prompts", prompts),
+        contexts if contexts is timing.CONTEXTS else arguments.integers("contexts", contexts),
+        prompts if prompts is timing.PROMPTS else arguments.integers("prompts", prompts),
         arguments.integers("batch", batch) if isinstance(batch, Iterable) else arguments.integer("batch", batch),
-        cast(workloads.Side, arguments.string("pad", pad)),
+        cast(timing.Side, arguments.string("pad", pad)),
         arguments.integer("rounds", rounds),
         arguments.string("provider", provider),
         arguments.integer("threads", threads),

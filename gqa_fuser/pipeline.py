@@ -49,9 +49,9 @@ from gqa_fuser.runtime.session import CPU, CannotRun
 from gqa_fuser.transforms.compact import CompactionPass
 from gqa_fuser.transforms.last_token import LastTokenPass
 from gqa_fuser.transforms.packed import SkipPaddingPass
+from gqa_fuser.verification.comparison import compare_models
 from gqa_fuser.verification.generator import Generator, can_generate
 from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
-from gqa_fuser.verification.whole import compare_models
 from gqa_fuser.whole_model import ComparePass, EarlyRunPass, LossPass
 
 # Each takes the decoder that the one before it gave.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from gqa_fuser.analysis.describe import describe_inputs
+from gqa_fuser.analysis.input_report import describe_inputs
 from gqa_fuser.decompositions.stacked_rotary import unstacked
 from gqa_fuser.emit.shims import without_shims
 from gqa_fuser.graph.index import Tensor

@@ -19,7 +19,7 @@ from gqa_fuser.report import PassReport
 from gqa_fuser.verification.generator import Generator
 from gqa_fuser.verification.loss import Reference, fits_in_memory
 from gqa_fuser.verification.reduced_model import is_large
-from gqa_fuser.verification.rewritten import EarlyRun, check_whole
+from gqa_fuser.verification.rewrite_check import EarlyRun, check_whole
 
 _ROUNDS = "The model quantizes activations with one scale for a whole tensor, so any rewrite moves its logits"
 _LARGE = 1.0  # a divergence. A small model in 4 bits has a fifth of it

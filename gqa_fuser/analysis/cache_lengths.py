@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gqa_fuser.analysis.axes import Group
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.input_sizes import Group
 from gqa_fuser.analysis.roles import FoundRoles
 from gqa_fuser.analysis.signature import APPENDED, COUNTING, State, StateKind, lengths_in
 from gqa_fuser.analysis.size import Expr

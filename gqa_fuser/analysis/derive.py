@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gqa_fuser.analysis import cache_lengths
-from gqa_fuser.analysis.axes import with_sizes
 from gqa_fuser.analysis.flow import Flow
+from gqa_fuser.analysis.given_roles import as_recorded, check_stated
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.input_sizes import with_sizes
 from gqa_fuser.analysis.prefix_embeddings import find_front
-from gqa_fuser.analysis.recorded_signature import as_recorded
 from gqa_fuser.analysis.roles import FoundRoles, find_roles
 from gqa_fuser.analysis.signature import COUNTING, Role, State
-from gqa_fuser.analysis.stated_roles import check_stated
 from gqa_fuser.analysis.states import kind_of_growing
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.assertion import open_assertions

@@ -12,8 +12,17 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from gqa_fuser.graph.index import Index, Node, Tensor
-from gqa_fuser.graph.ops import COMPARISONS, CONVOLUTIONS, LOOKUPS, MATRIX_PRODUCTS, MOVES, MS, ROTARY, SCATTERS
-from gqa_fuser.graph.scatter import scatter_indices
+from gqa_fuser.graph.ops import (
+    COMPARISONS,
+    CONVOLUTIONS,
+    LOOKUPS,
+    MATRIX_PRODUCTS,
+    MOVES,
+    MS,
+    ROTARY,
+    SCATTERS,
+    scatter_indices,
+)
 from gqa_fuser.runtime.attention_ops import ATTENTION, is_attention_op
 
 InputSet = int

@@ -8,8 +8,8 @@ from typing import Any
 
 from onnx import TensorProto, ValueInfoProto
 
-from gqa_fuser.analysis.apply import CANNOT_TELL, apply_rule
-from gqa_fuser.analysis.declared import declaration
+from gqa_fuser.analysis.declarations import declaration
+from gqa_fuser.analysis.node_inference import CANNOT_TELL, apply_rule
 from gqa_fuser.analysis.shapes import Call, slice_ranges
 from gqa_fuser.analysis.signature import PAST, Role, Signature
 from gqa_fuser.analysis.size import Size, substitute, symbols, within

@@ -9,9 +9,9 @@ from typing import Any
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.declared import Declaration, declarations
+from gqa_fuser.analysis.declarations import Declaration, declarations
 from gqa_fuser.analysis.flow import Flow, InputSet, Site
-from gqa_fuser.analysis.outputs import find_main_output, weight_behind
+from gqa_fuser.analysis.main_output import find_main_output, weight_behind
 from gqa_fuser.analysis.signature import Role, State, StateKind
 from gqa_fuser.analysis.size import Size
 from gqa_fuser.analysis.states import cross_state, find_caches, recurrent_state

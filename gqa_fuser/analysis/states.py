@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.declared import Declaration, Dim, declaration
+from gqa_fuser.analysis.declarations import Declaration, Dim, declaration
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.signature import State, StateKind
 from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS

@@ -1,5 +1,9 @@
 """Operators, by what analysis needs to know of them."""
 
+from __future__ import annotations
+
+from gqa_fuser.graph.index import Node, Tensor
+
 MS = "com.microsoft."
 GQA = MS + "GroupQueryAttention"
 SKIP_RMS_NORM = MS + "SkipSimplifiedLayerNormalization"
@@ -28,3 +32,12 @@ MATRIX_PRODUCTS = PRODUCTS | {
 }
 CONVOLUTIONS = frozenset({"Conv", "ConvInteger", "ConvTranspose", "QLinearConv", MS + "FusedConv"})
 ROTARY = frozenset({"RotaryEmbedding", MS + "RotaryEmbedding"})
+
+
+def scatter_indices(node: Node) -> Tensor | None:
+    """TensorScatter may have none, and then writes from slot 0."""
+    return node.input(2 if node.op == "TensorScatter" else 1)
+
+
+def scatter_updates(node: Node) -> Tensor:
+    return node.required(1 if node.op == "TensorScatter" else 2)

@@ -16,7 +16,7 @@ from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Refusal
-from gqa_fuser.verification.rewritten import EarlyRun
+from gqa_fuser.verification.rewrite_check import EarlyRun
 
 T = TypeVar("T")
 _NO_REPORT = FuseReport("", (), 0, None, None, None, None, False, (), (), ())

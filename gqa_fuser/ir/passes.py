@@ -8,7 +8,7 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import ClassVar
 
-from gqa_fuser.analysis.recorded_signature import input_roles
+from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.emit.shims import without_shims
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.decoder import Analysis, Decoder

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import RESHAPES
+from gqa_fuser.graph.ops import RESHAPES, scatter_indices
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.graph.scatter import scatter_indices
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import Arrangement, CacheSide, Selection, Write
 from gqa_fuser.lift.cache_sources import Sources

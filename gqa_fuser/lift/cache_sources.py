@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from gqa_fuser.analysis.signature import State, StateKind
 from gqa_fuser.analysis.size import Size
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import SCATTERS
+from gqa_fuser.graph.ops import SCATTERS, scatter_updates
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.graph.scatter import scatter_updates
 from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.product import is_product_of_activations
 

@@ -30,8 +30,7 @@ from gqa_fuser.lift.visibility import SeenBias, is_edge_of_window
 from gqa_fuser.probe import evidence
 from gqa_fuser.probe.audit import SMALL, landmarks
 from gqa_fuser.probe.audited import GUARDED, MASK
-from gqa_fuser.probe.runnable import at_runnable_steps
-from gqa_fuser.probe.step import Step
+from gqa_fuser.probe.step import Step, at_runnable_steps
 
 _logger = logging.getLogger(__name__)
 

@@ -26,8 +26,7 @@ from gqa_fuser.lift.context import Context, fill_value
 from gqa_fuser.lift.scores import follow_logits
 from gqa_fuser.probe.audited import CLEARING, LANDMARKS, Audit, Probe, fingerprint_of
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.probe.runnable import at_runnable_steps
-from gqa_fuser.probe.step import MASK_SIZES, Step
+from gqa_fuser.probe.step import MASK_SIZES, Step, at_runnable_steps
 
 _MAX_LANDMARKS = 4  # bounds the work. The farthest are probed, since the ordinary steps cover the nearest
 _AROUND_LANDMARK = 4  # new tokens in a step that probes a landmark

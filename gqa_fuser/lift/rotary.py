@@ -23,8 +23,7 @@ from gqa_fuser.lift.rotation import Rotation, coefficient_id, partners
 from gqa_fuser.probe.audit import landmarks
 from gqa_fuser.probe.audit.labels import label_shape
 from gqa_fuser.probe.audited import CHANNELS, CHOICE, POINTWISE, Audit
-from gqa_fuser.probe.runnable import at_runnable_steps
-from gqa_fuser.probe.step import Positions, Step
+from gqa_fuser.probe.step import Positions, Step, at_runnable_steps
 
 T = TypeVar("T")
 

@@ -22,8 +22,7 @@ from gqa_fuser.lift.context import Context
 from gqa_fuser.lift.product import Rows
 from gqa_fuser.lift.scores import REPLACING, Scores, replacement
 from gqa_fuser.lift.visibility import LATER_KEY_GAP, SEES_NOTHING, SeenBias
-from gqa_fuser.probe.runnable import at_runnable_steps
-from gqa_fuser.probe.step import Step, as_score_mask
+from gqa_fuser.probe.step import Step, as_score_mask, at_runnable_steps
 
 _SIZES = ((2, 7, 0), (2, 1, 6), (2, 3, 2), (2, 2, 1), (1, 2, 0))  # (batch, new, past), short enough for a trimmed cache
 _RUN = 3  # equal entries in a row, as an image's tokens have

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
+from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.analysis.signature import StateKind
 from gqa_fuser.decompositions.stacked_rotary import require_one_rotary_table
 from gqa_fuser.errors import UsageError

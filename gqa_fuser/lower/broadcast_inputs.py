@@ -6,7 +6,7 @@ tokens by row, so each such input is expanded first.
 
 from __future__ import annotations
 
-from gqa_fuser.analysis.declared import declarations
+from gqa_fuser.analysis.declarations import declarations
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.emit.guards import ViolationCounts

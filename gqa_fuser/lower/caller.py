@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.callers import Caller
 from gqa_fuser.emit.shims import Shims
 from gqa_fuser.files.validate import require_valid_rewrite

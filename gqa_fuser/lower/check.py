@@ -29,11 +29,10 @@ from gqa_fuser.runtime.kernel import Kernel
 from gqa_fuser.runtime.releases import show
 from gqa_fuser.runtime.session import INSTALLED, CannotLoad, CannotRun
 from gqa_fuser.runtime.targets import CPU
-from gqa_fuser.verification.compare import ROUNDING_MARGIN, largest_error, midpoint
-from gqa_fuser.verification.risks import Risk, expectation
+from gqa_fuser.verification.comparison import rounds_activations
+from gqa_fuser.verification.distance import ROUNDING_MARGIN, largest_error, midpoint
 from gqa_fuser.verification.runner import RunOutputs
-from gqa_fuser.verification.scenarios import PLAIN, SCENARIOS, ScenarioSpec, far_script
-from gqa_fuser.verification.whole import rounds_activations
+from gqa_fuser.verification.scenarios import PLAIN, SCENARIOS, Risk, ScenarioSpec, expectation, far_scenario
 
 _logger = logging.getLogger(__name__)
 
@@ -86,7 +85,7 @@ class LayerVerifier:
         after = pair.after.cut
         # A layer that is the same graph as one that passed differs only in its weights, which one scenario checks.
         nodes = (before.key, after.key, *(before.info(tensor).shape for tensor in before.fed))
-        scenarios = [self._passed[nodes]] if nodes in self._passed else list(self._scripts(plan))
+        scenarios = [self._passed[nodes]] if nodes in self._passed else list(self._scenarios(plan))
         errors = []
         first_obstacle = ""
         for scenario in scenarios:
@@ -119,10 +118,10 @@ class LayerVerifier:
             raise VerificationError(f"The layer at '{block.label}' was not replaced. This is a fault in gqa-fuser.")
         return _Pair(plan, before, after, [*layer_risks(owner), *layer_risks(plan)])
 
-    def _scripts(self, plan: Plan) -> Iterator[ScenarioSpec]:
+    def _scenarios(self, plan: Plan) -> Iterator[ScenarioSpec]:
         # What an original with such lengths does with a gap cannot be shown by running its rows alone.
         skips_gaps = plan.block.lengths is Lengths.TOKENS and _may_count_padding(plan.block)
-        for scenario in (*SCENARIOS, *_far_scripts(plan)):
+        for scenario in (*SCENARIOS, *_far_scenarios(plan)):
             if (self._shared_buffer or not scenario.shared) and not (skips_gaps and scenario.has_gaps):
                 yield scenario
 
@@ -182,14 +181,14 @@ class _Pair:
         runner = layer.runner
         run_scenario = runner.run_rows_alone if self.plan.block.lengths is Lengths.TOKENS else runner.run_scenario
         try:
-            played = run_scenario(replace(scenario, shared=False))
+            run = run_scenario(replace(scenario, shared=False))
         except (CannotRun, TooLarge) as error:
             raise Refuse(Code.NO_MATCH, f"the original layer does not run ({error})") from error
-        if not played.pieces:
+        if not run.pieces:
             raise Refuse(Code.NO_MATCH, "at the sizes that the model fixes, it is all padding")
-        if not played.is_finite:
+        if not run.is_finite:
             raise Refuse(Code.NO_MATCH, "the original layer gives NaN")
-        return played
+        return run
 
     def failure(self, message: str) -> VerificationError:
         evidence.offer(message, original=self.before.evaluator.last_run, fused=self.after.evaluator.last_run)
@@ -243,14 +242,14 @@ def _fitted(scenario: ScenarioSpec, plan: Plan) -> ScenarioSpec:
     return fitted
 
 
-def _far_scripts(plan: Plan) -> Iterator[ScenarioSpec]:
+def _far_scenarios(plan: Plan) -> Iterator[ScenarioSpec]:
     block = plan.block
     rows = plan.form.max_positions
     if block.mask.window:
-        yield far_script(block.mask.window + _FAR_STEPS)
+        yield far_scenario(block.mask.window + _FAR_STEPS)
     if block.rotary or block.mask.bias:
         longest = _FAR_ELEMENTS // (block.heads * block.head_size)
-        yield far_script(max(min(longest, (rows or _FAR_CACHE) - _FAR_STEPS), 0))
+        yield far_scenario(max(min(longest, (rows or _FAR_CACHE) - _FAR_STEPS), 0))
     if block.rotary and not plan.form.do_rotary:
         scenario = ScenarioSpec("far positions", ("111",), (1,), positions="shifted")
         yield replace(scenario, shift=max((rows or _FAR_POSITION) - scenario.length, 0))

@@ -19,7 +19,7 @@ from gqa_fuser.probe.step import Step
 from gqa_fuser.runtime.gqa import Lengths
 from gqa_fuser.runtime.targets import Feature
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
-from gqa_fuser.verification.risks import Risk
+from gqa_fuser.verification.scenarios import Risk
 
 _ANY = "Fuse the original with --padding any"
 _COMPACT = "Fuse the original with --padding compact, or --padding any"

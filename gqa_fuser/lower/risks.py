@@ -19,7 +19,7 @@ from gqa_fuser.lower.restrictions import (
 )
 from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
-from gqa_fuser.verification.risks import Risk
+from gqa_fuser.verification.scenarios import Risk
 
 
 def layer_risks(plan: Plan) -> list[Risk]:

@@ -14,7 +14,7 @@ from gqa_fuser.files.folder import Folder
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.graph.standard import non_standard
+from gqa_fuser.graph.standard_ops import non_standard
 from gqa_fuser.layouts import plain
 from gqa_fuser.layouts.genai import files as genai_files
 from gqa_fuser.layouts.genai.values import CONFIG

@@ -15,8 +15,7 @@ from gqa_fuser.analysis.size import Expr, Size, constant_term
 from gqa_fuser.graph.index import Scope, Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.probe import evidence
-from gqa_fuser.probe.cut import PROBE, Cut, Mode, cut_out
-from gqa_fuser.probe.cut_model import output_name, to_model
+from gqa_fuser.probe.cut import PROBE, Cut, Mode, cut_out, output_name, to_model
 from gqa_fuser.probe.step import MASK_SIZES, Sizes, Step, checked_shape
 from gqa_fuser.runtime.session import CannotRun, Session, small_session
 

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.cut import Cut
-from gqa_fuser.probe.cut_model import to_model
+from gqa_fuser.probe.cut import Cut, to_model
 
 _logger = logging.getLogger(__name__)
 

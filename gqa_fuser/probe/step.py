@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +19,9 @@ from gqa_fuser.analysis.tensor_info import FLOATS, Shape
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_ELEMENTS
+from gqa_fuser.graph.refusal import Refuse
 from gqa_fuser.graph.weights import Array, numpy_type
+from gqa_fuser.runtime.session import CannotLoad
 
 # Where a token's position comes from: the model's input, its slot in the cache, or the unpadded tokens before it.
 Positions = Literal["input", "slots", "tokens"]
@@ -219,3 +222,26 @@ def checked_shape(dims: tuple[int, ...]) -> tuple[int, ...]:
 
 class TooLarge(InputError):
     """A probe would need a tensor over the limit."""
+
+
+_logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def at_runnable_steps(what: str, steps: Iterable[Step], run: Callable[[Step], T]) -> list[T]:
+    """The result at each step that can be run. `what` names it in the trace.
+
+    This is an `attempt` for each step, except that only the steps that fail are traced: there are dozens of others.
+    """
+    results = []
+    for step in steps:
+        try:
+            results.append(run(step))
+        except CannotLoad:
+            raise  # no other step would fare better
+        except (Refuse, TooLarge) as reason:
+            _logger.debug(
+                "tried %s at batch %d, %d new, %d past: no, %s", what, step.batch, step.new, step.past, reason
+            )
+    return results

@@ -16,7 +16,7 @@ from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS
-from gqa_fuser.graph.standard import opened
+from gqa_fuser.graph.standard_ops import opened
 from gqa_fuser.graph.weights import Array, is_stub
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings

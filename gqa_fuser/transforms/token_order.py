@@ -14,8 +14,8 @@ from typing import ClassVar, Generic, TypeVar
 
 from onnx import NodeProto
 
+from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.analysis.signature import BATCH, NEW
 from gqa_fuser.analysis.size import Atom
 from gqa_fuser.decompositions.inlining import MASK_WIDTH

@@ -13,13 +13,12 @@ from gqa_fuser.probe.step import Step
 from gqa_fuser.report import Restriction
 from gqa_fuser.runtime.session import CannotRun
 from gqa_fuser.unfusing.differences import NEW_PADDING, PADDED_STATE, PROMPT_POSITIONS
-from gqa_fuser.verification.compare import largest_error
+from gqa_fuser.verification.comparison import Comparison
+from gqa_fuser.verification.distance import largest_error
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
-from gqa_fuser.verification.rewritten import Compared, check_whole
-from gqa_fuser.verification.risks import Risk
+from gqa_fuser.verification.rewrite_check import Compared, check_whole
 from gqa_fuser.verification.runner import RunOutputs
-from gqa_fuser.verification.scenarios import RIGHT_PADDED, ScenarioSpec
-from gqa_fuser.verification.whole import Comparison
+from gqa_fuser.verification.scenarios import RIGHT_PADDED, Risk, ScenarioSpec
 
 _OTHER_CACHES = (Oddity.UNEQUAL_CACHES, Oddity.LONGER_CACHE)
 

@@ -10,7 +10,7 @@ from gqa_fuser.cleanup.dimensions.repair import repair
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.standard import non_standard, opened
+from gqa_fuser.graph.standard_ops import non_standard, opened
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts.genai.batches import batch_guard_sources

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from onnx import NodeProto
 
+from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.recorded_signature import input_roles
 from gqa_fuser.decompositions.decompose import require_editable
 from gqa_fuser.decompositions.decomposition import Decomposition
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
@@ -32,7 +32,7 @@ from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
-from gqa_fuser.graph.standard import declare_opsets, is_standard
+from gqa_fuser.graph.standard_ops import declare_opsets, is_standard
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.runtime.attention_ops import is_attention_op

@@ -8,7 +8,7 @@ import numpy as np
 
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.outputs import find_main_output
+from gqa_fuser.analysis.main_output import find_main_output
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.weights import Array
@@ -16,7 +16,7 @@ from gqa_fuser.probe.step import Step
 from gqa_fuser.verification.model_session import LOGITS, ModelSession
 from gqa_fuser.verification.reduced_model import for_the_cpu, rounding_copy
 from gqa_fuser.verification.runner import VOCABULARY, States
-from gqa_fuser.verification.staged import Staged
+from gqa_fuser.verification.staged_session import StagedSession
 
 LENGTH = 64  # of a row of sampled text
 _LATER_TOKENS = 16  # of a row, go one at a time, so that the cache is measured too
@@ -54,16 +54,18 @@ class Generator:
     def __init__(self, facts: Facts, keeps: bool, watched: Collection[str] = (), as_written: bool = False) -> None:
         self.facts = facts
         self.keeps = keeps
-        self.session = Staged(for_the_cpu(facts) if as_written else rounding_copy(facts), keeps, watched, as_written)
-        self._decoder = ModelSession(facts, widened=not as_written)
-        self._decoder.session = self.session
+        self.session = StagedSession(
+            for_the_cpu(facts) if as_written else rounding_copy(facts), keeps, watched, as_written
+        )
+        self._model = ModelSession(facts, widened=not as_written)
+        self._model.session = self.session
         self.states: States = {}  # after the last step
 
     @property
     def vocabulary(self) -> int:
         """The tokens that it can be given."""
         tokens = self.facts.signature.tokens
-        return VOCABULARY if tokens and self.facts[tokens].dtype in FLOATS else self._decoder.vocabulary
+        return VOCABULARY if tokens and self.facts[tokens].dtype in FLOATS else self._model.vocabulary
 
     def fitted(self, rows: int, length: int) -> tuple[int, int]:
         """The nearest sizes that the model takes."""
@@ -78,7 +80,7 @@ class Generator:
     def steps(self, tokens_bt: Array, random: np.random.Generator | None = None) -> Iterator[Array]:
         """The logits after each token. With `random`, all but the first tokens are sampled, and written in place."""
         batch, length = tokens_bt.shape
-        self.states = self._decoder.runner.first_states(batch, 0, 0, length)
+        self.states = self._model.runner.first_states(batch, 0, 0, length)
         for place in range(length):
             logits_bv = self._forward(tokens_bt[:, place : place + 1], place)[:, -1]
             if random and place + 1 < length:
@@ -97,7 +99,7 @@ class Generator:
         if can_generate(self.facts) and (takes_one or (gives_one and self.keeps)):
             return np.stack(list(self.steps(tokens_bt)), axis=1)
         past = signature.past if isinstance(signature.past, int) else 0
-        self.states = self._decoder.runner.first_states(len(tokens_bt), past, past, past + tokens_bt.shape[1])
+        self.states = self._model.runner.first_states(len(tokens_bt), past, past, past + tokens_bt.shape[1])
         length = tokens_bt.shape[1]
         later = min(_LATER_TOKENS if self.keeps else 1, length // 2) if can_generate(self.facts) and not past else 0
         logits = [self._forward(tokens_bt[:, : length - later], past)]
@@ -106,6 +108,6 @@ class Generator:
 
     def _forward(self, tokens_bs: Array, past: int) -> Array:
         step = Step.plain(len(tokens_bs), tokens_bs.shape[1], past)
-        outputs, self.states = self._decoder.runner.forward(step, tokens_bs, self.states, False)
+        outputs, self.states = self._model.runner.forward(step, tokens_bs, self.states, False)
         logits = outputs[LOGITS]
         return logits.reshape(step.batch, -1, logits.shape[-1])

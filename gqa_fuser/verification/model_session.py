@@ -24,7 +24,7 @@ from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.kernel import find_target
 from gqa_fuser.runtime.session import CPU, CannotRun, Session, model_session, on_device
 from gqa_fuser.runtime.targets import STATIC_SHAPE_SWITCHES, TARGETS, Feature
-from gqa_fuser.verification import footprint
+from gqa_fuser.verification import peak_memory
 from gqa_fuser.verification.odd_feeds import OddStep, made_odd
 from gqa_fuser.verification.runner import VOCABULARY, Outputs, Runner, States, windows_of
 from gqa_fuser.verification.scenarios import ScenarioSpec
@@ -141,7 +141,7 @@ class ModelSession:
         path = self.facts.index.model.path
         buffers = self._buffers if shared else {}
         names = [name for name in (*(tensor.name for tensor in self._outputs), *self._pasts) if name not in buffers]
-        return footprint.peak_bytes(path, self._provider, threads, feeds, names, buffers) if path else None
+        return peak_memory.peak_bytes(path, self._provider, threads, feeds, names, buffers) if path else None
 
     def _on_device(self, name: str, buffer: Array) -> Any:
         """It stays there for as long as the same array is fed."""

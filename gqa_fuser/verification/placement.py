@@ -22,17 +22,17 @@ _FROM_HOST = "MemcpyFromHost"
 
 
 def find_placement(facts: Facts, provider: str) -> Placement:
-    decoder = ModelSession(facts)
+    model = ModelSession(facts)
     has_cache = facts.signature.caches or facts.signature.static
-    step = decoder.fitted(_DECODE if has_cache else _PROMPT).steps()[0]
+    step = model.fitted(_DECODE if has_cache else _PROMPT).steps()[0]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            decoder.open(provider, profile=Path(folder))
-            forward_pass(decoder, step.past, step.new, can_share(decoder))()
+            model.open(provider, profile=Path(folder))
+            forward_pass(model, step.past, step.new, can_share(model))()
         except (CannotRun, TooLarge) as error:
-            raise InputError(f"{provider} cannot run {decoder.name}: {error}") from error
-        assert decoder.session
-        events = decoder.session.profile()
+            raise InputError(f"{provider} cannot run {model.name}: {error}") from error
+        assert model.session
+        events = model.session.profile()
     nodes: dict[str, Counter[str]] = {}
     for event in events:
         if event["op_name"] not in (_TO_HOST, _FROM_HOST):

@@ -25,7 +25,7 @@ from gqa_fuser.graph.weights import graphs_in, tensors_in
 from gqa_fuser.runtime.fused_nodes import FusedNodes
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.runtime.on_cpu import on_cpu
-from gqa_fuser.verification.narrow import Narrower
+from gqa_fuser.verification.narrow_weights import Narrower
 
 _FEWEST_WEIGHTS = 16  # a smaller tensor may be a scale or a bound that has to be exact
 _MIB = 2**20
@@ -110,7 +110,7 @@ def _with_other_nodes(index: Index, narrow: bool, whole: Container[str]) -> Mode
     narrower = Narrower(index)
     additions = {}
     for number, scope in enumerate(index.main.walk()):
-        b = Builder(model.opset, index.names, f"gqa_fuser/stand_in_{number}")
+        b = Builder(model.opset, index.names, f"gqa_fuser/reduced_{number}")
         for node in scope.leaves():
             if node.op == GQA:
                 _grouped(b, node, fused.keys_seen(node), narrower if narrow else None)

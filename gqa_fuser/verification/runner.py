@@ -90,15 +90,15 @@ class Runner:
         batch = steps[0].batch
         length = scenario.length + SPARE_SLOTS if scenario.shared else scenario.cached
         states = self.first_states(batch, length, scenario.cached, scenario.length + SPARE_SLOTS)
-        played = RunOutputs()
+        run = RunOutputs()
         for number, step in enumerate(steps):
             outputs, states = self.forward(step, tokens_bt[:, step.past : step.total], states, scenario.shared)
             counted = Step.plain(batch, step.new, step.past) if self.keeps_padding else step
-            played.add(outputs, counted, number, range(batch), counted)
+            run.add(outputs, counted, number, range(batch), counted)
         if not scenario.is_padded and not scenario.shared and scenario.length <= _LONGEST_COMPARED:
             windowed = {tensor.name for tensor in self.windows}
-            played.states.update({name: None if name in windowed else array for name, array in states.items()})
-        return played
+            run.states.update({name: None if name in windowed else array for name, array in states.items()})
+        return run
 
     def run_rows_alone(self, scenario: ScenarioSpec) -> RunOutputs:
         """Each row by itself, without its padding."""
@@ -109,15 +109,15 @@ class Runner:
         first_states = self.first_states(
             steps[0].batch, scenario.cached, scenario.cached, scenario.length + SPARE_SLOTS
         )
-        played = RunOutputs()
+        run = RunOutputs()
         for row in range(steps[0].batch):
             states = {name: array[row : row + 1] for name, array in first_states.items()}
             for number, step in alone(steps, row):
                 whole = steps[number]
                 tokens_s = tokens_bt[row, whole.past : whole.total][whole.valid[row]]
                 outputs, states = self.forward(step, tokens_s[None], states, False)
-                played.add(outputs, step, number, [row], whole)
-        return played
+                run.add(outputs, step, number, [row], whole)
+        return run
 
     def first_states(self, batch: int, length: int, cached: int, capacity: int) -> States:
         """Caches of that length, or static ones of that capacity. They are random if any tokens are `cached`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -135,7 +135,7 @@ ODD_SCENARIOS = tuple(
 )
 
 
-def far_script(cached: int) -> ScenarioSpec:
+def far_scenario(cached: int) -> ScenarioSpec:
     return ScenarioSpec(f"decode after {cached} tokens", ("1",), (1,), cached=cached)
 
 
@@ -146,3 +146,24 @@ def alone(steps: Sequence[Step], row: int) -> Iterator[tuple[int, Step]]:
         if valid.any():
             mask: Array = np.ones((1, int(step.mask[row].sum())), np.int64)
             yield number, Step(mask, step.positions[row][valid][None])
+
+
+@dataclass(frozen=True)
+class Risk:
+    """One of a model's restrictions."""
+
+    message: str
+    enforced: bool  # whether the model raises, rather than going wrong
+    is_tripped_by: Callable[[Step], bool]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    may_raise: bool
+    unguarded: str | None  # if it runs into such a restriction, that one's message. The result then means nothing
+
+
+def expectation(risks: Sequence[Risk], steps: Sequence[Step]) -> Expectation:
+    tripped = [risk for risk in risks if any(map(risk.is_tripped_by, steps))]
+    unguarded = next((risk.message for risk in tripped if not risk.enforced), None)
+    return Expectation(may_raise=bool(tripped), unguarded=unguarded)

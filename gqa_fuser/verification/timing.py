@@ -18,13 +18,11 @@ from gqa_fuser.graph.weights import Array
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import BenchReport, Timing
-from gqa_fuser.runtime import session
 from gqa_fuser.runtime.releases import show
-from gqa_fuser.runtime.session import CannotRun
+from gqa_fuser.runtime.session import INSTALLED, CannotRun, provider_name
 from gqa_fuser.verification.context_length import context_of, past_a_table, past_known_bound
 from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.runner import VOCABULARY
-from gqa_fuser.verification.workloads import Side, Workload, workloads
 
 _MEDIAN_AND_QUARTILES = (0.5, 0.25, 0.75)
 
@@ -33,7 +31,7 @@ _MEDIAN_AND_QUARTILES = (0.5, 0.25, 0.75)
 class _Entry:
     name: str
     cache: Literal["growing", "shared"]
-    decoder: ModelSession
+    session: ModelSession
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,9 @@ def bench(models: Sequence[Source], job: BenchJob, progress: Progress) -> BenchR
     rows = [job.batch] if isinstance(job.batch, int) else job.batch
     if not models or job.threads < 0 or min([*job.contexts, *job.prompts, *rows, job.rounds]) < 1:
         raise UsageError("bench needs a model, and contexts, prompts, a batch and rounds of at least 1.")
-    provider = session.provider_name(job.provider)
+    provider = provider_name(job.provider)
     entries, load_seconds = _opened(models, provider, job.threads)
-    bound = min(filter(None, (context_of(entry.decoder.facts) for entry in entries)), default=None)
+    bound = min(filter(None, (context_of(entry.session.facts) for entry in entries)), default=None)
     planned = workloads(job.contexts, job.prompts, job.batch, job.side, bound)
     all_rounds = iter(range(len(planned) * job.rounds))
 
@@ -64,10 +62,10 @@ def bench(models: Sequence[Source], job: BenchJob, progress: Progress) -> BenchR
     progress("Measuring memory", 0, 1)
     return BenchReport(
         provider,
-        show(session.INSTALLED),
+        show(INSTALLED),
         load_seconds,
         tuple(timing for workload in planned for timing in timings[workload]),
-        file_bytes={entry.name: _file_bytes(entry.decoder.facts.index.model) for entry in entries},
+        file_bytes={entry.name: _file_bytes(entry.session.facts.index.model) for entry in entries},
         peak_bytes=_peaks(entries, timings, job.threads),
     )
 
@@ -86,7 +84,7 @@ def _peaks(entries: Sequence[_Entry], timings: Mapping[Workload, list[Timing]], 
     peaks = {}
     for name, entry in by_name.items():
         shared = entry.cache == "shared"
-        peaks[name] = entry.decoder.peak_bytes(_feeds(entry.decoder, largest, shared), shared, threads)
+        peaks[name] = entry.session.peak_bytes(_feeds(entry.session, largest, shared), shared, threads)
     return peaks
 
 
@@ -94,29 +92,29 @@ def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list
     entries = []
     seconds: dict[str, float] = {}
     for number, model in enumerate(map(load, models), 1):
-        decoder = ModelSession(derive(model))
-        name = decoder.name if model.path and decoder.name not in seconds else f"{decoder.name} ({number})"
+        session = ModelSession(derive(model))
+        name = session.name if model.path and session.name not in seconds else f"{session.name} ({number})"
         try:
             start = time.perf_counter()
-            decoder.open(provider, threads)
+            session.open(provider, threads)
             seconds[name] = time.perf_counter() - start
         except CannotRun as error:
             raise InputError(f"{provider} cannot load {name}: {error}") from error
-        if not decoder.needs_buffers:
-            entries.append(_Entry(name, "growing", decoder))
-        if can_share(decoder):
-            entries.append(_Entry(name, "shared", decoder))
+        if not session.needs_buffers:
+            entries.append(_Entry(name, "growing", session))
+        if can_share(session):
+            entries.append(_Entry(name, "shared", session))
     return entries, seconds
 
 
-def can_share(decoder: ModelSession) -> bool:
-    record = decoder.facts.fusion
+def can_share(session: ModelSession) -> bool:
+    record = session.facts.fusion
     if record:
         return record.shared_buffer
-    if decoder.signature.static:
-        return not decoder.signature.caches
-    presents = decoder.signature.presents
-    return bool(presents and decoder.signature.mask) and 2 * len(decoder.grouped_nodes) == len(presents)
+    if session.signature.static:
+        return not session.signature.caches
+    presents = session.signature.presents
+    return bool(presents and session.signature.mask) and 2 * len(session.grouped_nodes) == len(presents)
 
 
 def _timed(entries: Sequence[_Entry], workload: Workload, rounds: int, next_round: Callable[[], None]) -> list[Timing]:
@@ -139,14 +137,14 @@ def _timed(entries: Sequence[_Entry], workload: Workload, rounds: int, next_roun
         turns.reverse()
     for entry, milliseconds in samples.items():
         median, low, high = np.quantile(milliseconds, _MEDIAN_AND_QUARTILES).tolist()
-        speed = 1000 * int(_step(entry.decoder, workload).valid.sum()) / median
+        speed = 1000 * int(_step(entry.session, workload).valid.sum()) / median
         timings[entry] = Timing(entry.name, entry.cache, past, new, median, low, high, "", lengths, speed)
     return [timings[entry] for entry in entries]
 
 
 def _within_context(entry: _Entry, workload: Workload) -> Callable[[], object]:
     """As `_warmed_up`, but it says so if the tokens are more than the model takes."""
-    facts = entry.decoder.facts
+    facts = entry.session.facts
     length = workload.past + workload.new
     reason = past_known_bound(facts, length)
     if reason:
@@ -164,7 +162,7 @@ def _within_context(entry: _Entry, workload: Workload) -> Callable[[], object]:
 
 def _runs(entry: _Entry, length: int) -> bool:
     """Whether the model runs with so many tokens in all."""
-    new = 1 if entry.decoder.signature.caches else length
+    new = 1 if entry.session.signature.caches else length
     try:
         _warmed_up(entry, Workload(length - new, (new,)))
     except (CannotRun, TooLarge):
@@ -174,24 +172,67 @@ def _runs(entry: _Entry, length: int) -> bool:
 
 def _warmed_up(entry: _Entry, workload: Workload) -> Callable[[], object]:
     shared = entry.cache == "shared"
-    one_pass = functools.partial(entry.decoder.run, _feeds(entry.decoder, workload, shared), shared)
+    one_pass = functools.partial(entry.session.run, _feeds(entry.session, workload, shared), shared)
     one_pass()
     return one_pass
 
 
-def forward_pass(decoder: ModelSession, past: int, new: int, shared: bool) -> Callable[[], object]:
-    return functools.partial(decoder.run, _feeds(decoder, Workload(past, (new,)), shared), shared)
+def forward_pass(session: ModelSession, past: int, new: int, shared: bool) -> Callable[[], object]:
+    return functools.partial(session.run, _feeds(session, Workload(past, (new,)), shared), shared)
 
 
-def _step(decoder: ModelSession, workload: Workload) -> Step:
-    batch = decoder.signature.batch
+def _step(session: ModelSession, workload: Workload) -> Step:
+    batch = session.signature.batch
     return workload.step(batch if isinstance(batch, int) else None)
 
 
-def _feeds(decoder: ModelSession, workload: Workload, shared: bool) -> dict[str, Array]:
-    if workload.past and not decoder.signature.caches and not decoder.signature.static:
+def _feeds(session: ModelSession, workload: Workload, shared: bool) -> dict[str, Array]:
+    if workload.past and not session.signature.caches and not session.signature.static:
         raise CannotRun("the model has no cache")
-    step = _step(decoder, workload)
-    states = decoder.runner.first_states(step.batch, step.total if shared else step.past, step.past, step.total)
+    step = _step(session, workload)
+    states = session.runner.first_states(step.batch, step.total if shared else step.past, step.past, step.total)
     tokens_bs = np.random.default_rng(0).integers(0, VOCABULARY, step.positions.shape)
-    return decoder.feeds(step, tokens_bs, states)
+    return session.feeds(step, tokens_bs, states)
+
+
+Side = Literal["left", "right"]
+# A caller who passes other objects than these has asked for those lengths, whatever the models take.
+CONTEXTS = (128, 512, 2048)
+PROMPTS = (128,)
+_MOST_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Workload:
+    past: int
+    lengths: tuple[int, ...]  # each row's new tokens, without its padding
+    side: Side = "right"
+
+    @property
+    def new(self) -> int:
+        return max(self.lengths)
+
+    def step(self, fixed_rows: int | None) -> Step:
+        """A model with a fixed number of rows gets a single sequence in each."""
+        lengths = self.lengths * fixed_rows if fixed_rows and len(self.lengths) == 1 else self.lengths
+        mask_bt = np.arange(self.past + self.new) < self.past + np.array(lengths)[:, None]
+        return Step.of((mask_bt[:, ::-1] if self.side == "left" else mask_bt).astype(np.int64), self.new)
+
+
+def workloads(
+    contexts: Sequence[int], prompts: Sequence[int], batch: int | Sequence[int], side: Side, bound: int | None
+) -> list[Workload]:
+    """`bound` is the most tokens that all the models take. The default lengths stay within it."""
+    if side not in ("left", "right"):
+        raise UsageError(f"--pad is left or right, not '{side}'.")
+    if bound and contexts is CONTEXTS:
+        contexts = list(dict.fromkeys(min(past, bound - 1) for past in contexts if bound > 1))
+    if bound and prompts is PROMPTS:
+        prompts = [min(new, bound) for new in prompts]
+    found = [Workload(past, (1,)) for past in contexts] + [Workload(0, (new,)) for new in prompts]
+    if (batch if isinstance(batch, int) else len(batch)) > _MOST_ROWS:
+        raise UsageError(f"A batch has at most {_MOST_ROWS:,} rows.")
+    if isinstance(batch, int):
+        longest = max(prompts, default=PROMPTS[0])
+        batch = [max(longest * rows // batch, 1) for rows in range(batch, 0, -1)]
+    return [*found, Workload(0, tuple(batch), side)] if batch else found

@@ -13,7 +13,7 @@ import gqa_fuser
 from gqa_fuser import InputError, Options, UsageError, VerificationError
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
-from gqa_fuser.verification import loss, staged
+from gqa_fuser.verification import loss, staged_session
 
 FP16 = Options(precision="fp16")
 HALF = TensorProto.FLOAT16
@@ -104,7 +104,7 @@ def test_what_another_graph_feeds_keeps_its_type(tmp_path):
 
 
 def test_a_model_that_is_too_large_to_keep_is_run_in_stages(monkeypatch):
-    monkeypatch.setattr(staged, "_STAGE_BYTES", 5000)
+    monkeypatch.setattr(staged_session, "_STAGE_BYTES", 5000)
     kept = gqa_fuser.fuse(fixture("optimum-llama"), options=FP16).report.loss
     monkeypatch.setattr(loss, "_MOST_KEPT_BYTES", 0)
     streamed = gqa_fuser.fuse(fixture("optimum-llama"), options=FP16).report.loss

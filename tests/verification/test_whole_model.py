@@ -19,7 +19,7 @@ from gqa_fuser.ir.passes import Rewrite
 from gqa_fuser.lift import model as lifting
 from gqa_fuser.lower.check import LayerVerifier
 from gqa_fuser.lower.nodes import projections
-from gqa_fuser.verification import reduced_model, rewritten
+from gqa_fuser.verification import reduced_model, rewrite_check
 
 KINDS_OF_WEIGHTS = [
     "optimum-llama",
@@ -102,9 +102,9 @@ def test_narrow_weights_still_show_a_wrongly_packed_projection(monkeypatch):
 @pytest.mark.parametrize("name", ["optimum-llama", "genai-llama-int4"])
 def test_running_the_original_early_changes_no_scenario(name, monkeypatch):
     reduced = []
-    reduce = rewritten.reduced_model
+    reduce = rewrite_check.reduced_model
     monkeypatch.setattr(
-        rewritten, "reduced_model", lambda *given, **named: reduced.append(1) or reduce(*given, **named)
+        rewrite_check, "reduced_model", lambda *given, **named: reduced.append(1) or reduce(*given, **named)
     )
     early = gqa_fuser.fuse(fixture(name)).report.scenarios
     assert len(reduced) == 2  # so the comparison took the early session, and made none of its own for the original

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from gqa_fuser.analysis.apply import CANNOT_TELL
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.node_inference import CANNOT_TELL
 from gqa_fuser.analysis.signature import NEW, State
 from gqa_fuser.analysis.size import quotient, symbols
 from gqa_fuser.analysis.tensor_info import Shape

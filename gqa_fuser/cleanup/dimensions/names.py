@@ -8,7 +8,7 @@ from typing import Literal
 
 import sympy
 
-from gqa_fuser.analysis.declared import declared_shape
+from gqa_fuser.analysis.declarations import declared_shape
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import PAST, Signature
 from gqa_fuser.analysis.size import Size

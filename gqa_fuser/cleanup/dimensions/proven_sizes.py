@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from gqa_fuser.analysis.declared import Dim, declarations
+from gqa_fuser.analysis.declarations import Dim, declarations
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import State, StateKind, length_symbol
 from gqa_fuser.analysis.size import Size, symbol, symbols

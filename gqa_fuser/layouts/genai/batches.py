@@ -29,11 +29,11 @@ from gqa_fuser.lower import restrictions
 from gqa_fuser.lower.release_gates import layers_by_scope
 from gqa_fuser.report import Restriction
 from gqa_fuser.runtime.session import small_session
-from gqa_fuser.verification.compare import largest_error
+from gqa_fuser.verification.comparison import rounds_activations
+from gqa_fuser.verification.distance import largest_error
 from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.reduced_model import is_large, reduced_model
 from gqa_fuser.verification.scenarios import ScenarioSpec
-from gqa_fuser.verification.whole import rounds_activations
 
 _PREFIX = "batch"  # in the names of the guard's tensors
 _EQUAL = "give onnxruntime-genai one prompt at a time, or prompts of one length"

@@ -8,10 +8,10 @@ from functools import cached_property
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.declared import Declaration, Dim, declaration
-from gqa_fuser.analysis.describe import written_size
+from gqa_fuser.analysis.declarations import Declaration, Dim, declaration
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.outputs import weight_behind
+from gqa_fuser.analysis.input_report import written_size
+from gqa_fuser.analysis.main_output import weight_behind
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.analysis.tensor_info import HALVES, INTEGERS, Shape
 from gqa_fuser.errors import UsageError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from gqa_fuser.analysis.declared import declared_shape
+from gqa_fuser.analysis.declarations import declared_shape
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.naming import Interface
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from gqa_fuser.analysis.apply import CANNOT_TELL
+from gqa_fuser.analysis.node_inference import CANNOT_TELL
 from gqa_fuser.analysis.shapes import python_slice
 from gqa_fuser.analysis.size import Expr
 from gqa_fuser.analysis.tensor_info import FLOATS, Shape

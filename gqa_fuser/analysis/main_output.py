@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.declared import Declaration, declaration
+from gqa_fuser.analysis.declarations import Declaration, declaration
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.tensor_info import INTEGERS
 from gqa_fuser.graph.index import Index, Node, Tensor

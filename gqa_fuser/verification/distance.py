@@ -29,9 +29,9 @@ def errors(expected: RunOutputs, found: RunOutputs) -> Iterator[tuple[str, Array
             yield name, _differences(wanted, got)
 
 
-def discrete_names(played: RunOutputs) -> set[str]:
-    names = {name for name, array in played.states.items() if array is not None and is_discrete(array)}
-    for name, pieces in played.pieces.items():
+def discrete_names(run: RunOutputs) -> set[str]:
+    names = {name for name, array in run.states.items() if array is not None and is_discrete(array)}
+    for name, pieces in run.pieces.items():
         if any(is_discrete(piece.values_sc) for piece in pieces.values()):
             names.add(name)
     return names

@@ -10,7 +10,7 @@ from onnx import helper
 from gqa_fuser.analysis.shapes import RULES, Call
 from gqa_fuser.analysis.size import Expr, Size
 from gqa_fuser.analysis.tensor_info import TensorInfo, tracks_values
-from gqa_fuser.analysis.values import values_of
+from gqa_fuser.analysis.value_propagation import values_of
 from gqa_fuser.graph.limits import MAX_RANK
 
 # A rule computes with whatever it is given, and fails in one of these ways where that is not known.

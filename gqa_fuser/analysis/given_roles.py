@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from onnx import TensorProto
 
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.roles import FoundRoles, is_grouping, score_reach
-from gqa_fuser.analysis.signature import Role
+from gqa_fuser.analysis.signature import COUNTING, Role, Signature, State, StateKind
+from gqa_fuser.analysis.states import kind_of_growing
 from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS
-from gqa_fuser.errors import UsageError
-from gqa_fuser.graph.index import Tensor
+from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.graph.fusion import NAMESPACE, InputRole
+from gqa_fuser.graph.index import Index, Tensor
 
 _NUMBERS = FLOATS | INTEGERS | {TensorProto.INT8, TensorProto.UINT8}
 # The roles that can be stated, with the types and ranks that they take, and how to say that.
@@ -98,3 +101,40 @@ def _rival(role: Role, roles: Mapping[Tensor, Role]) -> str | None:
         if own in same and own not in (Role.ENCODER_MASK, Role.UNKNOWN):
             return f"the input '{tensor.name}' has the role {own}"
     return None
+
+
+def input_roles(signature: Signature) -> dict[str, InputRole]:
+    entries = {tensor.name: InputRole(role, tensor in signature.scored) for tensor, role in signature.roles.items()}
+    for state in signature.states:
+        name = state.input.name
+        output = state.output.name if state.output else None
+        entries[name] = replace(entries[name], kind=state.kind, output=output, time_axis=state.time_axis)
+    return entries
+
+
+def as_recorded(found: FoundRoles, index: Index, flow: Flow, entries: Mapping[str, InputRole]) -> FoundRoles:
+    """Unless another tool has changed the interface since."""
+    outputs = {entry.output for entry in entries.values() if entry.output}
+    has_all = outputs <= {tensor.name for tensor in index.main.outputs}
+    if not has_all or not all(tensor.name in entries for tensor in found.roles):
+        return found
+    own = {tensor: entries[tensor.name] for tensor in found.roles}
+    try:
+        roles = {tensor: Role(entry.role) for tensor, entry in own.items()}
+        states = [_state(tensor, entry, found, flow) for tensor, entry in own.items() if entry.kind]
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(
+            f"The model's metadata entry '{NAMESPACE}' is damaged ({error}). Fuse the original again."
+        ) from error
+    scored = frozenset(tensor for tensor, entry in own.items() if entry.scored)
+    tokens = next((tensor for tensor, role in roles.items() if role in (Role.TOKENS, Role.EMBEDDINGS)), found.tokens)
+    return replace(found, roles=roles, states=states, scored=scored, tokens=tokens)
+
+
+def _state(tensor: Tensor, entry: InputRole, found: FoundRoles, flow: Flow) -> State:
+    declared = found.declared[tensor]
+    output = tensor.scope.tensors[entry.output] if entry.output else None
+    length = None if entry.time_axis is None else declared.dims[entry.time_axis]
+    kind = StateKind(entry.kind or "")
+    kind = kind_of_growing(tensor) if kind in COUNTING else kind
+    return State(tensor, output, kind, declared.dtype, entry.time_axis, flow.readers(tensor), declared_length=length)

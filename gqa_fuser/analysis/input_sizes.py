@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gqa_fuser.analysis.declared import Declaration, Dim
+from gqa_fuser.analysis.declarations import Declaration, Dim
 from gqa_fuser.analysis.roles import FoundRoles
 from gqa_fuser.analysis.signature import (
     APPENDED,

@@ -19,12 +19,11 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Progress
 from gqa_fuser.report import Scenario
 from gqa_fuser.runtime.session import small_session
-from gqa_fuser.verification.compare import ROUNDING_MARGIN
+from gqa_fuser.verification.comparison import Comparison, is_rounded, rounds_activations
+from gqa_fuser.verification.distance import ROUNDING_MARGIN
 from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.reduced_model import is_large, reduced_model
-from gqa_fuser.verification.risks import Risk
-from gqa_fuser.verification.scenarios import LONG, ODD_SCENARIOS, SCENARIOS, SPARE_ROOM_SCENARIOS, ScenarioSpec
-from gqa_fuser.verification.whole import Comparison, is_rounded, rounds_activations
+from gqa_fuser.verification.scenarios import LONG, ODD_SCENARIOS, SCENARIOS, SPARE_ROOM_SCENARIOS, Risk, ScenarioSpec
 
 _FAR_ELEMENTS = 2**21  # of the whole cache
 _NARROW_CHANNELS = 512  # of an output that are compared. A narrow product has far fewer independent ones
@@ -92,14 +91,14 @@ def check_whole(
     if narrow:
         gc.collect()  # the passes' analyses are full of cycles, and their memory is worth having back first
     with attempt("to compare the whole models") as outcome:
-        scenarios = _play(original, rewritten, risks, narrow, progress, kind, early=early)
+        scenarios = _compare(original, rewritten, risks, narrow, progress, kind, early=early)
         if not narrow and rounds_activations(original) and any(each.status == "wrong" for each in scenarios):
             # One flipped rounding can grow from layer to layer. With narrow weights it dies out, and a fault does not.
             narrow = True
-            scenarios = _play(original, rewritten, risks, narrow, progress, kind)
+            scenarios = _compare(original, rewritten, risks, narrow, progress, kind)
         if not is_rounded(original) and any(each.status == "wrong" for each in scenarios):
             scenarios = _within_rounding(
-                scenarios, _play(original, original, (), narrow, progress, Comparison, _JITTER)
+                scenarios, _compare(original, original, (), narrow, progress, Comparison, _JITTER)
             )
         _require_agreement(scenarios)
         errors = [scenario.error for scenario in scenarios if scenario.error is not None]
@@ -122,7 +121,7 @@ def _within_rounding(scenarios: Sequence[Scenario], jittered: Sequence[Scenario]
     )
 
 
-def _play(
+def _compare(
     original: Facts,
     rewritten: Facts,
     risks: Sequence[Risk],

@@ -17,7 +17,7 @@ _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
 _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which saves protobuf's copies of it
 
 
-class Staged(Session):
+class StagedSession(Session):
     """With `keeps`, each stage stays loaded for later runs. `watch` is called with each of the `watched` tensors."""
 
     def __init__(self, model: Model, keeps: bool, watched: Collection[str] = (), optimizes: bool = False) -> None:

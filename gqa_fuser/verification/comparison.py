@@ -22,10 +22,9 @@ from gqa_fuser.probe.step import Step, TooLarge
 from gqa_fuser.report import Scenario, VerifyReport
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.runtime.session import CPU, CannotLoad, CannotRun
-from gqa_fuser.verification import compare
+from gqa_fuser.verification import distance
 from gqa_fuser.verification.model_session import LOGITS, ModelSession
 from gqa_fuser.verification.odd_feeds import Oddity, is_possible
-from gqa_fuser.verification.risks import Risk, expectation
 from gqa_fuser.verification.runner import RunOutputs
 from gqa_fuser.verification.scenarios import (
     LONG,
@@ -33,9 +32,11 @@ from gqa_fuser.verification.scenarios import (
     PLAIN,
     SCENARIOS,
     SPARE_ROOM_SCENARIOS,
+    Risk,
     ScenarioSpec,
     alone,
-    far_script,
+    expectation,
+    far_scenario,
 )
 
 
@@ -102,13 +103,13 @@ class Comparison:
     def far_scenarios(self, most_elements: int) -> list[ScenarioSpec]:
         """Steps on a long cache of random values, as far as that many elements allow."""
         lengths = {_FAR}
-        for decoder in (self.before, self.after):
-            windows = [decoder.facts.fused.keys_seen(node) or 0 for node in decoder.grouped_nodes]
+        for model in (self.before, self.after):
+            windows = [model.facts.fused.keys_seen(node) or 0 for node in model.grouped_nodes]
             lengths |= {window + _PAST_THE_WINDOW for window in windows if window > _SHORT_WINDOW}
         facts = self.before.facts
         one_token = Step.plain(1, 1, 1)
         per_token = sum(math.prod(one_token.shape(facts[past].dims)) for past in facts.signature.caches)
-        return [far_script(length) for length in sorted(lengths) if 0 < length * per_token <= most_elements]
+        return [far_scenario(length) for length in sorted(lengths) if 0 < length * per_token <= most_elements]
 
     def runnable_scenarios(self, scenarios: Sequence[ScenarioSpec]) -> list[ScenarioSpec]:
         """Those that the models have the inputs for, fitted to them."""
@@ -177,10 +178,10 @@ class Comparison:
 
     def _new_reference(self, scenario: ScenarioSpec) -> RunOutputs | Scenario:
         try:
-            played = self._run_original(scenario)
+            run = self._run_original(scenario)
         except (CannotRun, TooLarge) as error:
             return Scenario(scenario.name, "skipped", detail=f"the original does not run it: {error}")
-        return played if played.is_finite else Scenario(scenario.name, "skipped", detail="the original gives NaN")
+        return run if run.is_finite else Scenario(scenario.name, "skipped", detail="the original gives NaN")
 
     def _run_original(self, scenario: ScenarioSpec) -> RunOutputs:
         runner = self.before.runner
@@ -213,8 +214,8 @@ def _ignores_padding(node: Node) -> bool:
 
 def _judged(name: str, reference: RunOutputs, found: RunOutputs, measure: Measure) -> Scenario:
     worst: dict[str, float] = {}
-    discrete = compare.discrete_names(reference)
-    for output, errors in compare.errors(reference, found):
+    discrete = distance.discrete_names(reference)
+    for output, errors in distance.errors(reference, found):
         if not np.isfinite(errors).all():
             return Scenario(name, "wrong", detail=f"NaN, or another shape {_where(output)}".strip())
         if errors.size and output in discrete:
