@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "fixtures/recipes"
@@ -58,14 +59,27 @@ def exported(name: str) -> Path:
     return folder / "model.onnx"
 
 
-def measured(*words: object) -> tuple[float, float]:
-    """The seconds and the peak memory, in MB, of a program. A child starts with its parent's peak, so stay small."""
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # user and system, on all threads
+    peak_mb: float
+
+
+def usage_of(*words: object, folder: Path | None = None) -> Usage:
+    """Run a program, in `folder` if one is given. A child starts with its parent's peak memory, so stay small."""
     start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, cwd=folder)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"Failed: {' '.join(map(str, words))}")
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Usage(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6)
+
+
+def measured(*words: object) -> tuple[float, float]:
+    """The seconds and the peak memory, in MB, of a program."""
+    usage = usage_of(*words)
+    return usage.seconds, usage.peak_mb
 
 
 def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:

@@ -21,7 +21,10 @@ from gqa_fuser.graph.index import Node, Tensor
 
 
 def group_caches(found: FoundRoles, meetings: Iterable[Sequence[Tensor]] = ()) -> list[Group]:
-    """The group that the mask belongs to comes first. `meetings` are further sets of inputs that go together."""
+    """Group the caches that must be equally long, with the mask's group first.
+
+    Each of `meetings` is a further set of cache inputs to join.
+    """
     caches = [state for state in found.states if state.kind in APPENDED]
     masked_layers = {site.node for site in found.masked}
     masked = [state.input for state in caches if _is_growing(state) and masked_layers.intersection(state.readers)]
@@ -58,7 +61,10 @@ def _read_together(caches: Sequence[State]) -> Iterable[list[Tensor]]:
 
 
 def _join(groups: dict[Tensor, list[State]], inputs: Sequence[Tensor]) -> None:
-    """Only caches of one kind can share a length, and a fixed length is shared only with itself."""
+    """Merge the groups of these inputs.
+
+    Only caches of one kind can share a length, and a fixed length is shared only with itself.
+    """
     firsts: dict[object, list[State]] = {}
     for tensor in inputs:
         own = groups[tensor]
@@ -70,7 +76,7 @@ def _join(groups: dict[Tensor, list[State]], inputs: Sequence[Tensor]) -> None:
 
 
 def with_trimming(found: FoundRoles, facts: Facts) -> FoundRoles:
-    """Tell the caches whose output is not their input and the new tokens."""
+    """Mark as TRIMMED each growing cache whose output is not its input followed by the new tokens."""
     states = []
     for state in found.states:
         is_trimmed = state.kind is StateKind.GROWING and _drops_tokens(facts, facts.signature.caches[state.input])

@@ -28,7 +28,7 @@ class Declaration:
 
 
 def declarations(index: Index) -> dict[Tensor, Declaration]:
-    """Of the inputs that a caller has to feed, in their order."""
+    """The declared type and shape of each input that a caller has to feed, in the graph's order."""
     values = {value.name: value for value in index.main.proto.input}
     return {tensor: declaration(values[tensor.name]) for tensor in index.main.inputs}
 

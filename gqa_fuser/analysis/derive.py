@@ -30,8 +30,10 @@ def derive(
     remembered: Mapping[str, str] | None = None,
     optimistic: bool = True,
 ) -> Facts:
-    """`stated` are roles by the input's name, which must fit. `remembered` ones, and those in the model's record, were
-    stated for another version of the model, and hold if they fit.
+    """Index a model, find its signature, and infer the facts of every tensor.
+
+    `stated` has the user's roles by the input's name, and they must fit the graph. `remembered` roles, and those in the
+    model's record, were stated for another version of the model, so they are used only if they fit.
     """
     index = Index(model)
     open_assertions(index)
@@ -63,7 +65,10 @@ def derive(
 
 
 def derive_rewritten(model: Model, before: Facts) -> Facts:
-    """For a rewrite that has kept the interface. What was proven of that holds, even if the new nodes show less."""
+    """The facts of a rewritten model that has kept its interface.
+
+    The signature is carried over from `before`, because it still holds even if the new nodes show less.
+    """
     index = Index(model)
     open_assertions(index)
     flow = Flow(index)

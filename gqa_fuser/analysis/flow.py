@@ -1,4 +1,4 @@
-"""Where the values of each input go. This needs no shapes, so it comes before everything else.
+"""Dataflow analysis: where the values of each input go. It needs no shapes, so it comes before everything else.
 
 One pass carries, for every tensor, the inputs that it is made of in each of a few ways. A set of inputs is a bit mask.
 """
@@ -233,7 +233,7 @@ class Flow:
             self.tested |= joined.copies
 
     def _tests_for_zero(self, node: Node) -> bool:
-        """As bool(x), x == 0 and 1 - x do."""
+        """True if the node tells 0 from other values, as bool(x), x == 0 and 1 - x do."""
         if node.op == "Cast":
             return bool(node.get("to") == TensorProto.BOOL)
         if node.op == "Sub":

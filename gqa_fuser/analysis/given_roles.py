@@ -1,4 +1,8 @@
-"""Roles that the user states. They are checked against the graph here, and by the probes of every layer after that."""
+"""Roles that do not come from the graph: the user states them, or a fused model's record has kept the original's.
+
+A stated role is checked against the graph here, and by the probes of every layer after that. Roles are recorded when
+the nodes of a fused model would suggest other ones.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +86,7 @@ def _objection(tensor: Tensor, role: Role, derived: FoundRoles, flow: Flow) -> s
 
 
 def _misuse(tensor: Tensor, role: Role, derived: FoundRoles, flow: Flow) -> str | None:
-    """What the graph does with an input, that it would not do with one of that role."""
+    """An objection, if the graph does something with the input that it would not do with one of that role."""
     if role is Role.TOKENS and tensor not in flow.tables:
         return "that input selects no rows of a table"
     if role is Role.EMBEDDINGS and not flow.has(flow[derived.logits].depends, tensor):
@@ -113,7 +117,7 @@ def input_roles(signature: Signature) -> dict[str, InputRole]:
 
 
 def as_recorded(found: FoundRoles, index: Index, flow: Flow, entries: Mapping[str, InputRole]) -> FoundRoles:
-    """Unless another tool has changed the interface since."""
+    """Replace the roles that were found by the recorded ones, unless another tool has changed the interface since."""
     outputs = {entry.output for entry in entries.values() if entry.output}
     has_all = outputs <= {tensor.name for tensor in index.main.outputs}
     if not has_all or not all(tensor.name in entries for tensor in found.roles):

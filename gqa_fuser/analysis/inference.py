@@ -26,9 +26,11 @@ _PASSES = 2  # the first may correct the declared shape of a cache, or find a bo
 
 
 class Facts:
-    """`optimistic` settles a broadcast between a known and an unknown size in favour of the known one, and takes
-    a symbolic size to be positive there and in a Reshape. Probes can then confirm what it found. It may be wrong on
-    empty tensors, so what writes a size down does without it.
+    """The type, shape and dependencies of every tensor in a model. Index it by a tensor to get its `TensorInfo`.
+
+    `optimistic` settles a broadcast between a known and an unknown size in favour of the known one, and takes a
+    symbolic size to be positive there and in a Reshape. Probes can then confirm what it found. It may be wrong on empty
+    tensors, so code that writes a size into a model does without it.
     """
 
     def __init__(self, index: Index, signature: Signature, *, optimistic: bool) -> None:
@@ -70,27 +72,30 @@ class Facts:
         return self._infos.get(tensor, _UNKNOWN)
 
     def seen_from(self, scope: Scope, tensor: Tensor) -> TensorInfo:
-        """As indexing, but knowing that a branch that ignores the cache is run without one."""
+        """What is known of a tensor inside a scope. In a branch that ignores the cache, the past's length is 0."""
         if tensor.scope is not scope and scope in self._without_past:
             return self[tensor].given({PAST: 0})
         return self[tensor]
 
     def past(self, scope: Scope, cache: Tensor | None = None) -> Size:
-        """The length of a cache in that scope. Without one, of the cache that the mask belongs to."""
+        """The length of a cache in that scope. By default it is the cache that the mask belongs to."""
         if scope in self._without_past:
             return 0
         length = self.signature.caches[cache].length if cache else None
         return self.signature.past if length is None else length
 
     def is_data(self, tensor: Tensor) -> bool:
-        """Whether it depends on the tokens or the cache. Other tensors follow from sizes, mask and positions."""
+        """True if the tensor depends on the tokens or the cache.
+
+        Any other follows from sizes, the mask and the positions.
+        """
         return bool(self._reads.get(tensor, 0) & self._data)
 
     def data_inputs(self, node: Node) -> list[Tensor]:
         return [tensor for tensor in node.value_reads if self.is_data(tensor)]
 
     def reads(self, tensor: Tensor) -> set[Tensor]:
-        """The model inputs on whose values it depends."""
+        """The model inputs on whose values the tensor depends."""
         bits = self._reads.get(tensor, 0)
         return {source for source, bit in self._bits.items() if bits & bit} if bits else set()
 
@@ -200,7 +205,7 @@ class Facts:
         return any(tensor in self.signature.caches for tensor in body.implicit_inputs)
 
     def _correct_cache(self, past: Tensor, present: Tensor | None) -> None:
-        """A cache has the heads and head size of what is appended to it, whatever was declared."""
+        """Give a cache input the heads and head size of what is appended to it, whatever was declared."""
         while past.producer and past.producer.op in ("Cast", "Identity"):
             past = past.producer.required(0)
         if past not in self.signature.caches or present is None:
@@ -218,7 +223,10 @@ class Facts:
 
 
 def _of_overridable(value: ValueInfoProto) -> TensorInfo:
-    """As declared, whatever the default is. A named axis may have any length, 0 included, so it is not known."""
+    """What is known of an input that has a default: its declared type and fixed axes.
+
+    A named axis may have any length, 0 included, so it is unknown.
+    """
     declared = declaration(value)
     if declared.shape is None:
         return TensorInfo(declared.dtype)
@@ -226,7 +234,10 @@ def _of_overridable(value: ValueInfoProto) -> TensorInfo:
 
 
 def _either(first: TensorInfo, second: TensorInfo, in_second: dict[str, Size]) -> TensorInfo:
-    """What holds whichever branch runs."""
+    """What is known of an If's output whichever branch runs.
+
+    `in_second` has the sizes that the second branch implies.
+    """
     if first == second:
         return first
     if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):

@@ -1,4 +1,4 @@
-"""A signature, as the report tells of it."""
+"""Describe a model's inputs and their roles for the report."""
 
 from __future__ import annotations
 

@@ -35,7 +35,10 @@ Axes = dict[int, Size]
 
 
 def with_sizes(found: FoundRoles, groups: Sequence[Group], stated: Mapping[Tensor, Role]) -> Signature:
-    """`groups` hold every cache. The first is the one that the mask belongs to, if it is a growing one."""
+    """Build the signature, with a size for each axis.
+
+    `groups` hold every cache, and the mask belongs to the first group if that is a growing one.
+    """
     leading = found.declared[found.tokens].dims if found.tokens else (None, None)
     batch = _fixed_or(leading[0], BATCH)
     tokens = _fixed_or(leading[1], NEW)
@@ -101,7 +104,10 @@ def _lengths(found: FoundRoles, groups: Sequence[Group]) -> dict[Tensor, Size]:
 
 
 def _counts_every_token(found: FoundRoles, groups: Sequence[Group]) -> bool:
-    """Whether the tokens so far are the first cache's and the new ones. Not so if every cache forgets, or has room."""
+    """True if the tokens so far are those in the first cache and the new ones.
+
+    That is not so if every cache is trimmed or static.
+    """
     if groups:
         return groups[0][0].kind in COUNTING
     return all(state.kind is StateKind.CROSS for state in found.states)
@@ -115,12 +121,15 @@ def _capacity(found: FoundRoles) -> Size | None:
 
 
 def _common(keys: Size | None, groups: Sequence[Group]) -> Size | None:
-    """The number of keys, unless some layers have fewer."""
+    """The number of keys of every layer, or None if a trimmed cache gives some layers fewer."""
     return None if any(group[0].kind is StateKind.TRIMMED for group in groups) else keys
 
 
 def _score_mask_axes(declared: Declaration, batch: Size, new: Size, keys: Size | None) -> Axes:
-    """An axis that is declared as a number may be broadcast, and the first of three may hold the heads."""
+    """The sizes of a score mask's open axes.
+
+    One that is declared as a number may be broadcast, and the first of three may hold the heads.
+    """
     rank = len(declared.dims)
     axes: dict[int, Size | None] = {0: batch if rank == 4 else None, rank - 2: new, rank - 1: keys}
     return {axis: size for axis, size in axes.items() if size is not None and not isinstance(declared.dims[axis], int)}
@@ -144,7 +153,10 @@ def _state_axes(state: State, found: FoundRoles, batch: Size, lengths: Mapping[T
 
 
 def _convolved_axes(state: State, found: FoundRoles, new: Size) -> Axes:
-    """An exporter may leave the length of such a state open. With the new tokens, it has to fill the kernel."""
+    """The length of a convolution's state, which an exporter may leave open.
+
+    With the new tokens, it has to fill the kernel.
+    """
     dims = found.declared[state.input].dims
     if state.kind is not StateKind.RECURRENT or not isinstance(dims[-1], str) or not isinstance(new, int):
         return {}
@@ -153,7 +165,7 @@ def _convolved_axes(state: State, found: FoundRoles, new: Size) -> Axes:
 
 
 def _multiple_of(dim: Dim, batch: Dim) -> int | None:
-    """Some caches have their heads in the batch axis."""
+    """The n of an axis that is declared as n times the batch, as in a cache that has its heads in the batch axis."""
     if batch is None:
         return None
     if dim == batch:

@@ -26,7 +26,7 @@ class MainOutput:
 
 
 def find_main_output(index: Index, flow: Flow, presents: Collection[Tensor | None]) -> MainOutput:
-    """The one that is most like logits, and the first of several that are equally so."""
+    """The output that is most like logits. Of several that are equally so, it is the first."""
     declared = dict(zip(index.main.outputs, map(declaration, index.main.proto.output), strict=True))
     outputs = [tensor for tensor in declared if tensor not in presents] or list(declared)
     vocabularies = _vocabularies(flow)
@@ -45,7 +45,10 @@ def weight_behind(tensor: Tensor) -> TensorProto | None:
 
 
 def _vocabularies(flow: Flow) -> set[int]:
-    """The heights of the tables that inputs select from. A hidden state is as wide as a square one is high."""
+    """The heights of the tables that inputs select rows from.
+
+    A square table is left out, since its height is also the width of a hidden state.
+    """
     tables = [weight_behind(table) for tables in flow.tables.values() for table in tables]
     shapes = [table.dims for table in tables if table is not None and len(table.dims) >= 2]
     return {dims[0] for dims in shapes if dims[0] != dims[1]}

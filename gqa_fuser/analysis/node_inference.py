@@ -26,7 +26,7 @@ _LARGEST_DIM = 2**63 - 1
 
 
 def apply_rule(call: Call) -> list[TensorInfo]:
-    """One entry for each output, or fewer if the others are unknown."""
+    """Infer a node's outputs. The list has an entry for each, or fewer if the later ones are unknown."""
     try:
         found = RULES.get(call.node.op, _ask_onnx)(call)
     except CANNOT_TELL:
@@ -45,7 +45,7 @@ def _with_values(call: Call, info: TensorInfo, position: int) -> TensorInfo:
 
 
 def _sane(info: TensorInfo) -> TensorInfo:
-    """Without anything that a malformed node has put in place of a type or a size."""
+    """Drop anything that a malformed node has put in place of a type or a size."""
     dtype = info.dtype if isinstance(info.dtype, int) and info.dtype in _DTYPES else 0
     if info.shape is None or len(info.shape) > MAX_RANK:
         return TensorInfo(dtype)
@@ -58,7 +58,7 @@ def _is_size(dim: object) -> bool:
 
 
 def _ask_onnx(call: Call) -> list[TensorInfo]:
-    """For an operator without a rule. onnx can only pass symbolic sizes through."""
+    """Use onnx's own inference for an operator without a rule. It can only pass symbolic sizes through."""
     node = call.node.proto
     sizes: dict[str, Expr] = {}
     types = {}

@@ -1,4 +1,4 @@
-"""The role of each input, from what the graph does with it. No name of an input plays a part."""
+"""The role of each input, from what the graph does with it. The inputs' names are never used."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class FoundRoles:
 
 
 def find_roles(index: Index, flow: Flow, given: Mapping[Tensor, Role]) -> FoundRoles:
-    """The roles in `given` are taken as they are, and the others follow from them."""
+    """Find the role of every input. Those in `given` are taken as they are, and the others follow from them."""
     return _Finder(index, flow, given).found()
 
 
@@ -55,7 +55,7 @@ def score_reach(flow: Flow, tokens: Tensor | None, own: bool) -> InputSet:
 
 
 def is_grouping(flow: Flow, tensor: Tensor) -> bool:
-    """Whether its entries are compared with each other, as numbers of documents are, and 0 is nothing special."""
+    """True if an input's entries are compared with each other, as document ids are, and 0 is nothing special."""
     return flow.has(flow.self_compared & ~flow.tested, tensor)
 
 
@@ -169,7 +169,10 @@ class _Finder:
         return all(self._flow.has(operand.direct, tensor) for operand in site.operands)
 
     def _tokens_evidence(self, tensor: Tensor) -> tuple[bool, ...]:
-        """In order of weight. Learned positions, token types and an encoder's tokens select rows too."""
+        """The signs that an input holds the tokens, the strongest first.
+
+        They are needed because learned positions, token types and an encoder's tokens select rows too.
+        """
         flow = self._flow
         return (
             flow.has(flow[self._main.tensor].unmixed, tensor),
@@ -196,7 +199,10 @@ class _Finder:
         return self._main.head is not None and self._most_rows(tensor) == self._main.width > 0
 
     def _has_the_length_of_any_ids(self, embeddings: Tensor) -> bool:
-        """If so, those are its positions. If not, it is something that is put among the tokens, such as an image."""
+        """True if every input of ids is as long as these embeddings, and so holds their positions.
+
+        Otherwise the embeddings are put among the tokens, as an image's are.
+        """
         ids = self._free(lambda tensor: self._may_be_tokens(tensor) and not self._is_float(tensor))
         return all(self._declared[tensor].dims[1] == self._declared[embeddings].dims[1] for tensor in ids)
 
@@ -213,7 +219,10 @@ class _Finder:
         return not numbers_tokens and not is_grouping(flow, tensor)
 
     def _mask_evidence(self, tensor: Tensor) -> tuple[bool, ...]:
-        """Token types are tested for 0 as well, and then compared between queries and keys."""
+        """The signs that an input is the mask, the strongest first.
+
+        Token types are tested for 0 as well, but are then compared between queries and keys.
+        """
         flow = self._flow
         covers_the_past = bool(self._states) and not self._has_the_tokens_length(tensor, axis=1)
         return flow.has(flow.tested, tensor), covers_the_past, not flow.has(flow.paired, tensor)
@@ -232,7 +241,7 @@ class _Finder:
         return self._is_angle(tensor) or self._is_only_asserted(tensor)
 
     def _selects_learned_positions(self, tensor: Tensor) -> bool:
-        """Token types and speakers select rows of a second table too."""
+        """True if the input selects rows of a table of positions, rather than one of token types or speakers."""
         if not self._selects_rows(tensor) or self._most_rows(tensor) < _FEWEST_POSITIONS:
             return False
         tokens = self._tokens or tensor
@@ -244,7 +253,7 @@ class _Finder:
         return not any(map(self._numbers_the_tokens, self._index.nodes()))
 
     def _numbers_the_tokens(self, node: Node) -> bool:
-        """Whether it is a rotation, or takes rows of a table by a count of the model's own."""
+        """True if the node is a rotation, or takes rows of a table by a count that the model makes itself."""
         if node.op == "Cos" or node.op in ROTARY:
             return True
         if node.op != "Gather" or node.get("axis", 0):
@@ -255,14 +264,16 @@ class _Finder:
         return table is not None and len(table.dims) == 2 and is_counted
 
     def _is_angle(self, tensor: Tensor) -> bool:
-        """Whether it becomes an angle, or selects rows that multiply what was projected before."""
+        """True if the input becomes an angle, or selects rows that multiply what was projected before."""
         flow = self._flow
         if flow.has(flow.counted, tensor):
             return False
         return flow.has(flow.angles, tensor) or (tensor in flow.tables and not flow.has(flow.projected, tensor))
 
     def _is_only_asserted(self, tensor: Tensor) -> bool:
-        """With do_rotary, the kernel numbers the tokens itself, and only a guard still reads the positions."""
+        """True if only a guard reads the input, as it does the positions when do_rotary makes the kernel number the
+        tokens.
+        """
         flow = self._flow
         if any(flow.has(flow[output].depends, tensor) for output in self._index.main.outputs):
             return False
@@ -279,7 +290,9 @@ class _Finder:
         return own.dims != (1,) or self._is_angle(tensor) or self._selects_rows(tensor)
 
     def _is_count(self, tensor: Tensor, uses: InputSet) -> bool:
-        """One number for the batch or for each row, in a model with a static cache."""
+        """True if the input is among `uses`, and is one integer for the batch or for each row in a model with a static
+        cache.
+        """
         own = self._declared[tensor]
         is_static = any(state.kind is StateKind.STATIC for state in self._states)
         return is_static and own.dtype in INTEGERS and own.rank in (0, 1) and self._flow.has(uses, tensor)
@@ -324,7 +337,7 @@ class _Finder:
 
 
 def _best(candidates: Sequence[Tensor], evidence: Callable[[Tensor], Any]) -> list[Tensor]:
-    """Those that share the best evidence."""
+    """The candidates that share the best evidence."""
     if len(candidates) < 2:
         return list(candidates)
     found = {tensor: evidence(tensor) for tensor in candidates}

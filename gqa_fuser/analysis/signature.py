@@ -17,7 +17,7 @@ PAST = "past_sequence_length"  # the length of the first cache. Any other length
 
 
 class Role(StrEnum):
-    """The values are part of the public interface."""
+    """What an input is for. The values are part of the public interface."""
 
     TOKENS = auto()  # [batch, new]: select the rows that the model starts from
     EMBEDDINGS = auto()  # [batch, new, channels]: are those rows
@@ -110,7 +110,7 @@ class Signature:
 
     @property
     def ruler(self) -> Tensor | None:
-        """The one that says how many tokens there are."""
+        """The mask whose width says how many tokens there are, if there is one."""
         return next(iter(self.rulers), None)
 
     @cached_property
@@ -138,7 +138,7 @@ class Signature:
 
     @cached_property
     def buffers(self) -> dict[Tensor, Tensor]:
-        """As `presents`, with the static caches."""
+        """Each growing or static cache input that the model continues, with the output in which it does."""
         return self.presents | {past: state.output for past, state in self.static.items() if state.output}
 
     def of_kind(self, *kinds: StateKind) -> list[State]:
@@ -173,7 +173,7 @@ class Signature:
 
 
 def declared_apart(states: Iterable[State]) -> list[State]:
-    """The first of those that are declared with each length."""
+    """One state for each declared length, the first that has it. A state without a declared length is always kept."""
     distinct: dict[object, State] = {}
     for state in states:
         distinct.setdefault(state.input if state.declared_length is None else state.declared_length, state)

@@ -205,7 +205,7 @@ def maximum(a: Size, b: Size) -> Size:
 
 
 def _as_minimum(size: Size) -> Size:
-    """x - max(0, x - n) as min(x, n). It is how the length of x[-n:] comes out."""
+    """Rewrite x - max(0, x - n) as min(x, n). The length of x[-n:] comes out in the first form."""
     for monomial, coefficient in terms(size).items():
         if coefficient == -1 and len(monomial) == 1 and monomial[0].function == "max" and 0 in monomial[0].arguments:
             whole = size + Expr({monomial: 1})
@@ -258,7 +258,7 @@ FUNCTIONS: dict[str, Callable[..., Size]] = {"min": minimum, "max": maximum, "fl
 def substitute(
     size: Size, values: Mapping[str, Size], functions: Mapping[str, Callable[..., Size]] | None = None
 ) -> Size:
-    """The size with some or all of its symbols replaced. `functions` stands in for FUNCTIONS."""
+    """The size with some or all of its symbols replaced. `functions` is used in place of FUNCTIONS."""
     if not isinstance(size, Expr):
         return size
     if not functions:
@@ -338,7 +338,10 @@ def _monomial_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None
 
 
 def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
-    """By degree, and then by name. Multiplication keeps this order, which is why long division ends."""
+    """The sort key of a term: its degree, and then its names.
+
+    Multiplication keeps this order, which is why long division ends.
+    """
     monomial, _ = term
     return len(monomial), [atom.name for atom in reversed(monomial)]
 

@@ -13,6 +13,7 @@ from gqa_fuser.analysis.signature import State, StateKind
 from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS
 from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.ops import GQA, MOVES, SCATTERS
+from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.runtime.attention_ops import ATTENTION, cache_slots
 from gqa_fuser.runtime.gqa import Gqa
 
@@ -81,18 +82,16 @@ def _is_like(output: Declaration, state: Declaration) -> bool:
 
 
 def _update_of(state: Tensor) -> _Update | None:
-    pending = [state]
-    seen = {state}
-    while pending:
-        tensor = pending.pop(0)
+    for tensor in reachable([state], _moved):
         for node in tensor.consumers:
             if _updates(node, tensor):
                 return _Update(node, _update_axis(node) if tensor is state else None)
-            if node.op in MOVES and node.input(0) is tensor:
-                fresh = [output for output in node.outputs if output and output not in seen]
-                seen.update(fresh)
-                pending += fresh
     return None
+
+
+def _moved(tensor: Tensor) -> list[Tensor | None]:
+    movers = [node for node in tensor.consumers if node.op in MOVES and node.input(0) is tensor]
+    return [output for node in movers for output in node.outputs]
 
 
 def _updates(node: Node, tensor: Tensor) -> bool:
@@ -119,20 +118,23 @@ def _kind(update: Node) -> StateKind:
 
 
 def kind_of_growing(past: Tensor) -> StateKind:
-    """Of a cache that stands for all tokens so far, which a rewrite may have made a buffer of one window, or back."""
+    """Tell whether a cache that counts all tokens so far is GROWING or WINDOWED.
+
+    A rewrite may turn either into the other.
+    """
     update = _update_of(past)
     return StateKind.WINDOWED if update and _kind(update.node) is StateKind.WINDOWED else StateKind.GROWING
 
 
 def _open_axes(own: Declaration, batches: Collection[Dim]) -> list[int]:
-    """Those that may count tokens, the likeliest first."""
+    """The axes of a state that may count tokens, the likeliest first."""
     rank = len(own.dims)
     usual = [axis % rank for axis in _USUAL_TIME_AXES if axis % rank]
     return [axis for axis in (*usual, 0) if not isinstance(own.dims[axis], int) and own.dims[axis] not in batches]
 
 
 def _time_axis(own: Declaration, known: int | None, open_axes: Sequence[int]) -> int:
-    """It is known unless the input is rearranged before it is added to."""
+    """The axis of a state that counts tokens. It is `known` unless the input is rearranged before it is added to."""
     if known is None and open_axes:
         return open_axes[0]
     return (_USUAL_TIME_AXES[0] if known is None else known) % len(own.dims)
@@ -148,16 +150,7 @@ def is_sliced(present: Tensor) -> bool:
 
 def copied_to(state: Tensor, outputs: set[Tensor]) -> Tensor | None:
     """The nearest of `outputs` that the tensor's elements are copied into."""
-    pending = [state]
-    seen = {state}
-    while pending:
-        tensor = pending.pop(0)
-        if tensor in outputs:
-            return tensor
-        fresh = [copy for copy in _copies(tensor) if copy and copy not in seen]
-        seen.update(fresh)
-        pending += fresh
-    return None
+    return next((tensor for tensor in reachable([state], _copies) if tensor in outputs), None)
 
 
 def _copies(tensor: Tensor) -> Iterator[Tensor | None]:

@@ -64,11 +64,11 @@ class TensorInfo(NamedTuple):
         return array.reshape(self.dims)
 
     def given(self, values: Mapping[str, Size]) -> TensorInfo:
-        """With some symbols replaced."""
+        """A copy in which some symbols are replaced by these values."""
         return self.mapped(lambda size: substitute(size, values))
 
     def mapped(self, change: Callable[[Size], Size]) -> TensorInfo:
-        """With `change` applied to each expression in the shape and the values."""
+        """A copy in which `change` is applied to each expression in the shape and the values."""
         return TensorInfo(self.dtype, _mapped(self.shape, change), _mapped(self.values, change))
 
 

@@ -71,7 +71,7 @@ def _elementwise(call: Call) -> Any:
 
 
 def _apply(op: str, *operands: Any) -> Any:
-    """One element of the result."""
+    """Compute one element of an elementwise operator's result."""
     if op == "Where":  # the branch that is not taken may be unknown
         return _where(*operands)
     if any(map(_is_unknown, operands)):
@@ -84,12 +84,15 @@ def _apply(op: str, *operands: Any) -> Any:
 
 
 def _is_unknown(value: Any) -> bool:
-    """NaN counts as unknown, since the rules below take numbers to be ordered."""
+    """True for None, and for NaN too, since the rules below take numbers to be ordered."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _apply_to_float_sizes(op: str, operands: tuple[Any, ...]) -> Any:
-    """Expressions are integer polynomials, so they can only take in whole numbers."""
+    """Combine sizes with floats.
+
+    Expressions are integer polynomials, so the result is None unless the floats are whole.
+    """
     if op not in _RING:
         return None
     sizes: list[Size] = []
@@ -110,7 +113,7 @@ def _where(condition: bool | None, if_true: Any, if_false: Any) -> Any:
 
 
 def _less(a: Any, b: Any) -> bool | None:
-    """None if the answer depends on the sizes."""
+    """Whether a < b, or None if the answer depends on the sizes."""
     if isinstance(a, float):
         return bool(a < b)
     if at_least(b, a + 1):
@@ -134,14 +137,14 @@ def _equal(a: Any, b: Any) -> bool | None:
 
 
 def _divide_floats(a: Any, b: Any) -> float | None:
-    """A ratio of sizes need not be whole, so no expression can stand for it."""
+    """Divide two numbers. A ratio of sizes gives None, because it need not be whole."""
     if isinstance(a, float) and isinstance(b, float):
         return a / b
     return None
 
 
 def _divide_integers(a: Any, b: Any) -> Any:
-    """The result is rounded towards zero, which is floor division only if neither is negative."""
+    """Divide and round towards zero, which is floor division only if neither operand is negative."""
     if isinstance(a, int) and isinstance(b, int):
         magnitude = abs(a) // abs(b)
         return magnitude if (a < 0) == (b < 0) else -magnitude
@@ -151,7 +154,7 @@ def _divide_integers(a: Any, b: Any) -> Any:
 
 
 def _modulo(a: Any, b: Any) -> Any:
-    """Only without negative operands, where both settings of `fmod` agree."""
+    """The remainder, or None if an operand may be negative, where the two settings of `fmod` differ."""
     if at_least(a, 0) and at_least(b, 1):
         return a - floordiv(a, b) * b
     return None
@@ -223,7 +226,7 @@ def _slice(call: Call, _: TensorInfo) -> Array:
 
 
 def _concat(call: Call, _: TensorInfo) -> Array:
-    """A part with unknown values leaves the others known."""
+    """Concatenate the values. A part with unknown values leaves the others known."""
     parts = []
     for info in call.operands:
         if info.values is None:
@@ -251,7 +254,7 @@ def _range(call: Call, result: TensorInfo) -> list[Any]:
 
 
 def _reduction(function: Callable[[Any], Any]) -> Callable[[Call, TensorInfo], Any]:
-    """Only for a result of one element, into which every element of the input goes."""
+    """Make the rule of a reduction. It handles only a result of one element, into which the whole input goes."""
 
     def reduce(call: Call, result: TensorInfo) -> Any:
         if product(result.dims) != 1:

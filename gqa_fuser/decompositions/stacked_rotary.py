@@ -1,4 +1,4 @@
-"""A rotary table that is two stacked ones, which the graph alone does not show."""
+"""A rotary table that holds a short and a long table, stacked. Only a provider's option in the config shows that."""
 
 from __future__ import annotations
 
@@ -75,7 +75,10 @@ class _Halves:
 
 
 def require_one_rotary_table(config: Config, facts: Facts) -> None:
-    """Refuses every layer, since writing any of them without the option would leave the others with the wrong table."""
+    """Raise Refuse if the config says that the table is stacked.
+
+    That refuses every layer, since writing any of them without the option would leave the others with the wrong table.
+    """
     offset = config.provider_option(STACKS_TABLES)
     if not offset:
         return

@@ -32,13 +32,16 @@ class Assertions:
         self._zeros: dict[str, str] = {}  # by a checked tensor, the zero that was added to it
 
     def on_host(self, faults: str) -> str:
-        """The same count, for a provider that computes it on the device. `finish` has to follow."""
+        """The name of a count of faults after it is copied from the device to the host. `finish` has to follow."""
         if faults not in self._on_host:
             self._on_host[faults] = self._b.name("faults")
         return self._on_host[faults]
 
     def finish(self) -> None:
-        """Those counts become the sizes of one empty tensor. So they reach the host in one copy, and stay there."""
+        """Write the copies that `on_host` has promised.
+
+        The counts become the sizes of one empty tensor, so they reach the host together, and stay there.
+        """
         if not self._on_host:
             return
         b = self._b
@@ -48,7 +51,7 @@ class Assertions:
             b.node("Gather", [counts, axis], [name])
 
     def check(self, tensor: str, faults: str, message: str) -> str:
-        """`tensor`, which is int64, unless the one element of `faults` is positive."""
+        """A copy of an int64 tensor that raises with `message` if the one element of `faults` is positive."""
         if (tensor, faults) not in self._checked:
             self._checked[tensor, faults] = self._build(tensor, faults, message)
         return self._checked[tensor, faults]

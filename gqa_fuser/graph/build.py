@@ -140,7 +140,7 @@ class Builder:
         return self.op("Cast", data, to=dtype)
 
     def convert(self, data: Argument, source: int, dtype: int) -> str:
-        """Cast, unless it has that type already."""
+        """Cast a tensor from `source` to `dtype`, unless these are the same."""
         return self.argument(data) if source == dtype else self.cast(data, dtype)
 
     def along(self, op: str, data: Argument, axes: Sequence[int], **attributes: Any) -> str:

@@ -36,14 +36,17 @@ def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights
 def rewired(
     index: Index, additions: Mapping[Scope, Sequence[NodeProto]], renames: Mapping[Node, Mapping[str, str]]
 ) -> Model:
-    """As `splice`, and each of those nodes reads and writes some of its tensors under other names."""
+    """Splice nodes in as `splice` does, and rename some inputs and outputs of each node in `renames`."""
     model = index.model.copy()
     _Splice(additions, set(), renames).rebuild(index.main, model.proto.graph, ())
     return model
 
 
 def merged(index: Index, copies: Collection[Node], names: Mapping[Tensor, Tensor]) -> Model:
-    """A copy without nodes that count as Identity. `names` gives the input or the output of each the other's name."""
+    """A copy of the model without `copies`, which are nodes that count as Identity.
+
+    For each of them, `names` maps its output to its input, or the reverse, to say which name survives.
+    """
     model = index.model.copy()
     _merge(index.main, model.proto.graph, set(copies), names, {})
     unspliced = Index(model)
@@ -53,7 +56,10 @@ def merged(index: Index, copies: Collection[Node], names: Mapping[Tensor, Tensor
 def _merge(
     scope: Scope, graph: GraphProto, copies: set[Node], names: Mapping[Tensor, Tensor], outer: Mapping[str, str]
 ) -> None:
-    """Scope by scope, since the branches of an If may have the same names."""
+    """Drop and rename in one scope and those inside it.
+
+    Each has its own names, since the branches of an If may use the same ones.
+    """
     own = {**outer, **{old.name: new.name for old, new in names.items() if old.scope is scope}}
     gone = {node.output.name for node in copies if node.scope is scope}
     _keep(graph.node, [node for node in graph.node if gone.isdisjoint(node.output)])
@@ -100,7 +106,7 @@ def _holds_a_tensor(node: NodeProto) -> bool:
 
 
 def _repeated_constants(scope: Scope) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each small Constant node's result that an earlier one has too, and that one's."""
+    """Pair the output of each small Constant node that repeats an earlier one with that earlier output."""
     first: dict[bytes, Tensor] = {}
     for node in scope.nodes:
         stored = node.output.constant if node.op == "Constant" else None
@@ -207,7 +213,7 @@ class _Splice:
 
 
 class _LiveNodes:
-    """Those of some nodes that a graph's outputs depend on. A node is known by its position among them all."""
+    """The nodes that a graph's outputs depend on, out of a list. A node is known by its position in that list."""
 
     def __init__(self, nodes: Sequence[NodeProto], outputs: set[str]) -> None:
         self._nodes = nodes
@@ -228,7 +234,7 @@ class _LiveNodes:
         return _outputs_of(self._nodes[position] for position in self._reads)
 
     def write_to(self, graph: GraphProto) -> None:
-        """Make them the graph's nodes."""
+        """Replace the graph's nodes by the live ones, in topological order."""
         order = self._topological_order()
         del graph.node[:]
         graph.node.extend(self._nodes[position] for position in order)
@@ -255,7 +261,7 @@ class _LiveNodes:
 
 
 def _names_read_by(node: NodeProto) -> set[str]:
-    """Its inputs, and what its subgraphs read without producing it."""
+    """The names of a node's inputs, and of the outer tensors that its subgraphs read."""
     names = set(node.input[:])
     for graph in graphs_in([node]):
         inner = {value.name for value in graph.output}
@@ -270,7 +276,10 @@ def _outputs_of(nodes: Iterable[NodeProto]) -> set[str]:
 
 
 def _drop_unused_initializers(graph: GraphProto, scope: Scope, needed: set[str]) -> None:
-    """Only those that the edit has left unused go. One that nothing read before stays, and so does an input's."""
+    """Drop the initializers that the edit has left unused.
+
+    One that nothing read before stays, and so does an input's default.
+    """
     were_read = {name for name, tensor in scope.tensors.items() if tensor.consumers and not tensor.is_input}
     unused = were_read - needed
     _keep(graph.initializer, [tensor for tensor in graph.initializer if tensor.name not in unused])

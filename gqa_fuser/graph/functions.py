@@ -24,7 +24,7 @@ class _Calls(NamedTuple):
 
 
 def unique(stem: str, taken: set[str]) -> str:
-    """A name that is not in `taken`, which gets it."""
+    """Make a name from `stem` that is not in `taken`, and add it there."""
     name = stem
     while name in taken:
         name = f"{name}_{len(taken)}"
@@ -106,7 +106,7 @@ class Functions:
         )
 
     def _closure(self, key: _Key, depth: int) -> _Calls:
-        """What one call stands for, inside `depth` others."""
+        """The functions, nodes and depth that one call stands for, when it is made inside `depth` other calls."""
         if key not in self._needs and depth < MAX_DEPTH:
             body = self._calls(self._defined[key].node, depth + 1)
             self._needs[key] = _Calls(body.functions | {key}, max(body.nodes, 1), body.depth + 1)

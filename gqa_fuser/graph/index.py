@@ -47,12 +47,15 @@ class Tensor:
 
     @property
     def weight(self) -> TensorProto | None:
-        """What the model stores for it, whether or not a caller can override that. Never for folding."""
+        """The stored data, even if it is only the default of an input. A caller can override that, so never fold it."""
         return self.default if self.constant is None else self.constant
 
     @property
     def stored(self) -> TensorProto | None:
-        """The constant that it is, or is a copy of. Exporters store equal weights once, and alias them by Identity."""
+        """The constant that this tensor is, or is a copy of.
+
+        Exporters store equal weights once, and alias them by Identity.
+        """
         tensor = self
         while tensor.producer and tensor.producer.op == "Identity":
             tensor = tensor.producer.required(0)
@@ -60,12 +63,12 @@ class Tensor:
 
     @property
     def is_virtual(self) -> bool:
-        """Whether it exists only inside the decomposition of a fused operator."""
+        """True if the tensor exists only inside the decomposition of a fused operator."""
         return self.producer is not None and self not in self.producer.original.outputs
 
 
 class Node:
-    """`op` is the operator type, after its domain unless that is the standard one."""
+    """A node, linked to its tensors. `op` is the operator type, after its domain unless that is the standard one."""
 
     __slots__ = (
         "_attribute_key",
@@ -198,7 +201,7 @@ class Scope:
         return self._leaves
 
     def originals(self) -> list[Node]:
-        """As `leaves`, but with fused operators as they are in the model."""
+        """The nodes in topological order, with function calls inlined, and fused operators as the model has them."""
         return list(dict.fromkeys([leaf.original if leaf.origin else leaf for leaf in self.leaves()]))
 
     def walk(self) -> Iterator[Scope]:
@@ -210,14 +213,14 @@ class Scope:
 
     @property
     def path(self) -> tuple[str, ...]:
-        """Identifies the scope in an edited copy of the model too."""
+        """A key that identifies the scope, in an edited copy of the model too."""
         if self.owner is None:
             return ()
         return (*self.owner.scope.path, self.owner.output.name, self.branch[-1])
 
     @property
     def branch(self) -> tuple[str, ...]:
-        """The attributes that lead to it, such as then_branch."""
+        """The names of the attributes that lead to this scope, such as then_branch."""
         if self.owner is None:
             return ()
         attribute = next(name for name, body in self.owner.bodies.items() if body is self)
@@ -232,7 +235,7 @@ class Scope:
         return self.owner.scope.lookup(name)
 
     def expand(self, node: Node, protos: Sequence[NodeProto]) -> list[Node]:
-        """Make `protos`, which produce the node's outputs, stand for it."""
+        """Give a node its decomposition. `protos` must produce the node's outputs."""
         for tensor in node.reads:
             tensor.consumers.remove(node)
         for tensor in filter(None, node.outputs):

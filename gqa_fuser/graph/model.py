@@ -32,12 +32,12 @@ class Model:
 
     @cached_property
     def node_count(self) -> int:
-        """With the nodes of subgraphs. It is counted once, so whatever adds or removes nodes does so on a copy."""
+        """The number of nodes, with those of subgraphs. It is counted once, so add or remove nodes only on a copy."""
         return sum(len(graph.node) for graph in (self.proto.graph, *graphs_in(self.proto.graph.node)))
 
     @cached_property
     def weight_bytes(self) -> int:
-        """The size of the large tensors. Like `node_count`, it is computed once."""
+        """The total size of the large tensors. It is computed once, as `node_count` is."""
         return sum(self.weights.blob(tensor).size for tensor in tensors_in(self.proto) if is_stub(tensor))
 
     @property

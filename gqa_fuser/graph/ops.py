@@ -1,4 +1,4 @@
-"""Operators, by what analysis needs to know of them."""
+"""Sets of operators by what analysis needs to know of them, and the operands of the scatter operators."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ ROTARY = frozenset({"RotaryEmbedding", MS + "RotaryEmbedding"})
 
 
 def scatter_indices(node: Node) -> Tensor | None:
-    """TensorScatter may have none, and then writes from slot 0."""
+    """The input that says where a scatter writes. TensorScatter may have none, and then writes from slot 0."""
     return node.input(2 if node.op == "TensorScatter" else 1)
 
 

@@ -17,14 +17,20 @@ _STANDARD_DOMAINS = ("ai.onnx.ml",)  # beside the default one
 
 
 def is_standard(node: NodeProto, opset: int) -> bool:
-    """onnxruntime has some operators of its own in the default domain."""
+    """True if ONNX defines the node's operator.
+
+    The domain does not show that, since onnxruntime has some operators of its own in the default one.
+    """
     if node.domain in _DEFAULT_DOMAINS:
         return bool(onnx.defs.has(node.op_type, opset))
     return node.domain in _STANDARD_DOMAINS
 
 
 def non_standard(model: Model) -> dict[str, int]:
-    """The number of nodes of each such operator, the most frequent first. A function's call is not one."""
+    """The number of nodes of each operator that ONNX does not define, the most frequent first.
+
+    Calls of local functions do not count.
+    """
     functions = {(function.domain, function.name) for function in model.proto.functions}
     nodes = [node for node in _nodes(model.proto) if (node.domain, node.op_type) not in functions]
     others = [node for node in nodes if not is_standard(node, model.opset)]

@@ -114,7 +114,7 @@ class Spooled:
         return Computed(lambda: self.read()[start : start + size], size)
 
     def read(self) -> memoryview:
-        """Mapped, so only the parts that are used take memory."""
+        """Map the data into memory, so that only the parts that are used take any."""
         return memoryview(mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ))
 
 

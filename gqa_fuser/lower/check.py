@@ -57,7 +57,7 @@ class LayerVerifier:
         self._scopes = {scope.path: scope for scope in fused.facts.index.main.walk()}
         self._activations = Activations()
         self._passed: dict[object, ScenarioSpec] = {}  # by the nodes of a layer, the first scenario that they passed
-        self._owners: dict[object, Plan] = {}  # by a store. The cut of a layer that borrows has the owner in it
+        self._owners: dict[object, Plan] = {}  # by a store. The cut of a KV reader has the owner in it
         self._remarks: dict[str, None] = {}
 
     @property
@@ -65,7 +65,10 @@ class LayerVerifier:
         return ", ".join([f"on the CPU provider of onnxruntime {show(INSTALLED)}", *self._remarks])
 
     def verify(self, plan: Plan) -> float:
-        """The largest error. Raises VerificationError if it is too large."""
+        """Compare one layer with the original, and return the largest error.
+
+        Raises VerificationError if it is too large.
+        """
         _require_runnable(plan)
         if plan.block.dtype == TensorProto.BFLOAT16:
             self._remarks["in float32, since the CPU provider has no bfloat16 kernels"] = None
@@ -134,7 +137,10 @@ class _Pair:
     risks: list[Risk]
 
     def compare(self, scenario: ScenarioSpec) -> float:
-        """The error. Raises Refuse if there is nothing to compare, and VerificationError if the two differ."""
+        """Run both layers on a scenario, and return the error.
+
+        Raises Refuse if there is nothing to compare, and VerificationError if the two differ.
+        """
         block = self.plan.block
         expected = expectation(self.risks, self.before.runner.steps(scenario))
         if expected.unguarded:
@@ -158,10 +164,10 @@ class _Pair:
         return error_found
 
     def _rounding(self, scenarios: Sequence[ScenarioSpec]) -> float:
-        """What float32 itself leaves open, as it does beside huge scores.
+        """The error that float32 rounding alone can cause in this layer, which is large beside huge scores.
 
-        The original is run on activations that are changed a little, in both directions. The change cancels in the
-        mean of the two results, and what is left is rounding.
+        The original is run on activations that are changed a little, in both directions. The change cancels in the mean
+        of the two results, and what is left is rounding.
         """
         cut = self.before.cut
         is_float32 = self.plan.block.dtype == TensorProto.FLOAT or cut.mode.widened
@@ -237,7 +243,7 @@ def _fitted(scenario: ScenarioSpec, plan: Plan) -> ScenarioSpec:
     if block.has_past and not block.outputs_its_cache:
         fitted = fitted.one_step(fitted.cached or _SHORT_PAST)
     rows = plan.form.max_positions
-    if rows and rows < fitted.length and scenario is PLAIN:  # so that even the shortest table leaves a scenario to play
+    if rows and rows < fitted.length and scenario is PLAIN:  # so that even the shortest table leaves a scenario to run
         fitted = replace(fitted, prompt=tuple(row[:rows] for row in fitted.prompt), chunks=())
     return fitted
 

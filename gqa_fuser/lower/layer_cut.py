@@ -1,4 +1,4 @@
-"""One version of a layer, original or fused, cut out of its graph so that it can play a scenario."""
+"""One version of a layer, original or fused, cut out of its graph so that it can run a scenario."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ Frontier = Mapping[Tensor, Arrangement | None]
 
 
 def frontier_of(facts: Facts, block: AttentionBlock) -> Frontier:
-    """As early as the rewrite reaches, and at tensors that the model really has."""
+    """The tensors at which a layer's cuts start.
+
+    They lie as early as the rewrite reaches, and never inside a decomposition.
+    """
     starts: dict[Tensor, Arrangement | None] = {operand.tensor: operand.arrangement for operand in block.operands}
     if block.projections:
         starts = {projection.input: None for projection in block.projections}
@@ -39,7 +42,7 @@ def frontier_of(facts: Facts, block: AttentionBlock) -> Frontier:
 
 
 def _ends_of(side: CacheSide) -> tuple[Tensor | None, Tensor | None]:
-    """The past and the present between which a layer is played. A trimmed cache is played with its trimming."""
+    """The past and the present between which a layer is run. The cut of a trimmed cache includes its trimming."""
     if side.state and side.state.kind is StateKind.TRIMMED:
         return side.state.input, side.state.output
     return side.past.tensor if side.past else None, side.present
@@ -68,7 +71,10 @@ class Activations:
 
 
 class LayerCut:
-    """`block` and `frontier` are the original's. `scope` is in the evaluator's model, which has the same names."""
+    """A layer of the evaluator's model, with a runner for it.
+
+    `block` and `frontier` are the original's, and their tensors are found in `scope` by name.
+    """
 
     def __init__(
         self,
@@ -144,7 +150,10 @@ class LayerCut:
         return (arrangement.restore(values_bsc) if arrangement else values_bsc).reshape(shape)
 
     def _other_caches(self, step: Step, states: States, is_buffer: bool) -> dict[Tensor, Array]:
-        """What the cut reads of caches but its own values. Beside a buffer, each is one of the same length."""
+        """The feeds for the other layers' caches, and for the shapes of all caches.
+
+        If this layer's cache is a shared buffer, the others get the same length.
+        """
         facts = self.evaluator.facts
         if is_buffer and self._pasts:
             own = self._pasts[0]

@@ -64,7 +64,10 @@ GUARDED = Audit(_checks(), is_guarded=True)
 
 
 class Probe(Generic[T]):
-    """The nodes from the `free` tensors to `outputs`, with the `proof` that the audit gave. Raises Refuse."""
+    """A cut from the `free` tensors to `outputs` that has passed an audit, with the audit's `proof`.
+
+    Making one raises Refuse if the audit fails.
+    """
 
     def __init__(
         self,
@@ -96,15 +99,15 @@ class Probe(Generic[T]):
 
 
 def fingerprint_of(evaluator: Evaluator, scope: Scope, outputs: Sequence[Tensor], free: Collection[Tensor] = ()) -> int:
-    """Equal for tensors that are computed alike. Nothing is run, so it needs no audit."""
+    """A number that is equal for tensors that are computed alike. Nothing is run, so it needs no audit."""
     return evaluator.fingerprint(evaluator.unaudited_cut(scope, outputs, free))
 
 
 def leaves_of(evaluator: Evaluator, scope: Scope, tensor: Tensor) -> list[Tensor]:
-    """The inputs, weights and sizes that it is computed from. Nothing is run."""
+    """The inputs, weights and sizes that a tensor is computed from. Nothing is run."""
     return evaluator.unaudited_cut(scope, [tensor]).fed
 
 
 def overridable(tensor: Tensor) -> str:
-    """For a refusal."""
+    """The words with which a refusal names a weight that is also an input."""
     return f"'{tensor.name}', which a caller can override (remove it from the graph's inputs to make it a constant)"

@@ -1,4 +1,4 @@
-"""The part of a graph that computes some tensors."""
+"""A cut: the part of a graph that computes some tensors, and a model of it that the installed CPU provider can run."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ PROBE = Mode(faithful=False, widened=True)
 
 @dataclass
 class Cut:
-    """`fixed` tensors become constants of the cut model, and `fed` ones its inputs."""
+    """The nodes that compute `outputs`.
+
+    The `fixed` tensors become constants of the cut model, and the `fed` ones its inputs.
+    """
 
     facts: Facts
     scope: Scope
@@ -64,7 +67,10 @@ class Cut:
         return TensorProto.FLOAT if self.mode.widened and dtype in HALVES else dtype
 
     def inputs_of(self, node: Node) -> Sequence[Tensor | None]:
-        """The second input of CastLike only gives a type."""
+        """The inputs that a node needs in the cut.
+
+        The second input of CastLike only gives a type, so it is left out.
+        """
         return node.inputs[:1] if node.op == "CastLike" else node.inputs
 
 
@@ -97,7 +103,7 @@ def cut_out(facts: Facts, scope: Scope, outputs: Sequence[Tensor], free: Collect
 
 
 def _computing_node(cut: Cut, tensor: Tensor) -> Node | None:
-    """None for a tensor at which the cut starts."""
+    """The node that computes a tensor in the cut, or None if the cut starts at that tensor."""
     node = tensor.producer
     if node is None or tensor.constant is not None or _is_folded(cut, tensor, node):
         return None
@@ -105,7 +111,7 @@ def _computing_node(cut: Cut, tensor: Tensor) -> Node | None:
 
 
 def _is_folded(cut: Cut, tensor: Tensor, node: Node) -> bool:
-    """Whether its values are taken from the facts."""
+    """True if the tensor's values are taken from the facts, rather than computed by its node."""
     info = cut.info(tensor)
     if not info.is_known:
         return False
@@ -161,7 +167,10 @@ def to_model(cut: Cut) -> bytes:
 
 
 def _rank_of(cut: Cut, tensor: Tensor) -> list[None] | None:
-    """Given a cache of no known rank, onnxruntime infers that its present has only the new tokens."""
+    """The shape to declare for a fed tensor: open axes for a cache, and otherwise none.
+
+    Given a cache of no known rank, onnxruntime infers that its present has only the new tokens.
+    """
     is_cache = tensor in cut.facts.signature.buffers
     return [None] * len(cut.facts[tensor].dims) if is_cache else None
 

@@ -46,7 +46,10 @@ class Evaluator:
         return view
 
     def for_guarded(self) -> Evaluator:
-        """One that runs a cut whichever caches it depends on. That proves nothing, so the cut has to stay."""
+        """An evaluator that runs a cut whichever caches it depends on.
+
+        That proves nothing, so the cut has to stay in the model.
+        """
         view = copy.copy(self)
         view.is_guarded = True
         return view
@@ -54,13 +57,16 @@ class Evaluator:
     def unaudited_cut(
         self, scope: Scope, outputs: Sequence[Tensor], free: Collection[Tensor] = (), mode: Mode = PROBE
     ) -> Cut:
-        """For verification, tables and fingerprints. A run proves nothing, so a recogniser takes an `audited.Probe`."""
+        """Make a cut for verification, a table or a fingerprint.
+
+        A run proves nothing, so a recogniser uses an `audited.Probe` instead.
+        """
         cut = cut_out(self.facts, scope, outputs, free, mode)
         cut.key = self._number(cut.key)
         return cut
 
     def fingerprint(self, cut: Cut) -> int:
-        """Equal for cuts that give equal results, as long as their free tensors are equal.
+        """A number that is equal for cuts that give equal results, as long as their free tensors are equal.
 
         Each value is numbered by how it is computed, so copies and repeated subexpressions make no difference.
         """
@@ -110,7 +116,7 @@ class Evaluator:
         return self._session(cut).run(feeds)
 
     def run_in_place(self, cut: Cut, step: Step, given: Mapping[Tensor, Array], pasts: Sequence[Tensor]) -> Array:
-        """The cut's first output. Each later one is written into the memory of one of `pasts`."""
+        """Run a cut and return its first output. Each later one is written into the memory of one of `pasts`."""
         feeds = self._feeds(cut, step, given)
         shared = {output_name(position): cut.names[past] for position, past in enumerate(pasts, start=1)}
         return self._session(cut).run_in_place(feeds, [output_name(0)], shared)[0]

@@ -30,7 +30,7 @@ def is_wanted() -> bool:
 
 
 def offer(reason: str, **runs: Run | None) -> None:
-    """Each run gives NAME.onnx and NAME.npz, its inputs."""
+    """Log the runs that led to a failure. Each gives two files: NAME.onnx, the cut, and NAME.npz, its inputs."""
     present = {name: run for name, run in runs.items() if run}
 
     def files() -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""One forward pass of a decoder, as far as anything but the tokens and the cache is concerned."""
+"""A step: the sizes, the mask and the positions of one forward pass. It says nothing of the tokens or the cache."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Step:
 
     @staticmethod
     def of(mask: Array, new: int) -> Step:
-        """With positions as generation loops make them: counting the unpadded tokens."""
+        """The step with this mask, whose positions count the unpadded tokens, as those of generation loops do."""
         return Step(mask, np.maximum((mask != 0).cumsum(axis=1) - 1, 0)[:, -new:])
 
     @staticmethod
@@ -83,12 +83,12 @@ class Step:
 
     @property
     def has_other_prompt_positions(self) -> bool:
-        """Whether it is a first prompt in which some position does not count on from the batch's very first."""
+        """True if the step is a first prompt in which some position does not count on from the batch's very first."""
         counted_s = self.positions[0, 0] + np.arange(self.new)
         return self.past == 0 and bool((self.positions != counted_s)[self.valid].any())
 
     def revalued(self) -> Step:
-        """With other numbers than 1 for the unpadded tokens, to show whether more than "not 0" matters."""
+        """The same step with other numbers than 1 in its mask, to show whether more than "not 0" matters."""
         values_t = np.resize(_MASK_VALUES, self.total)
         return Step(self.mask * values_t, self.positions, lengths=self.lengths)
 
@@ -108,7 +108,9 @@ class Step:
             yield replace(Step.of(kinds[rows], self.new), lengths=self.lengths)
 
     def sized(self, signature: Signature, states: Mapping[str, Array]) -> Self:
-        """With the lengths of the static and trimmed caches among `states`, and likely ones for other open axes."""
+        """The same step, with the lengths of the static and trimmed caches among `states`, and likely ones for other
+        open axes.
+        """
         likely: dict[str, int] = {}
         for tensor in signature.unsized:
             for size, number in zip(signature.infos[tensor].dims, self.mask.shape, strict=True):
@@ -124,7 +126,10 @@ class Step:
         return replace(self, lengths={**likely, **self.lengths, **given}) if likely or given else self
 
     def _front_lengths(self, signature: Signature) -> dict[str, int]:
-        """The new tokens are those in front and the input's own. A step of one has nothing in front, if it can."""
+        """Divide the new tokens between the input's own and the embeddings that go in front of them.
+
+        A step of one token has none in front, if the model allows that.
+        """
         if not signature.front:
             return {}
         names = symbols(signature.front)
@@ -134,7 +139,7 @@ class Step:
         return lengths | {NEW: max(self.new - front, 0)}
 
     def size(self, size: Size) -> int:
-        """Every cache is as long as the past, unless `lengths` has it."""
+        """Evaluate a symbolic size at this step. Every cache is as long as the past, unless `lengths` has it."""
         if isinstance(size, int):
             return size
         if size.key not in self._sizes:
@@ -150,7 +155,7 @@ class Step:
         return number
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
-        """Raises if such a tensor would be over the limit."""
+        """Evaluate a symbolic shape at this step. Raises TooLarge if such a tensor would be over the limit."""
         return checked_shape(tuple([_OTHER if dim is None else self.size(dim) for dim in shape]))
 
     def feed(self, facts: Facts, tensor: Tensor) -> Array:
@@ -176,7 +181,7 @@ class Step:
         return np.zeros(shape, dtype)
 
     def _in_slots(self, facts: Facts, mask: Tensor, by_token: Array) -> Array:
-        """The mask of a static cache hides the slots that are not in use."""
+        """Fit a mask to the input's width. With a static cache, that adds zeros for the slots that are not in use."""
         signature = facts.signature
         spare = self.shape(facts[mask].dims)[-1] - self.total if signature.static or signature.front else 0
         if spare < 0 and signature.front:  # the graph extends it
@@ -192,7 +197,10 @@ class Step:
         return np.broadcast_to(rows[:, None] if len(shape) == 4 else rows, shape)
 
     def _planes(self, shape: tuple[int, ...]) -> Array:
-        """Planes of positions, as for the rows and columns of an image, must not pass for each other."""
+        """The positions in an input's shape.
+
+        Several planes, as for the rows and columns of an image, each get an offset, so that none can pass for another.
+        """
         *planes, rows, tokens = shape
         offsets = np.arange(math.prod(planes)).reshape(*planes, 1, 1)
         return np.broadcast_to(self.positions[:rows, -tokens:] + offsets, shape)
@@ -206,7 +214,7 @@ def as_score_mask(facts: Facts, mask: Tensor, visible: Array) -> Array:
 
 
 def _own_symbol(size: Size | None, number: int) -> dict[str, int]:
-    """The number as the value of the size, if that is a symbol which stands for none of the step's own sizes."""
+    """Map a size's name to the number, if the size is a lone symbol other than the batch and the new tokens."""
     names = symbols(size or 0) - {BATCH, NEW}
     return {name: number for name in names if size == symbol(name)}
 

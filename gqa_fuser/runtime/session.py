@@ -31,7 +31,7 @@ _LONGEST_REASON = 400
 _SHORT_NAMES = {"trt-rtx": "nvtensorrtrtx", "directml": "dml"}
 _DEVICES = {"CUDAExecutionProvider": "cuda", TRT_RTX: "cuda", "DmlExecutionProvider": "dml"}
 _PLUGINS = {WEBGPU: "onnxruntime_ep_webgpu", TRT_RTX: "onnxruntime_ep_nv_tensorrt_rtx"}
-_NOT_CAPTURED = "-1"  # the `gpu_graph_id` that turns graph capture off for one run
+_NOT_REPLAYED = "-1"  # the `gpu_graph_id` of a run that the provider neither records nor replays
 # The errors with which session creation ends if the graph has resolved, but no provider may take its nodes.
 _RESOLVED = re.compile("disabled fallback to the CPU|fallback to CPU EP has been|Could not find an implementation")
 
@@ -94,7 +94,7 @@ class Session:
             for present, past in shared.items():
                 binding.bind_ortvalue_output(present, values[past])
             options = ort.RunOptions()
-            options.add_run_config_entry("gpu_graph_id", _NOT_CAPTURED)  # the buffers differ from run to run
+            options.add_run_config_entry("gpu_graph_id", _NOT_REPLAYED)  # the buffers differ from run to run
             self._session.run_with_iobinding(binding, options)
             return [value.numpy() for value in binding.get_outputs()[: len(outputs)]]
 

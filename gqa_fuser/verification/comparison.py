@@ -63,7 +63,7 @@ _ONE_TOKEN = "one_token"  # the code of the restriction
 def compare_models(
     original: Facts, fused: Facts, risks: Sequence[Risk] | None, provider: str, progress: Progress
 ) -> VerifyReport:
-    """The two models as they are. The original runs on the CPU provider."""
+    """Compare two models with their own weights. The original runs on the CPU provider, and the other on `provider`."""
     comparison = Comparison(ModelSession(original), ModelSession(fused), risks, progress)
     scenarios = [*SCENARIOS, *SPARE_ROOM_SCENARIOS, LONG, *comparison.far_scenarios(_FAR_ELEMENTS), *ODD_SCENARIOS]
     scenarios = comparison.runnable_scenarios(scenarios)
@@ -77,7 +77,10 @@ def compare_models(
 
 
 class Comparison:
-    """`risks` are the fused model's restrictions. Without them, it may raise in any scenario but the plainest."""
+    """Runs scenarios on an original and on a rewrite of it, and judges each.
+
+    `risks` are the rewrite's restrictions. If they are not known, it may raise in any scenario but the plainest.
+    """
 
     def __init__(
         self, before: ModelSession, after: ModelSession, risks: Sequence[Risk] | None, progress: Progress
@@ -101,7 +104,7 @@ class Comparison:
         return _ROUNDED if is_rounded(self.before.facts) or is_rounded(self.after.facts) else _EXACT
 
     def far_scenarios(self, most_elements: int) -> list[ScenarioSpec]:
-        """Steps on a long cache of random values, as far as that many elements allow."""
+        """Scenarios that decode after a long cache of random values, of which none has more than that many elements."""
         lengths = {_FAR}
         for model in (self.before, self.after):
             windows = [model.facts.fused.keys_seen(node) or 0 for node in model.grouped_nodes]
@@ -112,18 +115,21 @@ class Comparison:
         return [far_scenario(length) for length in sorted(lengths) if 0 < length * per_token <= most_elements]
 
     def runnable_scenarios(self, scenarios: Sequence[ScenarioSpec]) -> list[ScenarioSpec]:
-        """Those that the models have the inputs for, fitted to them."""
+        """The scenarios that both models have the inputs for, fitted to any sizes that the original fixes."""
         return [self.before.fitted(scenario) for scenario in scenarios if self._has_inputs_for(scenario)]
 
     def has_a_reference(self, scenario: ScenarioSpec) -> bool:
-        """Whether the original says what a rewrite of it has to give."""
+        """True if the original's outputs in this scenario say what a rewrite of it has to give."""
         if self.original_ignores_padding:  # what it should give for these is a matter of reading, layer by layer
             return not scenario.is_padded and scenario.oddity is None
         return not scenario.is_padded or not self.scales_by_the_batch
 
     @property
     def scales_by_the_batch(self) -> bool:
-        """One scale for the whole batch is taken from the padding too. What that moves is measured as a loss."""
+        """True if the original quantizes with one scale for the whole batch.
+
+        Padding then moves that scale, and the effect is measured as a loss.
+        """
         return self.before.facts.quantizes_activations
 
     def _has_inputs_for(self, scenario: ScenarioSpec) -> bool:
@@ -151,7 +157,7 @@ class Comparison:
         open_before: Callable[[ModelSession], None],
         open_after: Callable[[ModelSession], None],
     ) -> tuple[Scenario, ...]:
-        """Raises CannotLoad if it is the original that does not load."""
+        """Run the original on all scenarios, and then the rewrite. Raises CannotLoad if the original does not load."""
         open_before(self.before)
         references = []
         for done, scenario in enumerate(scenarios):
@@ -207,7 +213,7 @@ class Comparison:
 
 
 def _ignores_padding(node: Node) -> bool:
-    """As a node does whose lengths are the sum of the mask, unless it is guarded."""
+    """True if a GroupQueryAttention node takes only the sum of the mask, with no bias and no guard."""
     gqa = Gqa.read(node)
     return gqa.attention_bias is None and not (gqa.seqlens_k and assertions_before(gqa.seqlens_k))
 
@@ -245,7 +251,7 @@ def is_rounded(facts: Facts) -> bool:
 
 
 def rounds_activations(facts: Facts) -> bool:
-    """To integers."""
+    """True if the model quantizes some activations to integers."""
     for node in facts.index.nodes():
         if node.proto.op_type.startswith(("DynamicQuantize", "QuantizeLinear")):
             return True

@@ -15,7 +15,10 @@ _RESERVED_ROWS = 2  # some families number their first token 2
 
 
 def past_known_bound(facts: Facts, length: int) -> str | None:
-    """Why so many tokens must not be run. Some kernels would read past their table without a word."""
+    """A reason not to run so many tokens, if they exceed a known bound.
+
+    Some kernels would silently read past their table.
+    """
     return next((f"past the model's context: {why}" for bound, why in _known_bounds(facts) if length > bound), None)
 
 
@@ -53,7 +56,7 @@ def _cosines(node: Node) -> Tensor | None:
 
 
 def _table_lengths(facts: Facts) -> Iterator[int]:
-    """Of the fixed tensors from which rows are taken by something other than the tokens."""
+    """The axis lengths of the fixed tensors from which something other than the tokens takes rows."""
     for node in facts.index.nodes():
         takes_rows = node.op in LOOKUPS or node.op == "Slice"
         if takes_rows and not facts.is_data(node.output):

@@ -1,4 +1,4 @@
-"""How far two plays of one scenario are apart."""
+"""How far the outputs of two runs of one scenario are apart."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def largest_error(expected: RunOutputs, found: RunOutputs) -> float:
 
 
 def midpoint(first: RunOutputs, second: RunOutputs) -> RunOutputs:
-    """The mean of the outputs of two plays of one scenario."""
+    """The mean of the outputs of two runs of one scenario."""
     pieces = {
         name: {
             key: replace(piece, values_sc=(piece.values_sc + second.pieces[name][key].values_sc) / 2)
@@ -90,5 +90,5 @@ def _differences(expected: Array, found: Array, largest: float | None = None) ->
 
 
 def is_discrete(array: Array) -> bool:
-    """As token ids are, which are the same or not."""
+    """True for integers and booleans, such as token ids, which are either the same or not."""
     return array.dtype.kind in "iub"

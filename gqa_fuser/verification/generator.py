@@ -24,7 +24,7 @@ _FED_BY_OTHERS = {Role.EMBEDDINGS, Role.ENCODER_STATES, Role.UNKNOWN}
 
 
 def can_generate(facts: Facts) -> bool:
-    """From token ids alone, one at a time."""
+    """True if the model can generate from token ids alone, one token at a time."""
     signature = facts.signature
     tokens = signature.tokens
     if tokens is None or facts[tokens].dtype not in INTEGERS or len(facts[tokens].dims) != 2 or signature.front:
@@ -37,7 +37,7 @@ def can_generate(facts: Facts) -> bool:
 
 
 def predicts_tokens(facts: Facts) -> bool:
-    """Whether its main output is a distribution for each token. An embedder's or a reranker's is not."""
+    """True if the main output is a distribution for each token. That of an embedder or a reranker is not."""
     presents = [state.output for state in facts.signature.states]
     main = find_main_output(facts.index, Flow(facts.index), presents)
     return _gives_logits(facts) and main.head is not None and main.width != 1
@@ -49,7 +49,11 @@ def _gives_logits(facts: Facts) -> bool:
 
 
 class Generator:
-    """Without `keeps`, every step loads the weights again. With `as_written`, it runs as it does for a user."""
+    """Runs a model on tokens, and carries its cache from step to step.
+
+    Without `keeps`, every step loads the weights again. With `as_written`, the model keeps its types and is optimized,
+    as it is for a user.
+    """
 
     def __init__(self, facts: Facts, keeps: bool, watched: Collection[str] = (), as_written: bool = False) -> None:
         self.facts = facts
@@ -63,12 +67,12 @@ class Generator:
 
     @property
     def vocabulary(self) -> int:
-        """The tokens that it can be given."""
+        """The number of token ids that the model can be given."""
         tokens = self.facts.signature.tokens
         return VOCABULARY if tokens and self.facts[tokens].dtype in FLOATS else self._model.vocabulary
 
     def fitted(self, rows: int, length: int) -> tuple[int, int]:
-        """The nearest sizes that the model takes."""
+        """The nearest numbers of rows and of tokens that the model takes."""
         signature = self.facts.signature
         record = self.facts.fusion
         capacities = [state.length for state in signature.static.values() if isinstance(state.length, int)]
@@ -89,7 +93,10 @@ class Generator:
             yield logits_bv
 
     def logits(self, tokens_bt: Array) -> Array:
-        """[batch, tokens, vocabulary], or those of the last tokens alone if that is all that it can give."""
+        """The logits of these tokens, as [batch, tokens, vocabulary].
+
+        A model that trims its logits gives only the last tokens'.
+        """
         signature = self.facts.signature
         record = self.facts.fusion
         takes_one = signature.new == 1 or any(

@@ -60,7 +60,7 @@ class Reference:
         return Reference(batches, list(map(generator.logits, batches)), "random", predicts)
 
     def loss(self, other: Facts, keeps: bool) -> Loss:
-        """The divergence is infinite if the other model gives NaN.
+        """Measure another model against the reference. The divergence is infinite if that model gives NaN.
 
         Quantized weights in float16 have a kernel of their own, so that is run too, and the larger loss counts.
         """
@@ -79,7 +79,10 @@ class Reference:
         return Loss(_relative_error(pairs), agreement, len(pairs), self.text, "relative error")
 
     def _pairs(self, other: Generator) -> Iterator[tuple[Array, Array]]:
-        """What each model gives for a token. From the end, since one may give the last tokens' alone."""
+        """The logits of both models for each token.
+
+        They are paired from the end, since one may give only the last tokens'.
+        """
         for tokens_bt, expected_btv in zip(self.batches, self.logits, strict=True):
             for expected_tv, found_tv in zip(expected_btv, other.logits(tokens_bt), strict=False):
                 if expected_tv.shape[1] != found_tv.shape[1]:

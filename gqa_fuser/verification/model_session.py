@@ -37,10 +37,10 @@ _MASKS = (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK)
 
 
 class ModelSession:
-    """`widened` is for a session in which half precision has become float32.
+    """A model with the feeds and the runner that its signature calls for. `open`, or the owner, gives it a session.
 
-    All that the original gave is kept until the other model has run. With `most_channels`, that is every few channels
-    of an output that has more.
+    `widened` is for a session in which half precision has become float32. `most_channels` saves memory in a comparison,
+    which keeps all the original's outputs: of a wider output, only every few channels are returned.
     """
 
     def __init__(self, facts: Facts, widened: bool = False, most_channels: int | None = None) -> None:
@@ -71,13 +71,17 @@ class ModelSession:
         return gqa_nodes(self.facts.index)
 
     def fitted(self, scenario: ScenarioSpec) -> ScenarioSpec:
-        """The nearest scenario that the model can play."""
+        """The nearest scenario that the model can run."""
         signature = self.signature
         scenario = scenario.fitted(signature.batch, signature.new, signature.past, signature.front)
         return scenario if self._continues else scenario.one_step(scenario.cached or _SHORT_PAST)
 
     def open(self, provider: str, threads: int = 0, profile: Path | None = None) -> None:
-        """A model that is written for graph capture gets the kernels and the placement that it has under it."""
+        """Load the model on a provider.
+
+        One with static shapes gets the provider's switch for them, so that it has the kernels and the placement that it
+        was written for.
+        """
         model = self.facts.index.model
         fusion = self.facts.fusion
         target = find_target(fusion.target) if fusion and fusion.static_shapes and fusion.target else None
@@ -127,7 +131,7 @@ class ModelSession:
         return np.asarray(np.add.outer(tokens_bs, codebooks) % self.vocabulary)
 
     def run(self, feeds: Mapping[str, Any], shared: bool) -> dict[str, Array]:
-        """Every output, apart from the presents if they are in the buffers of their pasts."""
+        """Run once, and return every output. If `shared`, the presents are written into their pasts instead."""
         assert self.session
         names = [*(tensor.name for tensor in self._outputs), *self._pasts]
         if not shared:
@@ -137,14 +141,14 @@ class ModelSession:
         return dict(zip(names, self.session.run_in_place(feeds, names, self._buffers), strict=True))
 
     def peak_bytes(self, feeds: Mapping[str, Array], shared: bool, threads: int) -> int | None:
-        """Of the host's memory, in a process of its own."""
+        """The peak host memory of loading the model and running it once, measured in a process of its own."""
         path = self.facts.index.model.path
         buffers = self._buffers if shared else {}
         names = [name for name in (*(tensor.name for tensor in self._outputs), *self._pasts) if name not in buffers]
         return peak_memory.peak_bytes(path, self._provider, threads, feeds, names, buffers) if path else None
 
     def _on_device(self, name: str, buffer: Array) -> Any:
-        """It stays there for as long as the same array is fed."""
+        """The buffer in the provider's memory. It stays there for as long as the same array is fed."""
         if name not in self._resident or self._resident[name][0] is not buffer:
             self._resident[name] = (buffer, on_device(buffer, self._provider))
         return self._resident[name][1]
@@ -207,20 +211,20 @@ def _cannot_grow(provider: str) -> bool:
 
 
 def _with_front(array_bsc: Array, new: int) -> Array:
-    """An output that has dropped the rows in front of the tokens gets zeros for them."""
+    """Pad an output with zeros if it has dropped the rows that the model put in front of the tokens."""
     missing = new - array_bsc.shape[1]
     return np.pad(array_bsc, [(0, 0), (missing, 0), *[(0, 0)] * (array_bsc.ndim - 2)]) if missing > 0 else array_bsc
 
 
 def _score_mask(step: Step, shape: tuple[int, ...], is_additive: bool) -> Array:
-    """A causal one, as wide as the keys."""
+    """A causal mask on the scores, as wide as the keys."""
     visible_st = np.arange(step.total) <= np.arange(step.past, step.total)[:, None]
     visible = np.broadcast_to(visible_st, (*shape[:-2], *visible_st.shape))
     return np.where(visible, 0, np.finfo(np.float16).min) if is_additive else visible
 
 
 def _vocabulary(facts: Facts) -> int:
-    """The rows of the table that the tokens select from."""
+    """The number of rows in the table that the tokens select from."""
     for node in facts.index.nodes():
         if node.op in LOOKUPS and facts.is_data(node.output) and not facts.is_data(node.required(0)):
             shape = facts[node.required(0)].shape

@@ -19,14 +19,14 @@ from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array, FileRange, Weights, is_plain, is_stub, numpy_type, raw_size
 
-TABLE_ROWS = 128  # more than any token or position in the scenarios that a narrow model plays
+TABLE_ROWS = 128  # more than any token or position in the scenarios that a narrow model runs
 _RANK = 4
 _GAIN = 0.5  # of A. Below 1, rounding errors die out from layer to layer
 _BITS_IN_A_BYTE = 8
 
 
 class Narrower:
-    """`weights` collects the new initializers."""
+    """Replaces nodes by ones with small weights. `weights` collects the new initializers."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -44,14 +44,20 @@ class Narrower:
             rule(self, b, node)
 
     def first_rows(self, tensor: Tensor | None, count: int = TABLE_ROWS) -> Argument:
-        """The tensor as it is, unless it is a constant with more rows."""
+        """The first rows of a constant, as a new initializer.
+
+        A shorter constant, or any other tensor, is returned as it is.
+        """
         stored = _stored(tensor)
         if stored is None or not stored.dims or stored.dims[0] <= count:
             return tensor
         return self._add(("rows", tensor, count), lambda: _first_rows(self._store, stored, count))
 
     def _first_columns(self, tensor: Tensor | None, rows: int, count: int) -> Argument:
-        """Of a constant that is taken as a matrix with that many rows. It keeps its first and last axis."""
+        """The first columns of a constant, taken as a matrix with that many rows.
+
+        The result keeps its first and last axis.
+        """
         stored = _stored(tensor)
         if stored is None:
             return tensor
@@ -71,7 +77,7 @@ class Narrower:
         return str(self._made[key].name)
 
     def _product(self, b: Builder, node: Node) -> None:
-        """With weights of [inputs, outputs] or, if they are transposed first, [outputs, inputs]."""
+        """Narrow a product whose weights are [inputs, outputs] or, if they are transposed first, [outputs, inputs]."""
         weight = node.required(1)
         source = _before_transposing(weight)
         is_turned = source is not weight
@@ -92,7 +98,7 @@ class Narrower:
         _replace(b, node, [x, small, *node.inputs[2:]])
 
     def _blocked_product(self, b: Builder, node: Node) -> None:
-        """MatMulNBits keeps as many blocks as fill one byte of zero points."""
+        """Narrow a MatMulNBits. It keeps as many blocks as fill one byte of zero points."""
         bits = node.get("bits", 4)
         rows = node.get("N")
         blocks = _BITS_IN_A_BYTE // bits
@@ -112,7 +118,10 @@ class Narrower:
         _replace(b, node, [*inputs, *node.inputs[4:]], K=count)
 
     def _lookup(self, b: Builder, node: Node) -> None:
-        """A table that is tied to the head can be that matrix, transposed."""
+        """Narrow a lookup to the first rows of its table.
+
+        A table that is tied to the head can be that matrix, transposed.
+        """
         source = _before_transposing(node.required(0))
         is_turned = source is not node.input(0)
         stored = _stored(source)
@@ -157,7 +166,7 @@ def _before_transposing(matrix: Tensor) -> Tensor:
 
 
 def _stored(tensor: Tensor | None) -> TensorProto | None:
-    """Also the default of a weight that a caller can override, which then is not overridden."""
+    """A tensor's constant, or its default if it is an input. A narrowed default can no longer be overridden."""
     if tensor is None:
         return None
     return tensor.default if tensor.stored is None else tensor.stored
@@ -169,7 +178,7 @@ def _replace(b: Builder, node: Node, inputs: list[Argument], **changes: Any) -> 
 
 
 def _first_rows(store: Weights, stored: TensorProto, count: int) -> TensorProto:
-    """Only the start of the data is read, in whatever type it is."""
+    """The first rows of a tensor of any type. Only the start of its data is read."""
     if not is_stub(stored):
         return numpy_helper.from_array(store.array(stored)[:count])
     result = TensorProto(data_type=stored.data_type, dims=[count, *stored.dims[1:]])
@@ -185,7 +194,7 @@ def _first_rows(store: Weights, stored: TensorProto, count: int) -> TensorProto:
 
 
 def _first_columns(store: Weights, stored: TensorProto, rows: int, count: int) -> TensorProto:
-    """The data is read a piece at a time."""
+    """The first columns of a tensor, taken as a matrix with that many rows. Its data is read a piece at a time."""
     dtype = numpy_type(stored.data_type)
     columns = math.prod(stored.dims) // rows
     pieces = store.blob(stored).pieces() if is_stub(stored) else [store.array(stored).tobytes()]

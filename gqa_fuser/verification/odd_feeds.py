@@ -44,7 +44,7 @@ def is_odd(step: Step, *oddities: Oddity) -> bool:
 
 
 def is_possible(facts: Facts, oddity: Oddity) -> bool:
-    """Whether the model has the inputs for it."""
+    """True if the model has the inputs that this oddity needs."""
     if oddity is Oddity.UNEQUAL_CACHES:
         return bool(_caches_of_other_lengths(facts))
     if oddity is Oddity.LONGER_CACHE:
@@ -62,7 +62,7 @@ def is_possible(facts: Facts, oddity: Oddity) -> bool:
 def made_odd(
     facts: Facts, step: OddStep, feeds: Mapping[str, Array], numpy_type: Callable[[int], np.dtype[Any]]
 ) -> dict[str, Array]:
-    """The feeds that change."""
+    """The feeds that the step's oddity changes, with their new values."""
     if step.oddity is Oddity.UNEQUAL_CACHES:
         states = _caches_of_other_lengths(facts)
         return {state.input.name: np.delete(feeds[state.input.name], 0, state.time_axis) for state in states}
@@ -89,7 +89,7 @@ def _odd_mask(step: OddStep, mask_bt: Array) -> Array:
 
 
 def _caches_of_other_lengths(facts: Facts) -> list[State]:
-    """Those that are not declared to be as long as the first."""
+    """The growing caches that are not declared to be as long as the first."""
     growing = [state for state in facts.signature.caches.values() if state.kind is StateKind.GROWING]
     open_ended = [state for state in growing if not isinstance(state.declared_length, int)]
     others = [state for state in open_ended if state.declared_length != open_ended[0].declared_length]
@@ -97,7 +97,10 @@ def _caches_of_other_lengths(facts: Facts) -> list[State]:
 
 
 def _caches_of_the_last_layer(facts: Facts) -> list[State]:
-    """However their lengths are declared. None, if that layer has the only growing ones."""
+    """The last layer's growing caches, however their lengths are declared.
+
+    The list is empty if no other layer has any.
+    """
     growing = [state for state in facts.signature.of_kind(StateKind.GROWING) if not isinstance(state.length, int)]
     last = [state for state in growing if state.readers == growing[-1].readers]
     return last if len(last) < len(growing) else []
@@ -131,7 +134,10 @@ def _other_values(
 
 
 def _free_mask(causal: Array) -> Array:
-    """Each query sees what the last one does, less every third key, and in an additive mask with some weights."""
+    """A mask that is not causal.
+
+    Each query sees what the last one does, less every third key. An additive mask also gets some finite weights.
+    """
     places = np.add.outer(np.arange(causal.shape[-2]), np.arange(causal.shape[-1]))
     hidden = causal.min()
     free = np.where(places % 3 == 0, hidden, causal[..., -1:, :])

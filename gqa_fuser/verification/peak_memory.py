@@ -20,7 +20,7 @@ _KIB = 1024
 def peak_bytes(
     model: Path, provider: str, threads: int, feeds: Mapping[str, Array], outputs: list[str], shared: Mapping[str, str]
 ) -> int | None:
-    """`shared` has the past whose memory each present takes."""
+    """Measure the peak, or return None if that fails. `shared` maps each present to the past whose memory it takes."""
     if not _STATUS.exists():
         return None
     job = pickle.dumps((model, provider, threads, feeds, outputs, shared))

@@ -38,7 +38,9 @@ def is_large(model: Model) -> bool:
 
 
 def reduced_model(facts: Facts, narrow: bool, jitter: float = 0.0) -> bytes:
-    """In float32 throughout, with that relative error in each weight. Raises Refuse if it would still be large."""
+    """Serialize a float32 copy of the model, with narrow weights if `narrow`, and with the relative error `jitter` in
+    each weight. Raises Refuse if the copy would still be large.
+    """
     model = facts.index.model
     if narrow or any(node.op == GQA for scope in facts.index.main.walk() for node in scope.originals()):
         model = _with_other_nodes(facts.index, narrow, _of_cached_tokens(facts) if narrow else ())
@@ -60,12 +62,12 @@ def _jitter(tensor: TensorProto, jitter: float) -> None:
 
 
 def for_the_cpu(facts: Facts) -> Model:
-    """With its own weights and types."""
+    """A copy with the model's own weights and types, whose GroupQueryAttention nodes the CPU provider can run."""
     return _with_other_nodes(facts.index, narrow=False, whole=())
 
 
 def rounding_copy(facts: Facts) -> Model:
-    """With its own weights, in float32. Each result of half precision is rounded to that, as a GPU does.
+    """A float32 copy with the model's own weights, which rounds each result of half precision as a GPU does.
 
     The CPU provider would skip most of those roundings in float16, and with them any overflow.
     """
@@ -93,7 +95,10 @@ def _rounded(node: onnx.NodeProto, types: Mapping[str, int], taken: set[str]) ->
 
 
 def _of_cached_tokens(facts: Facts) -> set[str]:
-    """The products that project a latent cache. A fused model has their weights in another form, so they stay whole."""
+    """The outputs of the products that project a latent cache.
+
+    A fused model has their weights in another form, so they are not narrowed.
+    """
     products = [node for node in facts.index.nodes() if node.op in MATRIX_PRODUCTS]
     sizes = {node.output.name: facts[node.required(0)].shape or () for node in products}
     return {name for name, shape in sizes.items() if any(lengths_in(size or 0) for size in shape)}

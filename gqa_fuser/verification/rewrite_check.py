@@ -1,7 +1,7 @@
 """The comparison of whole models that ends `fuse` and `unfuse`.
 
 A pass's own check shares that pass's beliefs, and stops at the edge of what it rewrote. This one knows only the
-signature and the restrictions. It runs stand-ins, so that memory does not grow with the model.
+signature and the restrictions. It runs reduced models, so that memory does not grow with the model.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def check_whole(
     kind: type[Comparison] = Comparison,
     early: EarlyRun | None = None,
 ) -> Compared:
-    """Raises VerificationError if they differ."""
+    """Compare a rewritten model with the original. Raises VerificationError if they differ."""
     narrow = is_large(original.index.model) or is_large(rewritten.index.model)
     if narrow:
         gc.collect()  # the passes' analyses are full of cycles, and their memory is worth having back first
@@ -110,7 +110,11 @@ def check_whole(
 
 
 def _within_rounding(scenarios: Sequence[Scenario], jittered: Sequence[Scenario]) -> tuple[Scenario, ...]:
-    """Beside huge scores, float32 itself leaves the result open: the last bits of the weights move it as much."""
+    """Accept the errors that float32 rounding can explain.
+
+    `jittered` has the errors that come of changing the last bits of the original's weights, which are large beside huge
+    scores.
+    """
     unpadded = {scenario.name for scenario in SCENARIOS if not scenario.is_padded and not scenario.shared}
     allowed = ROUNDING_MARGIN * max((each.error or 0.0 for each in jittered if each.name in unpadded), default=0.0)
     return tuple(
@@ -131,7 +135,7 @@ def _compare(
     jitter: float = 0.0,
     early: EarlyRun | None = None,
 ) -> tuple[Scenario, ...]:
-    """`jitter` is a relative error to give the weights of the second model."""
+    """Run the scenarios on both reduced models. `jitter` is a relative error to give the weights of the second."""
     for node in original.index.nodes():
         if node.proto.op_type.startswith(_RANDOM):
             raise Refuse(Code.NO_MATCH, f"'{node.label}' draws random numbers")
@@ -155,7 +159,7 @@ def _session(facts: Facts, narrow: bool) -> ModelSession:
 
 
 def _runnable(comparison: Comparison, first: Sequence[ScenarioSpec], narrow: bool) -> list[ScenarioSpec]:
-    """Those scenarios, and then the odd and the long ones, as far as the models can be compared on them."""
+    """The `first` scenarios, and then the odd and the long ones, as far as the models can be compared on them."""
     scenarios = [*first, *ODD_SCENARIOS]
     if not narrow:
         scenarios += [LONG, *comparison.far_scenarios(_FAR_ELEMENTS)]

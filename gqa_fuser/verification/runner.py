@@ -1,4 +1,4 @@
-"""Play a scenario on anything that takes a step and a cache: a whole model, or one layer."""
+"""Run a scenario on anything that takes a step and a cache: a whole model, or one layer."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class RunOutputs:
     states: dict[str, Array | None] = field(default_factory=dict)
 
     def add(self, outputs: Outputs, step: Step, number: int, rows: Sequence[int], whole: Step) -> None:
-        """`step` was run, and has these `rows` of the scenario's step `whole`."""
+        """Record the outputs of `step`, which holds these `rows` of `whole`, the scenario's step of that `number`."""
         for name, array in outputs.items():
             for place, row in enumerate(rows):
                 piece = _piece(array, step, place, ends_in_padding=not whole.valid[row, [0, -1]].all())
@@ -52,14 +52,14 @@ class RunOutputs:
 
     @property
     def is_finite(self) -> bool:
-        """Minus infinity does not count against that, since it is how a model bans a token."""
+        """True if no output has NaN or infinity. Minus infinity is allowed, since it is how a model bans a token."""
         pieces = [piece for output in self.pieces.values() for piece in output.values()]
         meant = [piece for piece in pieces if piece.by_token or not piece.ends_in_padding]
         return all((piece.values_sc.astype(np.float32) < np.inf).all() for piece in meant)
 
 
 def _piece(array: Array, step: Step, row: int, ends_in_padding: bool) -> Piece | None:
-    """None if the output says nothing of that row's tokens."""
+    """One row's part of an output, or None if the output says nothing of that row's tokens."""
     valid = step.valid[row]
     if not valid.any() or not array.size:
         return None
@@ -101,7 +101,7 @@ class Runner:
         return run
 
     def run_rows_alone(self, scenario: ScenarioSpec) -> RunOutputs:
-        """Each row by itself, without its padding."""
+        """Run each row of the scenario by itself, without its padding."""
         if not scenario.is_padded:
             return self.run_scenario(scenario)
         steps = self.steps(scenario)
@@ -137,7 +137,10 @@ class Runner:
         return states
 
     def _shape(self, state: Tensor, step: Step) -> tuple[int, ...]:
-        """A trimmed cache is as the step before would have left it."""
+        """The shape of a state at this step.
+
+        A trimmed cache has the shape that the step before would have left it in.
+        """
         cache = self.facts.signature.caches.get(state)
         if (
             cache
@@ -160,7 +163,7 @@ def windows_of(facts: Facts) -> dict[Tensor, int]:
 
 
 def _last_window(cache_bgtd: Array, window: int) -> Array:
-    """The newest tokens, from slot 0 on."""
+    """A cache as the buffer of one window holds it: the newest tokens, from slot 0 on."""
     kept_bgtd = cache_bgtd[:, :, -window:]
     return np.pad(kept_bgtd, [(0, 0), (0, 0), (0, window - kept_bgtd.shape[2]), (0, 0)])
 

@@ -1,4 +1,4 @@
-"""The generations on which two models, or two layers, are compared."""
+"""The generations on which two models, or two layers, are compared, and whether a rewrite has to get each right."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class ScenarioSpec:
 
     @property
     def is_right_padded(self) -> bool:
-        """Or not padded at all."""
+        """True if all padding is on the right, or there is none."""
         return all(row.startswith("1") and "01" not in row for row in self.prompt)
 
     @property
@@ -51,18 +51,18 @@ class ScenarioSpec:
         return self.cached + len(self.prompt[0]) + sum(self.chunks)
 
     def as_reference(self) -> ScenarioSpec:
-        """As any original takes it."""
+        """The same tokens in a form that any original takes: with a growing cache and a growing mask."""
         return replace(self, shared=False, masks="growing")
 
     def unpadded(self) -> ScenarioSpec:
         return replace(self, prompt=tuple(row.replace("0", "1") for row in self.prompt))
 
     def one_step(self, cached: int) -> ScenarioSpec:
-        """Its prompt alone, after that many tokens."""
+        """The scenario's prompt alone, after that many cached tokens."""
         return replace(self, cached=cached, chunks=())
 
     def fitted(self, batch: Size, new: Size, past: Size, front: Size = 0) -> ScenarioSpec:
-        """With the sizes that the model fixes, if it fixes any."""
+        """The nearest scenario that has the sizes that the model fixes, if it fixes any."""
         scenario = self
         if isinstance(batch, int):
             rows = sorted(self.prompt)  # the most padded first
@@ -150,7 +150,7 @@ def alone(steps: Sequence[Step], row: int) -> Iterator[tuple[int, Step]]:
 
 @dataclass(frozen=True)
 class Risk:
-    """One of a model's restrictions."""
+    """One of a model's restrictions, with a test of whether a step breaks it."""
 
     message: str
     enforced: bool  # whether the model raises, rather than going wrong

@@ -18,7 +18,10 @@ _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which sa
 
 
 class StagedSession(Session):
-    """With `keeps`, each stage stays loaded for later runs. `watch` is called with each of the `watched` tensors."""
+    """Runs a model as a chain of sessions, each with some of its weights.
+
+    With `keeps`, each stage stays loaded for later runs. `watch` is called with each of the `watched` tensors.
+    """
 
     def __init__(self, model: Model, keeps: bool, watched: Collection[str] = (), optimizes: bool = False) -> None:
         main = Index(model).main
@@ -50,7 +53,10 @@ def _size(tensor: Tensor) -> int:
 
 
 def _in_stages(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """A Constant node counts as a weight, so each stage has its own copy."""
+    """Divide the nodes into stages by the size of their weights.
+
+    A Constant node counts as a weight, so each stage has its own copy.
+    """
     stage: list[Node] = []
     size = 0
     for node in nodes:
@@ -114,6 +120,9 @@ class _Stage:
 
 
 def _is_fed(weight: TensorProto) -> bool:
-    """Packed weights stay constants, since only then does their kernel compute as it will for the user."""
+    """True if a weight is so large that it is fed as an input.
+
+    Packed weights stay constants, since only then does their kernel compute as it will for the user.
+    """
     is_packed = weight.data_type == TensorProto.UINT8 or not is_plain(weight.data_type)
     return is_stub(weight) and not is_packed and (raw_size(weight) or 0) > _STAGE_BYTES

@@ -1,4 +1,4 @@
-"""Time models side by side. They take turns, so that noise on the machine hits all alike."""
+"""What `bench` does: time models side by side on some workloads. They take turns, so that noise hits all alike."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _file_bytes(model: Model) -> int | None:
 
 
 def _peaks(entries: Sequence[_Entry], timings: Mapping[Workload, list[Timing]], threads: int) -> dict[str, int | None]:
-    """On the workload with the most new tokens, and then the longest, that every model has run."""
+    """Each model's peak memory, on the largest workload that all have run: by new tokens, and then by past."""
     common = [workload for workload, own in timings.items() if all(timing.median_ms for timing in own)]
     by_name = {entry.name: entry for entry in entries}  # with a shared buffer, if it has one
     if not common:
@@ -143,7 +143,7 @@ def _timed(entries: Sequence[_Entry], workload: Workload, rounds: int, next_roun
 
 
 def _within_context(entry: _Entry, workload: Workload) -> Callable[[], object]:
-    """As `_warmed_up`, but it says so if the tokens are more than the model takes."""
+    """A warmed-up forward pass. If the workload has more tokens than the model takes, the CannotRun says so."""
     facts = entry.session.facts
     length = workload.past + workload.new
     reason = past_known_bound(facts, length)
@@ -213,7 +213,7 @@ class Workload:
         return max(self.lengths)
 
     def step(self, fixed_rows: int | None) -> Step:
-        """A model with a fixed number of rows gets a single sequence in each."""
+        """The workload as a step. A model with a fixed number of rows gets a single sequence in each."""
         lengths = self.lengths * fixed_rows if fixed_rows and len(self.lengths) == 1 else self.lengths
         mask_bt = np.arange(self.past + self.new) < self.past + np.array(lengths)[:, None]
         return Step.of((mask_bt[:, ::-1] if self.side == "left" else mask_bt).astype(np.int64), self.new)
@@ -222,7 +222,7 @@ class Workload:
 def workloads(
     contexts: Sequence[int], prompts: Sequence[int], batch: int | Sequence[int], side: Side, bound: int | None
 ) -> list[Workload]:
-    """`bound` is the most tokens that all the models take. The default lengths stay within it."""
+    """The workloads to time. The default lengths stay within `bound`, the most tokens that all the models take."""
     if side not in ("left", "right"):
         raise UsageError(f"--pad is left or right, not '{side}'.")
     if bound and contexts is CONTEXTS:

@@ -30,6 +30,7 @@ from gqa_fuser.cleanup.norms.normal_form import (
 )
 from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import Array
 
 _ANCHORS = SUMS | NORMS | SIGMOIDS
@@ -119,14 +120,11 @@ def _matches(facts: Facts, source: Tensor) -> Iterator[FunctionMatch]:
 
 
 def _between(facts: Facts, source: Tensor, result: Tensor) -> tuple[Node, ...]:
-    nodes: set[Node] = set()
-    pending = [result]
-    while pending:
-        tensor = pending.pop()
-        if tensor is not source and tensor.producer and tensor.producer not in nodes:
-            nodes.add(tensor.producer)
-            pending += facts.data_inputs(tensor.producer)
-    return tuple(in_order(nodes))
+    def earlier(tensor: Tensor) -> list[Tensor]:
+        return facts.data_inputs(tensor.producer) if tensor.producer and tensor is not source else []
+
+    tensors = reachable([result], earlier)
+    return tuple(in_order({tensor.producer for tensor in tensors if tensor.producer and tensor is not source}))
 
 
 def _times_x(form: Form, exponent: float) -> list[tuple[Factor, Array]]:

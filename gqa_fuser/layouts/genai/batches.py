@@ -148,9 +148,9 @@ def _moves_with_padding(job: LayoutJob) -> bool:
     is_all_known = not any(block.mask.bias for block in job.blocks)
     scenario = _SHORT_BATCH if is_all_known else _LONG_BATCH
     with attempt("to compare a padded batch with its rows"):
-        decoder = ModelSession(facts, widened=True, most_channels=_CHANNELS)
-        decoder.session = small_session(reduced_model(facts, is_large(facts.index.model)))
-        error = largest_error(decoder.runner.run_rows_alone(scenario), decoder.runner.run_scenario(scenario))
+        model = ModelSession(facts, widened=True, most_channels=_CHANNELS)
+        model.session = small_session(reduced_model(facts, is_large(facts.index.model)))
+        error = largest_error(model.runner.run_rows_alone(scenario), model.runner.run_scenario(scenario))
         return error > _TOLERANCE
     return False
 
