@@ -14,6 +14,7 @@ from gqa_fuser.decompositions.decomposition import Decomposition
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.decompositions.gqa import decompose_gqa
 from gqa_fuser.decompositions.gqa_lengths import LengthsReader
+from gqa_fuser.decompositions.restore import Restored
 from gqa_fuser.graph.build import OLDEST_OPSET
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import GQA, MS
@@ -38,13 +39,19 @@ class Decomposed:
     unreadable: dict[Node, Refuse] = field(default_factory=dict)  # attention operators that stay closed
 
 
-def expand(evaluator: Evaluator) -> Decomposed:
+def expand(evaluator: Evaluator, restored: Restored | None = None) -> Decomposed:
+    """Decomposes the operators of the evaluator's model, which is the one in `restored` if that is given."""
     facts = evaluator.facts
+    restored = restored or Restored(facts.index.model)
     expanded = Decomposed(facts.index.used())
     reader = LengthsReader(evaluator)
     nodes = [node for node in facts.index.nodes() if _is_wanted(node, expanded.used)]
+    anchors = [node for node in facts.index.nodes() if node.output.name in restored.layers] if restored.layers else []
+    expanded.grouped.update({node: restored.layers[node.output.name] for node in anchors})
     for node in nodes:
         with attempt(f"to expand {node.proto.op_type} '{node.label}'") as outcome:
+            if restored.refused and node.op == GQA:
+                raise restored.refused
             _expand(facts, node, reader, expanded)
         if outcome.refused and is_attention_op(node):
             expanded.unreadable[node] = outcome.refused

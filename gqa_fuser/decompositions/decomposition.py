@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -54,22 +54,25 @@ Bias = Argument | Visible  # any other is added to the scores
 
 
 class Decomposition:
-    """These nodes are for analysis. A subclass makes those that go into a model, and says so by `is_inlined`."""
+    """Builds the standard nodes of one operator, for analysis only. A subclass makes those that go into a model."""
 
-    is_inlined: ClassVar[bool] = False
+    is_inlined: ClassVar[bool] = False  # the nodes go into a model
+    is_for_lifting: ClassVar[bool] = True  # and not for `unfuse`
 
     def __init__(self, facts: Facts, node: Node, used: Collection[Tensor], builder: Builder | None = None) -> None:
         self.facts = facts
         self.node = node
         self.dtype = facts[node.output].dtype
         self.b = builder or Builder(facts.index.model.opset, facts.index.names, f"gqa_fuser/{node.output.name}")
+        self.outputs = node.outputs  # the tensors that the new nodes compute
+        self.anchor = ""  # the output of the Softmax, or of the operator that holds it
         self._used = used
         for name in _FLAGS:
             if node.get(name, 0) not in (0, 1):  # one kernel tests for 1, and the next for anything but 0
                 raise self.refuse(f"{name}={node.get(name)}")
 
     def finish(self, *results: str) -> None:
-        """Make the nodes stand for the operator, with these for its outputs."""
+        """Make the new nodes the operator's decomposition. `results` are its outputs, in order."""
         for output, result in zip(self.node.outputs, results, strict=False):
             if output:
                 self.b.node("Identity", [result], [output.name])
@@ -78,7 +81,7 @@ class Decomposition:
     # What a subclass has to know of GroupQueryAttention
 
     def stand_for(self, layer: ExistingGqa) -> None:
-        """Called before such a node is spelled."""
+        """A hook that is called before a GroupQueryAttention node is decomposed."""
 
     def slots_of(self, mask: Tensor) -> Argument:
         """The mask that has a 1 for each slot of the cache which holds a token."""
@@ -197,25 +200,37 @@ class Decomposition:
 
     def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
         added = [self.hide(bias.name) if isinstance(bias, Visible) else bias for bias in biases]
-        return self._weighted(given, added, sinks, self.dtype)
+        return self._mixed(given, self._weights(given, self._adding(added), sinks, self.dtype), self.dtype)
 
-    def _weighted(self, given: Heads, added: Sequence[Argument], sinks: str, score_type: int) -> str:
-        """The scores and their Softmax have `score_type`, as what is added must."""
+    def _adding(self, biases: Sequence[Argument]) -> Callable[[str], str]:
+        def masked(scores: str) -> str:
+            for bias in biases:
+                scores = self.b.op("Add", scores, bias)
+            return scores
+
+        return masked
+
+    def _weights(self, given: Heads, masked: Callable[[str], str], sinks: str, score_type: int) -> str:
+        """The Softmax of the scores, in `score_type`. The function `masked` takes and gives scores of that type."""
         b = self.b
         query = b.convert(given.query, self.dtype, score_type)
         key = self._for_each_head(b.convert(given.key, self.dtype, score_type), given)
-        value = self._for_each_head(given.value, given)
         product = b.op("MatMul", query, b.op("Transpose", key, perm=[0, 1, 3, 2]))
         scaled = self._scaled(b.convert(product, score_type, TensorProto.FLOAT), given.size)
-        scores = b.convert(scaled, TensorProto.FLOAT, score_type)
-        for bias in added:
-            scores = b.op("Add", scores, bias)
+        scores = masked(b.convert(scaled, TensorProto.FLOAT, score_type))
         if sinks:
             scores = b.op("Concat", scores, b.convert(sinks, self.dtype, score_type), axis=3)
-        weights = b.op("Softmax", scores, axis=3)
-        if sinks:
-            weights = b.slice(weights, 0, -1)
-        return b.op("MatMul", b.convert(weights, score_type, self.dtype), value)
+        self.anchor = b.op("Softmax", scores, axis=3, label=self._anchor_label)
+        return b.slice(self.anchor, 0, -1) if sinks else self.anchor
+
+    @property
+    def _anchor_label(self) -> str:
+        """Reports name a layer by its anchor, so a restored one takes the name of the operator."""
+        return str(self.node.proto.name) if self.is_inlined and self.is_for_lifting else ""
+
+    def _mixed(self, given: Heads, weights: str, score_type: int) -> str:
+        values = self._for_each_head(given.value, given)
+        return self.b.op("MatMul", self.b.convert(weights, score_type, self.dtype), values)
 
     def _for_each_head(self, x_bgtd: str, given: Heads) -> str:
         if given.heads == given.kv_heads:

@@ -17,22 +17,45 @@ from gqa_fuser.analysis.size import Size
 from gqa_fuser.decompositions.decomposition import Bias, Decomposition, Heads, RotaryOperands
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.decompositions.gqa_lengths import LengthsMeaning, LengthsReader
-from gqa_fuser.graph.assertion import assertions_before
+from gqa_fuser.decompositions.quantized_cache import QuantizedCache
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.fusion import NAMESPACE, Trait
-from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.index import Node, Tensor, in_order
 from gqa_fuser.runtime.gqa import Gqa, Lengths, beyond_the_schema
 
 
 def is_borrowing(facts: Facts, gqa: Gqa[Tensor]) -> bool:
-    """Whether it has no keys of its own, so that its past, another node's present, holds the new tokens too."""
+    """True for a KV reader. It has no keys of its own, and its past is another node's present."""
     return gqa.key is not None and (facts[gqa.key].shape or ())[1:2] == (0,)
 
 
+def _shared_presents(facts: Facts, node: Node) -> tuple[Tensor | None, ...] | None:
+    """For a KV reader, the owner's two presents. None for a layer that has its own keys and values.
+
+    Where the kernel takes no empty keys, gqa-fuser has the reader append the owner's keys to the owner's past again.
+    """
+    gqa = Gqa.read(node)
+    if is_borrowing(facts, gqa):
+        return gqa.past_key, gqa.past_value
+    is_a_copy = not any(present and (present.consumers or present.is_output) for present in node.outputs[1:])
+    if node not in facts.fused.layers or not is_a_copy or gqa.past_key is None or not facts.is_data(gqa.past_key):
+        return None
+    alike = [each for each in facts.fused.layers if each.scope is node.scope and each.inputs[3:5] == node.inputs[3:5]]
+    owner = in_order(alike)[0]
+    return None if owner is node else owner.outputs[1:3]
+
+
 def decompose_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
+    found = read_gqa(e, reader)
+    e.stand_for(found)
+    GqaDecomposer(e, found, has_past(e)).spell()
+    return found
+
+
+def read_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
+    """Finds out what the node's lengths count. Raises Refuse if the node cannot be decomposed."""
     gqa = Gqa.read(e.node)
-    _require_readable(e, gqa)
-    e.gives_only(3)
+    require_readable(e)
     assert gqa.seqlens_k  # the schema requires it
     past = _past_length(e, gqa)
     record = e.facts.fused.layers.get(e.node)
@@ -45,22 +68,26 @@ def decompose_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
     if counted.compact and not is_compact:
         raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{NAMESPACE}' could explain")
     lengths = Lengths.TOKENS if is_compact else counted.lengths  # without a past, they look like those of all slots
-    found = ExistingGqa(e.node, lengths, record, len(assertions_before(gqa.seqlens_k)), counted.binary)
-    e.stand_for(found)
-    _GqaDecomposer(e, gqa, found, has_past=past != 0).spell()
-    return found
+    return ExistingGqa.of(e.node, lengths, record, counted.binary)
 
 
-def _require_readable(e: Decomposition, gqa: Gqa[Tensor]) -> None:
+def has_past(e: Decomposition) -> bool:
+    return bool(e.facts.fused.has(e.node, Trait.STATIC) or _past_length(e, Gqa.read(e.node)) != 0)
+
+
+def require_readable(e: Decomposition) -> None:
+    gqa = Gqa.read(e.node)
     if e.facts.fused.is_lost:
         raise e.refuse(f"a form that only the metadata entry '{NAMESPACE}' explained, which another tool has dropped")
     for what in beyond_the_schema(e.node):
         raise e.refuse(what)
     record = e.facts.fusion
+    is_ours = e.node in e.facts.fused.layers
+    query_tokens = (e.facts[gqa.query].shape or ())[1:2] if gqa.query else ()
     unreadable = {
-        "a quantized cache": gqa.has_quantized_cache,
-        "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa),
-        "nodes around it from which the original cannot be read back": bool(record and record.is_final),
+        "a quantized cache": gqa.has_quantized_cache and (e.is_for_lifting or not QuantizedCache.is_known(e)),
+        "the attribute sliding_window_cache": gqa.sliding_window_cache and not _is_a_plain_window(e, gqa, is_ours),
+        "a query for only the last token": is_ours and query_tokens == (1,) and e.facts.signature.new != 1,
         "nodes around it that compact the tokens, and that another tool has changed": bool(record and record.moves),
         "nodes around it that drop the padding, and that another tool has changed": bool(record and record.skips),
         "causal=0 and a window": not gqa.causal and gqa.local_window_size > 0,
@@ -72,19 +99,23 @@ def _require_readable(e: Decomposition, gqa: Gqa[Tensor]) -> None:
     for what, present in unreadable.items():
         if present:
             raise e.refuse(what)
+    e.gives_only(3)
 
 
-def _is_a_plain_window(e: Decomposition, gqa: Gqa[Tensor]) -> bool:
-    """Such a cache is read as the growing one that it stands for. That holds if nothing else sees the buffer."""
+def _is_a_plain_window(e: Decomposition, gqa: Gqa[Tensor], is_ours: bool) -> bool:
+    """True if a window-sized cache can be read as the growing one that it stands for.
+
+    No other node may see the buffer. Only a node of gqa-fuser's is unfused so, since its original had such a cache.
+    """
     states = [e.facts.signature.caches.get(past) if past else None for past in (gqa.past_key, gqa.past_value)]
     for state in states:
         if state is None or state.output is None or state.output.consumers or state.input.consumers != [e.node]:
             return False
-    return not e.is_inlined and e.facts.signature.ruler is not None and gqa.local_window_size > 0
+    return (e.is_for_lifting or is_ours) and e.facts.signature.ruler is not None and gqa.local_window_size > 0
 
 
 def _past_length(e: Decomposition, gqa: Gqa[Tensor]) -> Size:
-    """0 in a branch without a cache, where a past input is only room to write in."""
+    """The number of cached tokens. It is 0 in a branch without a cache, where a past input is only room to write in."""
     scope = e.node.scope
     if e.facts.past(scope) == 0 or gqa.past_key is None:
         return 0
@@ -92,8 +123,11 @@ def _past_length(e: Decomposition, gqa: Gqa[Tensor]) -> Size:
     return length - e.facts.signature.new if is_borrowing(e.facts, gqa) else length
 
 
-class _GqaDecomposer:
-    def __init__(self, e: Decomposition, gqa: Gqa[Tensor], found: ExistingGqa, has_past: bool) -> None:
+class GqaDecomposer:
+    """Builds the standard nodes for one GroupQueryAttention node."""
+
+    def __init__(self, e: Decomposition, found: ExistingGqa, has_past: bool) -> None:
+        gqa = Gqa.read(e.node)
         self._e = e
         self._b = e.b
         self._gqa = gqa
@@ -101,9 +135,9 @@ class _GqaDecomposer:
         self._has_past = has_past
         self._size = e.fixed(e.node.output, -1) // max(gqa.num_heads, 1)
         self._new = e.length(gqa.query, 1)
-        self._borrows = is_borrowing(e.facts, gqa)
+        self._shared = _shared_presents(e.facts, e.node)
         self._past = e.length(gqa.past_key, 2) if has_past else e.b.argument(0)
-        if self._borrows and has_past:
+        if is_borrowing(e.facts, gqa) and has_past:
             self._past = e.b.op("Sub", self._past, self._new)
         self._total = e.b.op("Add", self._past, self._new)
 
@@ -112,21 +146,33 @@ class _GqaDecomposer:
         gqa = self._gqa
         query_bshd, *news_bsgd = self._operands()
         query_bhsd = self._rotated(self._normed(query_bshd, gqa.q_norm_weight))
-        key, value = self._all_keys_and_values(*news_bsgd)
+        presents = key, value = self._presents(*news_bsgd)
+        if gqa.has_quantized_cache:
+            cache = QuantizedCache(e)
+            key, value = cache.dequantized(key, gqa.k_scale), cache.dequantized(value, gqa.v_scale)
         given = Heads(query_bhsd, key, value, heads=gqa.num_heads, kv_heads=gqa.kv_num_heads, size=self._size)
-        context = e.attend(given, self._biases(), self._sinks())
-        e.finish(e.merge_heads(context), given.key, given.value)
+        e.finish(e.merge_heads(self._attend(given)), *presents)
 
-    def _all_keys_and_values(self, key_bsgd: str, value_bsgd: str) -> tuple[str, str]:
+    def _attend(self, given: Heads) -> str:
+        return self._e.attend(given, self._biases(), self._sinks())
+
+    def _presents(self, key_bsgd: str, value_bsgd: str) -> tuple[str, str]:
         gqa = self._gqa
-        if self._borrows:
-            return self._e.borrowed(gqa.past_key), self._e.borrowed(gqa.past_value)
+        if self._shared:
+            return self._e.borrowed(self._shared[0]), self._e.borrowed(self._shared[1])
         key_bgsd = self._rotated(self._normed(key_bsgd, gqa.k_norm_weight))
-        return self._appended(gqa.past_key, key_bgsd), self._appended(gqa.past_value, self._e.heads_first(value_bsgd))
+        value_bgsd = self._e.heads_first(value_bsgd)
+        if gqa.has_quantized_cache:
+            cache = QuantizedCache(self._e)
+            key_bgsd, value_bgsd = cache.quantized(key_bgsd, gqa.k_scale), cache.quantized(value_bgsd, gqa.v_scale)
+        return self._appended(gqa.past_key, key_bgsd), self._appended(gqa.past_value, value_bgsd)
 
     def _has(self, trait: Trait) -> bool:
-        """A node without guards runs what the graph before it did otherwise, and what replaces it has to agree."""
-        if self._e.is_inlined and not self._found.assertions:
+        """True if the export's behaviour that the trait names is to be restored.
+
+        A node without guards serves the inputs on which it differs from the export, and `unfuse` has to agree with it.
+        """
+        if not self._e.is_for_lifting and not self._found.assertions:
             return False
         return self._e.facts.fused.has(self._e.node, trait)
 
@@ -142,7 +188,7 @@ class _GqaDecomposer:
         return self._e.rms_norm(x_bshd, weight, self._gqa.qk_norm_epsilon) if weight else x_bshd
 
     def _rotated(self, x_bshd: str) -> str:
-        """With the heads first."""
+        """Applies the node's RoPE, if any, and puts the heads first."""
         gqa = self._gqa
         if not gqa.do_rotary:
             return self._e.heads_first(x_bshd)
@@ -163,7 +209,7 @@ class _GqaDecomposer:
         if self._gqa.position_ids:
             return self._gqa.position_ids
         own_positions = self._e.facts.signature.positions
-        if own_positions and self._found.was_guarded("positions"):
+        if own_positions and (self._found.was_guarded("positions") or self._found.ignores_positions):
             return own_positions
         skips_padding = self._found.lengths is Lengths.TOKENS or self._has(Trait.POSITIONS_SKIP_PADDING)
         if not skips_padding or self._has(Trait.POSITIONS_COUNT_PADDING):
@@ -191,9 +237,7 @@ class _GqaDecomposer:
     def _biases(self) -> list[Bias]:
         e = self._e
         distance = e.distance(self._past, self._new, self._total)
-        # The guard let only a causal bias pass. Once it is gone, the bias alone is the mask that the export had.
-        is_left_to_the_bias = e.is_inlined and self._found.was_guarded("causal_bias")
-        biases: list[Bias] = [] if is_left_to_the_bias or not self._gqa.causal else [e.causal(distance)]
+        biases: list[Bias] = [e.causal(distance)] if self._gqa.causal else []
         if self._gqa.attention_bias:
             biases.append(self._gqa.attention_bias)
         counts_tokens = self._found.lengths is Lengths.TOKENS

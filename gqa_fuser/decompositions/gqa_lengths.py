@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.size import Size
-from gqa_fuser.graph.assertion import open_assertions
-from gqa_fuser.graph.index import Index, Node, Scope, Tensor
+from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
@@ -19,12 +18,16 @@ from gqa_fuser.runtime.gqa import Gqa, Lengths
 
 @dataclass(frozen=True)
 class LengthsMeaning:
+    """What a node's seqlens_k was found to count."""
+
     lengths: Lengths
     binary: bool  # mask values other than 0 and 1 change the count
     compact: bool  # the new tokens all count, so each row's unpadded ones have to come first
 
 
 class LengthsReader:
+    """Runs the nodes that compute seqlens_k on padded masks, once for all the layers that share them."""
+
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
         self._read: dict[object, LengthsMeaning] = {}
@@ -85,10 +88,13 @@ def _up_to_the_last_token(step: Step) -> Array:
     return counts
 
 
-def reaches_past_the_lengths(mask: Tensor, by_shape: bool) -> bool:
-    """Whether its values, or `by_shape` its shape too, reach an output other than as GroupQueryAttention's lengths."""
+def reaches_past_the_lengths(mask: Tensor, by_shape: bool, ending_at: Collection[Tensor] = ()) -> bool:
+    """True if the mask reaches an output other than through GroupQueryAttention's lengths or one of `ending_at`.
+
+    Only its values count, unless `by_shape` is set.
+    """
     pending = [mask]
-    seen = {mask}
+    seen = {mask, *ending_at}
     while pending:
         tensor = pending.pop()
         if tensor.is_output:
@@ -105,19 +111,3 @@ def _reads_as_a_length(node: Node, tensor: Tensor) -> bool:
         return False
     operator = Gqa.read(node)
     return tensor in (operator.seqlens_k, operator.total_sequence_length, operator.query_seqlens)
-
-
-def counts_outside(facts: Facts) -> str | None:
-    """What stands against giving any other mask to a model that was written for counted ones."""
-    record = facts.fusion
-    mask = facts.signature.mask
-    # The layers may have been expanded by now, so this reads the model as it is.
-    if record and record.is_counted and mask and reaches_past_the_lengths(_as_given(facts, mask), by_shape=False):
-        return "it was written for genai's masks, from which other nodes take its positions or its last token"
-    return None
-
-
-def _as_given(facts: Facts, tensor: Tensor) -> Tensor:
-    index = Index(facts.index.model)
-    open_assertions(index)
-    return index.main.tensors[tensor.name]

@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
+from gqa_fuser.analysis.signature import StateKind
 from gqa_fuser.decompositions import activations, attention, norms, operators
 from gqa_fuser.decompositions.decomposition import Bias, Decomposition, Heads, RotaryOperands, Visible
 from gqa_fuser.emit.mask_conventions import StepInputs
-from gqa_fuser.graph.build import Argument
+from gqa_fuser.graph.build import Argument, Builder
+from gqa_fuser.graph.functions import rename
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA, MS
 from gqa_fuser.report import Restriction
@@ -41,6 +43,7 @@ class InlinedDecomposition(Decomposition):
     """The nodes of one scope share a builder, which makes nothing twice, and take their sizes from the inputs."""
 
     is_inlined: ClassVar[bool] = True
+    is_for_lifting: ClassVar[bool] = False
 
     def __init__(self, inputs: StepInputs, node: Node, used: Collection[Tensor]) -> None:
         super().__init__(inputs.facts, node, used, inputs.b)
@@ -56,8 +59,10 @@ class InlinedDecomposition(Decomposition):
         return dtype if dtype in (_FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16) else 0
 
     def finish(self, *results: str) -> None:
-        for output, result in zip(self.node.outputs, results, strict=False):
+        for output, result in zip(self.outputs, results, strict=False):
             if output:
+                is_cast = output not in self.node.outputs and self.facts[output].dtype != self.dtype
+                result = self.b.cast(result, self.facts[output].dtype) if is_cast else result
                 self.b.node("Identity", [result], [output.name])
 
     def length(self, tensor: Argument, axis: int) -> str:
@@ -65,9 +70,18 @@ class InlinedDecomposition(Decomposition):
         size = shape[axis] if shape else None
         if isinstance(size, int):
             return self.b.argument(size)
-        if size is None or self.facts.signature.tokens is None or not self._inputs.can_build([size]):
+        if (
+            size is None
+            or self._is_a_window(tensor)
+            or self.facts.signature.tokens is None
+            or not self._inputs.can_build([size])
+        ):
             return super().length(tensor, axis)
         return self._inputs.scalar(size)
+
+    def _is_a_window(self, tensor: Argument) -> bool:
+        """True for a window-sized cache. Its own length is read, so that a caller who still feeds one is noticed."""
+        return any(state.input is tensor for state in self.facts.signature.of_kind(StateKind.WINDOWED))
 
     def distance(self, first: Argument, new: str, total: str) -> str:
         self._distance_st = super().distance(first, new, total)
@@ -76,7 +90,21 @@ class InlinedDecomposition(Decomposition):
     def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
         """The scores are float32, as inside the kernels: a product of queries and keys can overflow float16."""
         mask = self._mask(biases)
-        return self._weighted(given, [mask] if mask else [], sinks, _FLOAT)
+        return self._mixed(given, self._weights(given, self._adding([mask] if mask else []), sinks, _FLOAT), _FLOAT)
+
+    def attend_through(self, given: Heads, masked: Callable[[str], str], sinks: str) -> str:
+        """Attention with a mask that `masked` applies to float32 scores. A row of minus infinity gives zeros."""
+        b = self.b
+        weights = self._weights(given, masked, sinks, _FLOAT)
+        return self._mixed(given, b.op("Where", b.op("IsNaN", weights), b.number(0, _FLOAT), weights), _FLOAT)
+
+    def attention_operator(self, given: Heads, bias: str) -> str:
+        """The standard Attention operator, in the layer's own type."""
+        attributes = {"scale": self.node.get("scale") or given.size**-0.5}
+        attributes |= {"softcap": self.node.get("softcap")} if self.node.get("softcap") else {}
+        operands = (given.query, given.key, given.value, bias)
+        self.anchor = self.b.op("Attention", *operands, label=self._anchor_label, **attributes)
+        return self.anchor
 
     def _mask(self, biases: Sequence[Bias]) -> str | None:
         """All the biases as one float32 tensor, whose values are finite."""
@@ -166,3 +194,21 @@ class InlinedWithOperators(InlinedDecomposition):
         operands = [b.convert(each, self.dtype, _FLOAT) for each in (given.query, given.key, given.value)]
         scale = self.node.get("scale") or given.size**-0.5
         return b.convert(b.op("Attention", *operands, mask, scale=scale), _FLOAT, self.dtype)
+
+
+def without_aliases(builder: Builder) -> list[NodeProto]:
+    """The fragment's nodes. Where an Identity only gives a new tensor its final name, its producer does that."""
+    nodes = builder.finish()
+    results = set(builder.taken_over)
+    own = {name for node in nodes for name in node.output} - results
+    names: dict[str, str] = {}
+    kept = []
+    for node in nodes:
+        is_alias = node.op_type == "Identity" and node.input[0] in own and node.input[0] not in names
+        if is_alias:
+            names[node.input[0]] = node.output[0]
+        else:
+            kept.append(node)
+    for node in kept:
+        rename(node, lambda name: names.get(name, name))
+    return kept

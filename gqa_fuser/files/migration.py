@@ -49,7 +49,9 @@ def from_format_2(content: dict[str, Any]) -> dict[str, Any]:
         is_compact = form is not None and form["padding"] != "any" and "ignores_mask" not in layer["traits"]
         form = form and form | {"compact_cache": is_compact}
         takes_one_token = form is not None and form.get("borrowed") and not form.get("verbatim")
-        traits = ["one_token" if each == "final" and takes_one_token else each for each in layer["traits"]]
+        # "final" marked both a layer with adapters, which its nodes show, and a KV reader for only the last token.
+        traits = [each for each in layer["traits"] if each != "final"]
+        traits += ["one_token"] if takes_one_token and "final" in layer["traits"] else []
         layers.append(layer | {"form": form, "traits": [*traits, "broadcasts_mask"]})
     spare_slots = {"code": "spare_slots", "message": _SPARE_SLOTS, "enforced": False}
     is_missing = content["shared_buffer"] and all(each["code"] != "spare_slots" for each in content["restrictions"])

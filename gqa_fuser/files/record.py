@@ -59,7 +59,9 @@ def with_record(model: Model) -> Model:
     if model.fusion is None:
         model.proto.metadata_props.remove(entry)
     else:
-        entry.value = json.dumps({"format": FORMAT, "version": __version__, **dataclasses.asdict(model.fusion)})
+        content = dataclasses.asdict(model.fusion)
+        del content["input_ignores_positions"]
+        entry.value = json.dumps({"format": FORMAT, "version": __version__, **content})
     return model
 
 
@@ -86,6 +88,7 @@ def _fusion(content: Mapping[str, Any]) -> Fusion:
         angle_change=content.get("angle_change") and int(content["angle_change"]),
         shims=tuple(Shim(**entry | {"branch": tuple(entry["branch"])}) for entry in content.get("shims", ())),
         counts_mask=bool(content.get("counts_mask")),
+        short_masks=Trait(content["short_masks"]) if content.get("short_masks") else None,
         ir_version=content.get("ir_version") and int(content["ir_version"]),
     )
 

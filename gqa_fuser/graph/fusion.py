@@ -26,13 +26,18 @@ class Trait(StrEnum):
     SHOWS_ZEROS = auto()  # a 0 in the model's mask does not hide a token from it
     IGNORES_MASK = auto()  # the same of a causal layer, which the mask does not reach
     COMPACT = auto()  # it is right only if each row's unpadded tokens are moved to its front
-    FINAL = auto()  # the nodes around it belong to its form, and the original cannot be read back from them
     PACKED = auto()  # it gets its tokens compacted by the moves that unpack them
     ONE_TOKEN = auto()  # it reads another layer's cache, for each row's last token only
+    # What the original gave a token that sees no key, where its opset allows either and no node is left to show it.
+    CLEARS_BLIND = auto()  # zeros, as the standard Attention operator does
+    AVERAGES_BLIND = auto()  # the mean of the values, as a Softmax does
     COUNTS_MASK = auto()  # the original read only each row's sum off the mask, and kept each row's cache compact
     BROADCASTS_MASK = auto()  # the original took a mask of one column after a past
     EXTENDS_MASK = auto()  # the original took other masks that do not cover the past
     RESTORES_CACHE = auto()  # the model's past and present have the original's layout, and the node's have another
+
+
+SHORT_MASKS = (Trait.EXTENDS_MASK, Trait.BROADCASTS_MASK)  # the first of these covers the second
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,9 @@ class Fusion:
     angle_change: int | None = None  # the length past which the rotary has other angles, if a guard goes by it
     shims: tuple[Shim, ...] = ()  # they are taken out before the model is read
     counts_mask: bool = False  # it was unfused, and its shims read the mask as the operator did
+    short_masks: Trait | None = None  # it was unfused, and its original took those masks, on which it now raises
+    # The model that this run was given ignored the position ids, which this one reads again. It is not stored.
+    input_ignores_positions: bool = False
     ir_version: int | None = None  # the original's, if it was raised so that an older release rejects the model
 
     @property
@@ -102,13 +110,13 @@ class Fusion:
     def static_shapes(self) -> bool:
         return any(form.static_shapes for form in self.forms)
 
-    @property
-    def is_final(self) -> bool:
-        return self.has(Trait.FINAL) or self.has(Trait.ONE_TOKEN)
-
     def has(self, trait: Trait) -> bool:
         """True if some layer has the trait."""
         return any(trait in layer.traits for layer in self.layers)
+
+    def restricts(self, code: str) -> bool:
+        """True if the model has the restriction with this code, whether or not a guard enforces it."""
+        return any(each.code == code for each in self.restrictions)
 
     def renamed(self, names: Mapping[str, str]) -> Fusion:
         """The same annotations for a model whose tensors were renamed from the keys to the values."""

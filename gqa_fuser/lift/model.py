@@ -116,10 +116,11 @@ class _Lifter:
     def add_fallbacks(self) -> None:
         """Lift each layer that may not be exact for every input a second time, with its mask kept verbatim.
 
-        An existing GroupQueryAttention node gets no fallback, because its output for padded tokens is not specified.
+        A layer that was fused before gets a fallback only if it is known what its export gave padded tokens.
         """
         for anchor, block in self.blocks.items():
-            if (block.leak or block.mask.single_token or block.mask.opened_by) and not block.existing:
+            is_known = block.existing is None or block.existing.keeps_padded_tokens
+            if (block.leak or block.mask.single_token or block.mask.opened_by) and is_known:
                 with attempt(f"the layer at '{anchor.label}' with its mask as it is"):
                     fallback = lift_layer(self._anchors[anchor], anchor, verbatim=True)
                     leak = block.leak if fallback.rounds_blind_tokens else None

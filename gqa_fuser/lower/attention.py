@@ -1,4 +1,4 @@
-"""The pass: expand, lift and plan; emit; check each layer."""
+"""The pass that plans each lifted layer, writes it as GroupQueryAttention, and checks it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from functools import cached_property
 from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind
+from gqa_fuser.decompositions.restore import has_standard_caches
 from gqa_fuser.decompositions.stacked_rotary import require_one_rotary_table
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.fusion import Fusion
@@ -17,21 +18,21 @@ from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.ir.block import AttentionBlock
-from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.decoder import Analysis, Decoder
 from gqa_fuser.ir.passes import NothingToWrite, Rewrite
 from gqa_fuser.ir.settings import DEFAULT_POSITIONS, Settings
+from gqa_fuser.lift.lift_pass import AsFused, LiftPass
 from gqa_fuser.lift.model import with_role_advice
 from gqa_fuser.lower import describe
 from gqa_fuser.lower.check import LayerVerifier, require_feedable
 from gqa_fuser.lower.config_check import disagreements
 from gqa_fuser.lower.hazards import find_hazards
 from gqa_fuser.lower.longrope import find_angle_change
-from gqa_fuser.lower.model_plan import fit_together
+from gqa_fuser.lower.model_plan import fit_together, restoring_refusals
 from gqa_fuser.lower.nodes.emit import emit
 from gqa_fuser.lower.plan import Plan, plan_layer
 from gqa_fuser.lower.recording import is_kept, layer_record
 from gqa_fuser.lower.restrictions import PADDED_BATCH, restrictions_of, without_repeats
-from gqa_fuser.lower.settled import settled_record
 from gqa_fuser.lower.short_masks import short_masks
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.report import FuseReport, Hazard, Layer, Refusal, Restriction
@@ -51,38 +52,44 @@ class AttentionPass(Rewrite):
         self._evaluator = decoder.evaluator
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
+        self._as_fused = AsFused.of(decoder).analysis
         lifted = decoder.layers
-        earlier = self._facts.fusion
+        earlier = self._earlier = self._as_fused.model.fusion
         self._lifted = {
             anchor: replace(each, was_counting=bool(earlier and earlier.counts_mask))
             for anchor, each in lifted.items()
             if isinstance(each, AttentionBlock)
         }
         blocks = list(self._lifted.values())
-        self._settings = _with_defaults(settings, decoder.facts, blocks)
-        self._settled = settled_record(decoder.facts, settings)
+        self._settings = _with_defaults(_as_before(settings, earlier, blocks), decoder.facts, blocks)
         self._short_masks = short_masks(self._evaluator, blocks)
         self._angle_change = (
             find_angle_change(self._facts, blocks, settings.config) if settings.caller.counts_mask else None
         )
         planned = {anchor: self._planned(block) for anchor, block in self._lifted.items()}
-        planned = fit_together(self._facts, self._lifted, planned, self._settings)
+        planned = fit_together(self._facts, self._lifted, planned, self._settings, AsFused.of(decoder).only_counted)
+        if earlier and self._is_restored:
+            planned |= restoring_refusals(lifted, planned, earlier, decoder.fusion.layers)
         self._layers: list[Layer] = []
         for index, (anchor, found) in enumerate(lifted.items()):
-            if self._settled and anchor in self._facts.fused.layers:
-                layer = Layer(index, anchor.label, "kept", form=self._facts.fused.layers[anchor].form)
-            elif isinstance(found, Refusal):
+            if isinstance(found, Refusal):
                 layer = Layer(index, found.node, "refused", refusal=found)
             else:
                 layer = self._layer(index, anchor, planned[anchor])
             self._layers.append(replace(layer, branch="/".join(anchor.scope.branch) or None))
         # All or none: rewriting a layer changes sizes that the guards of the others read.
-        if all(is_kept(plan, earlier.caller if earlier else None) for plan in self._plans.values()):
+        is_same = all(is_kept(plan, earlier.caller if earlier else None) for plan in self._plans.values())
+        if is_same and not (self._is_restored and earlier and len(self._plans) < len(earlier.layers)):
             for index in self._plans:
                 self._layers[index] = replace(self._layers[index], status="kept")
         self._to_write = {layer.index: self._plans[layer.index] for layer in self._layers if layer.status == "fused"}
         if settings.options.shared_buffer:
             self._require_buffers()
+
+    @property
+    def _is_restored(self) -> bool:
+        """True if the layers were lifted from a copy of the model that has the export's formulas back."""
+        return self._as_fused is not self.decoder.analysis
 
     def _require_buffers(self) -> None:
         plans = list(self._plans.values())
@@ -119,9 +126,6 @@ class AttentionPass(Rewrite):
 
     def _plan(self, block: AttentionBlock) -> Plan:
         require_one_rotary_table(self.settings.config, self._facts)
-        earlier = self._facts.fusion
-        if earlier and earlier.is_final:
-            raise Refuse(Code.OPERATOR_FORM, "the model's other layers have a form that cannot be read back")
         try:
             return plan_layer(block, self._facts.signature, self._settings, self.settings.config)
         except UsageError as error:
@@ -131,32 +135,51 @@ class AttentionPass(Rewrite):
             raise Refuse(Code.PRECISION, str(error)) from error
 
     def run(self) -> Decoder:
-        if self._hazards or not (self._plans or self._settled or self._is_for_other_passes):
+        if self._leaves_an_earlier_node:
+            given = replace(self.decoder, analysis=Analysis(self._as_fused.model, self._as_fused.analyse))
+            return AttentionPass(LiftPass(given, self.settings).run(plain_too=True), self.settings).run()
+        if self._hazards or self._has_lost_its_positions or not (self._plans or self._is_for_other_passes):
             raise NothingToWrite(self.report(self.decoder.report))
-        return replace(super().run(), blocks=tuple(plan.block for plan in self._plans.values()))
+        after = super().run()
+        is_changed = after.is_changed if self._to_write else self.decoder.is_changed
+        return replace(after, blocks=tuple(plan.block for plan in self._plans.values()), is_changed=is_changed)
+
+    @property
+    def _leaves_an_earlier_node(self) -> bool:
+        """True if a node that an earlier run wrote is understood, is not fused again, and can become standard nodes."""
+        again = {plan.block.existing.node for plan in self._plans.values() if plan.block.existing}
+        lifted = {block.existing.node for block in self._lifted.values() if block.existing}
+        earlier = set(self._facts.fused.layers)
+        if earlier <= again or not earlier <= lifted or AsFused.of(self.decoder).is_all_restored:
+            return False
+        return has_standard_caches(self._as_fused.facts, windows_may_grow=self.settings.options.window_cache is False)
+
+    @property
+    def _has_lost_its_positions(self) -> bool:
+        """True if a node that was written for a counted mask would stay, beside positions that no longer are."""
+        return self._is_restored and self.decoder.fusion.is_counted and len(self._plans) < len(self._layers)
 
     @property
     def _is_for_other_passes(self) -> bool:
         """True if the graph goes on with no layer fused. What was taken out around earlier layers could not return."""
-        earlier = self.decoder.fusion
+        earlier = self._earlier or Fusion()
         return self._settings.asks_for_more_than_attention and not (earlier.layers or earlier.counts_mask)
 
     @cached_property
     def _hazards(self) -> tuple[Hazard, ...]:
-        """For `fuse`, those that would remain."""
+        """The hazards of the model's GroupQueryAttention nodes. For `fuse`, only of the nodes that would remain."""
         switch = STATIC_SHAPE_SWITCHES.get(self._settings.kernel.target.name)
         is_configured = not self.settings.writes and switch and self.settings.config.provider_option(switch)
-        found = find_hazards(self._facts, self._settings.kernel, bool(is_configured) or self._settings.static_shapes)
+        facts = self._facts if self.settings.writes and self._to_write else self._as_fused.facts
+        found = find_hazards(facts, self._settings.kernel, bool(is_configured) or self._settings.static_shapes)
         if self.settings.writes:
             for plan in self._to_write.values():
                 if plan.block.existing:
-                    del found[plan.block.existing.node]
+                    found.pop(plan.block.existing.node, None)
         return tuple(hazard for hazards in found.values() for hazard in hazards)
 
     def rewrite(self) -> Model:
         self.settings.progress("Rewriting", 0, 1)
-        if self._settled:
-            return replace(self.decoder.model)  # which is analysed anew, without the decompositions that lifting added
         others_read_padding = len(self._plans) < len(self._layers) or self._facts.quantizes_activations
         emitted = emit(self._evaluator, list(self._to_write.values()), clear_padding=others_read_padding)
         outputs = dict(zip(self._to_write, emitted.outputs, strict=True))
@@ -168,9 +191,10 @@ class AttentionPass(Rewrite):
         written = replace(self._fusion, layers=tuple(layers))
         has_switch = any(plan.block.rotary and plan.block.rotary.switch for plan in self._plans.values())
         has_odd_masks = bool(self._facts.signature.unsized)  # one of which could pass for the padding mask
-        if written.is_final or written.is_counted or has_switch or has_odd_masks:
+        has_adapters = any(plan.has_adapters for plan in self._plans.values())
+        if has_adapters or written.is_counted or has_switch or has_odd_masks:
             written = replace(written, inputs=input_roles(self._facts.signature))
-        return replace(emitted.model, fusion=written)
+        return replace(emitted.model if self._to_write else self._as_fused.model, fusion=written)
 
     def check(self, rewritten: Decoder) -> None:
         verifier = LayerVerifier(self._evaluator, Evaluator(rewritten.facts), self._fusion.shared_buffer)
@@ -218,11 +242,9 @@ class AttentionPass(Rewrite):
     @cached_property
     def _fusion(self) -> Fusion:
         """What holds of the model as a whole."""
-        if self._settled:
-            return replace(self._settled, restrictions=_without_the_layouts(self._settled))
         plans = list(self._plans.values())
         kernel = self._settings.kernel
-        earlier = self._facts.fusion
+        earlier = self._earlier
         oldest = max([describe.oldest_release(self._facts), *(plan.oldest for plan in plans)])
         newest = min((plan.newest for plan in plans if plan.newest), default=None)
         return Fusion(
@@ -236,20 +258,32 @@ class AttentionPass(Rewrite):
             layers=(),
             lean=bool(earlier and earlier.lean),
             caller=self.settings.caller.name,
+            input_ignores_positions=any(plan.input_ignores_positions for plan in plans),
             angle_change=self._angle_change.length if self._angle_change else None,
         )
 
     def _restrictions(self) -> tuple[Restriction, ...]:
         """Layers that are kept still have the guards that they were given for the graph that they came from."""
-        earlier = self._facts.fusion
+        earlier = self._earlier
         if earlier and self._plans and not self._to_write:
             return _without_the_layouts(earlier)
         return without_repeats([each.describe(plan) for plan in self._plans.values() for each in restrictions_of(plan)])
 
 
 def _without_the_layouts(earlier: Fusion) -> tuple[Restriction, ...]:
-    """Its restrictions, but for the one whose guard has been taken out, and which only a layout adds again."""
+    """The earlier run's restrictions, without the one that a layout added. Its guard has been taken out."""
     return tuple(each for each in earlier.restrictions if each.code != PADDED_BATCH)
+
+
+def _as_before(settings: Settings, earlier: Fusion | None, blocks: Collection[AttentionBlock]) -> Settings:
+    """Where a layer was fused only because an option allowed it, that option holds until another is given."""
+    options = settings.options
+    if options.pad_values is None and any(block.pads_values and block.existing for block in blocks):
+        settings = settings.with_options(pad_values=True)
+    is_same_target = earlier is not None and earlier.target == settings.kernel.target.name
+    if earlier and is_same_target and options.ort_version is None and not all(form.causal for form in earlier.forms):
+        settings = settings.with_options(ort_version=earlier.oldest_onnxruntime)
+    return settings
 
 
 def _with_defaults(settings: Settings, facts: Facts, blocks: Collection[AttentionBlock]) -> Settings:

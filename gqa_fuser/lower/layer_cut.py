@@ -115,7 +115,9 @@ class LayerCut:
             one_by_one=block.mask.single_token or evaluator.facts.signature.new == 1,
             windows=windows_of(evaluator.facts) if mode.faithful else {},
             # In half precision, what a blind token gets depends on where the provider rounds.
-            keeps_padding=bool(block.mask.verbatim) and block.dtype == TensorProto.FLOAT and not block.existing,
+            keeps_padding=bool(block.mask.verbatim)
+            and block.dtype == TensorProto.FLOAT
+            and (block.existing is None or block.existing.keeps_padded_tokens),
         )
 
     def jittered(self, jitter: float) -> LayerCut:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind, lengths_in
 from gqa_fuser.analysis.size import Expr
 from gqa_fuser.callers import NeedsDynamicShapes
-from gqa_fuser.decompositions.gqa_lengths import counts_outside
+from gqa_fuser.decompositions.existing_gqa import padded_token_guards
 from gqa_fuser.errors import UsageError
-from gqa_fuser.graph.fusion import Trait
+from gqa_fuser.graph.fusion import FusedLayer, Fusion, Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.ir.block import AttentionBlock
@@ -21,13 +21,20 @@ from gqa_fuser.lower.cache_history import choose_history
 from gqa_fuser.lower.describe import can_share_buffers
 from gqa_fuser.lower.nodes.caches import is_direct
 from gqa_fuser.lower.plan import History, Plan
+from gqa_fuser.lower.restrictions import guards_of
+from gqa_fuser.report import Refusal
 from gqa_fuser.runtime.gqa import Lengths
 from gqa_fuser.runtime.targets import Feature
 
 Planned = dict[Node, Plan | Refuse]
+# A layer with the export's formula still relies on these guards of the model's inputs. Any other layer's will do.
+_INPUT_GUARDS = frozenset({"binary_mask", "one_token", "max_positions"})
 
 
-def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: Planned, settings: Settings) -> Planned:
+def fit_together(
+    facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: Planned, settings: Settings, only_counted: str | None
+) -> Planned:
+    """`only_counted` is the reason, if any, why the model can take no other mask than a counted one."""
     planned = planned | _sharing_refusals(blocks, planned)
     takes_buffers = can_share_buffers(facts, list(_plans(planned).values()), settings)
     if not takes_buffers:
@@ -38,7 +45,7 @@ def fit_together(facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: P
     for node, plan in _plans(planned).items():
         plan = replace(plan, takes_buffers=takes_buffers, windowed=windowed, beside_padded=beside_padded)
         planned[node] = _with_history(plan, choose_history(plan))
-    planned |= _for_the_callers_mask(facts, planned, settings)
+    planned |= _for_the_callers_mask(facts, planned, settings, only_counted)
     if settings.static_shapes and _plans(planned):
         _require_capturable(facts, list(_plans(planned).values()), takes_buffers)
     return planned | _growing_refusals(_plans(planned))
@@ -53,20 +60,38 @@ def _with_history(plan: Plan, history: History) -> Plan:
     return replace(plan, history=history, form=replace(plan.form, compact_cache=is_compact))
 
 
-def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings) -> Planned:
+def _for_the_callers_mask(facts: Facts, planned: Planned, settings: Settings, only_counted: str | None) -> Planned:
     plans = _plans(planned)
     if settings.static_shapes and len(plans) < len(planned):
         first = next(each for each in planned.values() if isinstance(each, Refuse))
         raise NeedsDynamicShapes(f"it needs every layer fused, and {first.found}")
     if settings.caller.counts_mask or settings.static_shapes or all(map(_goes_on_counting, plans.values())):
-        obstacle = why_not_counted(facts, list(plans.values()))
+        obstacle = why_not_counted(facts, list(plans.values()), bool(only_counted))
         if obstacle is None:
             return {node: replace(plan, form=replace(plan.form, counted=True)) for node, plan in plans.items()}
         if settings.static_shapes and plans:
             raise NeedsDynamicShapes(f"under it the mask has a fixed width, and {obstacle}")
-    if found := counts_outside(facts):
-        return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, found))
-    return {}
+    return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, only_counted)) if only_counted else {}
+
+
+def restoring_refusals(
+    lifted: Mapping[Node, AttentionBlock | Refusal], planned: Planned, earlier: Fusion, staying: Collection[FusedLayer]
+) -> Planned:
+    """Refuses every layer of a restored model, if one that is not fused again could not be left as it is.
+
+    A layer that got the export's formula back has lost its guards. `staying` are the layers that are still operators.
+    """
+    plans = _plans(planned)
+    again = [plan.block.existing.record for plan in plans.values() if plan.block.existing]
+    left = [layer for layer in earlier.layers if layer not in again and layer not in staying]
+    lost = {code for layer in left for code in layer.guards}
+    written = {guard.code for plan in plans.values() for guard in guards_of(plan)}
+    mixes_padding = any(padded_token_guards(layer, plan.signature) for layer in left for plan in plans.values())
+    if not plans or (not mixes_padding and lost & _INPUT_GUARDS <= written):
+        return {}
+    first = next(each for each in (*planned.values(), *lifted.values()) if isinstance(each, Refuse | Refusal))
+    found = f"this model's layers can only be fused again together, and in one of them {first.found}"
+    return dict.fromkeys(plans, Refuse(Code.OPERATOR_FORM, f"{found}. Use the original export"))
 
 
 def _goes_on_counting(plan: Plan) -> bool:
@@ -140,14 +165,13 @@ def _windowed(facts: Facts, plans: Mapping[Node, Plan]) -> frozenset[Tensor]:
     return frozenset(past for past, holds in is_windowed.items() if holds)
 
 
-def why_not_counted(facts: Facts, plans: Sequence[Plan]) -> str | None:
-    """None if it can. The nodes that stay then have no use for the mask, or for the number of tokens so far."""
+def why_not_counted(facts: Facts, plans: Sequence[Plan], is_counted_outside: bool) -> str | None:
+    """Why the model cannot take a counted mask. None if no node that stays reads the mask or the tokens so far."""
     for plan in plans:
         keeps_the_count = plan.form.padding == "right" or plan.block.counts_mask
         if not (keeps_the_count and plan.form.compact_cache):
             return f"the layer at '{plan.block.label}' takes more from the mask than each row's length"
-    fusion = facts.fusion
-    if fusion and fusion.is_counted:  # what stays of it was written for such a mask
+    if is_counted_outside:  # the nodes that stay were written for such a mask
         return None
     blocks = [plan.block for plan in plans]
     replaced = {block.context for block in blocks} | {side.present for block in blocks for side in block.caches}

@@ -79,6 +79,16 @@ class Plan:
         return self.form.padding == "compact" and self.block.mask.padded
 
     @property
+    def has_adapters(self) -> bool:
+        """True if nodes around the operator fit the layer's mask or cache to it. They hide what each input is for."""
+        return self.form.verbatim or self.block.latent is not None or self.block.pads_values
+
+    @property
+    def input_ignores_positions(self) -> bool:
+        """True if the layer was a node that ignored the position ids. It is then no reference where they matter."""
+        return self.block.existing is not None and self.block.existing.ignores_positions
+
+    @property
     def keeps_later_slots(self) -> bool:
         """Whether nodes put back what the kernel clears in a static cache: the slots after the new tokens."""
         return self.block.is_static and self.caller.is_unknown and self.form.guard
@@ -103,9 +113,9 @@ class Plan:
         is_trusted = self.takes_buffers and (self.block.counts_mask or self.caller.only_appends_in_place)
         if is_trusted or isinstance(self.block.past, int):
             return distinct
-        by_layer = {state.readers: state for state in counting}
-        seen = {state.readers for state in distinct}
-        return distinct + [state for readers, state in by_layer.items() if readers not in seen]
+        by_layer = {state.readers or state.input: state for state in counting}  # a latent cache may show no readers
+        seen = {state.readers or state.input for state in distinct}
+        return distinct + [state for layer, state in by_layer.items() if layer not in seen]
 
 
 def takes_query_lengths(form: Form) -> bool:

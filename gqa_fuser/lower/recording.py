@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gqa_fuser.decompositions.inlining import OPERATORS_SINCE
 from gqa_fuser.graph.fusion import FusedLayer, Trait
 from gqa_fuser.lower.plan import History, Plan
 from gqa_fuser.lower.restrictions import guards_of
@@ -14,7 +15,7 @@ def layer_record(plan: Plan, output: str) -> FusedLayer:
 
 
 def is_kept(plan: Plan, caller: str | None) -> bool:
-    """Whether the layer is a node in this very form, which still has its guards. Those were for `caller`."""
+    """True if an earlier run wrote the layer in this very form, for `caller`, and its guards are still there."""
     existing = plan.block.existing
     if existing is None or existing.record is None or caller != plan.caller.name:
         return False
@@ -26,6 +27,9 @@ def _traits(plan: Plan) -> tuple[Trait, ...]:
     block = plan.block
     counts_tokens = plan.lengths is Lengths.TOKENS
     positions = block.rotary.positions if block.rotary and (plan.form.do_rotary or plan.form.static_shapes) else None
+    has_blind_fix = plan.form.verbatim and plan.form.attention_bias
+    hides_blind = bool(block.mask.bias) and not has_blind_fix and block.scope.index.model.opset >= OPERATORS_SINCE
+    had_operator = any(node.original.op == "Attention" for node in block.products)
     applies = {
         Trait.OLD_WINDOW: plan.newest is not None,
         Trait.WINDOW_COUNTS_PADDING: counts_tokens and block.mask.window_counts_padding,
@@ -36,7 +40,8 @@ def _traits(plan: Plan) -> tuple[Trait, ...]:
         Trait.COMPACT: plan.compacts,
         Trait.SHOWS_ZEROS: block.mask.verbatim is not None and not block.mask.verbatim.hides_zeros,
         Trait.IGNORES_MASK: plan.signature.mask is not None and not (block.mask.padded or block.mask.verbatim),
-        Trait.FINAL: plan.form.verbatim or block.latent is not None or block.pads_values,
+        Trait.CLEARS_BLIND: hides_blind and had_operator,
+        Trait.AVERAGES_BLIND: hides_blind and not had_operator,
         Trait.COUNTS_MASK: block.counts_mask,
         Trait.BROADCASTS_MASK: plan.short_masks is Trait.BROADCASTS_MASK,
         Trait.EXTENDS_MASK: plan.short_masks is Trait.EXTENDS_MASK,

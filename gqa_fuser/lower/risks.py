@@ -29,9 +29,18 @@ def layer_risks(plan: Plan) -> list[Risk]:
     angle_change = plan.angle_change.length if plan.angle_change else None
     bounds = Bounds(plan.block.mask.window, plan.form.max_positions, has_positions, numbers_slots, angle_change)
     risks = _risks(described, bounds, [plan.form])
+    if plan.input_ignores_positions:
+        risks.append(IGNORED_POSITIONS)
     if plan.compacts:
         risks.append(Risk("a later pass moves its tokens", enforced=False, is_tripped_by=_needs_moves))
     return risks
+
+
+def _has_other_positions(step: Step) -> bool:
+    return bool((step.positions != Step.of(step.mask, step.new).positions)[step.valid].any())
+
+
+IGNORED_POSITIONS = Risk("the input ignores the position ids", enforced=False, is_tripped_by=_has_other_positions)
 
 
 def _needs_moves(step: Step) -> bool:
@@ -52,6 +61,8 @@ def model_risks(facts: Facts) -> list[Risk] | None:
     risks = _risks(list(fusion.restrictions), bounds, forms)
     if not any(each.code == "token_inputs" and each.enforced for each in fusion.restrictions):
         risks.append(Risk("positions of one row", False, lambda step: is_odd(step, Oddity.ONE_ROW)))
+    if fusion.input_ignores_positions:
+        risks.append(IGNORED_POSITIONS)
     if any(each.code == PADDED_BATCH for each in fusion.restrictions):
         risks.append(
             Risk(PADDED_BATCH, enforced=True, is_tripped_by=lambda step: step.batch > 1 or not step.mask.all())

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.graph.fusion import Trait
+from gqa_fuser.graph.fusion import SHORT_MASKS, Trait
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import AttentionBlock
@@ -29,19 +29,23 @@ _LENGTHS = (1, 2, 3, 4, 8)  # of the cache. Every narrower mask is tried with ea
 _MOST_ELEMENTS = 2**21  # of the repeated keys, in a step near one of the graph's constants
 _LARGEST_BATCH = 256  # that is tried beside such a constant
 _SAME = 1e-4  # relative
-_KINDS = (Trait.EXTENDS_MASK, Trait.BROADCASTS_MASK)
 
 
 def short_masks(evaluator: Evaluator, blocks: Iterable[AttentionBlock]) -> Trait | None:
-    """The trait for those that it takes, if any. A call has to pass the first layer, so only that one is run."""
+    """The trait for the short masks that the original takes, if any.
+
+    A call has to pass the first layer, so only that one is run. An unfused model has the answer in its record.
+    """
+    if evaluator.facts.fusion and evaluator.facts.fusion.short_masks:
+        return evaluator.facts.fusion.short_masks
     firsts = {block.scope: block for block in reversed(list(blocks)) if block.has_past and block.mask.has_width}
     found = {_taken_by(evaluator, block) for block in firsts.values()}
-    return next((kind for kind in _KINDS if kind in found), None)
+    return next((kind for kind in SHORT_MASKS if kind in found), None)
 
 
 def _taken_by(evaluator: Evaluator, block: AttentionBlock) -> Trait | None:
     if block.existing and block.existing.record:
-        return next((kind for kind in _KINDS if kind in block.existing.record.traits), None)
+        return next((kind for kind in SHORT_MASKS if kind in block.existing.record.traits), None)
     if block.counts_mask or isinstance(block.past, int):
         return None
     layer = _Layer(evaluator, block)

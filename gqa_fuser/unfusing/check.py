@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa
 from gqa_fuser.decompositions.inlining import MASK_WIDTH
+from gqa_fuser.lower.risks import IGNORED_POSITIONS
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.step import Step
 from gqa_fuser.report import Restriction
@@ -24,9 +26,13 @@ _OTHER_CACHES = (Oddity.UNEQUAL_CACHES, Oddity.LONGER_CACHE)
 
 
 def check(
-    original: Facts, unfused: Facts, restrictions: Sequence[Restriction], had_grouped: bool, progress: Progress
+    original: Facts,
+    unfused: Facts,
+    restrictions: Sequence[Restriction],
+    grouped: Sequence[ExistingGqa],
+    progress: Progress,
 ) -> Compared:
-    """Raises VerificationError if they differ. `had_grouped` is whether GroupQueryAttention was replaced."""
+    """Raises VerificationError if they differ. `grouped` are the GroupQueryAttention nodes that were replaced."""
     if original.signature.tokens is None:
         return Compared((), "the whole model was NOT compared: no input holds a batch of tokens or embeddings")
     trips: dict[Restriction, Callable[[Step], bool]] = {
@@ -38,7 +44,9 @@ def check(
     # onnxruntime plans its memory by the repaired dimensions, and may then raise on an input that defies them.
     risks.append(Risk(Oddity.ONE_ROW.value, True, lambda step: is_odd(step, Oddity.ONE_ROW)))
     risks.append(Risk(MASK_WIDTH.message, MASK_WIDTH.enforced, _has_another_width))
-    return check_whole(original, unfused, risks, progress, _WithItsInput if had_grouped else Comparison)
+    if any(layer.ignores_positions for layer in grouped):
+        risks.append(IGNORED_POSITIONS)
+    return check_whole(original, unfused, risks, progress, _WithItsInput if grouped else Comparison)
 
 
 def _has_another_width(step: Step) -> bool:

@@ -8,11 +8,13 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind
-from gqa_fuser.decompositions.existing_gqa import ExistingGqa
+from gqa_fuser.decompositions.existing_gqa import ExistingGqa, padded_token_guards
+from gqa_fuser.decompositions.export_formula import has_export_masks
 from gqa_fuser.decompositions.inlining import MASK_WIDTH
 from gqa_fuser.emit.guards import PROMPT_POSITIONS_MESSAGE, ViolationCounts
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.graph.assertion import Assertions, guard_name
+from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.report import Restriction
 from gqa_fuser.runtime.gqa import Gqa, Lengths
 
@@ -30,11 +32,13 @@ _NOT_KEPT = ("mask_width", "new_padding", "batch_chunk", "short_table", "growing
 
 def restrictions(facts: Facts, replaced: Sequence[ExistingGqa], keeps_guards: bool) -> Iterator[Restriction]:
     signature = facts.signature
-    if signature.mask:  # the repaired dimensions say so, and a runtime may rely on them
+    if signature.mask and not signature.static:  # the repaired dimensions say so, and a runtime may rely on them
         yield MASK_WIDTH
     if replaced and signature.mask and signature.caches:  # only a mask can tell the kernel that a cache has spare slots
         yield SHARED_BUFFER
-    yield from dict.fromkeys(each for layer in replaced for each in (*_new(facts, layer), *_inherited(facts)))
+    yield from dict.fromkeys(
+        each for layer in replaced for each in (*_new(facts, layer), *_inherited(facts), *_carried(facts, layer))
+    )
     record = facts.fusion
     kept = record.restrictions if record and replaced and keeps_guards else ()
     yield from (each for each in kept if each.enforced and each.code not in (*_INHERITED, *_NOT_KEPT))
@@ -57,6 +61,25 @@ def _inherited(facts: Facts) -> Iterator[Restriction]:
             yield Restriction(each.code, each.message)
 
 
+def _carried(facts: Facts, layer: ExistingGqa) -> Iterator[Restriction]:
+    """The layer's restrictions whose guards stay as they are, since standard nodes would differ from the export too."""
+    if facts.fusion is None or layer.record is None:
+        return
+    # In float16, what a token that sees no key gets depends on where the provider rounds.
+    is_as_exported = (
+        facts[layer.node.output].dtype != TensorProto.FLOAT16 and layer.keeps_padded_tokens and has_export_masks(facts)
+    )
+    codes = {"write_slots", *(() if is_as_exported else padded_token_guards(layer.record, facts.signature))}
+    for each in facts.fusion.restrictions:
+        if each.code in codes and layer.faults(each.code):
+            yield Restriction(each.code, each.message)
+
+
+def _lookup(b: Builder, faults: Argument, restriction: Restriction) -> str:
+    """A zero, which cannot be computed if the count of faults is positive."""
+    return b.op("Gather", [0], faults, label=f"[{restriction.code}]: {restriction.message}")
+
+
 def carries_padding(facts: Facts) -> bool:
     """gqa-fuser fuses no layer whose padded tokens reach a state. Other tools do."""
     signature = facts.signature
@@ -73,6 +96,7 @@ class Guards:
         self._keeps_all = keeps_all
         self._counts = ViolationCounts(inputs)
         self._assertions = Assertions(inputs.b)
+        self._added: set[str] = set()  # the zeros that some layer's output waits for already
 
     def passed(self, number: str, layer: ExistingGqa) -> str:
         """The same int64 scalar, unless the step breaks one of the layer's restrictions."""
@@ -86,9 +110,31 @@ class Guards:
         # The input raised on these too. A lookup past a table's end is enough, and needs no shape from a value.
         for each in _inherited(facts):
             if each.code != "max_positions" or facts.signature.positions:  # counted ones cannot be negative
-                zero = b.op("Gather", [0], self._count(each, layer), label=f"[{each.code}]: {each.message}")
-                number = b.op("Add", number, zero)
+                number = b.op("Add", number, _lookup(b, self._count(each, layer), each))
         return number
+
+    def after(self, context: str, layer: ExistingGqa, has_passed: bool) -> str:
+        """The layer's output, unless the step trips a guard that the input had and the standard nodes still need.
+
+        A layer with the export's own mask has not called `passed`, so its other guards go here too. They are outside
+        the attention formula, where a later `fuse` leaves them.
+        """
+        inputs = self._inputs
+        b = inputs.b
+        zeros = [] if has_passed else [*self._width_check(), self.passed(b.argument(0), layer)]
+        for each in () if self._keeps_all else _carried(inputs.facts, layer):
+            if faults := layer.faults(each.code):
+                zeros.append(_lookup(b, faults, each))
+        for zero in [each for each in zeros if each not in self._added and each != b.argument(0)]:
+            self._added.add(zero)
+            context = b.op("Add", context, b.cast(zero, inputs.facts[layer.node.output].dtype))
+        return context
+
+    def _width_check(self) -> Iterator[str]:
+        """The export's mask nodes may now take the cache's length from the mask's width, so the two have to agree."""
+        inputs = self._inputs
+        if inputs.signature.ruler and inputs.facts.fusion and inputs.facts.fusion.restricts(MASK_WIDTH.code):
+            yield _lookup(inputs.b, self._counts.unequal(inputs.width, inputs.size(inputs.total)), MASK_WIDTH)
 
     def _count(self, restriction: Restriction, layer: ExistingGqa) -> str:
         counts = self._counts
@@ -107,7 +153,9 @@ class Guards:
             return counts.unequal_lengths(list(by_layer.values()))
         record = inputs.facts.fusion
         assert record and record.max_positions
-        return counts.outside(inputs.positions_bs("input", inputs.signature.mask is not None), record.max_positions)
+        is_verbatim = bool(layer.record and layer.record.form and layer.record.form.verbatim)
+        skips_padding = inputs.signature.mask is not None and not is_verbatim
+        return counts.outside(inputs.positions_bs("input", skips_padding), record.max_positions)
 
 
 def warnings(replaced: Sequence[ExistingGqa]) -> Iterator[str]:

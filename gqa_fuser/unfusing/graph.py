@@ -50,6 +50,7 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
     given = without_additions(whole, {}, keeps)
     unmoved = without_token_moves(given, {})
     original = unmoved.reread_as(without_last_token(unmoved.facts), {})
+    had_last_token = original is not unmoved
     rewritten = rewrite(original.facts, config, job.opset or model.opset, job.progress, keeps_guards)
     if original is given and given is not whole and not rewritten.grouped:  # the nodes around the operator stay with it
         given = original = whole
@@ -59,7 +60,7 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
         return model, replace(report, left=left)
 
     standard = original.rewritten_as(rewritten.model)
-    if original is not unmoved:
+    if had_last_token:
         options = Options(last_token_logits=True, verify=job.verify)
         standard = LastTokenPass(standard, Settings(options, ANYONE, config)).run()
     require_valid_rewrite(standard.model)
@@ -80,6 +81,6 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
     if not job.verify:
         return unfused, report
     after = original.rewritten_as(unfused).facts
-    compared = check(given.facts, after, report.restrictions, bool(rewritten.grouped), job.progress)
+    compared = check(given.facts, after, report.restrictions, rewritten.grouped, job.progress)
     is_verified = bool(compared.scenarios)
     return unfused, replace(report, verified=is_verified, verification=compared.summary, scenarios=compared.scenarios)

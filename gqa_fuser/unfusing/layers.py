@@ -48,6 +48,9 @@ class InlinedGqa(InlinedDecomposition):
         return super().distance(self._layers.guards.passed(self.b.argument(first), self._layer), new, total)
 
     def finish(self, *results: str) -> None:
+        assert self._layer
+        context = self._layers.guards.after(results[0], self._layer, has_passed=self._distance_st is not None)
+        results = (context, *results[1:])
         if self._counting is None:
             super().finish(*results)
             return

@@ -5,30 +5,31 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from onnx import NodeProto
-
 from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.decompositions.counted_positions import find_counted_positions, restore_positions, why_only_counted
 from gqa_fuser.decompositions.decompose import require_editable
 from gqa_fuser.decompositions.decomposition import Decomposition
 from gqa_fuser.decompositions.existing_gqa import ExistingGqa
+from gqa_fuser.decompositions.export_formula import ExportFormulas, has_adapters
 from gqa_fuser.decompositions.gqa import decompose_gqa
-from gqa_fuser.decompositions.gqa_lengths import LengthsReader, counts_outside
+from gqa_fuser.decompositions.gqa_lengths import LengthsReader
 from gqa_fuser.decompositions.inlining import (
     DECOMPOSITIONS,
+    MASK_WIDTH,
     OPERATORS_SINCE,
     InlinedDecomposition,
     InlinedWithOperators,
+    without_aliases,
 )
 from gqa_fuser.decompositions.stacked_rotary import require_one_rotary_table
-from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.emit.mask_conventions import SpareRoomInputs, StepInputs
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.assertion import passed_through
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import splice
-from gqa_fuser.graph.functions import rename
-from gqa_fuser.graph.fusion import Fusion
-from gqa_fuser.graph.index import Node, Scope
+from gqa_fuser.graph.fusion import SHORT_MASKS, Fusion
+from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
@@ -63,7 +64,7 @@ def rewrite(
     model = facts.index.model
     require_raisable(model, opset)
     nodes = [node for node in facts.index.nodes() if _is_fused(node, model.opset)]
-    found = counts_outside(facts)
+    found = why_only_counted(facts)
     reasons = {node.label: reason for node, reason in (staying or {}).items()}
     left = {node: why for node in nodes if node.op == GQA and (why := found or reasons.get(node.label))}
     rewriter = _Rewriter(facts, config, opset, keeps_guards)
@@ -99,6 +100,7 @@ class _Rewriter:
         self._opset = opset
         self._keeps_guards = keeps_guards
         self._reader = LengthsReader(Evaluator(facts))
+        self._formulas = ExportFormulas(self._reader)
         self.grouped: list[ExistingGqa] = []
         self._inputs: dict[Scope, StepInputs] = {}
         for scope in index.main.walk():
@@ -135,6 +137,9 @@ class _Rewriter:
         kind = InlinedGqaWithOperators if has_operators else InlinedGqa
         decomposition = kind(self._layers[node.scope], node, self._read)
         require_one_rotary_table(self._config, self._facts)
+        if has_adapters(self._facts, node):
+            self.grouped.append(self._formulas.decompose(decomposition))
+            return
         _require_growing_cache(decomposition)
         self.grouped.append(decompose_gqa(decomposition, self._reader))
 
@@ -142,37 +147,35 @@ class _Rewriter:
         """The record goes with GroupQueryAttention, and so do the guards unless they are to stay."""
         index = self._facts.index
         drops_guards = bool(self.grouped and self._facts.fusion) and not self._keeps_guards
+        positions = find_counted_positions(self._facts) if self.grouped else []
+        for tensor in positions:
+            self._restore(tensor)
         for node in index.nodes():
             b = self._inputs[node.scope].b
             b.name_under("unfused")
             raise_node(b, self._facts, node)
-            if drops_guards and node.origin and passed_through(node.origin):
+            if drops_guards and node.origin and passed_through(node.origin) and node.output not in positions:
                 b.copy(node, node.inputs, node.output.name)  # the Identity that a guard was opened into
         builders = {scope: inputs.b for scope, inputs in self._inputs.items() if inputs.b.taken_over}
-        model = splice(index, {scope: _without_aliases(b) for scope, b in builders.items()})
+        model = splice(index, {scope: without_aliases(b) for scope, b in builders.items()})
         declare_opsets(model.proto, self._opset)
         if self.grouped:
-            model = replace(model, fusion=None)
+            model = replace(model, fusion=self._record())
         shims = tuple(each for layers in self._layers.values() if layers.counting for each in layers.counting.shims)
         if shims:  # so that `fuse` can read the model, and give it that reading of the mask again
             inputs = input_roles(self._facts.signature)
             return replace(model, fusion=Fusion(inputs=inputs, shims=shims, counts_mask=True))
         return model
 
+    def _restore(self, positions: Tensor) -> None:
+        """Where the original only counted its mask, the result still takes zeros at a row's end for spare room."""
+        inputs = self._inputs[positions.scope]
+        inputs.b.name_under("unfused")
+        kind = SpareRoomInputs if any(each.counts_mask for each in self.grouped) else StepInputs
+        restore_positions(kind(inputs.b, self._facts, inputs.scope, inputs.past, from_mask=False), positions)
 
-def _without_aliases(builder: Builder) -> list[NodeProto]:
-    """The fragment's nodes. Where an Identity only gives a new tensor its final name, its producer does that."""
-    nodes = builder.finish()
-    results = set(builder.taken_over)
-    own = {name for node in nodes for name in node.output} - results
-    names: dict[str, str] = {}
-    kept = []
-    for node in nodes:
-        is_alias = node.op_type == "Identity" and node.input[0] in own and node.input[0] not in names
-        if is_alias:
-            names[node.input[0]] = node.output[0]
-        else:
-            kept.append(node)
-    for node in kept:
-        rename(node, lambda name: names.get(name, name))
-    return kept
+    def _record(self) -> Fusion | None:
+        """The result raises on short masks that the export took. A later `fuse` must not take those for a buffer."""
+        earlier = self._facts.fusion or Fusion()
+        kind = next((trait for trait in SHORT_MASKS if earlier.has(trait)), None)
+        return Fusion(restrictions=(MASK_WIDTH,), short_masks=kind) if kind else None

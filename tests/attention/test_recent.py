@@ -135,14 +135,14 @@ def test_a_reader_is_read_back(newest, tmp_path):
 @pytest.mark.parametrize(
     "name", ["dynamo-deepseek_v3", "dynamo-llama-static", "dynamo-mimo_v2_flash", "dynamo-gemma3-trimmed"]
 )
-def test_a_form_that_cannot_be_read_back_is_kept_or_refused(name, newest):
+def test_a_form_with_adapters_is_kept_or_retargeted(name, newest):
     report = newest(name)
     again = gqa_fuser.fuse(report.output, options=NEWEST)
     assert again.report.ok and {layer.status for layer in again.report.layers} == {"kept"}
     assert again.report.restrictions == report.restrictions and again.model == onnx.load(report.output)
     assert [(each.role, each.kind) for each in again.report.signature] == [(e.role, e.kind) for e in report.signature]
     other = gqa_fuser.inspect(report.output, Options(padding="right"))
-    assert {layer.refusal.code for layer in other.layers} == {"operator_form"}
+    assert {layer.status for layer in other.layers} == {"fused"}
     assert gqa_fuser.verify(recent(name), report.output).ok
 
 

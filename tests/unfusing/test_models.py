@@ -1,5 +1,7 @@
 """Models of the builder, and gqa-fuser's own, become standard ones that compute the same."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -72,7 +74,16 @@ def test_a_fused_model_takes_again_what_its_export_took(name, options, opset, tm
     path = unfused(fused, tmp_path, opset=opset)
     assert outcomes(fixture(name), open_session(path), PADDED) == dict.fromkeys(PADDED, "ok")
     assert b"gqa-fuser guard" not in path.read_bytes()
-    assert "gqa_fuser" not in {entry.key for entry in onnx.load(path).metadata_props}
+    records = [json.loads(entry.value) for entry in onnx.load(path).metadata_props if entry.key == "gqa_fuser"]
+    assert all(record["short_masks"] and not (record["layers"] or record["target"]) for record in records)
+
+
+def test_a_mask_of_one_column_is_no_shared_buffer_after_a_round_trip():
+    model = gqa_fuser.fuse(fixture("optimum1x-llama"), options=Options(verify=False)).model
+    again = Loop(gqa_fuser.fuse(gqa_fuser.unfuse(model, verify=False).model).model)
+    Loop(onnx.load(fixture("optimum1x-llama"))).start(1, 4).step([[1]], 1)
+    with pytest.raises(Exception, match="spare_slots"):
+        again.start(1, 4).step([[1]], 1)
 
 
 @pytest.mark.parametrize("opset", [None, 23])

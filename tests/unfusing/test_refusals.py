@@ -14,7 +14,7 @@ import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.decompositions.decomposition import Decomposition
-from gqa_fuser.decompositions.gqa import _GqaDecomposer
+from gqa_fuser.decompositions.gqa import GqaDecomposer
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.verification import reduced_model
@@ -136,7 +136,7 @@ FAULTS = {
     "a wider window": _changed(Decomposition, "window", lambda right, e, distance, keys: right(e, distance, keys + 1)),
     "padding is seen": _changed(Decomposition, "key_padding", lambda right, e, mask: e.causal(e.b.argument(0))),
     "a window over slots": _changed(
-        _GqaDecomposer, "_distance_in_tokens", lambda _, s: s._e.distance(s._past, s._new, s._total)
+        GqaDecomposer, "_distance_in_tokens", lambda _, s: s._e.distance(s._past, s._new, s._total)
     ),
     "other rotary pairs": _changed(Builder, "rotate", lambda right, *given: right(*given[:-1], True)),
     "another epsilon": _changed(Builder, "root_mean_square", lambda right, b, x, axes, _: right(b, x, axes, 0.1)),

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gqa_fuser.decompositions.adapters import made_by
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.graph.assertion import Assertions
 from gqa_fuser.graph.index import Tensor
@@ -75,6 +76,8 @@ class Rotaries:
         pairs = rotary.dims // 2
 
         def rows(selection: Selection) -> str:
+            if earlier := self._earlier_table(plan, selection):
+                return earlier.name
             values = selected(inputs, selection, dtype, self._after_the_masks_guard(plan, selection.tensor))
             if not selection.arrangement.batched:
                 values = b.op("Expand", values, inputs.shape([batch, new, pairs]))
@@ -87,8 +90,27 @@ class Rotaries:
         numbers = b.op("Range", 0, inputs.scalar(batch * new), 1)
         return CosSin(cos, sin, b.op("Reshape", numbers, inputs.shape([batch, new])))
 
+    def _earlier_table(self, plan: Plan, selection: Selection) -> Tensor | None:
+        """The table with a row for each new token that an earlier run made, if the selection is just its rows."""
+        facts = self._inputs.facts
+        signature = facts.signature
+        existing = plan.block.existing
+        lookup = made_by(selection.tensor, "Unsqueeze", "Gather")
+        numbers = made_by(lookup.input(1) if lookup else None, "Reshape", "Range")
+        if not (existing and lookup and numbers and selection.is_whole and selection.arrangement.is_flat):
+            return None
+        table = lookup.required(0)
+        shapes = [facts[tensor].shape for tensor in lookup.reads]
+        rows = [(signature.batch * signature.new, len(selection.columns)), (signature.batch, signature.new)]
+        is_in_order = [facts.scalar(numbers.required(position)) for position in (0, 2)] == [0, 1]
+        is_alike = existing.was_guarded(MASK_WIDTH.code) == (MASK_WIDTH.applies(plan) and MASK_WIDTH.is_guarded(plan))
+        has_the_type = facts[table].dtype == facts[selection.tensor].dtype == plan.block.dtype
+        return (
+            table if shapes == rows and not lookup.get("axis") and is_in_order and is_alike and has_the_type else None
+        )
+
     def _after_the_masks_guard(self, plan: Plan, angles: Tensor) -> str:
-        """CosSin that are counted from a mask of another shape have another shape too, so its guard comes first."""
+        """Angles that are counted from a mask of the wrong shape have a wrong shape too, so the guard comes first."""
         inputs = self._inputs
         is_counted = inputs.signature.mask in inputs.facts.reads(angles)
         if not (is_counted and MASK_WIDTH.applies(plan) and MASK_WIDTH.is_guarded(plan)):

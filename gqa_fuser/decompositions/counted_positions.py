@@ -1,0 +1,65 @@
+"""The positions of a model that was written for a counted mask, whose zeros at the end of a row are spare room.
+
+Where RoPE is applied outside the operator, such a model computes its positions for that kind of mask. They are
+computed again here as the export had them.
+"""
+
+from __future__ import annotations
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.tensor_info import FLOATS
+from gqa_fuser.decompositions.gqa_lengths import reaches_past_the_lengths
+from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.graph.fusion import Trait
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import MS
+from gqa_fuser.probe.step import Positions
+
+
+def find_counted_positions(facts: Facts) -> list[Tensor]:
+    """The tensors that are computed from a counted mask, and that select the rows of a RoPE table."""
+    signature = facts.signature
+    if not (facts.fusion and facts.fusion.is_counted and signature.mask):
+        return []
+    rows = [node.required(1) for node in facts.index.nodes() if _looks_up_angles(facts, node)]
+    has_one_a_token = [tensor for tensor in rows if facts[tensor].shape == (signature.batch, signature.new)]
+    return [tensor for tensor in dict.fromkeys(has_one_a_token) if signature.mask in facts.reads(tensor)]
+
+
+def _looks_up_angles(facts: Facts, node: Node) -> bool:
+    if node.op != "Gather":
+        return node.op == MS + "RotaryEmbedding"
+    table = node.required(0)
+    return table.stored is not None and facts[table].dtype in FLOATS and len(table.stored.dims) == 2
+
+
+def restore_positions(inputs: StepInputs, positions: Tensor) -> None:
+    """Adds nodes that take over the tensor."""
+    restored = inputs.positions_bs(_kind(inputs.facts, positions), padded=True)
+    inputs.b.node("Identity", [restored], [positions.name])
+
+
+def _kind(facts: Facts, positions: Tensor) -> Positions:
+    """With static shapes, both kinds are computed alike. Otherwise only a count of tokens has a running sum."""
+    assert facts.fusion
+    if facts.fusion.static_shapes:
+        return "slots" if facts.fusion.has(Trait.POSITIONS_COUNT_PADDING) else "tokens"
+    tensors = [positions]
+    for tensor in tensors:
+        if tensor.producer and tensor.producer.op == "CumSum":
+            return "tokens"
+        tensors += [each for each in (tensor.producer.value_reads if tensor.producer else ()) if each not in tensors]
+    return "slots"
+
+
+def why_only_counted(facts: Facts) -> str | None:
+    """Why a model that was written for counted masks cannot be given any other. Call it before any decomposition."""
+    mask = facts.signature.mask
+    if not (facts.fusion and facts.fusion.is_counted and mask):
+        return None
+    if not reaches_past_the_lengths(mask, by_shape=False, ending_at=find_counted_positions(facts)):
+        return None
+    return (
+        "it was written for onnxruntime-genai's masks, and nodes that gqa-fuser does not recognise read them. Use "
+        "--layout genai again, or the original export"
+    )
