@@ -55,7 +55,7 @@ __all__ = [
 if TYPE_CHECKING:
     from gqa_fuser.api import Result, bench, dims, fuse, inspect, unfuse, verify
 else:
-    # These load onnx, onnxruntime and sympy, which `--help` should not wait for.
+    # These load onnx and onnxruntime, which `--help` should not wait for.
     _LAZY = ("Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify")
 
     def __getattr__(name):

@@ -17,7 +17,6 @@ from gqa_fuser.analysis.size import Size
 from gqa_fuser.callers import declared_caller
 from gqa_fuser.cleanup.cse import CsePass
 from gqa_fuser.cleanup.dimensions.declarations import DimensionsPass
-from gqa_fuser.cleanup.dimensions.repair import repair
 from gqa_fuser.cleanup.graph_capture import StaticShapesPass
 from gqa_fuser.cleanup.norms.rewrite import NormsPass
 from gqa_fuser.cleanup.webgpu_and import WebGpuAndPass
@@ -175,6 +174,8 @@ def packaged(job: LayoutJob) -> tuple[LaidOut, FuseReport]:
 def repair_graph(
     model: Model, rename: Mapping[str, str] | None, roles: Mapping[str, str] | None
 ) -> tuple[Model, DimsReport]:
+    from gqa_fuser.cleanup.dimensions.repair import repair  # late, since sympy is slow to import
+
     repaired = repair(derive(model, roles, optimistic=False), Config.beside(model.path), rename)
     return repaired.model, DimsReport(repaired.findings, repaired.renamed)
 

@@ -125,5 +125,6 @@ def imported_by(code):
 
 def test_help_loads_nothing_heavy_and_fusing_loads_no_consumer():
     assert not imported_by("import gqa_fuser.cli") & {"numpy", "onnx", "onnxruntime", "sympy"}
+    assert "sympy" not in imported_by("import gqa_fuser.api")
     loaded = imported_by(f"import gqa_fuser; gqa_fuser.fuse({str(LLAMA)!r})")
     assert "onnx" in loaded and not loaded & {"torch", "transformers", "optimum", "olive", "onnxruntime_genai"}

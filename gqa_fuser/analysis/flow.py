@@ -81,6 +81,7 @@ class Flow:
         self.measured: InputSet = 0  # have their shape read
         self.conditions: InputSet = 0  # of an If
         self._visit_all(index.main.leaves())
+        self._read_by_site = [(site.node, site.cached | self._values.get(site.node, 0)) for site in self.sites]
 
     def __getitem__(self, tensor: Tensor | None) -> Origins:
         return self._origins.get(tensor, _NOTHING) if tensor else _NOTHING
@@ -93,8 +94,8 @@ class Flow:
 
     def readers(self, tensor: Tensor) -> tuple[Node, ...]:
         """The sites that have the input itself among their keys or values."""
-        reading = [site for site in self.sites if self.has(site.cached | self._values.get(site.node, 0), tensor)]
-        return tuple(site.node for site in reading)
+        bit = self._bits[tensor]
+        return tuple([node for node, read in self._read_by_site if read & bit])
 
     def _visit_all(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -102,7 +103,7 @@ class Flow:
                 self._visit_bodies(node)
             elif node.op in ("Shape", "Size"):
                 self.measured |= self[node.input(0)].copies
-            else:
+            elif node.reads:
                 self._visit(node)
 
     def _visit_bodies(self, node: Node) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Hashable
 
 from onnx import TensorProto
@@ -30,6 +31,7 @@ class CsePass(Rewrite):
         return settings.options.lean
 
     def rewrite(self) -> Model:
+        gc.collect(1)  # the analyses of the passes before are full of cycles, and this one makes several more
         facts = self.decoder.facts
         sources: dict[Node, Tensor] = {}
         shadowed = facts.index.shadowed()

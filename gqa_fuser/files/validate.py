@@ -97,17 +97,19 @@ def _has_repeats(names: list[str]) -> bool:
 def check_limits(proto: onnx.ModelProto) -> None:
     """Raise if the model has too many nodes or levels. Call this before anything copies it or recurses into it."""
     check_nodes(len(proto.graph.node))
-    for holder in (proto.graph, *proto.functions):
-        _check_nesting(holder.node, 0)
-    check_nodes(Functions(proto).count(proto.graph.node))
+    count, *_ = [_check_nesting(holder.node, 0) for holder in (proto.graph, *proto.functions)]
+    check_nodes(Functions(proto).count(proto.graph.node) if proto.functions else count)
 
 
-def _check_nesting(nodes: Sequence[onnx.NodeProto], depth: int) -> None:
+def _check_nesting(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+    """Raise if subgraphs are nested too deeply. Otherwise return the number of nodes, with those of the subgraphs."""
     check_depth(depth)
+    count = len(nodes)
     for node in nodes:
         for attribute in node.attribute[:]:
             for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs[:]:
-                _check_nesting(graph.node, depth + 1)
+                count += _check_nesting(graph.node, depth + 1)
+    return count
 
 
 def _names(proto: onnx.ModelProto) -> Iterator[str | bytes]:

@@ -263,7 +263,7 @@ class _LiveNodes:
 def _names_read_by(node: NodeProto) -> set[str]:
     """The names of a node's inputs, and of the outer tensors that its subgraphs read."""
     names = set(node.input[:])
-    for graph in graphs_in([node]):
+    for graph in graphs_in([node]) if node.attribute else ():
         inner = {value.name for value in graph.output}
         for each in graph.node:
             inner |= _names_read_by(each)

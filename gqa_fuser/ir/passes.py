@@ -69,7 +69,8 @@ class Rewrite(Pass):
     def run(self) -> Decoder:
         before = self.decoder
         model = self.rewrite()
-        gc.collect(1)  # the graph that new nodes were built in is full of cycles. Older objects are not scanned
+        if 2 * model.node_count < before.model.node_count:
+            gc.collect(1)  # a rewrite of that size leaves many cycles behind, whose memory its check can use
         if self.effect is Effect.LOSSY:  # a packed table or a cache of bytes could be taken for something else
             model = model.annotated(inputs=input_roles(self.exact.facts.signature))
             after = before.reread_as(model, self.settings.options.roles)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from gqa_fuser import pipeline
-from gqa_fuser.cleanup.dimensions.repair import dimension_names
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.model import Model
@@ -23,6 +22,8 @@ def repair_package(
     package: Package, output: Path | None, rename: Mapping[str, str], stated: Mapping[str, str], force: bool
 ) -> Result[DimsReport]:
     """Each renaming goes to the graphs that have that name. The result holds the graph with the most inputs."""
+    from gqa_fuser.cleanup.dimensions.repair import dimension_names  # late, since sympy is slow to import
+
     folder = package.folder
     roles = StatedRoles(stated, package)
     graphs = []

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from gqa_fuser.callers import ANYONE
-from gqa_fuser.cleanup.dimensions.repair import repair
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.model import Model
@@ -64,6 +63,8 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
         options = Options(last_token_logits=True, verify=job.verify)
         standard = LastTokenPass(standard, Settings(options, ANYONE, config)).run()
     require_valid_rewrite(standard.model)
+    from gqa_fuser.cleanup.dimensions.repair import repair  # late, since sympy is slow to import
+
     # A provider's options size the cache only for GroupQueryAttention.
     repaired = repair(standard.facts, Config() if rewritten.grouped else config)
     unfused = repaired.model

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gqa_fuser.cleanup.dimensions.repair import repair
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.decoder import Decoder
@@ -22,6 +21,8 @@ class DimensionsPass(Rewrite):
         return settings.options.dims
 
     def __init__(self, decoder: Decoder, settings: Settings) -> None:
+        from gqa_fuser.cleanup.dimensions.repair import repair  # late, since sympy is slow to import
+
         super().__init__(decoder, settings)
         self._repaired = repair(decoder.facts, settings.config)
 

@@ -144,4 +144,7 @@ def _results(
 
 def _agree(expected: Array, found: Array) -> bool:
     atol = _TOLERANCE * np.abs(expected).max()
-    return expected.shape == found.shape and bool(np.allclose(found, expected, rtol=_TOLERANCE, atol=atol))
+    if expected.shape != found.shape:
+        return False
+    is_close = np.isfinite(atol) and (np.abs(found - expected) <= atol).all()  # a quicker test, and a stricter one
+    return bool(is_close or np.allclose(found, expected, rtol=_TOLERANCE, atol=atol))
