@@ -139,7 +139,9 @@ def _query(context: Context, core: _Core, rows: Rows, dtype: int) -> LinearOutpu
 def _read_operands(context: Context, core: _Core, rows: Rows) -> _Operands:
     parts = find_latent_parts(context, core.scoring, core.mixing) if context.past != 0 else {}
     if parts:
-        return _latent_operands(context, core, rows, read_latent(context, core.scoring, core.mixing, rows, parts))
+        was_fused = core.softmax.original in context.decomposed.grouped
+        found = read_latent(context, core.scoring, core.mixing, rows, parts, was_fused)
+        return _latent_operands(context, core, rows, found)
     stored = read_cache(context, core.scoring, core.mixing, rows)
     dtype = stored.dtype
     _require_precision(context, core.scores, dtype)

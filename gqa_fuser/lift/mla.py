@@ -78,9 +78,12 @@ def _writes_channels(context: Context, scatter: Node) -> bool:
 
 
 def read_latent(
-    context: Context, scoring: Product, mixing: Product, rows: Rows, parts: dict[Tensor, Sources]
+    context: Context, scoring: Product, mixing: Product, rows: Rows, parts: dict[Tensor, Sources], was_fused: bool
 ) -> LatentCache:
-    """Recognise keys = key_scale * row @ K[head] and values = row @ V[head], where row = concat(parts)."""
+    """Recognise keys = key_scale * row @ K[head] and values = row @ V[head], where row = concat(parts).
+
+    `was_fused` is True for a restored layer. The other readers of its cache were checked when it was first fused.
+    """
     if len(parts) > _MOST_PARTS or isinstance(context.past, int):
         raise _refuse("its cache has more than two parts, or a fixed length")
     sides = {present: _side(context, present, sources) for present, sources in parts.items()}
@@ -89,7 +92,7 @@ def read_latent(
     if not all(context.keeps_precision(node, dtype) for node in probe.data_nodes):
         raise Refuse(Code.PRECISION, "keys or values are rounded to a narrower type")
     pasts = [sources.past for sources in parts.values() if sources.past]
-    if follow_pasts(context, pasts, (scoring.node, mixing.node), probe.data_nodes).other_products:
+    if not was_fused and follow_pasts(context, pasts, (scoring.node, mixing.node), probe.data_nodes).other_products:
         raise Refuse(Code.SHARED_KV, "another layer reads its latent cache")
     probe.put_values_first()
     keys_hcd, values_hcd = probe.matrices()

@@ -4,20 +4,17 @@ The cases are a seeded pairwise matrix of exports and options. GQA_FUSER_ALL_PAI
 other, which takes about half an hour. Any other number is another seed for that sweep.
 """
 
-import functools
 import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
-from support import MANIFEST, fixture
-from support.decoder import Decoder, open_session
-from support.judge import SCENARIOS
+from support.decoder import open_session
 from support.matrix import pairwise
-from support.recent import IMAGE, RECENT, WITH_IMAGE, Driver, recent
+from support.recent import RECENT
+from support.round_trips import export, play, verdicts
 from support.standard import assert_standard
 
 import gqa_fuser
@@ -51,7 +48,6 @@ FACTORS = {
     **FORMS,
     **{f"next_{name}": values for name, values in FORMS.items()},
 }
-JUDGED = ["single", "chunked", "batch", "left-padded", "right-padded", "gap-in-prompt", "shifted-positions", "image"]
 
 # Where retargeting may differ from fusing the export. Each restriction that may be added, with the restriction of the
 # first form that causes it, and the reason.
@@ -112,53 +108,6 @@ CASES = list(pairwise(FACTORS, PAIRED, is_valid, seed=SWEEP))
 
 def label(case):
     return "-".join(str(value or "_") for value in case.values())
-
-
-def export(name):
-    return recent(name) if name in RECENT else fixture(name)
-
-
-def play(name, session, scenario):
-    """Each step's logits, or None if the model raises."""
-    if name in RECENT:
-        driver = Driver(session, RECENT[name], IMAGE if scenario in WITH_IMAGE else ())
-    else:
-        driver = Decoder(session, MANIFEST[name]["head_dim"])
-    steps = (SCENARIOS | WITH_IMAGE)[scenario]
-    try:
-        return driver.play(steps if driver.pasts else steps[:1])
-    except Exception:
-        return None
-
-
-@functools.cache
-def expected(name):
-    session = open_session(export(name))
-    return {scenario: play(name, session, scenario) for scenario in JUDGED}
-
-
-def verdicts(name, path, references=None, tolerance=5e-4, quantile=1.0):
-    """For each scenario that the reference runs: "ok", "refused" or "WRONG"."""
-    session = open_session(path)
-    found = {}
-    for scenario, want in (references or expected(name)).items():
-        got = want and play(name, session, scenario)
-        if got:
-            steps = (SCENARIOS | WITH_IMAGE)[scenario]
-            errors = np.concatenate([token_errors(*each) for each in zip(steps, want, got, strict=False)])
-            found[scenario] = "ok" if np.quantile(errors, quantile) < tolerance else "WRONG"
-        elif want:
-            found[scenario] = "refused"
-    return found
-
-
-def token_errors(step, want, got):
-    """At the unpadded tokens, or at each row's last one if that is all that the model gives."""
-    unpadded = step.mask[:, -step.tokens.shape[1] :] == 1
-    if got.shape[1] < want.shape[1]:
-        last = unpadded.shape[1] - 1 - unpadded[:, ::-1].argmax(axis=1)
-        want, unpadded = want[np.arange(len(want)), last][:, None], unpadded.any(axis=1, keepdims=True)
-    return np.nan_to_num(np.abs(got - want)[unpadded].max(axis=1) / np.abs(want[unpadded]).max(), nan=np.inf)
 
 
 def fused(source, folder, options):

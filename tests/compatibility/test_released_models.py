@@ -1,8 +1,12 @@
 """Every later version reads, verifies and retargets the models that a release fused."""
 
+from pathlib import Path
+
 import pytest
 from support import fixture, having, verdicts
 from support.released import RELEASED
+from support.round_trips import expected
+from support.round_trips import verdicts as verdicts_on
 
 import gqa_fuser
 from gqa_fuser import Options
@@ -58,3 +62,18 @@ def test_it_is_retargeted(model, padding, tmp_path):
         del found["restarted-positions"]
     assert {"single", "long", "batch", "shared-buffer"} <= having("ok", found) and not having("WRONG", found)
     assert found["left-padded"] == "ok" or padding == "right"
+
+
+NEWER = [name for name in RELEASED if name not in BASIC]
+
+
+@pytest.mark.parametrize("model", [RELEASED[name] for name in NEWER], ids=NEWER)
+def test_a_newer_form_is_retargeted_and_unfused(model, tmp_path):
+    options = Options(ort_version="1.30", packed_qkv=False, window_cache=False, kv_cache="float")
+    again = gqa_fuser.fuse(model.path, tmp_path / "again.onnx", options).report
+    assert again.ok and {layer.status for layer in again.layers} == {"fused"}
+    standard = gqa_fuser.unfuse(model.path, tmp_path / "standard.onnx").report
+    assert standard.ok and standard.verified
+    name = Path(model.original).name
+    for path in (again.output, *[standard.output] * ("kv_cache" not in model.options)):
+        assert verdicts_on(name, path) == dict.fromkeys(expected(name), "ok")
