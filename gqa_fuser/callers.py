@@ -18,11 +18,13 @@ class NeedsDynamicShapes(UsageError):
 
 @dataclass(frozen=True)
 class Caller:
-    name: str  # as the report and the model's record have it
+    """What the code that runs a model may do with it."""
+
+    name: str  # the name in the report and in the model's record
     # It may do whatever the input model served: broadcast positions, hide past tokens, crop, trim or join caches, or
     # bring a cache from the input model. Any other caller only appends to a cache that the fused model made.
     is_unknown: bool = False
-    shares_buffers: bool = False  # so a cache that is as long as the mask is wide is a buffer with room to spare
+    shares_buffers: bool = False  # past and present are one buffer, so a cache as long as the mask has room to spare
     counts_mask: bool = False  # zeros at the end of a row of its mask are spare room, and not new tokens
     reads_padding: bool = False  # it writes a 0 in the mask for padding, whatever the model makes of a 0
     devices: tuple[tuple[str, str], ...] = ()  # the targets that it chooses from at load, each with its pinned release
@@ -58,7 +60,7 @@ _CONSUMERS = {"genai": GENAI, "transformers.js": TRANSFORMERS_JS}
 
 
 def declared_caller(options: Options) -> Caller:
-    """The one that the options name. Graph capture replays a step on fixed buffers, so it implies shared ones."""
+    """The caller that the options name. Graph capture replays a step on fixed buffers, so it implies shared ones."""
     if options.shared_buffer and options.layout == "transformers.js":
         raise UsageError("--shared-buffer cannot be used: transformers.js grows its cache. Leave it out.")
     if options.layout in _CONSUMERS:
@@ -67,5 +69,5 @@ def declared_caller(options: Options) -> Caller:
 
 
 def or_anyone(consumer: Caller) -> Caller:
-    """For a folder whose config names a consumer that no option has asked for. A plain session may load it too."""
+    """The consumer, widened to any caller. A plain session may load a folder whose config alone names the consumer."""
     return replace(consumer, is_unknown=True)

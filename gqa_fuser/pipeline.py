@@ -1,4 +1,4 @@
-"""One graph: run the passes on it, compare the whole, and lay it out."""
+"""The pipeline for one graph: run the passes on it, compare the whole model, and lay it out."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from gqa_fuser.analysis.size import Size
 from gqa_fuser.callers import declared_caller
 from gqa_fuser.cleanup.cse import CsePass
 from gqa_fuser.cleanup.dimensions.declarations import DimensionsPass
-from gqa_fuser.cleanup.graph_capture import StaticShapesPass
 from gqa_fuser.cleanup.norms.rewrite import NormsPass
+from gqa_fuser.cleanup.static_shapes import StaticShapesPass
 from gqa_fuser.cleanup.webgpu_and import WebGpuAndPass
 from gqa_fuser.decompositions.stacked_rotary import unstacked
 from gqa_fuser.errors import InputError, UsageError
@@ -31,16 +31,16 @@ from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import NothingToWrite, Pass
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts.choose import lay_out
-from gqa_fuser.layouts.genai.graph_capture import keeping_static_shapes
-from gqa_fuser.layouts.package import LaidOut, LayoutJob
+from gqa_fuser.layouts.genai.providers import keeping_static_shapes
+from gqa_fuser.layouts.job import LaidOut, LayoutJob
 from gqa_fuser.lift.lift_pass import LiftPass
 from gqa_fuser.lower.attention import AttentionPass
-from gqa_fuser.lower.caller import CallerPass, RenewShimsPass, with_token_inputs
+from gqa_fuser.lower.caller_shims import CallerPass, RenewShimsPass, with_token_inputs
 from gqa_fuser.lower.release_gates import ReleaseGatesPass
 from gqa_fuser.lower.risks import model_risks
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.quantization.half import HalfPass
-from gqa_fuser.quantization.kv_cache.rewrite import KvCachePass
+from gqa_fuser.quantization.kv_cache import KvCachePass
 from gqa_fuser.quantization.weights import WeightsPass
 from gqa_fuser.read_back import read_back
 from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
@@ -96,7 +96,7 @@ class Result(Generic[R]):
 class Fused:
     """What the passes have made of one graph."""
 
-    original: Facts  # of the input, as it was read back
+    original: Facts  # the analysis of the input, as it was read back
     settings: Settings
     report: FuseReport
     model: Model | None = None  # None if there is nothing to write
@@ -113,7 +113,7 @@ def require_consistent(options: Options) -> None:
 
 
 def settings_for(decoder: Decoder, options: Options, progress: Progress) -> Settings:
-    """For the caller that the options name. A folder's config may then name a consumer."""
+    """The settings for the caller that the options name. A folder's config may later name a consumer instead."""
     return Settings(options, declared_caller(options), Config.beside(decoder.model.path), progress)
 
 
@@ -153,7 +153,7 @@ def _plan(given: Decoder, settings: Settings) -> InspectReport:
 
 
 def packaged(job: LayoutJob) -> tuple[LaidOut, FuseReport]:
-    """The layout's files, and the report with the layout's part."""
+    """Lay the model out for its consumer, and add the layout's findings to the report."""
     package = lay_out(job)
     destination = package.destination
     restrictions = tuple(dict.fromkeys((*job.report.restrictions, *package.restrictions)))
@@ -191,7 +191,7 @@ def verify_graph(original: Model, fused: Model, provider: str, progress: Progres
 
 
 def measure_graph(original: Model, other: Model, prompts: Path | None, most: float | None) -> VerifyReport:
-    """The loss of one model against another, both on the CPU."""
+    """Measure the loss of one model against another, both on the CPU."""
     config = Config.beside(original.path)
     lines = tokenized_lines(prompts, config, MOST_GIVEN_TOKENS) if prompts else []
     before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
@@ -213,6 +213,6 @@ def measure_graph(original: Model, other: Model, prompts: Path | None, most: flo
 
 
 def _token_interface(facts: Facts) -> tuple[Size | None, ...] | None:
-    """The axes of one token: none for an id."""
+    """The shape of one token in the model's input: empty for a token id, and the channels for an embedding."""
     tokens = facts.signature.tokens
     return facts[tokens].dims[2:] if tokens else None

@@ -11,9 +11,9 @@ from gqa_fuser.emit.shims import without_shims
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.ir.decoder import CacheQuantization, Decoder, Origin
 from gqa_fuser.ir.settings import CACHE_FEATURES, Settings
-from gqa_fuser.lower.cache_layout import find_restoring
+from gqa_fuser.lower.caller_shims import find_restoring
 from gqa_fuser.lower.release_gates import without_runtime_guards
-from gqa_fuser.quantization.kv_cache.layers import layers_of, read_quantized, with_caches
+from gqa_fuser.quantization.kv_cache import layers_of, read_quantized, with_caches
 from gqa_fuser.transforms.undo import without_compaction, without_last_token, without_packing
 
 

@@ -53,7 +53,7 @@ class Attention:
     cache: bool
     causal: bool = True  # False if a token can attend to later ones
     cache_kind: Literal["growing", "trimmed", "windowed", "static", "latent", "shared"] | None = None
-    value_size: int | None = None  # of a head's values, if that is not `head_size`
+    value_size: int | None = None  # the head size of the values, if that is not `head_size`
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,10 @@ class Form:
     qk_norm: bool  # the operator applies the RMS norm of Q and K
     query_seqlens: bool
     guard: bool
-    causal: bool = True  # False is causal=0
+    causal: bool = True  # False if the node has causal=0
     verbatim: bool = False  # the graph's own mask is the bias, and every token keeps its values, padded or not
     borrowed: bool = False  # K and V are empty, and the past is another layer's present
-    window_cache: bool = False  # sliding_window_cache
+    window_cache: bool = False  # the node has sliding_window_cache, so its cache is only as long as the window
     counted: bool = False  # zeros at the end of a row of the mask are spare room, as genai's Engine has them
     graph_capture: bool = False
     compact_cache: bool = False  # each row of the model's presents lacks its padding, where the original's has it
@@ -96,7 +96,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Layer:
-    """`kept` is a GroupQueryAttention node that already has the planned form."""
+    """One attention layer's outcome. The status `kept` means that its node already had the planned form."""
 
     index: int
     node: str
@@ -105,9 +105,9 @@ class Layer:
     form: Form | None = None
     refusal: Refusal | None = None
     notes: tuple[str, ...] = ()
-    error: float | None = None  # against the original layer, relative to its largest output
-    branch: str | None = None  # of an If. A merged decoder has each of its layers in both
-    graph: str | None = None  # in the report on a folder
+    error: float | None = None  # the difference from the original layer, relative to its largest output
+    branch: str | None = None  # the If branch that it is in. A merged decoder has each of its layers in both
+    graph: str | None = None  # the file that it belongs to, in the report on a folder
 
 
 @dataclass(frozen=True)
@@ -150,32 +150,40 @@ class Input:
     role: str
     dtype: str
     shape: tuple[int | str, ...] | None  # as derived, which may not be as declared
-    kind: str | None = None  # of a state or a mask
-    length: int | str | None = None  # of a state, or of the axis that a mask belongs to
-    output: str | None = None  # in which a state comes back
+    kind: str | None = None  # the kind of state or mask, if it is one
+    length: int | str | None = None  # the length of a state, or of the axis that a mask belongs to
+    output: str | None = None  # the output in which a state comes back
     stated: bool = False  # the role came from the user
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """`refused`: it raised, as its restrictions say. `failed`: it raised otherwise. `skipped`: not comparable."""
+    """The outcome of comparing two models on one sequence of steps.
+
+    `refused` means that the new model raised as its restrictions say, `failed` that it raised otherwise, and `skipped`
+    that the two could not be compared.
+    """
 
     name: str
     status: Literal["ok", "refused", "skipped", "wrong", "failed"]
     error: float | None = None
     detail: str = ""
-    graph: str | None = None  # in the report on a folder
+    graph: str | None = None  # the file that it belongs to, in the report on a folder
 
 
 @dataclass(frozen=True)
 class Graph:
-    """One file of a folder. `left` is a decoder that could not be rewritten. `compared` and `missing` are verify's."""
+    """One model file of a folder. `left` is a decoder that could not be rewritten.
+
+    Only `verify` gives the statuses `compared` and `missing`.
+    """
 
     name: str
     status: Literal["rewritten", "left", "copied", "compared", "missing"]
     ok: bool
     reason: str = ""
-    report: FuseReport | VerifyReport | DimsReport | UnfuseReport | None = None  # its own, if there are several
+    # the graph's own report, if there are several graphs
+    report: FuseReport | VerifyReport | DimsReport | UnfuseReport | None = None
 
 
 @dataclass(frozen=True)
@@ -218,15 +226,15 @@ class FuseReport(_Report):
     dims: tuple[DimFinding, ...] = ()  # what the dims pass found and repaired
     cache_bytes: int | None = None  # for the genai layout: one row's cache at max_length
     output: str | None = None
-    signature: tuple[Input, ...] = ()  # of the model that was given
+    signature: tuple[Input, ...] = ()  # the inputs of the model that was given
     passes: tuple[PassReport, ...] = ()
-    scenarios: tuple[Scenario, ...] = ()  # on which the whole model was compared
-    consumer: str | None = None  # whose folder was written
+    scenarios: tuple[Scenario, ...] = ()  # the scenarios on which the whole model was compared
+    consumer: str | None = None  # the library for which the folder was written
     kept_by_consumer: tuple[str, ...] = ()  # the codes of the restrictions that the caller cannot run into
     graphs: tuple[Graph, ...] = ()
-    folder: str | None = None  # that was written, if there are several graphs
+    folder: str | None = None  # the folder that was written, if there are several graphs
     loss: Loss | None = None  # against the exactly fused model or, if only that moves the logits, against the input
-    bench: BenchReport | None = None  # of the input and the output, under `fuse --bench`
+    bench: BenchReport | None = None  # timings of the input and the output, under `fuse --bench`
     caller: str | None = dataclasses.field(
         default=None, kw_only=True
     )  # anyone, shared-buffer, genai or transformers.js
@@ -249,7 +257,7 @@ class FuseReport(_Report):
 class Placement:
     """The nodes that ran in one step of a model as it is, after onnxruntime had optimized it."""
 
-    provider: str  # the one that was asked for
+    provider: str  # the provider that was asked for
     nodes: dict[str, dict[str, int]]  # by the provider that ran them, and then by operator
     copies_to_host: int  # each waits for the device
     copies_from_host: int
@@ -273,7 +281,7 @@ class VerifyReport(_Report):
     metric: str
     scenarios: tuple[Scenario, ...]
     graphs: tuple[Graph, ...] = ()
-    loss: Loss | None = None  # if that was asked for. `tolerance` is then the largest divergence, or 0 for any
+    loss: Loss | None = None  # set if the loss was asked for. `tolerance` is then the largest divergence, or 0 for any
 
     @property
     def ok(self) -> bool:
@@ -343,7 +351,7 @@ class Target:
     features: dict[str, Support]
     padding: Literal["any", "compact", "right"]  # this and the next two are its defaults
     packed_qkv: bool
-    do_rotary: bool  # with right padding
+    do_rotary: bool  # whether do_rotary is the default when the padding is `right`
     notes: tuple[str, ...] = ()
 
 
@@ -357,7 +365,7 @@ class TargetsReport(_Report):
 
 @dataclass(frozen=True)
 class LeftNode:
-    """A fused node that `unfuse` could not spell."""
+    """A fused node that `unfuse` could not decompose into standard operators."""
 
     node: str
     operator: str
@@ -370,7 +378,7 @@ class UnfuseReport(_Report):
 
     opset: int
     replaced: dict[str, int]  # the number of nodes, by operator
-    remaining: dict[str, int]  # the same for each operator of the result that is not standard
+    remaining: dict[str, int]  # the number of nodes of each operator in the result that is not standard
     left: tuple[LeftNode, ...]
     nodes_before: int
     nodes_after: int | None = None

@@ -14,7 +14,7 @@ from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import Pass
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.lower.risks import model_risks
-from gqa_fuser.quantization.calibration import samples_of
+from gqa_fuser.quantization.lossy import samples_of
 from gqa_fuser.report import PassReport
 from gqa_fuser.verification.generator import Generator
 from gqa_fuser.verification.loss import Reference, fits_in_memory

@@ -1,4 +1,4 @@
-"""Nodes that count how often one step's inputs break a restriction, where that takes no knowledge of a layer."""
+"""Write the nodes of guards: they count how often one step's inputs break a restriction."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ PROMPT_POSITIONS_MESSAGE = (
 
 @dataclass(frozen=True)
 class ViolationCounts:
-    """A count is an int64 tensor with one element, which is 0 if all is well and positive if not."""
+    """Writes counts of violations. A count is an int64 tensor with one element: 0 if all is well, else positive."""
 
     inputs: StepInputs
 
@@ -38,7 +38,10 @@ class ViolationCounts:
         return self.differences(b.cast(mask, TensorProto.FLOAT), b.cast(self.inputs.ones_bt, TensorProto.FLOAT))
 
     def unequal_lengths(self, pasts: Sequence[Tensor]) -> str:
-        """The caches that are not as long as the first. With one node for each, since a deep model has many."""
+        """Count the caches that are not as long as the first.
+
+        It takes only one node per cache, for deep models' sake.
+        """
         inputs = self.inputs
         b = inputs.b
         starts = np.cumsum([0, *(len(inputs.facts[past].dims) for past in pasts[:-1])])
@@ -47,7 +50,7 @@ class ViolationCounts:
         return self.total(self.unequal(lengths, inputs.length_of(pasts[0])))
 
     def zeros(self) -> str:
-        """In the mask. Spare room at a row's end counts too."""
+        """Count the zeros in the mask, including any spare room at the end of a row."""
         return self.count(self.inputs.b.op("Equal", self.inputs.ones_bt, 0))
 
     def zeros_at_the_end(self) -> str:
@@ -55,11 +58,11 @@ class ViolationCounts:
         return self.count(b.op("Equal", b.slice(self.inputs.ones_bt, -1, ENDLESS), 0))
 
     def new_padding(self) -> str:
-        """Padded tokens among the new ones, after a past."""
+        """Count the padded tokens among the new ones, in a step that has a past."""
         return self.total(self.both(self.has_past(), self.inputs.b.op("Sub", 1, self.inputs.valid_bs)))
 
     def prompt_positions(self, positions: Argument) -> str:
-        """The unpadded tokens of a first prompt whose positions do not count on from the batch's very first."""
+        """Count the unpadded tokens of a first prompt whose positions do not count on from the batch's very first."""
         inputs = self.inputs
         b = inputs.b
         given_bs = b.cast(positions, TensorProto.INT64)
@@ -70,7 +73,7 @@ class ViolationCounts:
         return self.total(self.both(faults_bs, b.op("Sub", 1, self.has_past())))
 
     def outside(self, positions: str, rows: int) -> str:
-        """The positions that a table with so many rows does not have."""
+        """Count the positions that lie outside a table with this many rows."""
         b = self.inputs.b
         return self.either(self.count(b.op("Less", positions, 0)), self.count(b.op("Greater", positions, rows - 1)))
 
@@ -80,11 +83,11 @@ class ViolationCounts:
 
     @property
     def ends(self) -> str:
-        """The columns of the mask that are in use: for each row, as [batch, 1], if rows can differ."""
+        """The number of mask columns in use. If rows can differ, there is one for each, as [batch, 1]."""
         return self.inputs.ends_b1 if isinstance(self.inputs, SpareRoomInputs) else self.inputs.reach
 
     def has_past(self) -> str:
-        """1 after a past, in the shape of `ends`."""
+        """A tensor in the shape of `ends` that is 1 if there is a past, and 0 if not."""
         return self.inputs.ones(self.inputs.b.op("Greater", self.ends, self.new))
 
     def rises_b1(self) -> str:
@@ -104,7 +107,7 @@ class ViolationCounts:
         return self.total(self.inputs.ones_unless(self.inputs.b.op("Equal", first, second)))
 
     def unequal(self, first: Argument, second: Argument) -> str:
-        """For sizes. onnxslim folds Equal on those, by whether their declared names are the same."""
+        """1 where two sizes differ. It avoids Equal, which onnxslim folds by comparing the sizes' declared names."""
         b = self.inputs.b
         return b.op("Where", b.op("Less", first, second), 1, self.inputs.ones(b.op("Greater", first, second)))
 
@@ -116,7 +119,7 @@ class ViolationCounts:
 
 
 def after_guards(inputs: StepInputs, numbers: str, nodes: Iterable[Node]) -> str:
-    """The same int64 values, once the lengths of the first layer among the nodes have passed their guards."""
+    """The same int64 values, made to depend on the guards of the first layer among the nodes, so those run first."""
     b = inputs.b
     lengths = next((Gqa.read(node).seqlens_k for node in nodes if node.op == GQA), None)
     guards = assertions_before(lengths) if lengths else []

@@ -1,4 +1,4 @@
-"""Nodes that move a cache's slots, each row in an order of its own."""
+"""Write nodes that reorder a cache's slots or a batch's tokens, each row in an order of its own."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from gqa_fuser.graph.build import Argument, Builder
 
 
 def stable_places(b: Builder, ones_bt: str, counter_t: str) -> str:
-    """The place of each entry once a row's ones come first, and its zeros after them, both in their order."""
+    """Where each entry goes in a stable sort that puts a row's ones first and its zeros after them."""
     seen_bt = b.op("CumSum", ones_bt, 1)
     count_b1 = b.along("ReduceSum", ones_bt, [1], keepdims=1)
     padded_bt = b.op("Add", count_b1, b.op("Sub", counter_t, seen_bt))
@@ -22,12 +22,12 @@ def stable_order(b: Builder, ones_bt: str, counter_t: str) -> str:
 
 
 def counter(b: Builder, length: str) -> str:
-    """0, 1, ... below a length of shape [1]."""
+    """The range 0, 1, ... up to a length that is given as a tensor of shape [1]."""
     return b.op("Range", 0, b.along("Squeeze", length, [0]), 1)
 
 
 def slot_rows(inputs: StepInputs, slots_bt: str, heads: int, length: str) -> str:
-    """As [batch, heads, slots]: the row of each of these slots, once a cache of that length is flattened to rows."""
+    """The row index of each of these slots in a `flattened` cache of that length, as [batch, heads, slots]."""
     b = inputs.b
     heads_n = counter(b, inputs.size(inputs.signature.batch * heads))
     starts_bg1 = b.op("Reshape", b.op("Mul", heads_n, length), inputs.shape([inputs.signature.batch, heads, 1]))
@@ -35,12 +35,12 @@ def slot_rows(inputs: StepInputs, slots_bt: str, heads: int, length: str) -> str
 
 
 def flattened(b: Builder, cache_bgtd: Argument) -> str:
-    """With a row for each slot of each head. A Gather of whole rows is a plain copy on every provider."""
+    """The cache as a matrix with a row for each slot of each head. Gathering whole rows is a plain copy everywhere."""
     return b.op("Flatten", cache_bgtd, axis=3)
 
 
 def constant_shape(before: Shape, after: Shape) -> list[int] | None:
-    """Reshape's second input: 0 keeps an axis, and -1 is what is left."""
+    """A constant target for Reshape from `before` to `after`, using 0 and -1. None if it would need two -1s."""
     sizes = []
     for axis, size in enumerate(after):
         if before[axis : axis + 1] == (size,):

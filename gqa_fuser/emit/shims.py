@@ -1,6 +1,6 @@
-"""Nodes that go around a finished model's tensors for its caller's sake, and taking them out again.
+"""Add and remove shims: nodes that wrap a finished model's tensors for its caller's sake.
 
-The model's record lists each by its two ends. So a later run can read the model as if they were not there.
+The model's record lists each shim by its two ends, so a later run can read the model as if they were not there.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from gqa_fuser.runtime.gqa import Gqa
 
 
 class Shims:
-    """Collects those of one edit."""
+    """Collects the shims of one edit, and applies them together."""
 
     def __init__(self, facts: Facts, prefix: str) -> None:
         self.facts = facts
@@ -41,7 +41,10 @@ class Shims:
         return self._inputs[scope]
 
     def before(self, readers: Iterable[Node], tensor: Tensor, scope: Scope) -> str:
-        """The name that those nodes now read in place of the tensor. A new node in that scope has to output it."""
+        """Make these nodes read a new name in place of the tensor, and return it.
+
+        The caller adds the node that outputs it.
+        """
         result = unique(f"{tensor.name}/{self._prefix}", self.facts.index.names)
         for node in readers:
             self._renames.setdefault(node, {})[tensor.name] = result
@@ -49,7 +52,10 @@ class Shims:
         return result
 
     def after(self, tensor: Tensor, readers: Iterable[Node] = ()) -> str:
-        """The name that the tensor's producer now writes, and `readers` read. A new node has to output the old one."""
+        """Make the tensor's producer and `readers` use a new name, and return it.
+
+        The caller adds a node for the old name.
+        """
         assert tensor.producer
         source = unique(f"{tensor.name}/{self._prefix}", self.facts.index.names)
         for node in (tensor.producer, *readers):
@@ -71,7 +77,7 @@ class Shims:
         b.node("Cast", [checked], [self.before(layers, lengths, scope)], to=TensorProto.INT32)
 
     def finish(self, own: Fusion) -> Model:
-        """The new model, with that record."""
+        """The model with the shims added, and with `own` as its annotations, extended by them."""
         if not self._shims:
             return self.facts.index.model
         additions = {scope: inputs.b.finish() for scope, inputs in self._inputs.items()}
@@ -80,10 +86,10 @@ class Shims:
 
 
 def without_shims(facts: Facts, keeps: Collection[Tensor] = (), found: Sequence[Shim] = ()) -> Model:
-    """But for those that start at one of `keeps`.
+    """The model with its shims removed, except for those that start at one of `keeps`.
 
-    `found` are those that go around the caches, by what their nodes are. They count if another tool has renamed the
-    tensors. Any other that cannot be found stays in the model, and one that makes a present stays in its record too.
+    `found` has the cache shims as recognised from their nodes. They are used if another tool has renamed the tensors.
+    Any other shim that cannot be found stays in the model, and one that makes a present stays in its record too.
     """
     own = facts.fusion
     model = facts.index.model
@@ -108,7 +114,7 @@ def without_shims(facts: Facts, keeps: Collection[Tensor] = (), found: Sequence[
 
 
 def _ends(index: Index, shim: Shim) -> Iterator[tuple[Tensor, Tensor]]:
-    """Its source and its result, if the model has them."""
+    """The shim's source and result tensors, if the model still has them."""
     for scope in index.main.walk():
         source, result = scope.lookup(shim.source), scope.tensors.get(shim.result)
         if scope.branch == shim.branch and source and result and result.producer:

@@ -1,9 +1,15 @@
-"""The folder that transformers.js loads."""
+"""Write the folder that transformers.js loads, and its section of config.json.
+
+transformers.js fetches only the external data files that are counted in that section.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from onnx import TensorProto
 
@@ -12,20 +18,27 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.destination import Destination, data_names
 from gqa_fuser.files.locate import top_models
+from gqa_fuser.files.read import data_locations
 from gqa_fuser.files.serialize import data_sizes, needs_data_file
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.layouts import web_config
-from gqa_fuser.layouts.naming import read_interface, with_names
-from gqa_fuser.layouts.package import LaidOut, LayoutJob
+from gqa_fuser.layouts.io_names import read_interface, with_names
+from gqa_fuser.layouts.job import LaidOut, LayoutJob
 from gqa_fuser.layouts.plain import side_files
 
 NAME = "transformers.js"
 SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_q2", "_q2f16", "_q1", "_q1f16", "_bnb4")
-CHUNK_BYTES = 2_000_000_000  # it reads each file into one buffer, and Chrome's end a little below 2 GiB
+# transformers.js reads each file into one buffer, and Chrome's buffers end a little below 2 GiB
+CHUNK_BYTES = 2_000_000_000
 _DECODER_STEMS = ("decoder_model_merged", "decoder_model", "decoder_with_past_model", "language_model")
 _FED_BY_A_GRAPH = (Role.EMBEDDINGS, Role.ENCODER_STATES)
 _INTEGER_PRODUCTS = {"MatMulInteger", MS + "DynamicQuantizeMatMul", MS + "MatMulIntegerToFloat"}
+
+CONFIG_NAME = "config.json"
+SECTION = "transformers.js_config"
+_COUNTS = "use_external_data_format"
+
+Content = dict[str, Any]
 
 
 def package(job: LayoutJob) -> LaidOut:
@@ -40,9 +53,9 @@ def package(job: LayoutJob) -> LaidOut:
     data = data_name(name, model)
     counts = {Path(name).name: len(data_names(model, data, CHUNK_BYTES))}
     if _has_half_caches(job):
-        config = web_config.with_half_caches(config)
+        config = with_half_caches(config)
     extras = side_files(job.config.folder)
-    extras[web_config.NAME] = web_config.with_counts(config, web_config.counts_in(job.output) | counts)
+    extras[CONFIG_NAME] = with_counts(config, counts_in(job.output) | counts)
     destination = Destination(job.output, name, data, is_folder=True, extras=extras, chunk_bytes=CHUNK_BYTES)
     return LaidOut(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME)
 
@@ -52,8 +65,8 @@ def _has_half_caches(job: LayoutJob) -> bool:
     return any(name in names and dtype == TensorProto.FLOAT16 for name, dtype in job.model.interface)
 
 
-def require_config(config: Config) -> web_config.Content:
-    content = config.read(web_config.NAME)
+def require_config(config: Config) -> Content:
+    content = config.read(CONFIG_NAME)
     if content is None:
         raise UsageError("transformers.js needs the model's config.json. Put it beside the model, and give its path.")
     return content
@@ -79,7 +92,7 @@ def warnings(job: LayoutJob) -> Iterator[str]:
 
 
 def _other_name(job: LayoutJob) -> Iterator[str]:
-    """In a folder of several graphs each keeps its name, which may not be the one that is looked for."""
+    """Warn if transformers.js will not find or cannot use this graph under the name that it keeps in its folder."""
     if job.name is None or _is_part_of_a_larger_model(job):
         return
     signature = job.facts.signature
@@ -91,7 +104,10 @@ def _other_name(job: LayoutJob) -> Iterator[str]:
 
 
 def _with_usual_names(job: LayoutJob) -> Model:
-    """Caches that it can already follow keep their names, as those of an encoder-decoder must."""
+    """The model with the names that transformers.js looks for.
+
+    In a part of a larger model, caches that it can already pair keep their names, as those of an encoder-decoder must.
+    """
     interface = read_interface(job.facts, job.blocks, NAME)
     names = interface.names
     if _is_part_of_a_larger_model(job) and _follows_the_caches(job):
@@ -114,13 +130,13 @@ def _is_part_of_a_larger_model(job: LayoutJob) -> bool:
 
 
 def split_name(path: Path) -> tuple[str, str]:
-    """The stem, and the suffix that names the precision."""
+    """Split a file's stem into the base name and the suffix that names its precision."""
     suffix = next((each for each in SUFFIXES if path.stem.endswith(each)), "")
     return path.stem.removesuffix(suffix), suffix
 
 
 def _stem(job: LayoutJob) -> str:
-    """It looks for a decoder that stands alone under `model`, whatever the exporter called it."""
+    """The output's base name. transformers.js looks for a stand-alone decoder under `model`."""
     path = job.facts.index.model.path
     stem = split_name(path)[0] if path else ""
     if path is None or stem not in _DECODER_STEMS:
@@ -130,7 +146,7 @@ def _stem(job: LayoutJob) -> str:
 
 
 def _suffix(job: LayoutJob) -> str:
-    """The input file's own, or the one for what the graph holds."""
+    """The precision suffix of the output's name: the input file's own, or else the one that fits the graph."""
     path = job.facts.index.model.path
     own = split_name(path)[1] if path else ""
     if own and not job.options.precision:
@@ -145,3 +161,46 @@ def _suffix(job: LayoutJob) -> str:
     if ops & _INTEGER_PRODUCTS:
         return "_quantized"
     return "_fp16" if is_half else ""
+
+
+def with_counts(config: Content, counts: Mapping[str, int]) -> bytes:
+    """The bytes of config.json, with these numbers of data files for each model, on every device."""
+    config = copy.deepcopy(config)
+    _section(config)[_COUNTS] = {}
+    for entries in _counting(config):
+        entries[_COUNTS] = dict(counts)
+    return json.dumps(config, indent=2).encode() + b"\n"
+
+
+def with_half_caches(config: Content) -> Content:
+    config = copy.deepcopy(config)
+    section = _section(config)
+    stated = section.get("kv_cache_dtype")
+    section["kv_cache_dtype"] = (stated if isinstance(stated, dict) else {}) | {"fp16": "float16", "q4f16": "float16"}
+    return config
+
+
+def has_half_caches(config: Content) -> bool:
+    return config == with_half_caches(config)
+
+
+def counts_in(folder: Path) -> dict[str, int]:
+    """The number of data files of each model that the output folder already holds, such as other precisions."""
+    return {path.name: len(data_locations(path)) for path in sorted(folder.glob("onnx/*.onnx")) if path.is_file()}
+
+
+def _section(config: Content) -> Content:
+    if not isinstance(config.get(SECTION), dict):
+        config[SECTION] = {}
+    section: Content = config[SECTION]
+    return section
+
+
+def _counting(config: Content) -> Iterator[Content]:
+    """Each object that has counts: the section, a device's entries in it, and those of a part such as text_config."""
+    pending = [config]
+    while pending:
+        entries = pending.pop()
+        pending += [value for value in entries.values() if isinstance(value, dict)]
+        if _COUNTS in entries:
+            yield entries

@@ -79,14 +79,14 @@ def layers_by_scope(facts: Facts) -> dict[Scope, list[Node]]:
 
 
 def _type_of(facts: Facts) -> int:
-    """That of the layers, for which the provider has a kernel."""
+    """The data type of the fused layers, for which the provider is known to have a kernel."""
     query = Gqa.read(next(iter(facts.fused.layers))).query
     assert query
     return facts[query].dtype
 
 
 def _growing_cache(inputs: StepInputs, node: Node) -> str:
-    """A cache with no room for the mask. A first prompt has no past to lose, and passes if it has no padding."""
+    """Count a violation if the cache is shorter than the mask, except in a first prompt without padding."""
     b = inputs.b
     counts = ViolationCounts(inputs)
     grows = inputs.ones(b.op("Less", inputs.axis(Gqa.read(node).past_key, 2), inputs.width))
@@ -94,14 +94,17 @@ def _growing_cache(inputs: StepInputs, node: Node) -> str:
 
 
 def _window_includes_self(inputs: StepInputs, node: Node) -> str:
-    """1 in a release that counts the window so. It reads the layer's lengths, so no optimizer computes it early."""
+    """A count that is 1 in a release whose window includes the token itself, and 0 in any other.
+
+    It reads the layer's lengths, so that no optimizer can fold it to a constant.
+    """
     b = inputs.b
     zero = b.op("Mul", b.op("ReduceSum", b.cast(Gqa.read(node).seqlens_k, TensorProto.INT64), keepdims=0), 0)
     return b.op(f"{_DOMAIN}.{_PROBE}", zero)
 
 
 def _with_probe(model: Model, dtype: int) -> Model:
-    """A function that attends with a window of 1 over two tokens, whose values are 1 and 0.
+    """Add a function that tests the release: it attends with a window of 1 over two tokens with values 1 and 0.
 
     The second token then gets 0 if the window includes the token itself, and a half if it does not.
     """
@@ -128,7 +131,7 @@ def _with_probe(model: Model, dtype: int) -> Model:
     b.node("Where", [b.op("Less", second, b.number(0.25, TensorProto.FLOAT)), 1, 0], ["found"])
     model.proto.functions.append(helper.make_function(_DOMAIN, _PROBE, ["zero"], ["found"], b.finish(), opsets))
     model.proto.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
-    return _with_ir(model, 8)  # the first with functions
+    return _with_ir(model, 8)  # the first IR version with functions
 
 
 def _rejected_before(model: Model, oldest: Version, layers: Sequence[Node]) -> Model:
@@ -168,7 +171,7 @@ def _operators(model: Model) -> Iterator[NodeProto]:
 
 
 def without_runtime_guards(model: Model) -> Model:
-    """For a model whose shims are gone. It may then be written for any release again."""
+    """Remove the release gates from a model whose shims are gone, so that it can be written for any release."""
     fusion = model.fusion or Fusion()
     original_ir = fusion.ir_version
     is_ours = fusion.caller is not None

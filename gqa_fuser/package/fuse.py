@@ -17,8 +17,8 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts import transformers_js
-from gqa_fuser.layouts.genai import files as genai_files
-from gqa_fuser.layouts.genai import options as genai_options
+from gqa_fuser.layouts.genai import existing_config as genai_files
+from gqa_fuser.layouts.genai import implied_settings as genai_options
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.package import cache_partners, reports
 from gqa_fuser.package.cache_partners import CachePorts

@@ -21,7 +21,7 @@ from gqa_fuser.files.folder import Folder, has_other_parts, listing
 from gqa_fuser.files.locate import find_model, is_model_name, top_models
 from gqa_fuser.files.read import Source, load
 from gqa_fuser.graph.model import Model
-from gqa_fuser.layouts.genai.files import is_named_decoder
+from gqa_fuser.layouts.genai.existing_config import is_named_decoder
 from gqa_fuser.options import Progress
 
 Rank = tuple[bool, ...]

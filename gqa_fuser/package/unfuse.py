@@ -16,10 +16,10 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.standard_ops import non_standard
 from gqa_fuser.layouts import plain
-from gqa_fuser.layouts.genai import files as genai_files
-from gqa_fuser.layouts.genai.values import CONFIG
-from gqa_fuser.layouts.growing_cache import edited_config
-from gqa_fuser.layouts.left_behind import left_behind
+from gqa_fuser.layouts.choose import left_behind
+from gqa_fuser.layouts.genai import existing_config as genai_files
+from gqa_fuser.layouts.genai.json_values import CONFIG
+from gqa_fuser.layouts.genai.unfused_config import edited_config
 from gqa_fuser.package import cache_partners, reports
 from gqa_fuser.package.package import Package
 from gqa_fuser.package.writer import Writer, writing

@@ -17,7 +17,7 @@ from gqa_fuser.files.locate import export_folder
 from gqa_fuser.files.read import load
 from gqa_fuser.files.serialize import chunk_names, needs_data_file
 from gqa_fuser.graph.model import Model
-from gqa_fuser.layouts import plain, transformers_js, web_config
+from gqa_fuser.layouts import plain, transformers_js
 from gqa_fuser.options import Progress
 from gqa_fuser.package.package import Package, naming
 
@@ -101,9 +101,9 @@ class FolderWriter:
 
     def is_for_the_web(self, graph: str) -> bool:
         """True if transformers.js is to load the graph: the layout asks for that, or it loads the input's folder."""
-        config = f"{self._home(graph)}{web_config.NAME}"
+        config = f"{self._home(graph)}{transformers_js.CONFIG_NAME}"
         entries = Config.beside(self._folder.root / graph).entries
-        return config in self._folder.files and (self._moves or web_config.SECTION in entries)
+        return config in self._folder.files and (self._moves or transformers_js.SECTION in entries)
 
     def put(self, graph: str, model: Model, destination: Destination | None = None) -> None:
         """Only the edited configs are taken from `destination`, since all other side files are copied anyway."""
@@ -115,7 +115,9 @@ class FolderWriter:
         extras = destination.extras if destination else {}
         configs = {name: content for name, content in extras.items() if isinstance(content, bytes)}
         self._configs[graph] = {self._home(graph) + name: content for name, content in configs.items()}
-        if web_config.NAME in configs and web_config.has_half_caches(json.loads(configs[web_config.NAME])):
+        if transformers_js.CONFIG_NAME in configs and transformers_js.has_half_caches(
+            json.loads(configs[transformers_js.CONFIG_NAME])
+        ):
             self._half_caches.add(graph)
 
     def withdraw(self, graph: str) -> None:
@@ -185,12 +187,12 @@ class FolderWriter:
             by_home.setdefault(self._home(graph), []).append(graph)
         configs = {}
         for home, graphs in by_home.items():
-            counts = web_config.counts_in(self._output / home)
+            counts = transformers_js.counts_in(self._output / home)
             counts |= {posixpath.basename(graph): self._data_count(graph) for graph in graphs}
             content = transformers_js.require_config(Config.beside(self._folder.root / graphs[0]))
             if not self._half_caches.isdisjoint(graphs):
-                content = web_config.with_half_caches(content)
-            configs[home + web_config.NAME] = web_config.with_counts(content, counts)
+                content = transformers_js.with_half_caches(content)
+            configs[home + transformers_js.CONFIG_NAME] = transformers_js.with_counts(content, counts)
         return configs
 
     def _data_count(self, graph: str) -> int:

@@ -1,1 +1,1 @@
-"""`--precision`: half precision, and weights in 4 or 8 bits. These passes are lossy."""
+"""The lossy passes: half precision, weights in 4 or 8 bits, and a quantized KV cache."""

@@ -1,6 +1,7 @@
-"""A matrix in MatMulNBits' format: each block of a row is whole numbers around zero, times one scale.
+"""Block-wise symmetric quantization in MatMulNBits' format: each block of a row is integers times one scale.
 
-The scale is searched for. It may be negative, so that the largest weight can take the one number that has no opposite.
+The scale is searched for. It may be negative, so that the largest weight can take the lowest integer, which has no
+positive counterpart.
 """
 
 from __future__ import annotations
@@ -13,10 +14,10 @@ import numpy as np
 
 from gqa_fuser.graph.weights import Array
 
-# What is tried as the whole number of a block's largest weight, as against the lowest one.
+# The scales that are tried: each maps a block's largest weight this far beyond the lowest integer.
 _STRETCHES = {4: (0.0, -1.5, -1.0, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3, 1.8), 8: (0.0,)}
 _PIECE = 2**17  # weights that are worked on at a time, so that they stay in the processor's cache
-_LEAST_IMPORTANCE = 1e-3  # of the median channel's. No channel counts for nothing, since few tokens were seen
+_LEAST_IMPORTANCE = 1e-3  # relative to the median channel. It is not 0, since calibration sees few tokens
 
 
 def packed_shape(rows: int, width: int, bits: int, block_size: int) -> tuple[int, int, int]:
@@ -24,7 +25,7 @@ def packed_shape(rows: int, width: int, bits: int, block_size: int) -> tuple[int
 
 
 def quantize(weights_nk: Array, importance_k: Array | None, bits: int, block_size: int) -> tuple[Array, Array]:
-    """The packed bytes and the scales. `importance_k` is how much an error in each input channel costs."""
+    """Quantize a matrix to packed bytes and scales. `importance_k` is the cost of an error in each input channel."""
     rows, width = weights_nk.shape
     shape = packed_shape(rows, width, bits, block_size)
     packed = np.empty(shape, np.uint8)
@@ -68,7 +69,7 @@ def _whole_numbers(blocks_nbk: Array, factors_nb: Array, bits: int) -> Array:
 
 
 def _best_scales(blocks_nbk: Array, importance_bk: Array, bits: int) -> Array:
-    """For each way to round a block, least squares give its scale and its error. The one with the least wins."""
+    """The scale of each block. Least squares give a scale for each candidate rounding, and the least error wins."""
     largest_nb = np.take_along_axis(blocks_nbk, np.abs(blocks_nbk).argmax(axis=2)[..., None], axis=2)[..., 0]
     weighted_nbk = blocks_nbk * importance_bk
     best_nb = np.zeros_like(largest_nb)
@@ -85,6 +86,6 @@ def _best_scales(blocks_nbk: Array, importance_bk: Array, bits: int) -> Array:
 
 
 def _packed(numbers_nbk: Array, bits: int) -> Array:
-    """Without zero points, the middle number stands for 0. Of two in a byte, the first is the low one."""
+    """Pack the integers into bytes, offset by the default zero point. With 4 bits, the first is the low nibble."""
     stored_nbk = (numbers_nbk + 2 ** (bits - 1)).astype(np.uint8)
     return stored_nbk if bits == 8 else np.asarray(stored_nbk[..., ::2] | (stored_nbk[..., 1::2] << 4))

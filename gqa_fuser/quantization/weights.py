@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import fnmatch
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import TensorProto
 
+from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.graph.build import Argument, Builder
+from gqa_fuser.graph.build import NAMES_JOINED_BY, Argument, Builder
 from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.functions import unique
-from gqa_fuser.graph.index import Node, Scope
+from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.graph.weights import Array, Spooled, numpy_type, raw_size
+from gqa_fuser.graph.weights import LARGE, Array, Spooled, Weights, numpy_type, raw_size
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import WEIGHT_FEATURES, Settings
 from gqa_fuser.quantization.blocks import packed_shape, quantize
 from gqa_fuser.quantization.lossy import LossyRewrite
-from gqa_fuser.quantization.matrices import Matrix, find_matrices
 from gqa_fuser.runtime.targets import CPU, Feature
 
 _DEFAULT_BLOCK_SIZE = 32
+
+_ROWS_AT_A_TIME = 1024
 
 
 class WeightsPass(LossyRewrite):
@@ -71,7 +75,10 @@ class WeightsPass(LossyRewrite):
         ]
 
     def _fill(self, weights: dict[Matrix, list[TensorProto]]) -> None:
-        """One matrix is in memory at a time. All results go to one temporary file."""
+        """Quantize each matrix into its stubs.
+
+        Only one is in memory at a time, and the results go to a temporary file.
+        """
         spooled = Spooled(self._pieces(self.samples.calibration.squares))
         start = 0
         for stub in (stub for stubs in weights.values() for stub in stubs):
@@ -123,3 +130,109 @@ class WeightsPass(LossyRewrite):
             f"not calibrated, since {why_not}" if why_not else f"calibrated on {self.samples.calibration.tokens} tokens"
         )
         return (f"{what}, in blocks of {self._block_size}. Their scales are {how}",)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A stored weight, as [outputs, inputs]."""
+
+    tensor: Tensor
+    is_transposed: bool  # it is stored as [inputs, outputs]
+
+    @property
+    def stored(self) -> TensorProto:
+        assert self.tensor.constant is not None
+        return self.tensor.constant
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        first, second = self.stored.dims
+        return (second, first) if self.is_transposed else (first, second)
+
+    def values(self, store: Weights) -> Array:
+        array = store.array(self.stored)
+        return array.T if self.is_transposed else array
+
+
+@dataclass
+class MatrixUses:
+    """The nodes that read one weight matrix."""
+
+    products: list[Node] = field(default_factory=list)
+    lookups: list[Node] = field(default_factory=list)  # the Gather nodes of an embedding that is tied to it
+
+
+def find_matrices(facts: Facts, exclude: Sequence[str], block_size: int, ties: bool) -> dict[Matrix, MatrixUses]:
+    """The weights that can be quantized, with their readers. With `ties`, an equal embedding table is shared too."""
+    products = {node: matrix for node in _own_nodes(facts) if (matrix := _multiplied_by(facts, node))}
+    lookups = {node: matrix for node in _own_nodes(facts) if (matrix := _looked_up_by(facts, node))}
+    excluded = _excluded(products | lookups, exclude)
+    found: dict[Matrix, MatrixUses] = {}
+    for node, matrix in products.items():
+        if node not in excluded:
+            found.setdefault(matrix, MatrixUses()).products.append(node)
+    for node, table in lookups.items():
+        if ties and node not in excluded and not table.shape[1] % block_size:
+            tied = next((each for each in found if _are_equal(facts.index.model.weights, each, table)), None)
+            if tied:
+                found[tied].lookups.append(node)
+    return found
+
+
+def _own_nodes(facts: Facts) -> Iterator[Node]:
+    return (node for node in facts.index.nodes() if node.original is node)
+
+
+def _matrix(tensor: Tensor, is_transposed: bool) -> Matrix | None:
+    """The large float matrix behind a tensor, through any transposes.
+
+    None if there is none, or it can be overridden.
+    """
+    while tensor.producer and tensor.producer.op in ("Identity", "Transpose"):
+        is_transposed ^= tensor.producer.op == "Transpose" and tensor.producer.get("perm", [1, 0]) == [1, 0]
+        tensor = tensor.producer.required(0)
+    stored = tensor.stored
+    if stored is None or len(stored.dims) != 2 or stored.data_type not in HALVES | {TensorProto.FLOAT}:
+        return None
+    return Matrix(tensor, is_transposed) if (raw_size(stored) or 0) >= LARGE else None
+
+
+def _multiplied_by(facts: Facts, node: Node) -> Matrix | None:
+    """The weight of a product with an activation. Other products, such as RoPE's angles, need their precision."""
+    if node.op not in ("MatMul", "Gemm") or not facts.is_data(node.required(0)):
+        return None
+    if node.get("transA", 0) or node.get("alpha", 1.0) != 1 or node.get("beta", 1.0) != 1:
+        return None
+    return _matrix(node.required(1), is_transposed=not node.get("transB", 0))
+
+
+def _looked_up_by(facts: Facts, node: Node) -> Matrix | None:
+    if node.op != "Gather" or node.get("axis", 0) or not facts.is_data(node.required(1)):
+        return None
+    return _matrix(node.required(0), is_transposed=False)
+
+
+def _are_equal(store: Weights, first: Matrix, second: Matrix) -> bool:
+    """True if two matrices hold the same values, as a tied head does that the exporter stored as a transposed copy."""
+    if first == second or first.shape != second.shape:
+        return first == second
+    one, other = first.values(store), second.values(store)
+    pieces = (slice(row, row + _ROWS_AT_A_TIME) for row in range(0, len(one), _ROWS_AT_A_TIME))
+    return all(np.array_equal(one[rows], other[rows]) for rows in pieces)
+
+
+def _excluded(candidates: dict[Node, Matrix], globs: Sequence[str]) -> set[Node]:
+    excluded = set()
+    for glob in globs:
+        matching = {node for node, matrix in candidates.items() if fnmatch.filter(_names(node, matrix), glob)}
+        if not matching:
+            example = f", such as '{next(iter(candidates)).label}'" if candidates else ""
+            raise UsageError(f"--exclude '{glob}' matches no node or weight that would be quantized{example}.")
+        excluded |= matching
+    return excluded
+
+
+def _names(node: Node, matrix: Matrix) -> list[str]:
+    """The names that --exclude matches. A packed projection goes by the names of its parts too."""
+    weights = matrix.tensor.name.removeprefix("gqa_fuser/").removesuffix("/packed")
+    return [*node.label.split(NAMES_JOINED_BY), *weights.split(NAMES_JOINED_BY)]

@@ -12,9 +12,9 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.standard_ops import non_standard, opened
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
-from gqa_fuser.layouts.genai.batches import batch_guard_sources
-from gqa_fuser.layouts.genai.values import CONFIG
-from gqa_fuser.lower.broadcast_inputs import token_inputs
+from gqa_fuser.layouts.genai.json_values import CONFIG
+from gqa_fuser.layouts.genai.padded_batches import batch_guard_sources
+from gqa_fuser.lower.caller_shims import token_inputs
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.read_back import without_additions, without_token_moves
 from gqa_fuser.report import LeftNode, UnfuseReport

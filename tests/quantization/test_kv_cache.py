@@ -13,8 +13,8 @@ from support.synthetic import Variant, build
 
 import gqa_fuser
 from gqa_fuser import Options, UsageError, VerificationError
-from gqa_fuser.quantization.kv_cache import check
-from gqa_fuser.quantization.kv_cache.scales import key_scales
+from gqa_fuser.quantization import kv_cache
+from gqa_fuser.quantization.kv_cache import key_scales
 
 LLAMA = fixture("optimum-llama")
 INT8 = Options(kv_cache="int8")
@@ -67,7 +67,7 @@ def test_it_is_read_back(width):
 
 
 def test_the_check_fails_if_the_kernel_rounds_otherwise(monkeypatch):
-    monkeypatch.setattr(check, "whole_numbers", lambda values, scales, bits: np.floor(values / scales[:, None]))
+    monkeypatch.setattr(kv_cache, "whole_numbers", lambda values, scales, bits: np.floor(values / scales[:, None]))
     with pytest.raises(VerificationError, match="dequantized"):
         gqa_fuser.fuse(LLAMA, options=INT8)
 

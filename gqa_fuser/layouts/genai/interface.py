@@ -1,4 +1,4 @@
-"""A model's inputs and logits, against what onnxruntime-genai's Generator feeds and reads."""
+"""Check a model's inputs and logits against what onnxruntime-genai's Generator feeds and reads."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from gqa_fuser.analysis.tensor_info import HALVES, INTEGERS, Shape
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.index import Index, Tensor
 from gqa_fuser.graph.ops import MS
-from gqa_fuser.layouts.package import LayoutJob
+from gqa_fuser.layouts.job import LayoutJob
 
-PLANES = 3  # of positions: an image's time, rows and columns
+PLANES = 3  # the planes of M-RoPE positions: an image's time, rows and columns
 
 _KEEP_COUNT = "num_logits_to_keep"
 _KEEP_COUNT_ALIAS = "onnx::Neg_"  # how TorchScript's name for that input starts
@@ -54,17 +54,17 @@ def shown(shape: Shape) -> str:
 
 
 @dataclass(frozen=True)
-class Fed:
-    """The model's own names for what genai feeds, by the usual ones, and for what it reads."""
+class FedNames:
+    """The model's own names for the inputs that genai feeds, keyed by their usual names, and for the logits."""
 
     inputs: Mapping[str, str]
     logits: str
 
 
-class Driven:
-    """The fused model as genai drives it. Making one raises UsageError if genai cannot."""
+class DrivenModel:
+    """The fused model as genai drives it. The constructor raises UsageError if genai cannot."""
 
-    def __init__(self, job: LayoutJob, fed: Fed) -> None:
+    def __init__(self, job: LayoutJob, fed: FedNames) -> None:
         self.fed = fed
         self.index = Index(job.model)
         self._facts = job.facts
@@ -127,7 +127,7 @@ class Driven:
                 raise refusal(f"feeds '{tensor.name}' as int64 [1], and it is {found}", "Export it so")
 
     def require_all_fed(self, caches: Mapping[str, str]) -> None:
-        """An input that nothing reads need not be fed."""
+        """Raise if the model reads an input that genai does not feed. An input that nothing reads need not be fed."""
         fed = {*self.fed.inputs.values(), *caches.values(), *(tensor.name for tensor in self._keep_counts)}
         for tensor in self.index.main.inputs:
             if tensor.name not in fed and (tensor.consumers or tensor.is_output):
@@ -152,7 +152,7 @@ class Driven:
 
     @property
     def position_rows(self) -> int | None:
-        """Of a table that the positions select from."""
+        """The number of rows of the table that the positions index, such as learned position embeddings."""
         table = self._table_of("position_ids")
         return table[0] if table else None
 
@@ -180,7 +180,10 @@ class Driven:
 
     @cached_property
     def _logits_shape(self) -> Shape:
-        """Under genai's feeds. What the graph does not show is the declared number, or else None."""
+        """The shape of the logits under genai's feeds.
+
+        A size that cannot be derived is the declared number, or None.
+        """
         facts = self._with_keep_counts() if self._keep_counts else self._facts
         numbers = tuple(dim if isinstance(dim, int) else None for dim in self._declared_logits.dims)
         shape = facts[facts.index.main.tensors[self.fed.logits]].shape
@@ -234,7 +237,7 @@ class Driven:
 
     @property
     def picks_the_last_slot(self) -> bool:
-        """Whether that token is chosen without a look at the mask, and so may be padding."""
+        """True if the logits are those of one token that is chosen without the mask, and so may be padding."""
         if self._keeps_last_token or not self.has_one_token:
             return False
         return not self._is_chosen_by_the_mask()

@@ -1,15 +1,20 @@
-"""The execution providers in genai_config.json, and the targets that stand for them."""
+"""The execution providers in genai_config.json, the targets that stand for them, and their graph capture option."""
 
 from __future__ import annotations
 
 import copy
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from gqa_fuser.callers import NeedsDynamicShapes
 from gqa_fuser.decompositions.stacked_rotary import STACKS_TABLES
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.files.config import is_spelling_of
-from gqa_fuser.layouts.genai.values import CONFIG, Warn, section
+from gqa_fuser.files.config import is_spelling_of, truth
+from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.settings import Settings
+from gqa_fuser.layouts.genai.existing_config import decoder_of
+from gqa_fuser.layouts.genai.json_values import CONFIG, Warn, section
 from gqa_fuser.runtime.targets import STATIC_SHAPE_SWITCHES
 
 _ProviderOptions = dict[str, dict[str, Any]]  # by the provider's name
@@ -21,6 +26,12 @@ PROVIDERS: dict[str, list[_ProviderOptions]] = {
     "trt-rtx": [{"NvTensorRtRtx": {}}],
 }
 _TARGETS = {"cuda": "cuda", "dml": "dml", "webgpu": "webgpu", "nvtensorrtrtx": "trt-rtx"}  # by genai's name
+
+T = TypeVar("T")
+_ON_BY_DEFAULT = "dml"
+NO_BEAMS_WITH_STATIC_SHAPES = "a beam search does not share buffers, which graph capture needs"
+ADVICE_TO_ALLOW_GUARDS = "Use another --target, or --no-graph-capture."
+_TURNED_OFF = "Graph capture is turned off"
 
 
 def listed_providers(decoder: dict[str, Any]) -> list[_ProviderOptions]:
@@ -70,7 +81,7 @@ def target_of(providers: list[_ProviderOptions]) -> str:
 
 
 def select_provider(decoder: dict[str, Any], target: str, warn: Warn) -> None:
-    """A session that names the target's provider already keeps its own options for it."""
+    """Make the target's provider the config's only accelerator. If it is listed already, its options are kept."""
     listed = listed_providers(decoder)
     wanted = accelerators(PROVIDERS[target])
     kept = [entry for entry in listed if set(accelerators([entry])) <= set(wanted)]
@@ -84,7 +95,53 @@ def select_provider(decoder: dict[str, Any], target: str, warn: Warn) -> None:
 
 
 def drop_table_offset(decoder: dict[str, Any]) -> None:
-    """The fused model chooses between its rotary tables itself."""
+    """Remove the provider option that switches between stacked RoPE tables. The fused model switches by itself."""
     for entry in listed_providers(decoder):
         for name, options in entry.items():
             entry[name] = {key: value for key, value in options.items() if not is_spelling_of(key, STACKS_TABLES)}
+
+
+def keeping_static_shapes(decoder: Decoder, settings: Settings, run: Callable[[Decoder, Settings], T], warn: Warn) -> T:
+    """Call `run`. If the model uses graph capture and no option says otherwise, try to keep that first."""
+    if not (settings.leaves_shapes_open and _is_captured(decoder, settings)):
+        return run(decoder, settings)
+    try:
+        return run(decoder, settings.with_static_shapes())
+    except NeedsDynamicShapes as error:
+        warn(f"{_TURNED_OFF}: {error.reason}.")
+    return run(decoder.afresh(), settings)
+
+
+def _is_captured(decoder: Decoder, settings: Settings) -> bool:
+    """True if the model's annotations, or the config of a genai folder, turn graph capture on for this target."""
+    target = settings.kernel.target.name
+    if decoder.fusion.static_shapes and decoder.fusion.target == target:
+        return True
+    config = settings.config.read(CONFIG) if settings.options.layout == "genai" else None
+    return config is not None and _is_on(decoder_of(config), target)
+
+
+def _is_on(decoder: dict[str, Any], target: str) -> bool:
+    for name, options in (pair for entry in listed_providers(decoder) for pair in entry.items()):
+        if target_name(name) == target and target in STATIC_SHAPE_SWITCHES:
+            return truth(options.get(STATIC_SHAPE_SWITCHES[target], target == _ON_BY_DEFAULT)) is not False
+    return False
+
+
+def warn_if_on(decoder: dict[str, Any], target: str, warn: Warn) -> None:
+    """Warn that graph capture is lost, for a config that keeps a provider on which attention will not run."""
+    if _is_on(decoder, target):
+        warn(f"{_TURNED_OFF}: it needs every node on that provider.")
+
+
+def set_switches(decoder: dict[str, Any], is_on: bool) -> None:
+    """Turns graph capture on or off for each provider of the config's decoder."""
+    for name, options in (pair for entry in listed_providers(decoder) for pair in entry.items()):
+        set_switch(name, options, is_on)
+
+
+def set_switch(provider: str, options: dict[str, Any], is_on: bool) -> None:
+    target = target_name(provider)
+    options |= dict.fromkeys(options.keys() & STATIC_SHAPE_SWITCHES.values(), "0")
+    if target in STATIC_SHAPE_SWITCHES and (is_on or target == _ON_BY_DEFAULT):
+        options[STATIC_SHAPE_SWITCHES[target]] = str(int(is_on))

@@ -1,4 +1,4 @@
-"""Values of a JSON config, however they were typed, in the one type that onnxruntime-genai parses for each."""
+"""Read the values of a JSON config, however they were typed, as the one type that onnxruntime-genai parses."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Entries:
+class JsonObject:
     """One JSON object. Each reader gives None for a missing or null entry, and raises for one that it cannot use."""
 
     file: str
@@ -33,7 +33,7 @@ class Entries:
         return [self._whole(key, each) for each in values if not is_unset(each)]
 
     def length(self, key: str) -> int | None:
-        """genai takes 0 for a length that is not given."""
+        """A positive length, or None if it is missing or 0, which genai takes for "not given"."""
         found = self.whole(key)
         if found is not None and found < 0:
             raise self._error(key, found, "a positive whole number")
@@ -86,7 +86,7 @@ def section(parent: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def put(entries: dict[str, Any], key: str, value: object) -> None:
-    """genai raises on a null, and has a default for a key that is left out."""
+    """Set an entry, or remove it if the value is None. genai raises on a null, and has defaults for missing keys."""
     if value is None:
         entries.pop(key, None)
     else:
@@ -99,5 +99,5 @@ def without_nulls(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def encoded(content: object) -> bytes:
-    """genai reads UTF-8 only, and takes no escaped character codes in its own config. Half a character stays one."""
+    """The JSON as UTF-8, without the escaped character codes that genai rejects. A lone surrogate stays escaped."""
     return json.dumps(content, indent=4, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

@@ -25,7 +25,7 @@ _USUAL_NAMES = {*_INPUT_NAMES.values(), "token_type_ids"}
 
 @dataclass(frozen=True)
 class Interface:
-    """Each entry maps a tensor's usual name to its own."""
+    """A decoder's inputs, logits and caches. Each dictionary maps a usual name to the tensor's own name."""
 
     inputs: dict[str, str]
     logits: str
@@ -68,7 +68,7 @@ def _is_standard(side: CacheSide) -> bool:
 
 
 def _logits_name(facts: Facts) -> str:
-    """Of several heads, a consumer has been reading the one with the usual name."""
+    """The name of the logits. Of several heads, one that is called `logits` wins, since consumers already read it."""
     states = {state.output for state in facts.signature.states}
     if any(output.name == "logits" and output not in states for output in facts.index.main.outputs):
         return "logits"
@@ -76,7 +76,7 @@ def _logits_name(facts: Facts) -> str:
 
 
 def _input_names(facts: Facts) -> dict[str, str]:
-    """An input whose role the graph does not show is fed as before if it has a usual name already."""
+    """Map each usual input name to the model's own. An input of unknown role counts if it has a usual name."""
     roles = facts.signature.roles
     open_names = {tensor.name for tensor, role in roles.items() if role in (Role.UNKNOWN, Role.UNUSED)}
     names = {}
@@ -91,7 +91,7 @@ def _input_names(facts: Facts) -> dict[str, str]:
 
 
 def _require_no_doubt(facts: Facts, tensor: Tensor, usual: str) -> None:
-    """A name never gives a role, but it can speak against one that rests on sizes alone."""
+    """Raise if an input's role is only likely, and its name is the usual one for another role."""
     if tensor in facts.signature.likely and tensor.name in _USUAL_NAMES - {usual}:
         role = facts.signature.roles[tensor]
         raise UsageError(

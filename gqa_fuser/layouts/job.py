@@ -1,4 +1,4 @@
-"""What a folder layout is given, and what it gives back."""
+"""The argument and the result of a folder layout."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ from gqa_fuser.report import FuseReport, Restriction
 
 @dataclass(frozen=True)
 class LayoutJob:
+    """A fused model, with all that a layout needs to know to write it for a consumer."""
+
     model: Model
-    facts: Facts  # of the original
+    facts: Facts  # the analysis of the original model
     blocks: Sequence[AttentionBlock]
     settings: Settings
     report: FuseReport
     output: Path
-    name: str | None = None  # the path that one graph of several keeps, from the folder of its config files
+    name: str | None = None  # for one graph of several, the path that it keeps, relative to the config files
 
     @property
     def config(self) -> Config:
@@ -37,10 +39,12 @@ class LayoutJob:
 
 @dataclass(frozen=True)
 class LaidOut:
+    """The model as a layout has adapted it, where its files go, and what the layout adds to the report."""
+
     model: Model
     destination: Destination
     warnings: tuple[str, ...] = ()
     cache_bytes: int | None = None
     consumer: str | None = None
-    keeps: tuple[str, ...] = ()  # the codes of further restrictions that this folder keeps its consumer from
-    restrictions: tuple[Restriction, ...] = ()  # that the layout has added
+    keeps: tuple[str, ...] = ()  # the codes of further restrictions that the consumer cannot run into with this folder
+    restrictions: tuple[Restriction, ...] = ()  # the restrictions that the layout has added

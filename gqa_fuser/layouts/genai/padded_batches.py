@@ -1,4 +1,4 @@
-"""Batches that onnxruntime-genai can make, and on which a model would not give each prompt what it gives it alone.
+"""Stop onnxruntime-genai from running a padded batch for which the model differs from running each prompt alone.
 
 genai pads a batch on the right, and adds the new tokens after the padding. Such a batch gets a guard. Where the
 provider takes no guards, the model is declared for a batch of 1, which onnxruntime checks.
@@ -21,10 +21,11 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import attempt
-from gqa_fuser.layouts.genai.interface import Driven
-from gqa_fuser.layouts.genai.loop import is_counted, is_guarded
-from gqa_fuser.layouts.genai.names import with_sizes
-from gqa_fuser.layouts.package import LayoutJob
+from gqa_fuser.layouts.genai.caches import with_sizes
+from gqa_fuser.layouts.genai.generation_loop import is_counted, is_guarded
+from gqa_fuser.layouts.genai.interface import DrivenModel
+from gqa_fuser.layouts.genai.providers import ADVICE_TO_ALLOW_GUARDS
+from gqa_fuser.layouts.job import LayoutJob
 from gqa_fuser.lower import restrictions
 from gqa_fuser.lower.release_gates import layers_by_scope
 from gqa_fuser.report import Restriction
@@ -40,7 +41,7 @@ _EQUAL = "give onnxruntime-genai one prompt at a time, or prompts of one length"
 _ONE_ROW = "give onnxruntime-genai one prompt at a time, since this provider takes no guard that could check a batch"
 _SHORT_BATCH = ScenarioSpec("short padded batch", ("11", "10"), (1,))
 _LONG_BATCH = ScenarioSpec("long padded batch", ("1" * 140, "1" * 70 + "0" * 70), (1,))
-_CHANNELS = 512  # of the logits that are compared
+_CHANNELS = 512  # how many of the logits are compared
 _TOLERANCE = 5e-3  # relative. Positions that are off by one move far more
 _ON_PADDING = {
     each.code
@@ -51,21 +52,23 @@ _KEPT_BY_THE_CONFIG = {each.code for each in (restrictions.CHUNK, restrictions.S
 
 
 @dataclass(frozen=True)
-class _Rule:
+class _BatchGuard:
+    """A check on a batch: the message that it raises with, and the function that writes its count of violations."""
+
     message: str
     count_faults: Callable[[ViolationCounts], str]
 
 
 @dataclass(frozen=True)
-class Batches:
-    """What is done about them for one folder."""
+class BatchPolicy:
+    """What one folder does about padded batches: nothing, a guard, or a batch size fixed at 1."""
 
-    rule: _Rule | None  # that a guard is to check
-    takes_one_row: bool  # in place of guards
+    rule: _BatchGuard | None  # the check that a guard is to make
+    takes_one_row: bool  # the model is declared for a batch of 1, because it cannot have guards
     keeps: tuple[str, ...]  # the codes of the restrictions that genai cannot run into in this folder
 
     def applied_to(self, model: Model, job: LayoutJob) -> tuple[Model, tuple[Restriction, ...]]:
-        """With the restriction that the model then has."""
+        """The model with the guard or the fixed batch size, and the restriction that this adds."""
         if self.takes_one_row:
             assert job.facts.signature.tokens
             one_row = with_sizes(model, {(job.facts.signature.tokens.name, 0): 1})
@@ -88,50 +91,52 @@ class Batches:
 
 
 def batch_guard_sources(facts: Facts) -> list[Tensor]:
-    """The tensors at which such a guard's shims start."""
+    """The tensors at which the shims of a padded-batch guard start."""
     own = facts.fusion
     names = [each.source for each in own.shims if each.result.endswith(f"/{_PREFIX}")] if own else []
     return list(filter(None, map(facts.index.main.lookup, names)))
 
 
-def plan_batches(job: LayoutJob, driven: Driven, pad_token: int | None, has_encoder: bool) -> Batches:
-    """Raises UsageError if genai could break a restriction that nothing can check."""
-    rule = None if has_encoder else _rule(job, driven, pad_token)  # with an encoder, the prompts are a few fixed tokens
+def plan_batches(job: LayoutJob, driven: DrivenModel, pad_token: int | None, has_encoder: bool) -> BatchPolicy:
+    """Choose the policy for padded batches. Raises UsageError if genai could break a restriction unchecked."""
+    rule = (
+        None if has_encoder else _needed_guard(job, driven, pad_token)
+    )  # with an encoder, the prompts are a few fixed tokens
     counts_padding = any(block.rotary and block.rotary.positions == "slots" for block in job.blocks)
     keeps = set() if counts_padding else {restrictions.POSITIONS.code}
     if is_guarded(job) or not job.options.guard:
-        return Batches(rule, False, tuple(keeps))
+        return BatchPolicy(rule, False, tuple(keeps))
     open_codes = {each.code for each in job.report.restrictions} - {*job.report.kept_by_consumer, *keeps}
     for each in job.report.restrictions:
         if each.code in open_codes - _ON_PADDING - _KEPT_BY_THE_CONFIG and not each.enforced:
             raise UsageError(
-                f"onnxruntime-genai takes no guards here, and nothing else could check that {each.message}. Use "
-                "another --target, or --no-graph-capture."
+                f"onnxruntime-genai takes no guards here, and nothing else could check that {each.message}. "
+                f"{ADVICE_TO_ALLOW_GUARDS}"
             )
     is_ragged = job.facts.signature.mask is not None and not is_counted(job)
     takes_one_row = not driven.takes_one_row and bool(rule or is_ragged or open_codes & _ON_PADDING)
-    return Batches(None, takes_one_row, tuple(keeps | open_codes & (_ON_PADDING | _KEPT_BY_THE_CONFIG)))
+    return BatchPolicy(None, takes_one_row, tuple(keeps | open_codes & (_ON_PADDING | _KEPT_BY_THE_CONFIG)))
 
 
-def _rule(job: LayoutJob, driven: Driven, pad_token: int | None) -> _Rule | None:
+def _needed_guard(job: LayoutJob, driven: DrivenModel, pad_token: int | None) -> _BatchGuard | None:
     if job.facts.signature.mask is None:
         if driven.takes_one_row or pad_token is None:
             return None
-        return _Rule(f"{_EQUAL}: the model reads no mask, so it would attend to padding", _pad_tokens(pad_token))
+        return _BatchGuard(f"{_EQUAL}: the model reads no mask, so it would attend to padding", _pad_tokens(pad_token))
     if driven.picks_the_last_slot:
-        return _Rule(f"{_EQUAL}: the logits are those of the last slot", ViolationCounts.zeros_at_the_end)
+        return _BatchGuard(f"{_EQUAL}: the logits are those of the last slot", ViolationCounts.zeros_at_the_end)
     if any(block.rotary and block.rotary.positions == "slots" for block in job.blocks):
-        return _Rule(f"{_EQUAL}: the model counts padding among its positions", _gaps)
+        return _BatchGuard(f"{_EQUAL}: the model counts padding among its positions", _gaps)
     forms = (layer.form for layer in job.report.layers if layer.form)
     masks = [block.mask for block, form in zip(job.blocks, forms, strict=True) if form.padding == "any"]
     window = min((mask.window for mask in masks if mask.window and mask.window_counts_padding), default=None)
     if window:
-        return _Rule(f"past {window} tokens, {_EQUAL}: the model's window counts padding", _gaps_beyond(window))
+        return _BatchGuard(f"past {window} tokens, {_EQUAL}: the model's window counts padding", _gaps_beyond(window))
     if _moves_with_padding(job):
-        return _Rule(f"{_EQUAL}: the padding changes what this model gives for the later tokens", _gaps)
+        return _BatchGuard(f"{_EQUAL}: the padding changes what this model gives for the later tokens", _gaps)
     if driven.has_planes:
         found = f"a prompt may not hold token {pad_token}, which onnxruntime-genai takes for padding in this model"
-        return _Rule(f"{found}. Choose another with --pad-token-id", _zeros_that_pad_nothing)
+        return _BatchGuard(f"{found}. Choose another with --pad-token-id", _zeros_that_pad_nothing)
     return None
 
 
@@ -156,7 +161,10 @@ def _moves_with_padding(job: LayoutJob) -> bool:
 
 
 def _pad_tokens(pad_token: int) -> Callable[[ViolationCounts], str]:
-    """In the prompts of a batch. genai pads no single one, and a row that has ended gets one such token a step."""
+    """Count a violation if some prompts of a batch end in the pad token and others do not.
+
+    Steps of one token do not count: a row that has ended gets a pad token at each of them.
+    """
 
     def count_faults(counts: ViolationCounts) -> str:
         inputs = counts.inputs

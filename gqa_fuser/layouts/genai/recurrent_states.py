@@ -1,7 +1,7 @@
-"""Convolution and recurrent states, under the names and in the shapes that onnxruntime-genai allocates.
+"""Name a hybrid model's convolution and recurrent states as onnxruntime-genai expects.
 
-It only carries them from step to step, so what each is called follows from its shape alone. Their layers are numbered
-after those with attention.
+genai only carries them from step to step, so what each is called follows from its shape alone. Their layers are
+numbered after those with attention.
 """
 
 from __future__ import annotations
@@ -21,26 +21,30 @@ _ADVICE = "Use genai's model builder"
 
 
 @dataclass(frozen=True)
-class Hybrid:
-    names: dict[str, str] = field(default_factory=dict)  # each state's usual name, and its own
-    inputs: dict[str, str] = field(default_factory=dict)  # the patterns of the config
+class RecurrentStates:
+    """What a hybrid model's states add to genai_config.json."""
+
+    names: dict[str, str] = field(default_factory=dict)  # maps each state's usual name to its own
+    inputs: dict[str, str] = field(default_factory=dict)  # the name patterns for the config
     outputs: dict[str, str] = field(default_factory=dict)
-    decoder: dict[str, Any] = field(default_factory=dict)  # its other entries
+    decoder: dict[str, Any] = field(default_factory=dict)  # further entries for the config's decoder
     type: str | None = None
 
 
-def read_hybrid(facts: Facts, attention_layers: int) -> Hybrid:
+def read_hybrid(facts: Facts, attention_layers: int) -> RecurrentStates:
     kinds: dict[object, list[State]] = {}
     for state in facts.signature.of_kind(StateKind.RECURRENT):
         kinds.setdefault((state.dtype, _fixed_shape(facts, state)), []).append(state)
     if not kinds:
-        return Hybrid()
+        return RecurrentStates()
     groups = sorted(kinds.values(), key=lambda states: len(facts[states[0].input].dims))
     count = len(groups[0])
     is_conv_only = len(groups) == 1 and len(facts[groups[0][0].input].dims) == _CONV_RANK
     if not is_conv_only and [len(states) for states in groups] != [count, count]:
         raise refusal("needs the same convolution state, and perhaps recurrent state, in each such layer", _ADVICE)
-    hybrid = Hybrid(decoder={"num_hidden_layers": attention_layers + count}, type=_CONV_TYPE if is_conv_only else None)
+    hybrid = RecurrentStates(
+        decoder={"num_hidden_layers": attention_layers + count}, type=_CONV_TYPE if is_conv_only else None
+    )
     for kind, states in zip(("conv", "recurrent"), groups, strict=False):
         past = hybrid.inputs[f"past_{kind}_names"] = f"past.%d.{kind}"
         present = hybrid.outputs[f"present_{kind}_names"] = f"present.%d.{kind}"
@@ -63,7 +67,10 @@ def _fixed_shape(facts: Facts, state: State) -> tuple[int, ...]:
 
 
 def without_counters(model: Model, facts: Facts) -> tuple[Model, list[str]]:
-    """Less the inputs, such as a cache's own count of its tokens, that only go to outputs of their own."""
+    """Remove the outputs that only inputs of unknown role go into, such as a cache's own count of its tokens.
+
+    Returns the model, and the names of the outputs that were removed.
+    """
     signature = facts.signature
     outputs = facts.index.main.outputs
     unknown = {tensor for tensor, role in signature.roles.items() if role is Role.UNKNOWN}

@@ -1,4 +1,4 @@
-"""genai_config.json for a decoder that has lost GroupQueryAttention, so that its cache has to grow."""
+"""Edit genai_config.json for an unfused decoder, whose cache has to grow since it has no GroupQueryAttention."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.ops import GQA
-from gqa_fuser.layouts.genai.graph_capture import set_switch
-from gqa_fuser.layouts.genai.values import CONFIG, encoded
+from gqa_fuser.layouts.genai.json_values import CONFIG, encoded
+from gqa_fuser.layouts.genai.providers import set_switch
 from gqa_fuser.report import UnfuseReport
 
 _ON_RAGGED_BATCHES = ("new_padding", "padded_state")  # the codes of restrictions
@@ -16,7 +16,7 @@ _CACHE_BITS = "kvCacheQuantizationBits"  # only GroupQueryAttention reads a cach
 
 
 def edited_config(config: Config, report: UnfuseReport, decoder_file: str | None = None) -> bytes:
-    """The folder's own, with the decoder under that name if one is given."""
+    """The folder's genai_config.json for the unfused model. `decoder_file`, if given, is the decoder's new name."""
     settings = config.read(CONFIG) or {}
     grows = GQA in report.replaced
     if settings.get("engine") and any(each.code in _ON_RAGGED_BATCHES for each in report.restrictions):
@@ -37,7 +37,7 @@ def edited_config(config: Config, report: UnfuseReport, decoder_file: str | None
 
 
 def _do_without_the_kernel(decoder: dict[str, Any]) -> None:
-    if not decoder.get("sliding_window", {}).get("slide_key_value_cache", True):  # the kernel was to slide it
+    if not decoder.get("sliding_window", {}).get("slide_key_value_cache", True):  # the operator used to slide it
         del decoder["sliding_window"]
     for entry in decoder.get("session_options", {}).get("provider_options", []):
         for provider, options in entry.items():

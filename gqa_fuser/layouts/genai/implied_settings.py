@@ -12,16 +12,15 @@ from gqa_fuser.files.json_file import entry
 from gqa_fuser.graph.ops import GQA
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
-from gqa_fuser.layouts.genai.builder import decoder_of
-from gqa_fuser.layouts.genai.files import is_named_decoder, is_other_graph
+from gqa_fuser.layouts.genai.existing_config import decoder_of, is_named_decoder, is_other_graph
+from gqa_fuser.layouts.genai.json_values import CONFIG
 from gqa_fuser.layouts.genai.providers import PROVIDERS, listed_providers, target_of
-from gqa_fuser.layouts.genai.values import CONFIG
 from gqa_fuser.lower.plan import DTYPES
 from gqa_fuser.runtime.kernel import Kernel, find_target
 
 
 def for_one_graph(settings: Settings, original: Decoder) -> Settings:
-    """For a graph that is written to a folder by itself. It is the decoder, unless the config gives it another job."""
+    """The settings for a graph that is written to a folder alone. It is genai's decoder unless the config differs."""
     options, config = settings.options, settings.config
     if options.layout not in (None, "genai") or find_target(options.target).name not in PROVIDERS:
         return settings
@@ -31,7 +30,7 @@ def for_one_graph(settings: Settings, original: Decoder) -> Settings:
 
 
 def for_one_of_several(settings: Settings, original: Decoder) -> Settings:
-    """For a graph of a folder that is written whole. The config stays, so it says which graph genai runs."""
+    """The settings for one graph of a folder that is written whole. The config says which graph genai runs."""
     if settings.options.layout not in (None, "genai"):
         return settings
     if settings.config.read(CONFIG) is None or not is_named_decoder(settings.config, original.model.path):
@@ -41,7 +40,7 @@ def for_one_of_several(settings: Settings, original: Decoder) -> Settings:
 
 
 def _for_the_decoder(settings: Settings, original: Decoder) -> Settings:
-    """It is written for genai and, unless the options name a target, for the config's provider."""
+    """The settings for genai's decoder. The target is the config's provider, unless the options name one."""
     config = settings.config.read(CONFIG) or {}
     options = replace(settings.options, layout="genai")
     is_on_target = True
@@ -62,7 +61,7 @@ def _searches_beams(config: dict[str, Any]) -> bool:
 
 
 def _has_no_kernel(target: str, facts: Facts) -> bool:
-    """Then onnxruntime gives the operator to the CPU provider."""
+    """True if the target rejects the caches' type, so that onnxruntime would run the operator on the CPU."""
     kernel = Kernel(find_target(target), None)
     types = {DTYPES[state.dtype] for state in facts.signature.caches.values() if state.dtype in DTYPES}
     return any(kernel.status(each) == "error" for each in types)

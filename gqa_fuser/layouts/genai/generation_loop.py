@@ -1,4 +1,4 @@
-"""The fused form's restrictions, against the steps of onnxruntime-genai's Generator."""
+"""Check the fused form's restrictions against the steps that onnxruntime-genai's Generator and Engine take."""
 
 from __future__ import annotations
 
@@ -8,14 +8,19 @@ from gqa_fuser.decompositions.gqa_lengths import reaches_past_the_lengths
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import number
 from gqa_fuser.files.json_file import entry
-from gqa_fuser.layouts.genai.interface import Driven, refusal
-from gqa_fuser.layouts.genai.values import CONFIG, Warn
-from gqa_fuser.layouts.package import LayoutJob
-from gqa_fuser.lower.restrictions import CHUNK, GROWING_CACHE, ONE_TOKEN, WINDOW_BUFFER, RestrictionRule
-from gqa_fuser.runtime.targets import TRT_RTX
+from gqa_fuser.layouts.genai.interface import DrivenModel, refusal
+from gqa_fuser.layouts.genai.json_values import CONFIG, Warn
+from gqa_fuser.layouts.genai.providers import NO_BEAMS_WITH_STATIC_SHAPES
+from gqa_fuser.layouts.job import LayoutJob
+from gqa_fuser.lower.restrictions import CHUNK, GROWING_CACHE, ONE_TOKEN, STALE_KEYS, WINDOW_BUFFER, RestrictionRule
+from gqa_fuser.runtime.targets import DML, TRT_RTX
+
+GENERIC_TYPE = "decoder"
+
+_RECOMPUTES_AFTER = {"phi3": 4096, "phi3small": 8192}
 
 
-def require_drivable_form(job: LayoutJob, driven: Driven) -> None:
+def require_drivable_form(job: LayoutJob, driven: DrivenModel) -> None:
     if _has(job, ONE_TOKEN):
         cause = "feeds a whole prompt at once, and this graph has no causal mask, so it takes one token a step"
         raise refusal(cause, "Export one decoder for both the prompt and the later steps")
@@ -34,8 +39,11 @@ def is_counted(job: LayoutJob) -> bool:
     return any(layer.form and layer.form.counted for layer in job.report.layers)
 
 
-def _takes_a_fixed_mask(job: LayoutJob, driven: Driven) -> bool:
-    """A rotary's switch is the one thing in a counted model that may go by the mask's width."""
+def _takes_a_fixed_mask(job: LayoutJob, driven: DrivenModel) -> bool:
+    """True if the model works with a mask of fixed width.
+
+    A model that only counts its mask does, unless it has a LongRoPE switch, which may read the mask's width.
+    """
     has_switch = any(block.rotary and block.rotary.switch for block in job.blocks)
     name = driven.fed.inputs.get("attention_mask")
     if name is None or (is_counted(job) and not has_switch):
@@ -44,7 +52,7 @@ def _takes_a_fixed_mask(job: LayoutJob, driven: Driven) -> bool:
 
 
 def check_engine(job: LayoutJob, is_configured: bool, warn: Warn) -> None:
-    """For a folder that genai ran before. Its Engine ends each shorter row of the mask with zeros, at every step."""
+    """Warn or raise if genai's Engine cannot run the fused model. It ends each shorter row's mask with zeros."""
     if is_configured and job.options.last_token_logits:
         raise UsageError(f"{CONFIG} sets up the Engine, which reads every token's logits. Drop --last-token-logits.")
     if job.facts.signature.mask is None or is_counted(job):
@@ -60,7 +68,7 @@ def check_engine(job: LayoutJob, is_configured: bool, warn: Warn) -> None:
 
 
 def require_configured_steps(job: LayoutJob, settings: dict[str, Any]) -> None:
-    """Speculative decoding scores several tokens after a past, and rewinds. A prompt in chunks has such steps too."""
+    """Raise if the config turns on speculative decoding or chunked prefill, and the model cannot take that."""
     speculates = bool(entry(settings, "model", "draft") or number(entry(settings, "speculative", "ngram_size")))
     has_chunks = speculates or bool(number(entry(settings, "search", "chunk_size")))
     turned_on = f"{CONFIG} turns on {'speculative decoding' if speculates else 'prompts in chunks'}"
@@ -76,13 +84,35 @@ def is_guarded(job: LayoutJob) -> bool:
     return any(layer.form and layer.form.guard for layer in job.report.layers)
 
 
-def why_no_beams(job: LayoutJob, driven: Driven, takes_one_row: bool) -> str | None:
+def why_no_beams(job: LayoutJob, driven: DrivenModel, takes_one_row: bool) -> str | None:
     if driven.takes_one_row or takes_one_row:
         return "the model is fixed at a batch of 1"
     if driven.has_planes:
         return "onnxruntime-genai has no beam search with three planes of positions"
     if job.settings.static_shapes:
-        return "a beam search does not share buffers, which graph capture needs"
+        return NO_BEAMS_WITH_STATIC_SHAPES
     if _has(job, GROWING_CACHE):
         return f"a beam search does not share buffers, which {job.report.target} needs"
     return None
+
+
+def fit_angles(job: LayoutJob, entries: dict[str, Any], warn: Warn) -> None:
+    """Fit the config to LongRoPE, whose angles all change at some length, so that the cached keys go stale.
+
+    genai recomputes the keys for a few model types, each at a length of its own, so the generic type is replaced by one
+    that fits. Otherwise a guard raises there. If the provider takes no guards, the context ends where the angles
+    change.
+    """
+    change = job.model.fusion.angle_change if job.model.fusion else None
+    if change is None or change >= entries["context_length"]:
+        return
+    if job.options.guard and not is_guarded(job):
+        entries["context_length"] = change
+        warn(
+            f"context_length in {CONFIG} is {change:,}: the rotary's angles change there, and no guard can check them."
+        )
+        return
+    is_switch = any(each.code == STALE_KEYS.code for each in job.report.restrictions)
+    fitting = next((name for name, length in _RECOMPUTES_AFTER.items() if length == change), None)
+    if is_switch and fitting and job.report.target != DML.name and entries.get("type") == GENERIC_TYPE:
+        entries["type"] = fitting

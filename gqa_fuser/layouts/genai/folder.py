@@ -1,29 +1,53 @@
-"""The content of genai_config.json: a new one for a model, and what fusion changes in any."""
+"""Write the folder that onnxruntime-genai runs, with a new genai_config.json or an update of the existing one."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from gqa_fuser.analysis.signature import NEW, StateKind
 from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.files.destination import Destination
+from gqa_fuser.files.serialize import starts_faster_mapped
+from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.settings import DEFAULT_POSITIONS
-from gqa_fuser.layouts.genai import builder, caches, longrope, loop, providers
-from gqa_fuser.layouts.genai.batches import Batches, plan_batches
-from gqa_fuser.layouts.genai.graph_capture import set_switches, warn_if_on
-from gqa_fuser.layouts.genai.hybrid import Hybrid, read_hybrid, without_counters
-from gqa_fuser.layouts.genai.interface import Driven, Fed, refusal
-from gqa_fuser.layouts.genai.names import CACHE_NAMES, cache_patterns, with_sizes
-from gqa_fuser.layouts.genai.search import convert_search, fit_search, new_search
-from gqa_fuser.layouts.genai.tokens import new_token_ids, update_token_ids
-from gqa_fuser.layouts.genai.values import CONFIG, LARGEST_INTEGER, Entries, Warn, section
-from gqa_fuser.layouts.genai.windows import fit_windows, windows_in
-from gqa_fuser.layouts.naming import Interface, read_interface, with_names
-from gqa_fuser.layouts.package import LayoutJob
+from gqa_fuser.layouts.genai import caches, existing_config, generation_loop, providers
+from gqa_fuser.layouts.genai.caches import CACHE_NAMES, CPU_SLACK, cache_patterns, fit_windows, windows_in, with_sizes
+from gqa_fuser.layouts.genai.existing_config import other_files
+from gqa_fuser.layouts.genai.generation_settings import (
+    convert_search,
+    fit_search,
+    new_search,
+    new_token_ids,
+    update_token_ids,
+)
+from gqa_fuser.layouts.genai.interface import DrivenModel, FedNames, refusal
+from gqa_fuser.layouts.genai.json_values import (
+    CONFIG,
+    LARGEST_INTEGER,
+    JsonObject,
+    Warn,
+    encoded,
+    section,
+    without_nulls,
+)
+from gqa_fuser.layouts.genai.padded_batches import BatchPolicy, plan_batches
+from gqa_fuser.layouts.genai.providers import PROVIDERS, set_switches, warn_if_on
+from gqa_fuser.layouts.genai.recurrent_states import RecurrentStates, read_hybrid, without_counters
+from gqa_fuser.layouts.io_names import Interface, read_interface, with_names
+from gqa_fuser.layouts.job import LaidOut, LayoutJob
+from gqa_fuser.layouts.plain import MODEL, side_files
+from gqa_fuser.probe.step import Step
 
-Settings = dict[str, Any]
+_SPARE_NAME = "decoder.onnx"  # the decoder's file name if the config has another graph under the usual one
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER_FILES = ("tokenizer.json", _TOKENIZER_CONFIG)
+
+ConfigJson = dict[str, Any]
 
 _FED_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SHARED = "past_present_share_buffer"
@@ -34,7 +58,47 @@ _PLANES_TYPE = "qwen2_5_vl_text"  # one of the types under which genai feeds thr
 _NO_IMAGES = {"image_token_id": -1, "video_token_id": -1, "vision_start_token_id": -1}
 
 
-def configure(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
+def package(job: LayoutJob) -> LaidOut:
+    if job.report.target not in PROVIDERS:
+        raise UsageError(f"onnxruntime-genai does not run on {job.report.target}. Use --target webgpu.")
+    warnings: list[str] = []
+    model, settings, batches = configure(job, warnings.append)
+    model, restrictions = batches.applied_to(model, job)
+
+    extras = side_files(job.config.folder) | other_files(job.config)
+    name = job.name or (_SPARE_NAME if MODEL in extras else MODEL)
+    settings["model"]["decoder"]["filename"] = name
+    extras[CONFIG] = encoded(without_nulls(settings))
+    if _TOKENIZER_CONFIG in extras and job.config.read(CONFIG) is None:
+        extras[_TOKENIZER_CONFIG] = encoded(_with_finite_numbers(job.config.read(_TOKENIZER_CONFIG) or {}))
+    missing = [file for file in _TOKENIZER_FILES if file not in extras]
+    if missing:
+        warnings.append(f"The export has no {' or '.join(missing)}, which onnxruntime-genai needs to tokenize.")
+    cache_bytes = _cache_bytes(job, settings["search"]["max_length"])
+    data = unique(f"{name}.data", set(extras)) if starts_faster_mapped(model) else None
+    destination = Destination(job.output, name, data, is_folder=True, extras=extras)
+    return LaidOut(model, destination, tuple(warnings), cache_bytes, "onnxruntime-genai", batches.keeps, restrictions)
+
+
+def _with_finite_numbers(content: dict[str, Any]) -> dict[str, Any]:
+    """Drop infinite values. Python writes an unlimited model_max_length as Infinity, which genai rejects."""
+    return {key: value for key, value in content.items() if not isinstance(value, float) or math.isfinite(value)}
+
+
+def _cache_bytes(job: LayoutJob, length: int) -> int:
+    windows = windows_in(job.model)
+    slack = CPU_SLACK if job.report.target == "cpu" else 0
+    declared = {value.name: value.type.tensor_type for value in job.model.proto.graph.input}
+    total = 0
+    for past in job.facts.signature.caches:
+        dtype = declared[past.name].elem_type
+        slots = min(windows[past.name] + slack, length) if past.name in windows else length
+        size = math.prod(Step.plain(1, 1, 1).shape(job.facts[past].dims)) * slots * numpy_type(dtype).itemsize
+        total += size // 2 if job.options.kv_cache == "int4" else size
+    return total
+
+
+def configure(job: LayoutJob, warn: Warn) -> tuple[Model, ConfigJson, BatchPolicy]:
     """The model to write, and its config. Raises UsageError if genai could not run them."""
     settings = job.config.read(CONFIG)
     if settings is None:
@@ -42,7 +106,7 @@ def configure(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
     return job.model, settings, _update_folder(job, settings, warn)
 
 
-def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
+def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, ConfigJson, BatchPolicy]:
     caches.require_growing_states(job.facts)
     interface = read_interface(job.facts, job.blocks, "onnxruntime-genai")
     hybrid = read_hybrid(job.facts, interface.layers)
@@ -51,7 +115,7 @@ def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
         warn(f"onnxruntime-genai cannot feed what only goes to {', '.join(map(repr, counters))}, so that is left out.")
     job = replace(job, model=model)
     inputs = {usual: own for usual, own in interface.inputs.items() if usual in _FED_INPUTS}
-    driven = Driven(job, Fed(inputs, interface.logits))
+    driven = DrivenModel(job, FedNames(inputs, interface.logits))
     driven.require_all_fed(interface.cache | hybrid.names)
     _require_drivable(job, driven)
     model, patterns = _model_and_patterns(job, driven, interface, hybrid)
@@ -61,7 +125,7 @@ def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
         "context_length": context,
         "decoder": _decoder(job, driven.fed, interface.layers, patterns, hybrid),
         **new_token_ids(job.config, job.options, driven.vocabulary, warn),
-        "type": hybrid.type or longrope.GENERIC_TYPE,
+        "type": hybrid.type or generation_loop.GENERIC_TYPE,
         "vocab_size": driven.vocabulary,
     }
     if driven.has_planes and hybrid.type:
@@ -72,13 +136,13 @@ def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, Settings, Batches]:
     return model, settings, _fit_to_form(job, driven, settings, windows_in(model), warn)
 
 
-def _update_folder(job: LayoutJob, settings: Settings, warn: Warn) -> Batches:
-    decoder = builder.decoder_of(settings)
+def _update_folder(job: LayoutJob, settings: ConfigJson, warn: Warn) -> BatchPolicy:
+    decoder = existing_config.decoder_of(settings)
 
-    driven = Driven(job, builder.configured_names(settings, job.facts))
+    driven = DrivenModel(job, existing_config.configured_names(settings, job.facts))
     _require_drivable(job, driven)
-    loop.check_engine(job, bool(settings.get("engine")), warn)
-    loop.require_configured_steps(job, settings)
+    generation_loop.check_engine(job, bool(settings.get("engine")), warn)
+    generation_loop.require_configured_steps(job, settings)
 
     entries = settings["model"]
     if not isinstance(entries.get("type"), str) or not entries["type"]:
@@ -90,26 +154,26 @@ def _update_folder(job: LayoutJob, settings: Settings, warn: Warn) -> Batches:
         raise UsageError(
             f"{CONFIG} has {entries['vocab_size']} as vocab_size. Make it {driven.vocabulary}, as the logits."
         )
-    builder.convert_sizes(decoder)
+    existing_config.convert_sizes(decoder)
     update_token_ids(entries, job.options, driven.vocabulary, warn)
     convert_search(section(settings, "search"))
     return _fit_to_form(job, driven, settings, windows_in(job.model), warn)
 
 
 def _required_length(entries: dict[str, Any], key: str) -> int:
-    length = Entries(CONFIG, entries).length(key)
+    length = JsonObject(CONFIG, entries).length(key)
     if length is None:
         raise InputError(f"{CONFIG} has {entries.get(key)!r} as {key}. Make it a positive whole number.")
     return length
 
 
-def _require_drivable(job: LayoutJob, driven: Driven) -> None:
+def _require_drivable(job: LayoutJob, driven: DrivenModel) -> None:
     caches.require_open_caches(job.facts, driven)
-    loop.require_drivable_form(job, driven)
+    generation_loop.require_drivable_form(job, driven)
 
 
 def _model_and_patterns(
-    job: LayoutJob, driven: Driven, interface: Interface, hybrid: Hybrid
+    job: LayoutJob, driven: DrivenModel, interface: Interface, hybrid: RecurrentStates
 ) -> tuple[Model, dict[str, str]]:
     block = _first_cached(job)
     sizes = dict(caches.cache_sizes(job.facts, driven, interface, (block.kv_heads, block.head_size)))
@@ -130,7 +194,7 @@ def _first_cached(job: LayoutJob) -> AttentionBlock:
     return next((block for block in job.blocks if block.has_past), job.blocks[0])
 
 
-def _new_context(job: LayoutJob, driven: Driven) -> int:
+def _new_context(job: LayoutJob, driven: DrivenModel) -> int:
     if not job.options.max_positions:
         job.config.require_readable()
     asked = job.options.max_positions or job.config.max_positions or job.report.max_positions or DEFAULT_POSITIONS
@@ -138,7 +202,9 @@ def _new_context(job: LayoutJob, driven: Driven) -> int:
     return min(bound for bound in bounds if bound)
 
 
-def _decoder(job: LayoutJob, fed: Fed, layers: int, patterns: dict[str, str], hybrid: Hybrid) -> dict[str, Any]:
+def _decoder(
+    job: LayoutJob, fed: FedNames, layers: int, patterns: dict[str, str], hybrid: RecurrentStates
+) -> dict[str, Any]:
     block = _first_cached(job)
     pasts = {key: pattern for key, pattern in patterns.items() if key.startswith("past")}
     presents = {key: pattern for key, pattern in patterns.items() if key.startswith("present")}
@@ -156,7 +222,7 @@ def _decoder(job: LayoutJob, fed: Fed, layers: int, patterns: dict[str, str], hy
 
 
 def _hidden_size(job: LayoutJob) -> int:
-    """From the graph, or else from config.json, or else the width of all heads together."""
+    """The hidden size, from the graph, or else from config.json, or else as the width of all heads together."""
     block = job.blocks[0]
     if block.projections:
         shape = job.facts[block.projections[0].input].shape
@@ -165,26 +231,28 @@ def _hidden_size(job: LayoutJob) -> int:
     return job.config.count("hidden_size") or block.heads * block.head_size
 
 
-def _fit_to_form(job: LayoutJob, driven: Driven, settings: Settings, windows: dict[str, int], warn: Warn) -> Batches:
-    """What depends on the fused form, in a new config or an existing one."""
+def _fit_to_form(
+    job: LayoutJob, driven: DrivenModel, settings: ConfigJson, windows: dict[str, int], warn: Warn
+) -> BatchPolicy:
+    """Set the entries that depend on the fused form, in a new config or an existing one."""
     entries = settings["model"]
     is_on_target = _fit_providers(job, entries["decoder"], warn)
-    longrope.fit_angles(job, entries, warn)
+    generation_loop.fit_angles(job, entries, warn)
     batches = plan_batches(job, driven, entries.get("pad_token_id"), "encoder" in entries)
     search = settings["search"]
     context = entries["context_length"]
-    search["max_length"] = min(Entries(CONFIG, search).length("max_length") or context, context)
+    search["max_length"] = min(JsonObject(CONFIG, search).length("max_length") or context, context)
     # A draft model is copied as it is, and the one setting is for both.
-    suits_the_draft = "draft" not in entries or bool(Entries(CONFIG, search).flag(_SHARED))
+    suits_the_draft = "draft" not in entries or bool(JsonObject(CONFIG, search).flag(_SHARED))
     search[_SHARED] = job.report.shared_buffer and is_on_target and suits_the_draft
     fit_windows(entries["decoder"], windows, search[_SHARED], warn)
-    why_no_beams = loop.why_no_beams(job, driven, batches.takes_one_row)
+    why_no_beams = generation_loop.why_no_beams(job, driven, batches.takes_one_row)
     fit_search(search, driven.vocabulary, _WINDOW_NEEDS if windows else why_no_beams, warn)
     return batches
 
 
 def _fit_providers(job: LayoutJob, decoder: dict[str, Any], warn: Warn) -> bool:
-    """Returns whether the config's provider is the target's."""
+    """Set the config's execution provider and its options. Returns whether that provider is the target's."""
     own = providers.accelerators(providers.listed_providers(decoder))
     is_on_target = job.options.target is not None or not own
     if is_on_target:
