@@ -120,7 +120,7 @@ def test_exclusions_go_by_the_exports_names(globs, left):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int2"}, "is one of fp16, bf16, int8, int4"),
+        ({"precision": "int2"}, "is fp16, bf16, int8 or int4"),
         ({"precision": "int4", "block_size": 24}, "is one of 16, 32"),
         ({"precision": "fp16", "exclude": ("*",)}, "need --precision int4"),
         ({"precision": "int4", "exclude": ("nothing",)}, "matches no node or weight"),
