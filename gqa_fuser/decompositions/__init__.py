@@ -1,1 +1,1 @@
-"""Fused operators, spelled in standard ones."""
+"""Decompositions of fused operators into standard ones, which lifting reads and `unfuse` writes."""

@@ -1,4 +1,4 @@
-"""onnxruntime's activations. Lifting has no need of them, so only `unfuse` spells them."""
+"""Decompositions of onnxruntime's activations. Only `unfuse` uses them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _QUICK_ALPHA = 1.702  # the default of the attribute
 
 
 def decompose_gelu(e: Decomposition) -> None:
-    """Gelu, and BiasGelu."""
+    """Decomposes Gelu and BiasGelu."""
     e.understands(2, (), {})
     e.finish(_gelu(e, _biased(e), by_tanh=False))
 

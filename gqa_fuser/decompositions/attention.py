@@ -89,7 +89,7 @@ def decompose_multi_head_attention(e: Decomposition) -> None:
 
 
 def _with_bias_by_head(e: Decomposition, heads: int) -> list[str]:
-    """MultiHeadAttention's three operands."""
+    """MultiHeadAttention's query, key and value, each with its bias added and its heads first."""
     tensors = [tensor for tensor in e.node.inputs[:3] if tensor]
     bias = e.node.input(3)
     ranks = [len(e.dims(tensor)) for tensor in tensors]
@@ -130,7 +130,7 @@ def decompose_projecting_attention(e: Decomposition) -> None:
 
 
 def _distance(e: Decomposition, given: Heads, past_bgpd: Argument) -> str:
-    """The first query comes after the node's own past, even if the keys are more than that past and the queries."""
+    """How far each key is behind each query. The first query follows the node's past, however many keys follow."""
     first = 0 if past_bgpd is None else e.length(past_bgpd, 2)
     return e.distance(first, e.length(given.query, 2), e.length(given.key, 2))
 

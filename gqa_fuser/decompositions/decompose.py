@@ -1,4 +1,4 @@
-"""The decomposition stage: give each fused operator of a model its spelling in standard ones.
+"""Decompose each fused operator of a model into standard ones, so that lifting can read it.
 
 It adds to the index and to the facts, and nothing after it does. The model itself keeps its nodes.
 """

@@ -33,7 +33,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class RotaryOperands:
-    """What rotary does to heads of `size` channels. Without positions, the tables have a row for each token."""
+    """The operands of RoPE on heads of `size` channels. Without positions, the tables have a row for each token."""
 
     cos: Tensor
     sin: Tensor
@@ -146,7 +146,7 @@ class Decomposition:
         return self.b.rms_norm(x, weight, epsilon, self.dtype)
 
     def turn(self, x: Tensor, angles: RotaryOperands) -> str:
-        """Rotary on [batch, tokens, channels] or [batch, heads, tokens, size]."""
+        """Applies RoPE to [batch, tokens, channels] or to [batch, heads, tokens, size]."""
         if len(self.dims(x)) != 3:
             return self._rotate(x.name, angles, heads_axis=1)
         x_bshd = self.b.op("Reshape", x, [0, 0, -1, angles.size])
@@ -170,7 +170,7 @@ class Decomposition:
         return self.b.op("Where", visible, self.b.number(0, self.dtype), self.b.number(value, self.dtype))
 
     def distance(self, first: Argument, new: str, total: str) -> str:
-        """[new, total]: how far each key is behind each query, of which the first is in the slot `first`."""
+        """How far each key is behind each query, as [new, total]. The first query is in the slot `first`."""
         queries = self.b.op("Range", first, self.b.op("Add", first, new), 1)
         keys = self.b.op("Range", 0, total, 1)
         return self.b.op("Sub", self.b.along("Unsqueeze", queries, [1]), keys)

@@ -1,4 +1,4 @@
-"""A decomposition as it goes into a model: with what layers have in common built once, and with finite masks."""
+"""Decompositions that are written into a model. Their masks are finite, and what layers share is built once."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _HIDDEN_YET_FINITE = -3e4  # hides a key, and a score can be added to it in floa
 
 
 class InlinedDecomposition(Decomposition):
-    """The nodes of one scope share a builder, which makes nothing twice, and take their sizes from the inputs."""
+    """A decomposition that replaces its node. It shares the scope's builder, and takes sizes from the inputs."""
 
     is_inlined: ClassVar[bool] = True
     is_for_lifting: ClassVar[bool] = False
@@ -88,7 +88,7 @@ class InlinedDecomposition(Decomposition):
         return self._distance_st
 
     def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
-        """The scores are float32, as inside the kernels: a product of queries and keys can overflow float16."""
+        """Attention with float32 scores, as inside the kernels. A product of queries and keys can overflow float16."""
         mask = self._mask(biases)
         return self._mixed(given, self._weights(given, self._adding([mask] if mask else []), sinks, _FLOAT), _FLOAT)
 
@@ -123,7 +123,7 @@ class InlinedDecomposition(Decomposition):
         return functools.reduce(functools.partial(self.b.op, op), operands)
 
     def _floor(self, lowest: float) -> str:
-        """The least bias. A padded token that saw nothing would be NaN, and later layers would spread that.
+        """The least value of the bias. A padded token that saw nothing would be NaN, and later layers would spread it.
 
         So each token keeps a finite score for its own key, also in a runtime that narrows the model to float16. Where
         nothing says which key that is, the floor leaves room for a score.
@@ -135,7 +135,7 @@ class InlinedDecomposition(Decomposition):
         return b.op("Where", is_own_st, b.number(_HIDDEN_YET_FINITE, _FLOAT), b.number(lowest, _FLOAT))
 
     def _as_wide_as_the_mask(self, distance_st: str) -> str:
-        """Raises on a cache with spare slots, which GroupQueryAttention took. A mask of one column would broadcast."""
+        """The same distances, through a node that raises unless the mask has a column for each key."""
         inputs = self._inputs
         mask = self.facts.signature.mask
         if mask is None or self.node.op != GQA or not self._has_the_masks_cache():
@@ -150,7 +150,7 @@ class InlinedDecomposition(Decomposition):
 
 
 class InlinedWithOperators(InlinedDecomposition):
-    """For an opset that has Attention, RotaryEmbedding and RMSNormalization."""
+    """An inlined decomposition for an opset that has Attention, RotaryEmbedding and RMSNormalization."""
 
     def rms_norm(self, x: str, weight: Tensor, epsilon: float) -> str:
         return self.b.op("RMSNormalization", x, weight, axis=-1, epsilon=epsilon)
@@ -164,7 +164,7 @@ class InlinedWithOperators(InlinedDecomposition):
         return self._rotary(self.heads_first(x_bshd), angles, tokens_axis=1)
 
     def _rotary(self, x: Argument, angles: RotaryOperands, tokens_axis: int, **attributes: Any) -> str:
-        """`tokens_axis` is that of the node's first input. The operator does not broadcast its positions."""
+        """Adds a RotaryEmbedding node, with expanded positions. `tokens_axis` is an axis of the node's first input."""
         b = self.b
         if angles.interleaved:
             attributes["interleaved"] = 1
@@ -181,7 +181,7 @@ class InlinedWithOperators(InlinedDecomposition):
         return self.b.concat([self.b.along("Unsqueeze", size, [0]) for size in sizes], axis=0)
 
     def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
-        """The operator has no sinks, and runtimes differ on whether its softcap comes before its mask.
+        """Uses the Attention operator, except for sinks, which it lacks, and a softcap, on whose place runtimes differ.
 
         It is given float32, since softmax_precision does not keep the product of queries and keys from overflowing.
         """
@@ -197,7 +197,7 @@ class InlinedWithOperators(InlinedDecomposition):
 
 
 def without_aliases(builder: Builder) -> list[NodeProto]:
-    """The fragment's nodes. Where an Identity only gives a new tensor its final name, its producer does that."""
+    """The builder's nodes, without each Identity that only gives a new tensor its final name."""
     nodes = builder.finish()
     results = set(builder.taken_over)
     own = {name for node in nodes for name in node.output} - results

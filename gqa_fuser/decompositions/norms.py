@@ -1,4 +1,4 @@
-"""onnxruntime's norms. Lifting reads through them as they are, so only `unfuse` spells them."""
+"""Decompositions of onnxruntime's norms. Lifting reads the norms as they are, so only `unfuse` uses these."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _expand_skip(e: Decomposition, shift: Tensor | None, bias: Tensor | None, is
 
 
 def _normed(e: Decomposition, norm: _Norm) -> _Normed:
-    """What no output needs is dropped with the rest of the fragment's unused nodes."""
+    """Builds every output of a norm. The builder later drops the nodes of those that are not used."""
     b = e.b
     dtype = e.facts[norm.weight].dtype or e.dtype
     if TensorProto.DOUBLE in (norm.dtype, dtype):

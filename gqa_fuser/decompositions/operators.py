@@ -33,7 +33,7 @@ def decompose_contrib_rotary(e: Decomposition) -> None:
 
 
 def _expand_rotary(e: Decomposition, cos: Tensor, sin: Tensor, positions: Tensor | None) -> None:
-    """The input is [batch, tokens, channels] or [batch, heads, tokens, size]."""
+    """Decomposes RoPE, whose input is [batch, tokens, channels] or [batch, heads, tokens, size]."""
     e.understands(4, ("interleaved", "num_heads", "rotary_embedding_dim"), {"scale": 1.0, "is_packed_batching": 0})
     if positions and len(e.dims(positions)) != 2:
         raise e.refuse("an offset in place of positions")

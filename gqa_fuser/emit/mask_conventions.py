@@ -20,7 +20,9 @@ from gqa_fuser.report import Form
 
 
 class StepInputs:
-    """Sizes are int64 tensors of shape [1]. `past` is the length of the cache that the new nodes are for.
+    """Builds the sizes, masks and positions of one step, for a mask with a column for each past and each new token.
+
+    Sizes are int64 tensors of shape [1]. `past` is the length of the cache that the new nodes are for.
 
     With `from_mask`, the length of the mask's cache is the mask's width less the new tokens, which stays true when past
     and present are one buffer.
@@ -51,12 +53,12 @@ class StepInputs:
         return self.b.op("Gather", self.b.op("Shape", tensor), [axis])
 
     def length_of(self, past: Tensor) -> str:
-        """The slots that a cache input really has."""
+        """The number of slots that a cache input really has."""
         return self.axis(past, self.signature.time_axis(past))
 
     @property
     def width(self) -> str:
-        """Of the mask that has an entry for each past and each new token."""
+        """The width of the mask that has an entry for each past and each new token."""
         ruler = self.signature.ruler
         assert ruler
         return self.axis(ruler, len(self.signature.infos[ruler].dims) - 1)
@@ -154,11 +156,11 @@ class StepInputs:
 
     @property
     def reach(self) -> str:
-        """The columns of the mask that are in use."""
+        """The number of the mask's columns that are in use."""
         return self.size(self.total)
 
     def last_b(self, lengths_b: str) -> str:
-        """seqlens_k, before its cast."""
+        """Each row's length less one, which is seqlens_k before its cast."""
         return self.b.op("Sub", lengths_b, 1)
 
     def as_int32(self, numbers: str) -> str:
@@ -176,7 +178,7 @@ class StepInputs:
 
     @property
     def last_token_b1(self) -> str:
-        """The place of each row's last unpadded token among those."""
+        """The place of each row's last unpadded token, once the new tokens of all rows lie end to end."""
         b = self.b
         ones_bs = b.op("Slice", self.ones_bt, b.op("Neg", self.size(self.signature.new)), [ENDLESS], [1])
         last_b1 = b.along("ReduceMax", b.op("Mul", ones_bs, self.counter_s), [1], keepdims=1)
@@ -200,7 +202,7 @@ class StepInputs:
         return self.b.op("Sub", self.b.along("Unsqueeze", self.slots_s, [1]), slots_t)
 
     def positions_bs(self, kind: Positions, padded: bool) -> str:
-        """With 0 for padding, whose positions are anything and matter to nothing."""
+        """The positions of the new tokens. With `padded`, those of padding are 0, whatever the model gave them."""
         if kind == "tokens":
             found = self.b.op("Sub", self.newest(self.seen_bt), 1)
         elif kind == "slots":
@@ -222,9 +224,11 @@ def inputs_for(form: Form | None, b: Builder, facts: Facts, scope: Scope, past: 
 
 
 class SpareRoomInputs(StepInputs):
+    """The step's inputs for a counted mask, in which zeros at the end of a row are spare room and not tokens."""
+
     @functools.cached_property
     def ends_b1(self) -> str:
-        """The columns of each row that are in use."""
+        """For each row of the mask, the number of columns up to its last token."""
         b = self.b
         numbers_t = b.op("Range", 1, b.op("Add", b.along("Squeeze", self.width, [0]), 1), 1)
         ends_b1 = b.along("ReduceMax", b.op("Mul", self.ones_bt, numbers_t), [1], keepdims=1)
@@ -248,14 +252,14 @@ class SpareRoomInputs(StepInputs):
         return self.b.op("Add", self.row_starts_b1, last_b1)
 
     def positions_bs(self, kind: Positions, padded: bool) -> str:
-        """An input's are taken as they are, so that what is made of them does not depend on the mask."""
+        """The positions of the new tokens. Given ones stay as they are, so that they do not depend on the mask."""
         if kind == "input":
             return super().positions_bs(kind, padded=False)
         return self._slots_bs if kind == "slots" else super().positions_bs(kind, padded)
 
 
 class FixedWidthInputs(StepInputs):
-    """In int32, which WebGPU computes on the device, and with no size read off a tensor."""
+    """The step's inputs for a mask of fixed width. No size is read, and WebGPU keeps their int32 on the device."""
 
     @functools.cached_property
     def counts_b(self) -> str:

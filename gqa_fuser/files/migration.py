@@ -42,7 +42,7 @@ _NO_METADATA: dict[str, Any] = {
 
 
 def from_format_2(content: dict[str, Any]) -> dict[str, Any]:
-    """It does not say which short masks the original took. Most exports broadcast one column, so that is assumed."""
+    """The record in the current format. Format 2 has no short masks, so the original is taken to broadcast a column."""
     layers = []
     for layer in content["layers"]:
         form = layer["form"]
@@ -95,7 +95,7 @@ def _layer(node: Node, metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def _form(fields: str) -> dict[str, Any]:
-    """From `name=value, name=value`."""
+    """Parses a form that is written as `name=value, name=value`."""
     form = {}
     for field in fields.split(", "):
         name, value = field.split("=")

@@ -18,13 +18,13 @@ class Trait(StrEnum):
     """What a GroupQueryAttention node stands for, where that is not quite what it says."""
 
     OLD_WINDOW = auto()  # local_window_size is one less, for onnxruntime before 1.24
-    WINDOW_COUNTS_PADDING = auto()  # the original's does, and the kernel's does not with these lengths
-    POSITIONS_COUNT_PADDING = auto()  # the original's do, and those of do_rotary do not
-    POSITIONS_SKIP_PADDING = auto()  # the original's do, and those of do_rotary do not
+    WINDOW_COUNTS_PADDING = auto()  # the original's window counts padding, and the kernel's does not
+    POSITIONS_COUNT_PADDING = auto()  # the original's positions count padding, and do_rotary's do not
+    POSITIONS_SKIP_PADDING = auto()  # the original's positions skip padding, and do_rotary's do not
     NO_PAST = auto()  # the past inputs are only room to write in, in the no-cache branch of a merged decoder
     STATIC = auto()  # its present is as long as its past
     SHOWS_ZEROS = auto()  # a 0 in the model's mask does not hide a token from it
-    IGNORES_MASK = auto()  # the same of a causal layer, which the mask does not reach
+    IGNORES_MASK = auto()  # it is a causal layer that the model's mask does not reach
     COMPACT = auto()  # it is right only if each row's unpadded tokens are moved to its front
     PACKED = auto()  # it gets its tokens compacted by the moves that unpack them
     ONE_TOKEN = auto()  # it reads another layer's cache, for each row's last token only

@@ -161,7 +161,7 @@ class AttentionPass(Rewrite):
 
     @property
     def _is_for_other_passes(self) -> bool:
-        """True if the graph goes on with no layer fused. What was taken out around earlier layers could not return."""
+        """True if the other passes are to run although no layer is fused, and none was by an earlier run."""
         earlier = self._earlier or Fusion()
         return self._settings.asks_for_more_than_attention and not (earlier.layers or earlier.counts_mask)
 
@@ -241,7 +241,7 @@ class AttentionPass(Rewrite):
 
     @cached_property
     def _fusion(self) -> Fusion:
-        """What holds of the model as a whole."""
+        """The annotations of the model as a whole, without those of its layers."""
         plans = list(self._plans.values())
         kernel = self._settings.kernel
         earlier = self._earlier
@@ -263,7 +263,7 @@ class AttentionPass(Rewrite):
         )
 
     def _restrictions(self) -> tuple[Restriction, ...]:
-        """Layers that are kept still have the guards that they were given for the graph that they came from."""
+        """The restrictions of the planned layers. Layers that are kept have those that the earlier run gave them."""
         earlier = self._earlier
         if earlier and self._plans and not self._to_write:
             return _without_the_layouts(earlier)
@@ -276,7 +276,7 @@ def _without_the_layouts(earlier: Fusion) -> tuple[Restriction, ...]:
 
 
 def _as_before(settings: Settings, earlier: Fusion | None, blocks: Collection[AttentionBlock]) -> Settings:
-    """Where a layer was fused only because an option allowed it, that option holds until another is given."""
+    """The settings, with any option that the earlier run needed to fuse a layer and that is not given now."""
     options = settings.options
     if options.pad_values is None and any(block.pads_values and block.existing for block in blocks):
         settings = settings.with_options(pad_values=True)
@@ -287,7 +287,7 @@ def _as_before(settings: Settings, earlier: Fusion | None, blocks: Collection[At
 
 
 def _with_defaults(settings: Settings, facts: Facts, blocks: Collection[AttentionBlock]) -> Settings:
-    """An original that only counts the mask has a compact cache, so by default it keeps one."""
+    """The settings, with a padding that keeps the kind of cache that the original has, unless one is given."""
     options = settings.options
     if options.padding is not None:
         return settings

@@ -1,4 +1,4 @@
-"""Blocks and plans, as the report tells of them."""
+"""Describe blocks and plans for the report."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _mask_kind(mask: Mask) -> Literal["causal", "causal+padding", "custom"]:
 
 
 def can_share_buffers(facts: Facts, plans: Sequence[Plan], settings: Settings) -> bool:
-    """Whether every cache is a fused layer's, and every length comes from the mask."""
+    """True if every cache is a fused layer's, and every length comes from the mask."""
     signature = facts.signature
     sides = [side for plan in plans for side in plan.block.caches]
     pasts = {side.past.tensor for side in sides if side.past and side.present}
@@ -79,7 +79,7 @@ def can_share_buffers(facts: Facts, plans: Sequence[Plan], settings: Settings) -
 
 
 def _others_read_presents(facts: Facts, blocks: Sequence[AttentionBlock]) -> bool:
-    """They would be given the whole buffer."""
+    """True if other nodes read a latent layer's presents. A shared buffer would give them its spare slots too."""
     presents = {side.present for block in blocks if block.latent for side in block.caches if side.present}
     if not presents:
         return False
@@ -90,7 +90,7 @@ def _others_read_presents(facts: Facts, blocks: Sequence[AttentionBlock]) -> boo
 
 
 def _shares_keys_alone(facts: Facts, block: AttentionBlock) -> bool:
-    """Or values. An older kernel then clears the buffer that it is about to read."""
+    """True if only the keys, or only the values, can be a shared buffer. An older kernel then clears that buffer."""
     if block.latent:
         return len(set(block.caches)) == 1
     key, value = (is_direct(facts, block, side) for side in block.caches)
@@ -98,13 +98,13 @@ def _shares_keys_alone(facts: Facts, block: AttentionBlock) -> bool:
 
 
 def fills_static_caches(facts: Facts, plans: Sequence[Plan]) -> bool:
-    """Whether the operator writes every one of them, and the model has no other cache."""
+    """True if the operator writes every static cache, and the model has no other cache."""
     pasts = {side.past.tensor for plan in plans for side in plan.block.caches if side.past}
     return bool(pasts) and pasts == set(facts.signature.static) and not facts.signature.caches
 
 
 def _are_measured_within(pasts: set[Tensor], scopes: set[Scope]) -> bool:
-    """A size that is read off the cache above the fused layers' branch is not rewritten."""
+    """True if every node that reads a past's shape is in one of these scopes. No other such node is rewritten."""
     readers = [node for past in pasts for node in past.consumers if node.op == "Shape"]
     return all(any(map(node.scope.is_within, scopes)) for node in readers)
 
@@ -127,7 +127,7 @@ def _bytes_per_token(block: AttentionBlock) -> int:
 
 
 def oldest_release(facts: Facts) -> Version:
-    """That loads the model, whatever is done to it."""
+    """The oldest release of onnxruntime that loads the model, whatever is done to it."""
     model = facts.index.model
     return oldest_loader(model.proto.ir_version, model.opset) or INSTALLED
 

@@ -12,7 +12,7 @@ from gqa_fuser.ir.block import AttentionBlock, Write
 
 
 class Extent:
-    """Sizes are int64 tensors of shape [1]. The builder makes equal ones once."""
+    """Builds the tensors that say which keys one layer reads. Sizes are int64 tensors of shape [1]."""
 
     def __init__(self, inputs: StepInputs, block: AttentionBlock) -> None:
         self._inputs = inputs
@@ -22,12 +22,12 @@ class Extent:
 
     @functools.cached_property
     def keys(self) -> str:
-        """How many the original scores have."""
+        """The number of keys in the original's scores."""
         return self._inputs.size(self._block.keys) if self._write else self.total
 
     @functools.cached_property
     def total(self) -> str:
-        """Of the longest row."""
+        """The number of keys that the kernel reads in the longest row."""
         inputs = self._inputs
         if self._write:
             return self._b.op("ReduceMax", self.totals_b, keepdims=1)
@@ -44,7 +44,7 @@ class Extent:
 
     @functools.cached_property
     def slots_b1s1(self) -> str:
-        """Of the new tokens. Its first axis is 1 unless the rows can differ."""
+        """The slots of the new tokens. The first axis is 1 unless the rows can differ."""
         b = self._b
         first = self._firsts_b if self._write else b.op("Sub", self.total, self._new)
         return b.op("Add", b.op("Reshape", first, [-1, 1, 1, 1]), b.op("Reshape", self._inputs.counter_s, [-1, 1]))
@@ -98,7 +98,7 @@ class Extent:
         return self._b.op("Gather", indices, number, axis=-1) if write.has_component_axis else indices
 
     def _expected(self, write: Write, number: int) -> str:
-        """What that component has to be, in a shape that broadcasts with it."""
+        """The values that one component of the indices has to hold, in a shape that broadcasts with it."""
         b = self._b
         axis = write.counters[number]
         counter = b.argument(0)

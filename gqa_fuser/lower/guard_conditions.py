@@ -23,7 +23,7 @@ _LEAST_MARGIN = 0.9 * HIDDEN  # by which a hidden key's bias is below the best v
 
 @dataclass(frozen=True)
 class GuardConditions(ViolationCounts):
-    """Those that take a layer's plan."""
+    """The counts of faults that depend on a layer's plan. Each method builds one, and returns its name."""
 
     plan: Plan
     bias_bhst: str | None = None
@@ -46,11 +46,11 @@ class GuardConditions(ViolationCounts):
 
     @property
     def _cache_length(self) -> str:
-        """All caches of the layer's length are as long, so the first stands for the others."""
+        """The length of the first of the caches to compare. Another guard makes sure that the others are as long."""
         return self.inputs.length_of(self.plan.caches_to_compare[0].input)
 
     def short_masks(self) -> str:
-        """A cache that would be taken for a shared buffer, where the original may have meant something else."""
+        """Counts a cache that the kernel would take for a shared buffer, where the original may mean something else."""
         inputs = self.inputs
         b = inputs.b
         is_buffer = inputs.ones_unless(b.op("Less", self._cache_length, inputs.width))
@@ -71,7 +71,7 @@ class GuardConditions(ViolationCounts):
         return self.either(self.unequal(rows, inputs.size(inputs.signature.batch)), self._wrong_width())
 
     def _wrong_width(self) -> str:
-        """The cache either grows to the mask's width, or is a buffer with room for it."""
+        """Counts a cache that neither grows to the mask's width nor is a buffer with room for it."""
         inputs = self.inputs
         b = inputs.b
         width = inputs.width
@@ -109,7 +109,7 @@ class GuardConditions(ViolationCounts):
         return signature.ruler is signature.mask and (verbatim is None or verbatim.hides_zeros)
 
     def _other_widths(self) -> Iterator[str]:
-        """Of the other inputs that have an entry for each past and each new token."""
+        """The widths of the other inputs that have an entry for each past and each new token."""
         signature = self.inputs.signature
         for tensor, info in signature.infos.items():
             is_other = signature.roles[tensor] in (Role.UNKNOWN, Role.SCORE_MASK) and tensor is not signature.ruler
@@ -117,7 +117,7 @@ class GuardConditions(ViolationCounts):
                 yield self.inputs.axis(tensor, info.dims.index(signature.total))
 
     def other_padding(self) -> str:
-        """A prompt is tokens, then padding. Later steps add only tokens, which leaves at most one gap."""
+        """Counts padding other than at the right of the first prompt. After that prompt, a row has at most one gap."""
         inputs = self.inputs
         b = inputs.b
         starts_padded = self.count(b.op("Equal", b.slice(inputs.ones_bt, 0, 1), 0))
@@ -129,7 +129,7 @@ class GuardConditions(ViolationCounts):
         return self.prompt_positions(Gqa.read(self.plan.block.existing.node).position_ids)
 
     def stale_keys(self) -> str:
-        """The rows whose cached keys were turned by the angles for short sequences, in a step that is past those."""
+        """Counts the rows whose cached keys have LongRoPE's short angles, in a step that uses the long ones."""
         inputs = self.inputs
         assert self.plan.angle_change
         was_short = inputs.ones_unless(
@@ -138,7 +138,7 @@ class GuardConditions(ViolationCounts):
         return self.both(self.total(self.both(self.has_past(), was_short)), self._is_past_the_change())
 
     def rows_with_anothers_angles(self) -> str:
-        """The rows that would get other angles alone than they do beside the longest."""
+        """Counts the rows that would get other angles alone than they do beside the longest."""
         change = self.plan.angle_change
         assert change
         least = change.length + 1 if change.is_switch else self.inputs.reach
@@ -149,7 +149,7 @@ class GuardConditions(ViolationCounts):
         return self.count(self.inputs.b.op("Greater", self.inputs.reach, self.plan.angle_change.length))
 
     def padding(self) -> str:
-        """A verbatim mask has no notion of it, and there it is the blind tokens."""
+        """Counts the padded tokens or, with a verbatim mask, the tokens that see no key."""
         inputs = self.inputs
         b = inputs.b
         if verbatim := self.plan.block.mask.verbatim:
@@ -165,13 +165,13 @@ class GuardConditions(ViolationCounts):
         return self.either(*outside, *(self.differences(*pair) for pair in self.extent.places()))
 
     def padding_in_the_past(self) -> str:
-        """As a difference, since some kernels leave the sum of no elements unwritten."""
+        """Counts the padding in the past. It is a difference, since some kernels leave an empty sum unwritten."""
         b = self.inputs.b
         everywhere, new = (self.count(b.op("Equal", ones, 0)) for ones in (self.inputs.ones_bt, self.inputs.valid_bs))
         return b.op("Sub", everywhere, new)
 
     def gaps_past_the_window(self) -> str:
-        """The original counts padding as part of the window, and the kernel does not. On the left it is no gap."""
+        """Counts rows with padding between tokens, past the window. The original's window counts that padding."""
         inputs = self.inputs
         b = inputs.b
         runs_b1 = b.op("Add", self.rises_b1(), b.slice(inputs.ones_bt, 0, 1))
@@ -195,7 +195,7 @@ class GuardConditions(ViolationCounts):
         return self.outside(self._own_positions_bs(), rows)
 
     def tokens_that_see_too_much(self) -> str:
-        """The kernel hides later tokens whatever the bias says, so the bias must say the same.
+        """Counts the tokens whose bias shows a later token, which the kernel hides whatever the bias says.
 
         It must hide padding too, since earlier layers no longer give padded tokens their old values.
         """
@@ -217,7 +217,7 @@ class GuardConditions(ViolationCounts):
         return self.count(b.op("And", faulty_bhs, b.along("Unsqueeze", unpadded_bs, [1])))
 
     def _sees_bhs(self, forbidden: str) -> str:
-        """Whether a token gives weight to one of those keys, or has no other."""
+        """For each token, whether it gives weight to a forbidden key, or sees no other key."""
         b = self.inputs.b
         block = self.plan.block
         bias_bhst = b.cast(self.bias_bhst, TensorProto.FLOAT)
@@ -230,7 +230,7 @@ class GuardConditions(ViolationCounts):
         return b.op("Or", b.op("Greater", best_forbidden_bhs, ceiling_bhs), is_blind_bhs)
 
     def keys_out_of_reach(self) -> str:
-        """For a verbatim mask. The kernel reads no slot after the last new token's or, if causal, a token's own."""
+        """Counts the tokens whose verbatim mask shows a slot that the kernel does not read for them."""
         b = self.inputs.b
         verbatim = self.plan.block.mask.verbatim
         assert self.extent and verbatim
@@ -264,7 +264,7 @@ class GuardConditions(ViolationCounts):
         return self.count(b.op("Greater", faults_bhsk, zero))
 
     def entries_that_are_not_plain(self) -> str:
-        """Of a verbatim mask that the operator is not given: it has to be what the kernel does by itself."""
+        """Counts the entries in which a verbatim mask differs from what the kernel does without a bias."""
         b = self.inputs.b
         verbatim = self.plan.block.mask.verbatim
         assert self.extent and verbatim and verbatim.plain

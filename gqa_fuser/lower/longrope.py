@@ -29,7 +29,7 @@ class AngleChange:
 
 
 def find_angle_change(facts: Facts, blocks: Sequence[AttentionBlock], config: Config) -> AngleChange | None:
-    """From the graph's own angles. Only if those cannot be evaluated, from config.json."""
+    """Finds the change in the graph's own angles or, if those cannot be evaluated, in config.json."""
     rotaries = [(block, block.rotary) for block in blocks if block.rotary]
     configured = AngleChange(config.longrope_switch) if config.longrope_switch else None
     for block, rotary in rotaries:
@@ -44,7 +44,7 @@ def find_angle_change(facts: Facts, blocks: Sequence[AttentionBlock], config: Co
 
 
 class _FrequencyProbe:
-    """Those of the first tokens, in prompts of any length."""
+    """Evaluates the angles of the first tokens, in prompts of any length."""
 
     def __init__(self, facts: Facts, block: AttentionBlock, rotary: Rotary) -> None:
         self._evaluator = Evaluator(facts)

@@ -12,7 +12,7 @@ from gqa_fuser.runtime.targets import Feature
 
 
 def choose_reading(block: AttentionBlock, signature: Signature, settings: Settings) -> AttentionBlock:
-    """Raises Refuse if the target can compute neither."""
+    """The block or its fallback, whichever is to be written. Raises Refuse if the target can compute neither."""
     if block.fallback and _fallback_is_better(block, block.fallback, signature, settings):
         block = block.fallback
     if block.leak and not block.mask.verbatim and not signature.of_kind(StateKind.RECURRENT):
@@ -35,14 +35,14 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
 
 
 def is_non_causal(block: AttentionBlock, new: Size) -> bool:
-    """A single new token has no later ones."""
+    """True if a token can see later ones. That cannot happen if there is only ever one new token."""
     return not block.mask.is_causal and new != 1
 
 
 def _fallback_is_better(
     block: AttentionBlock, fallback: AttentionBlock, signature: Signature, settings: Settings
 ) -> bool:
-    """It is exact where the other has a guard, but it needs a bias."""
+    """True if the fallback is to be written. It is exact where the block has a guard, but it needs a bias."""
     takes_a_bias = settings.padding == "any" or (block.mask.bias and settings.kernel.can(Feature.ATTENTION_BIAS))
     if not takes_a_bias or (is_non_causal(fallback, signature.new) and not settings.has(Feature.NON_CAUSAL)):
         return False
@@ -53,7 +53,7 @@ def _fallback_is_better(
 
 
 def _require_gain(block: AttentionBlock, settings: Settings) -> None:
-    """Padding copies the cached values twice more a step. That only pays if the export repeats them for its heads."""
+    """Raises Refuse unless padding the values pays. It adds two copies a step, and saves the export's repeats."""
     sizes = f"keys have head size {block.head_size} and values {block.value_size}"
     if settings.options.pad_values is False:
         raise Refuse(Code.LATENT_ATTENTION, f"{sizes}, and --no-pad-values leaves such layers")

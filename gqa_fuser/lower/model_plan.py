@@ -34,7 +34,7 @@ _INPUT_GUARDS = frozenset({"binary_mask", "one_token", "max_positions"})
 def fit_together(
     facts: Facts, blocks: Mapping[Node, AttentionBlock], planned: Planned, settings: Settings, only_counted: str | None
 ) -> Planned:
-    """`only_counted` is the reason, if any, why the model can take no other mask than a counted one."""
+    """Completes or refuses each plan in view of the others. `only_counted` is why the model needs a counted mask."""
     planned = planned | _sharing_refusals(blocks, planned)
     takes_buffers = can_share_buffers(facts, list(_plans(planned).values()), settings)
     if not takes_buffers:
@@ -95,13 +95,13 @@ def restoring_refusals(
 
 
 def _goes_on_counting(plan: Plan) -> bool:
-    """Whether the layer can take the ragged masks that the original took, and still be read back by a later run."""
+    """True if the original only counts its mask, and the layer takes the same masks with no node outside it."""
     rotary = plan.block.rotary
     return plan.block.counts_mask and (rotary is None or plan.form.do_rotary or rotary.positions == "input")
 
 
 def _growing_refusals(plans: Mapping[Node, Plan]) -> Planned:
-    """For a kernel that is right only in a shared buffer. The layers of a merged decoder's two branches go together."""
+    """Refuses every layer, in both branches of a merged decoder, if the kernel needs a shared buffer and has none."""
     for plan in plans.values():
         needs_buffers = plan.block.has_past and plan.kernel.status(Feature.GROWING_CACHE) == "wrong"
         if needs_buffers and (plan.rejects_buffers or not plan.takes_buffers):
@@ -128,7 +128,7 @@ def _require_capturable(facts: Facts, plans: list[Plan], takes_buffers: bool) ->
 
 
 def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -> Planned:
-    """Layers that share a cache have to lay it out alike, so they are fused together or not at all."""
+    """Refuses the layers that share a cache, unless all of them are fused and lay it out alike."""
     plans = _plans(planned)
     refusals: Planned = {}
     for group in groups_of(blocks):
@@ -140,7 +140,7 @@ def _sharing_refusals(blocks: Mapping[Node, AttentionBlock], planned: Planned) -
 
 
 def _compact_refusals(facts: Facts, plans: Mapping[Node, Plan]) -> Planned:
-    """A layer that was written for compacted tokens cannot stay while the moves around it are made anew."""
+    """Refuses every layer if a node for compacted tokens would stay, since the moves around it are made anew."""
     read = {plan.block.existing.node for plan in plans.values() if plan.block.existing}
     left = [node for node in facts.fused.layers if facts.fused.has(node, Trait.COMPACT) and node not in read]
     if not left:
@@ -150,7 +150,7 @@ def _compact_refusals(facts: Facts, plans: Mapping[Node, Plan]) -> Planned:
 
 
 def _window_refusals(plans: Mapping[Node, Plan], settings: Settings) -> Planned:
-    """A buffer of one window does not say how many tokens there have been, so no node may ask it."""
+    """Refuses the layers with a window-sized cache. Its length is not the number of tokens, as other nodes expect."""
     windowed = [anchor for anchor, plan in plans.items() if plan.form.window_cache]
     needs = "needs every layer fused, with its lengths from a mask"
     if windowed and settings.options.window_cache:
@@ -196,7 +196,7 @@ def _is_a_length(value: object) -> bool:
 
 
 def _read_by(plan: Plan) -> Iterator[Tensor]:
-    """Of the model's own tensors. A rotary's switch is one for the batch, so it may go by the longest row."""
+    """The model's own tensors that the new nodes read. LongRoPE's switch is left out: it may go by the longest row."""
     yield from (operand.tensor for operand in plan.block.operands)
     rotary = plan.block.rotary
     if rotary and not plan.form.max_positions:

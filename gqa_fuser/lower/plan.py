@@ -90,12 +90,12 @@ class Plan:
 
     @property
     def keeps_later_slots(self) -> bool:
-        """Whether nodes put back what the kernel clears in a static cache: the slots after the new tokens."""
+        """True if nodes put back the slots after the new tokens, which the kernel clears in a static cache."""
         return self.block.is_static and self.caller.is_unknown and self.form.guard
 
     @property
     def rejects_buffers(self) -> bool:
-        """Whether a shared buffer has to raise, though the graph could take one."""
+        """True if a shared buffer has to raise, though the graph could take one."""
         kernel = self.kernel
         is_unproven = kernel.can(Feature.SHARED_BUFFER) and not kernel.can(Feature.STATIC_CACHE)
         is_ambiguous = self.short_masks is Trait.EXTENDS_MASK and self.form.guard and not self.caller.shares_buffers
@@ -103,7 +103,7 @@ class Plan:
 
     @cached_property
     def caches_to_compare(self) -> list[State]:
-        """Those whose lengths could differ unnoticed, since the kernel takes a longer cache for a shared buffer.
+        """The caches whose lengths could differ unnoticed, since the kernel takes a longer one for a shared buffer.
 
         One cache stands for those that are declared alike, unless the caller may feed the original otherwise.
         """
@@ -119,7 +119,7 @@ class Plan:
 
 
 def takes_query_lengths(form: Form) -> bool:
-    """The kernel rejects that input beside causal=0 or empty keys."""
+    """True if the form can have the query_seqlens input. The kernel rejects it beside causal=0 or empty keys."""
     return form.causal and not form.borrowed and not form.static_shapes
 
 
@@ -198,7 +198,7 @@ class _Planner:
         )
 
     def _since(self, feature: Feature) -> Version:
-        """One release later than the table says, if that is named, and only so can a wrong one be kept out."""
+        """The oldest release for a feature. It is one later than the table's if only that keeps a wrong release out."""
         major, minor = since = self._kernel.since(feature)
         kernels = (self._kernel, *self._kernel.devices)
         # JSEP 1.20, the one kernel that gets the operator itself wrong, raises on every first step.
@@ -209,7 +209,7 @@ class _Planner:
         return (major, minor + 1) if is_harmful and is_named and enforceable(since) < since else since
 
     def _plain_mask(self) -> Mask | None:
-        """In place of a verbatim one, where the kernel takes no bias. A guard then checks that the two agree."""
+        """The mask that stands in for a verbatim one where the kernel takes no bias. A guard checks that they agree."""
         mask = self._block.mask
         if mask.verbatim is None or not mask.is_causal or self._kernel.can(Feature.ATTENTION_BIAS):
             return None
@@ -260,7 +260,7 @@ class _Planner:
         return features + [feature for feature, is_used in others.items() if is_used]
 
     def _may_borrow(self) -> bool:
-        """Otherwise the layer appends the owner's keys and values to the owner's past again, as any kernel can."""
+        """True if a KV reader can take the owner's presents. Otherwise it appends to the owner's past again."""
         if not self._block.is_kv_reader:
             return False
         for feature in self._operator.features(partial_rotary=False, padded=True, borrowed=True):
@@ -320,7 +320,7 @@ class _Planner:
             )
 
     def _fit_captured_window(self) -> None:
-        """Where capture makes the kernel ignore a window, the model has to stay within it."""
+        """Drops a window that the kernel would ignore with static shapes, if the model stays within it."""
         window = self._block.mask.window
         if not (window and self._settings.static_shapes) or self._kernel.can(Feature.CAPTURED_WINDOW):
             return
@@ -429,7 +429,7 @@ class _Planner:
             self._operator = replace(self._operator, query_seqlens=_PLANNED)
 
     def _require_some_input(self) -> None:
-        """Elsewhere a restriction, this would leave a model of fixed sizes nothing that it can run."""
+        """Refuses a model whose fixed sizes make every step a chunk for a batch, if the kernel takes no such step."""
         sizes = (self._signature.batch, self._signature.new, self._block.past)
         batch, new, past = (size if isinstance(size, int) else 0 for size in sizes)
         takes_them = self._operator.query_seqlens or self._kernel.can(Feature.BATCH_CHUNK)
@@ -449,14 +449,14 @@ class _Planner:
         )
 
     def _pack_slots(self, packed: bool) -> None:
-        """The node takes one packed input only if nothing has to be done to the queries and keys before it."""
+        """Gives the node one packed input, if nothing has to be done to the queries and keys before it."""
         rotates_outside = self._block.rotary is not None and not self._operator.do_rotary
         if packed and not rotates_outside and not self._operator.q_norm_weight and not self._block.pads_values:
             self._operator = replace(self._operator, key=None, value=None)
 
 
 def _is_rebuilt(block: AttentionBlock) -> bool:
-    """Whether what the operator keeps is more, or less, than the model's cache."""
+    """True if the operator's cache holds more, or less, than the model's."""
     is_inner = any(side.state and side.past and side.past.tensor is not side.state.input for side in block.caches)
     is_other = block.cache_kind is StateKind.TRIMMED or block.pads_values or block.latent is not None
     return is_inner or is_other or block.is_kv_reader

@@ -86,7 +86,7 @@ ONE_TOKEN = RestrictionRule(
 
 
 def _needs_binary_mask(plan: Plan) -> bool:
-    """Probes try whole numbers only, so they say nothing of what a fraction means."""
+    """True if the mask may hold only 0 and 1. That includes any float mask, since probes try no fractions."""
     mask = plan.signature.mask
     if plan.form.static_shapes:  # its values are summed
         return True
@@ -130,7 +130,7 @@ def _spare_slots_message(plan: Plan) -> str:
 
 
 def _may_mistake_a_cache(plan: Plan) -> bool:
-    """For a shared buffer. If nothing compares the caches, so could a single layer's that is longer than the others."""
+    """True if the kernel could take a cache for a shared buffer where the caller did not mean one."""
     if not plan.takes_buffers or not plan.block.has_past or (plan.block.counts_mask and not plan.rejects_buffers):
         return False
     return plan.short_masks is not None or plan.rejects_buffers or plan.caller.only_appends_in_place
@@ -194,7 +194,7 @@ def _has_new_padding(step: Step, bounds: Bounds) -> bool:
 
 
 def _rejects_ragged_masks(plan: Plan) -> bool:
-    """Where the caller or the original may mean spare room by zeros that this form would take for padded tokens."""
+    """True if the caller or the original may mean spare room by zeros that this form would take for padded tokens."""
     may_be_ragged = plan.caller.counts_mask or plan.block.takes_ragged_masks
     has_masked_past = plan.block.has_past and plan.signature.mask is not None and not plan.block.is_static
     return may_be_ragged and has_masked_past and not plan.form.counted and not RIGHT_PADDING.applies(plan)
@@ -294,7 +294,7 @@ WINDOW_GAP = RestrictionRule(
 
 
 def _numbers_tokens_otherwise(plan: Plan) -> bool:
-    """Than the kernel does."""
+    """True if the graph's position ids may differ from those that the kernel computes."""
     rotary = plan.block.rotary
     if rotary is None:
         return False
@@ -304,7 +304,7 @@ def _numbers_tokens_otherwise(plan: Plan) -> bool:
 
 
 def _has_other_positions(step: Step, bounds: Bounds) -> bool:
-    """After a gap, so has a graph that numbers the slots."""
+    """True if the step's positions do not count its tokens from 0. After a gap, numbered slots do not either."""
     counted = Step.of(step.mask, step.new).positions
     return bool((bounds.numbers_slots and step.gaps.any()) or (step.positions != counted)[step.valid].any())
 
@@ -341,7 +341,7 @@ MAX_POSITIONS = RestrictionRule(
 
 
 def _short_rows(plan: Plan) -> int | None:
-    """Of the table for a switch's short side, if it has fewer than the other."""
+    """The number of rows in LongRoPE's short table, if that is fewer than in the long one."""
     switch = plan.block.rotary.switch if plan.block.rotary and plan.form.do_rotary else None
     rows = switch.short.rows if switch else None
     return rows if rows and rows < (plan.form.max_positions or 0) else None
@@ -358,7 +358,7 @@ SHORT_TABLE = RestrictionRule(
 
 
 def _may_upset_the_mask(step: Step, bounds: Bounds) -> bool:
-    """A mask that is built from the positions is causal only while they number the slots."""
+    """True if the step could make the model's own mask unusual. One that is built from positions needs plain ones."""
     are_slots = (step.positions == np.arange(step.past, step.total)).all()
     return (bounds.has_positions and not are_slots) or is_odd(step, Oddity.MASK_VALUES, Oddity.OTHER_INPUTS)
 
@@ -499,7 +499,7 @@ def _cache_history_message(plan: Plan) -> str:
 
 
 def _has_another_history(plan: Plan) -> bool:
-    """In a merged decoder, the branch with a cache says so."""
+    """True if the cache is not laid out as the original's. In a merged decoder, only the cached branch reports it."""
     is_prompts_graph = plan.compacts and plan.block.scope.owner is None
     return plan.history not in (History.SAME, History.RESTORED) and (plan.block.has_past or is_prompts_graph)
 
@@ -573,7 +573,7 @@ def restrictions_of(plan: Plan) -> list[RestrictionRule]:
 
 
 def without_repeats(described: list[report.Restriction]) -> tuple[report.Restriction, ...]:
-    """Of several layers. A release lifts the limit on batch chunks only if it does so for each."""
+    """The restrictions of several layers, each once. A release lifts the limit on chunks only if it does so for all."""
     chunks = sorted((each for each in described if each.code == BATCH_CHUNK.code), key=lambda each: len(each.message))
     return tuple(each for each in dict.fromkeys(described) if each.code != BATCH_CHUNK.code or each == chunks[0])
 

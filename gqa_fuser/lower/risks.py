@@ -48,7 +48,7 @@ def _needs_moves(step: Step) -> bool:
 
 
 def model_risks(facts: Facts) -> list[Risk] | None:
-    """None for a model that gqa-fuser did not write."""
+    """The risks that follow from the model's record. None for a model that gqa-fuser did not write."""
     fusion = facts.fusion
     if fusion is None:
         return None
@@ -71,7 +71,7 @@ def model_risks(facts: Facts) -> list[Risk] | None:
 
 
 def _risks(described: list[report.Restriction], bounds: Bounds, forms: Sequence[report.Form]) -> list[Risk]:
-    """Some are no restrictions against the original, and still keep a scenario from being compared."""
+    """The risks of these restrictions, and of the limits that only keep a scenario from being compared."""
     known = {each.code: each for each in RESTRICTIONS if each is not BATCH_CHUNK}
     risks = [known[each.code].risk(each, bounds) for each in described if each.code in known]
     implied = (

@@ -58,7 +58,7 @@ def _taken_by(evaluator: Evaluator, block: AttentionBlock) -> Trait | None:
 
 
 class _Layer:
-    """From the queries, keys and values to the context, by the model's own nodes."""
+    """Runs one layer by the model's own nodes, from its queries, keys and values to its context."""
 
     def __init__(self, evaluator: Evaluator, block: AttentionBlock) -> None:
         self._evaluator = evaluator
@@ -82,7 +82,7 @@ class _Layer:
                 yield self._evaluator.step(constant + 1, 1, 1), 3
 
     def means_no_buffer(self, step: Step, length: int) -> bool:
-        """Whether it runs, and reads more of the cache than the mask has columns for."""
+        """True if the layer runs the step, and reads more of the cache than the mask has columns for."""
         found = self.run(step, length)
         if found is None or self._block.existing is None:  # only the operator can keep a cache's length
             return found is not None

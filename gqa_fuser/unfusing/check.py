@@ -32,7 +32,7 @@ def check(
     grouped: Sequence[ExistingGqa],
     progress: Progress,
 ) -> Compared:
-    """Raises VerificationError if they differ. `grouped` are the GroupQueryAttention nodes that were replaced."""
+    """Raises VerificationError if the models differ. `grouped` are the GroupQueryAttention nodes that were replaced."""
     if original.signature.tokens is None:
         return Compared((), "the whole model was NOT compared: no input holds a batch of tokens or embeddings")
     trips: dict[Restriction, Callable[[Step], bool]] = {
@@ -54,7 +54,7 @@ def _has_another_width(step: Step) -> bool:
 
 
 class _WithItsInput(Comparison):
-    """A node that only counts the mask is right on right padding, so there the input itself is the reference.
+    """A comparison with an input whose nodes may only count the mask. On right padding, the input is the reference.
 
     On any other padding it is wrong. The reference is then each row alone, if that is what the input gives on right
     padding too. It is not if the input numbers padded slots, or ignores its mask.

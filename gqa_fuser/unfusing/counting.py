@@ -21,7 +21,7 @@ from gqa_fuser.runtime.gqa import Gqa
 
 
 class Counting:
-    """For the layers of one scope, of which `layer` is the first."""
+    """Builds the mask of slots and the compact presents for the layers of one scope. `layer` is the first of them."""
 
     def __init__(self, inputs: StepInputs, layer: ExistingGqa) -> None:
         self._inputs = inputs
@@ -54,7 +54,7 @@ class Counting:
 
     @functools.cached_property
     def mask(self) -> str:
-        """In place of the model's."""
+        """The mask of slots, which the standard nodes read in place of the model's mask."""
         given = self._inputs.signature.mask
         assert given
         name = self._b.name("mask_of_slots")

@@ -45,7 +45,7 @@ def restrictions(facts: Facts, replaced: Sequence[ExistingGqa], keeps_guards: bo
 
 
 def _new(facts: Facts, layer: ExistingGqa) -> Iterator[Restriction]:
-    """The input took these calls, and standard nodes would give other values."""
+    """The restrictions on calls that the input served, and for which standard nodes would give other values."""
     if carries_padding(facts):
         yield PADDED_STATE
     if layer.takes_ragged_masks and not layer.counts_mask:  # the export that it came from hid those tokens
@@ -81,14 +81,14 @@ def _lookup(b: Builder, faults: Argument, restriction: Restriction) -> str:
 
 
 def carries_padding(facts: Facts) -> bool:
-    """gqa-fuser fuses no layer whose padded tokens reach a state. Other tools do."""
+    """True if padded tokens may reach a recurrent state unguarded. Only another tool writes such a model."""
     signature = facts.signature
     is_recurrent = any(state.kind is StateKind.RECURRENT for state in signature.states)
     return is_recurrent and signature.mask is not None and facts.fusion is None
 
 
 class Guards:
-    """Those of one scope's layers."""
+    """Builds the guards for the layers of one scope."""
 
     def __init__(self, inputs: StepInputs, keeps_all: bool) -> None:
         """With `keeps_all`, every guard that the operator had still runs."""
@@ -131,7 +131,7 @@ class Guards:
         return context
 
     def _width_check(self) -> Iterator[str]:
-        """The export's mask nodes may now take the cache's length from the mask's width, so the two have to agree."""
+        """Checks the mask's width against the cache. The export's nodes now take the past's length from it."""
         inputs = self._inputs
         if inputs.signature.ruler and inputs.facts.fusion and inputs.facts.fusion.restricts(MASK_WIDTH.code):
             yield _lookup(inputs.b, self._counts.unequal(inputs.width, inputs.size(inputs.total)), MASK_WIDTH)

@@ -1,4 +1,4 @@
-"""One graph: spell its fused operators in standard ones, and compare the result with the original."""
+"""Decompose the fused operators of one graph, and compare the result with the original."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ Rule = Callable[[Builder, Facts, Node], None]
 
 
 def checked_opset(opset: int | None) -> int | None:
-    """What can be said before any model is read."""
+    """Checks the --opset option, as far as that can be done before any model is read."""
     if opset is None:
         return None
     if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
@@ -66,14 +66,14 @@ def _axes_as_input(b: Builder, facts: Facts, node: Node) -> None:
 
 
 def _split(b: Builder, facts: Facts, node: Node) -> None:
-    """The sizes become an input. Equal parts later have to be counted."""
+    """Raises a Split, whose sizes became an input, and whose equal parts later had to be counted."""
     sizes = node.input(1) or node.get("split") or None
     counts = {"num_outputs": len(node.outputs)} if sizes is None and b.opset >= _SPLIT_COUNTS_SINCE else {}
     _rewrite(b, node, [node.input(0), sizes], without="split", **counts)
 
 
 def _over_one_axis(b: Builder, facts: Facts, node: Node) -> None:
-    """It used to take all the axes from `axis` on as one."""
+    """Raises a Softmax or its like, which used to take all the axes from `axis` on as one."""
     x = node.required(0)
     if node.get("axis", 1) not in (-1, len(facts[x].shape or ()) - 1):
         _refuse(b, facts, node)

@@ -1,4 +1,4 @@
-"""Spell each fused operator in standard ones, and splice those into a copy of the model."""
+"""Decompose each fused operator, and splice the standard nodes into a copy of the model."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def rewrite(
     keeps_guards: bool = False,
     staying: Mapping[Node, str] | None = None,
 ) -> Rewritten:
-    """GroupQueryAttention goes from every layer or from none: a caller feeds all caches and the mask in one way.
+    """Replaces the fused operators. GroupQueryAttention goes from all layers or none, since they share one caller.
 
     `staying` has the reasons for which such nodes were left in another reading of the same model.
     """
@@ -83,7 +83,7 @@ def _is_fused(node: Node, opset: int) -> bool:
 
 
 def _require_growing_cache(e: Decomposition) -> None:
-    """The kernel can write into a past of fixed size, and standard nodes give a longer present."""
+    """Refuses another tool's node whose past and present have one fixed size. Standard nodes give a longer present."""
     graph = e.facts.index.model.proto.graph
     declared = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.output)}
     for past, present in e.facts.signature.presents.items():
@@ -111,7 +111,7 @@ class _Rewriter:
         self._read = {tensor for tensor in outputs if tensor.consumers or tensor.is_output}
 
     def spell_all(self, nodes: Sequence[Node], progress: Progress) -> dict[Node, str]:
-        """Returns those that cannot be spelled, with the reason."""
+        """Decomposes the nodes, and returns those that cannot be decomposed, each with the reason."""
         left = {}
         for done, node in enumerate(nodes):
             progress("Rewriting", done, len(nodes))
@@ -144,7 +144,7 @@ class _Rewriter:
         self.grouped.append(decompose_gqa(decomposition, self._reader))
 
     def finish(self) -> Model:
-        """The record goes with GroupQueryAttention, and so do the guards unless they are to stay."""
+        """The new model. Without GroupQueryAttention it has no layers in its record, and fewer guards."""
         index = self._facts.index
         drops_guards = bool(self.grouped and self._facts.fusion) and not self._keeps_guards
         positions = find_counted_positions(self._facts) if self.grouped else []
@@ -168,14 +168,14 @@ class _Rewriter:
         return model
 
     def _restore(self, positions: Tensor) -> None:
-        """Where the original only counted its mask, the result still takes zeros at a row's end for spare room."""
+        """Rebuilds counted positions. If the original only counted its mask, they still allow for spare room."""
         inputs = self._inputs[positions.scope]
         inputs.b.name_under("unfused")
         kind = SpareRoomInputs if any(each.counts_mask for each in self.grouped) else StepInputs
         restore_positions(kind(inputs.b, self._facts, inputs.scope, inputs.past, from_mask=False), positions)
 
     def _record(self) -> Fusion | None:
-        """The result raises on short masks that the export took. A later `fuse` must not take those for a buffer."""
+        """A record of the short masks that the export took, so that a later `fuse` does not take those for a buffer."""
         earlier = self._facts.fusion or Fusion()
         kind = next((trait for trait in SHORT_MASKS if earlier.has(trait)), None)
         return Fusion(restrictions=(MASK_WIDTH,), short_masks=kind) if kind else None

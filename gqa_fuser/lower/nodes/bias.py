@@ -40,13 +40,13 @@ def lowest_of(dtype: int) -> float:
 
 
 def in_layers_type(b: Builder, bias: str, dtype: int) -> str:
-    """From float32, and finite."""
+    """Converts a float32 bias to the layer's type, with the lowest finite value in place of anything below it."""
     floor = b.number(lowest_of(dtype), TensorProto.FLOAT)
     return converted(b, b.op("Where", b.op("Less", bias, floor), floor, bias), TensorProto.FLOAT, dtype)
 
 
 def _shifted(inputs: StepInputs, bias_bhst: str) -> str:
-    """Less each row's maximum over the keys that are not later, which the Softmax does not notice.
+    """Subtracts from each row of the bias its maximum over the keys that are not later. The Softmax stays the same.
 
     The keys that matter then have a bias near 0, where half precision is at its finest.
     """
@@ -59,7 +59,7 @@ def _shifted(inputs: StepInputs, bias_bhst: str) -> str:
 
 
 def _visible(inputs: StepInputs, mask: Mask) -> str:
-    """The kernel hides later tokens itself."""
+    """A boolean mask that hides padding and the keys outside the window. The kernel hides later tokens itself."""
     b = inputs.b
     if not mask.window:
         return _unpadded_b11t(inputs)

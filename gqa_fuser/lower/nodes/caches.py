@@ -1,4 +1,4 @@
-"""Between a model's cache tensors, in whatever type and order, and the operator's [batch, KV heads, tokens, size]."""
+"""Convert between a model's caches, in any type and order, and the operator's [batch, KV heads, tokens, size]."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _past(inputs: StepInputs, block: AttentionBlock, side: CacheSide, size: int)
 
 
 def padded_values(b: Builder, block: AttentionBlock, values: str) -> str:
-    """With zeros up to the size of the keys, on the last of four axes."""
+    """Pads the last of the values' four axes with zeros, up to the size of the keys."""
     return b.op("Pad", values, [0] * 7 + [block.head_size - block.value_size]) if block.pads_values else values
 
 
@@ -57,14 +57,14 @@ def present_names(inputs: StepInputs, block: AttentionBlock) -> list[str]:
 
 
 def is_direct(facts: Facts, block: AttentionBlock, side: CacheSide) -> bool:
-    """Whether the present has the operator's layout and type."""
+    """True if the present has the operator's layout and type."""
     return side.present is not None and side.standard and facts[side.present].dtype == block.dtype
 
 
 def _make_present(
     inputs: StepInputs, block: AttentionBlock, present: Tensor, parts: list[tuple[CacheSide, str]]
 ) -> None:
-    """From the keys, the values, or both."""
+    """Adds the nodes that make one of the model's presents from the operator's keys, its values, or both."""
     rearranged = [(side.past, name) for side, name in parts if side.past and not side.standard]
     result = _like_the_past(inputs, rearranged, parts[0][0].time_axis) if rearranged else parts[0][1]
     result = converted(inputs.b, result, block.dtype, inputs.facts[present].dtype)

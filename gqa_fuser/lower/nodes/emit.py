@@ -43,7 +43,7 @@ class Emitted:
 
 
 def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Emitted:
-    """`clear_padding` zeroes the rows that the kernel leaves unspecified, for models in which others read them."""
+    """Writes the plans. `clear_padding` zeroes the outputs of padded tokens, in case other nodes read them."""
     facts = evaluator.facts
     index = facts.index
     if not plans:
@@ -72,7 +72,7 @@ def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Em
 
 
 class _Emitter:
-    """The layers of one scope whose caches have one length."""
+    """Builds the layers of one scope whose caches have one length."""
 
     def __init__(self, evaluator: Evaluator, inputs: StepInputs, store: SharedConstants, clear_padding: bool) -> None:
         self._inputs = inputs
@@ -197,7 +197,7 @@ class _Emitter:
         return replace(gqa, query_seqlens=inputs.as_int32(news_b))
 
     def _last_b(self, plan: Plan, extent: Extent) -> str:
-        """Each row's last key. Once compacted, its new padding is at its end, where the next step overwrites it."""
+        """The index of each row's last key. A compacted row ends in its new padding, which the next step overwrites."""
         inputs = self._inputs
         if not plan.compacts:
             return inputs.last_b(inputs.counts_b if plan.lengths is Lengths.TOKENS else extent.totals_b)
@@ -205,7 +205,7 @@ class _Emitter:
         return self._b.op("Add", cached_b, inputs.size(inputs.signature.new - 1))
 
     def _total(self, plan: Plan, extent: Extent) -> str:
-        """Some providers read it on the host, and take the buffer's length for it. There it is the mask's width."""
+        """The total_sequence_length input. It is the mask's width for providers that read it on the host."""
         b = self._b
         keeps_the_width = plan.block.counts_mask and plan.caller.is_unknown  # the presents are then as long as before
         if plan.form.counted and not plan.kernel.has_integers_on_device and not keeps_the_width:

@@ -29,7 +29,7 @@ class Absorbed:
         return self._times(self._by_head(query_bsc), self._weight("latent_key", shape, _key_matrix))
 
     def rows(self) -> str:
-        """Of the new tokens. They are the keys and the values."""
+        """The latent rows of the new tokens, which are both the operator's keys and its values."""
         parts = dict.fromkeys((self._block.key, self._block.value))
         return self._b.concat([selected(self._inputs, part, self._block.dtype) for part in parts], axis=2)
 

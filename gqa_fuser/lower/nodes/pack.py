@@ -14,7 +14,7 @@ from gqa_fuser.lower.plan import Plan
 
 @dataclass(frozen=True)
 class Qkv:
-    """Each is [batch, new, channels]. `packed` holds all three, if one tensor does."""
+    """The query, key and value, each as [batch, new, channels]. `packed` holds all three, if one tensor does."""
 
     query: str
     key: str
@@ -80,7 +80,7 @@ class _Packer:
         return Qkv(*(selected(self._inputs, each, dtype, names.get(each.tensor, "")) for each in self._operands))
 
     def _are_projections(self) -> bool:
-        """Whether nothing comes between each projection and its operand."""
+        """True if nothing comes between each projection and its operand."""
         for operand, projection in zip(self._operands, self._projections, strict=False):
             arrangement = operand.arrangement
             if (
@@ -92,12 +92,12 @@ class _Packer:
         return bool(self._projections)
 
     def _is_one_whole_projection(self) -> bool:
-        """Only then can it be rebuilt. If anything else needed the old one, its weights would be there twice."""
+        """True if the operands use all of one projection. Rebuilding any other would store some weights twice."""
         uses_every_column = sorted(self._columns) == list(range(self._operands[0].arrangement.width))
         return self._has_one_source and self._are_projections() and uses_every_column
 
     def _like_the_source(self, name: str) -> str:
-        """As [batch, new, channels], from a tensor that is shaped like the operands' one source."""
+        """Converts a tensor that is shaped like the operands' one source to [batch, new, channels]."""
         first = self._operands[0]
         flat = as_tokens(self._inputs, first.tensor, first.arrangement, name)
         return converted(self._inputs.b, flat, self._inputs.facts[first.tensor].dtype, self._block.dtype)

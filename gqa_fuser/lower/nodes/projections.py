@@ -67,7 +67,7 @@ def _shape(parameter: Parameter, dims: Sequence[int], old_width: int, width: int
 
 
 def _joined_values(weights: Weights, parts: Sequence[ProjectionSlice], parameters: Sequence[Parameter]) -> Array:
-    """Filled a part at a time, in the memory order in which it is written."""
+    """The values of a joined parameter. They are filled a part at a time, in the order in which they are written."""
     channels_first = parameters[0].axis == 0
     result = None
     done = 0
@@ -85,7 +85,7 @@ def _joined_values(weights: Weights, parts: Sequence[ProjectionSlice], parameter
 
 
 def _by_channel(weights: Weights, parameter: Parameter, width: int) -> Array:
-    """[output channels, everything else]"""
+    """A parameter's values as [output channels, everything else]."""
     stored = parameter.tensor.stored
     assert stored is not None
     array = weights.array(stored)

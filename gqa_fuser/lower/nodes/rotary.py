@@ -138,7 +138,7 @@ class Rotaries:
         )
 
     def _switched(self, plan: Plan, rotary: Rotary, switch: Switch, rows: int) -> CosSin:
-        """The kernel raises if a table is shorter than the sequence."""
+        """LongRoPE's two tables, of which an If picks one. The kernel raises if that is shorter than the sequence."""
         short = self._stored(plan, rotary, min(switch.short.rows or rows, rows), switch.short.given)
         long = self._stored(plan, rotary, rows, switch.long.given)
         sides = (long, short) if switch.is_long else (short, long)
@@ -146,7 +146,7 @@ class Rotaries:
         return CosSin(cos, sin, "")
 
     def _stored(self, plan: Plan, rotary: Rotary, rows: int, chosen: Mapping[Tensor, Array]) -> list[str]:
-        """The cosines and the sines."""
+        """Adds the tables of cosines and of sines to the model's weights, and returns their names."""
         dtype = plan.block.dtype
         names = []
         for stem, selection, signs in (("cos", rotary.cos, [1] * len(rotary.signs)), ("sin", rotary.sin, rotary.signs)):

@@ -53,7 +53,7 @@ def evaluate_table(
 
 
 class _TableRows:
-    """Each way gives pieces of [tokens, pairs], of which each starts with the last row of the one before."""
+    """Ways to evaluate a table in pieces of [tokens, pairs]. Each piece starts with the last row of the one before."""
 
     def __init__(
         self,
@@ -74,14 +74,14 @@ class _TableRows:
         yield self._piece(self._whole, self._rows, 0, {})
 
     def in_steps(self) -> Iterator[Array]:
-        """As a caller would feed a long prompt in chunks."""
+        """Evaluates the pieces as a caller would feed a long prompt in chunks."""
         if isinstance(self._block.past, int):
             raise Refuse(Code.NO_MATCH, "the layer has no cache that grows")
         for span in self._spans():
             yield self._piece(self._whole, len(span), span.start, {})
 
     def from_positions(self) -> Iterator[Array]:
-        """What has one number for each token is computed for the whole prompt, and only the rest in pieces."""
+        """Evaluates the tensors with one number a token for the whole prompt, and only the rest in pieces."""
         narrow = self._narrow_tensors()
         if not narrow:
             raise Refuse(Code.NO_MATCH, "no tensor holds the positions")
@@ -138,7 +138,7 @@ class _TableRows:
 
 
 def _joined(pieces: Iterator[Array]) -> Iterator[Array]:
-    """Without the rows that are there twice, which show that each piece goes on where the one before it ended."""
+    """Joins the pieces. The rows that are there twice show that each piece goes on where the one before it ended."""
     piece = next(pieces)
     yield piece
     for following in pieces:

@@ -16,7 +16,7 @@ _FLOAT = TensorProto.FLOAT
 
 
 class VerbatimBias:
-    """For a block whose mask has a bias. The builder makes what layers have in common once."""
+    """Builds the bias of a layer with a verbatim mask. The builder makes what layers have in common once."""
 
     def __init__(self, inputs: StepInputs, block: AttentionBlock, verbatim: Verbatim, extent: Extent) -> None:
         self._inputs = inputs
@@ -27,7 +27,7 @@ class VerbatimBias:
 
     @functools.cached_property
     def own_bhsk(self) -> str:
-        """In float32, for all the keys of the original. Its batch and heads may be 1."""
+        """The export's own bias in float32, for all its keys. The axes of the batch and the heads may be 1."""
         b = self._b
         bias = self._block.mask.bias
         assert bias
@@ -67,7 +67,7 @@ class VerbatimBias:
         return b.op("Reshape", b.op("Where", sees_some_bsh1, context_bshd, blind_bshd), [0, 0, -1])
 
     def _means_bshd(self, values_bgtd: str) -> str:
-        """Over the keys with a token's best bias. In a step with no blind token, one key stands in for all."""
+        """The mean of the values with each token's best bias. With no blind token, one key stands in for all."""
         b = self._b
         block = self._block
         blind = b.op("ReduceMax", self._inputs.ones(b.op("Not", self.sees_some_bhs1)), keepdims=0)

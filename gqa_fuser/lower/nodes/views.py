@@ -27,7 +27,7 @@ def converted(b: Builder, name: str, source: int, target: int) -> str:
 
 
 def as_tokens(inputs: StepInputs, tensor: Tensor, arrangement: Arrangement, name: str = "") -> str:
-    """The whole tensor (or `name`, which is shaped like it). The number of tokens is left to the tensor."""
+    """The whole tensor, or `name` if that is shaped like it, as [batch, tokens, channels]."""
     name = name or tensor.name
     batch = inputs.signature.batch if arrangement.batched else 1
     dims = inputs.facts[tensor].shape or ()

@@ -10,7 +10,7 @@ from gqa_fuser.lower.plan import Plan
 
 
 def declare_windows(model: Model, plans: Sequence[Plan]) -> None:
-    """onnxruntime takes axes of one name to be equally long, and plans its memory by that."""
+    """Renames the caches' length axes. onnxruntime takes axes of one name to be equally long, and plans memory so."""
     lengths: dict[str, str] = {}
     for plan in plans:
         if plan.form.window_cache == (plan.block.cache_kind is StateKind.WINDOWED):
