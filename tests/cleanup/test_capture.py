@@ -114,12 +114,14 @@ def test_inspect_names_a_window_under_capture():
     assert [(each.feature, each.effect) for each in hazards] == [("captured_window", "ignored")]
 
 
-def test_a_captured_model_stays_so_and_is_not_given_other_masks():
+def test_a_captured_model_stays_so_unless_it_is_retargeted_or_unfused():
     model = gqa_fuser.fuse(fixture("optimum-llama"), options=replace(CAPTURE, last_token_logits=True)).model
     again = gqa_fuser.fuse(model, options=Options(target="webgpu"))
     assert {layer.status for layer in again.report.layers} == {"kept"} and "Shape" not in op_counts(again.model)
-    assert {layer.refusal.code for layer in gqa_fuser.inspect(model).layers} == {"operator_form"}
-    assert not gqa_fuser.unfuse(model).report.ok
+    other = gqa_fuser.fuse(model).report
+    assert other.ok and not any(layer.form.graph_capture or layer.form.counted for layer in other.layers)
+    standard = gqa_fuser.unfuse(model).report
+    assert standard.ok and standard.verified
 
 
 def test_under_capture_positions_cannot_count_padding():
