@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, get_args
 
 from onnx import TensorProto
@@ -14,6 +14,7 @@ from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.options import FolderLayout, KvCache, Options, Padding, Precision, Progress
+from gqa_fuser.report import Form
 from gqa_fuser.runtime.kernel import Kernel, kernel_for
 from gqa_fuser.runtime.releases import OLDEST, enforceable, show
 from gqa_fuser.runtime.session import INSTALLED
@@ -109,7 +110,7 @@ class Settings:
             return self.options.do_rotary
         # Unless a release is named, leave out what would only narrow the range of releases that run the model.
         kernel = self.kernel
-        needed = Feature.GRAPH_CAPTURE if self.static_shapes else Feature.OPERATOR
+        needed, *_ = *self.features, Feature.OPERATOR
         oldest = kernel.at(enforceable(kernel.version or kernel.since(needed)))
         return kernel.target.do_rotary and self.padding != "any" and oldest.can(*_ROTARY_INSIDE)
 
@@ -118,6 +119,16 @@ class Settings:
         """A guard sets a shape from the mask's values. That cannot be replayed, and TensorRT-RTX may not take it."""
         is_ruled_out = self.static_shapes or (self.options.layout == "genai" and self.kernel.target is TRT_RTX)
         return self.options.guard and not is_ruled_out
+
+    @property
+    def form(self) -> partial[Form]:
+        """Makes a layer's form, with the fields that all layers share filled in."""
+        return partial(Form, guard=self.guard, graph_capture=self.static_shapes)
+
+    @property
+    def features(self) -> list[Feature]:
+        """What the provider needs for the model as a whole, whatever its layers use."""
+        return [Feature.GRAPH_CAPTURE] if self.static_shapes else []
 
     @property
     def spare_positions(self) -> int:

@@ -162,7 +162,7 @@ class _Planner:
         self._require_some_input()
         self._pack_slots(packed)
         operator = self._operator
-        form = Form(
+        form = self._settings.form(
             padding=self._padding,
             packed_qkv=packed,
             do_rotary=bool(operator.do_rotary),
@@ -172,15 +172,13 @@ class _Planner:
             attention_bias=operator.attention_bias is not None,
             qk_norm=operator.q_norm_weight is not None,
             query_seqlens=operator.query_seqlens is not None,
-            guard=self._settings.guard,
             causal=bool(operator.causal),
             verbatim=self._block.mask.verbatim is not None,
             borrowed=self._borrows,
             window_cache=bool(operator.sliding_window_cache),
-            graph_capture=self._settings.static_shapes,
         )
         features = self._features(operator)
-        needed = [*features, Feature.GRAPH_CAPTURE] if self._settings.static_shapes else features
+        needed = [*features, *self._settings.features]
         oldest = max(oldest, *map(self._since, needed))
         return Plan(
             block=self._block,
