@@ -109,9 +109,20 @@ class Guards:
             return b.op("Add", number, b.op("Mul", b.op("ReduceSum", lengths_b, keepdims=0), 0))
         # The input raised on these too. A lookup past a table's end is enough, and needs no shape from a value.
         for each in _inherited(facts):
-            if each.code != "max_positions" or facts.signature.positions:  # counted ones cannot be negative
+            if self._applies(each, layer):
                 number = b.op("Add", number, _lookup(b, self._count(each, layer), each))
         return number
+
+    def _applies(self, restriction: Restriction, layer: ExistingGqa) -> bool:
+        """True if one of the model's restrictions is this layer's too, and a step can break it.
+
+        Counted positions cannot be negative, and a branch without a cache takes pasts of any length.
+        """
+        if layer.record and layer.record.guards and not layer.was_guarded(restriction.code):
+            return False
+        if restriction.code == "cache_lengths":
+            return bool(self._inputs.past != 0)
+        return restriction.code != "max_positions" or self._inputs.signature.positions is not None
 
     def after(self, context: str, layer: ExistingGqa, has_passed: bool) -> str:
         """The layer's output, unless the step trips a guard that the input had and the standard nodes still need.
