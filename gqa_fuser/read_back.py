@@ -28,7 +28,8 @@ def read_back(given: Decoder, settings: Settings) -> tuple[Decoder, Settings]:
         settings = settings.with_options(kv_cache=settings.options.kv_cache or f"int{cache.bits}")
     origin = Origin(decoder.analysis, cache)
     decoder = without_token_moves(decoder, roles)
-    if (whole := without_last_token(decoder.facts)) is not decoder.model:
+    for_counted_masks = settings.caller.counts_mask or settings.static_shapes
+    if (whole := without_last_token(decoder.facts, for_counted_masks)) is not decoder.model:
         decoder = decoder.reread_as(whole, roles)
         settings = settings.with_options(last_token_logits=True)
     decoder = replace(decoder, origin=origin, is_changed=bool(cache) or decoder.analysis is not origin.reference)

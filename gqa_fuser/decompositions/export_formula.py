@@ -34,6 +34,20 @@ def has_adapters(facts: Facts, node: Node) -> bool:
     return _has_own_mask(facts, node) or adapters.is_absorbed(gqa) or adapters.has_padded_values(gqa)
 
 
+def has_interrupted_adapters(facts: Facts) -> bool:
+    """True if the adapters after some node are not whole, as when the last token is selected among them."""
+    with attempt("to find the adapters after each node") as outcome:
+        for node in (node for node in facts.fused.layers if has_adapters(facts, node)):
+            gqa = Gqa.read(node)
+            has_fix = _is_verbatim(facts.fused.layers[node]) and gqa.attention_bias
+            context = adapters.find_blind_fix(facts, node).result if has_fix else node.output
+            if adapters.is_absorbed(gqa):
+                adapters.find_absorption(facts, node, context)
+            elif adapters.has_padded_values(gqa):
+                adapters.find_narrow_values(node, context, is_reader=True)
+    return bool(outcome.refused)
+
+
 def has_export_masks(facts: Facts) -> bool:
     """True if every layer gets the export's own mask back, so that padded tokens have their old values throughout."""
     return all(

@@ -138,7 +138,8 @@ class TokenOrder(ABC):
         copy.CopyFrom(node.proto)
         inner = {each for each in node.reads if each in self.region.reads[node] or each.producer in self.region.reads}
         copy.input[:] = [
-            self.names[each] if each in inner else name for each, name in zip(node.inputs, copy.input, strict=True)
+            self.names.get(each, name) if each in inner else name
+            for each, name in zip(node.inputs, copy.input, strict=True)
         ]
         copy.output[:] = [self.names.get(each, each.name) if each else "" for each in node.outputs]
         if node.op in _SIZED_BY_INPUT and not self.keeps_shapes:

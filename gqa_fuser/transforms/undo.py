@@ -14,6 +14,7 @@ from onnx import TensorShapeProto
 from gqa_fuser.analysis.derive import derive_rewritten
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.size import Size
+from gqa_fuser.decompositions.export_formula import has_interrupted_adapters
 from gqa_fuser.graph.edit import merged
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor, in_order
@@ -88,15 +89,18 @@ def _packs_or_unpacks(facts: Facts, node: Node) -> bool:
     return (signature.batch, signature.new) in ends and is_listed and is_by_the_mask
 
 
-def without_last_token(facts: Facts) -> Model:
+def without_last_token(facts: Facts, for_counted_masks: bool = False) -> Model:
     """The model with the logits of all tokens, if its selection stands in the way of writing the layers again.
 
-    It does if it counts on a mask with spare room, or if some layers take one token only. Any other selection is right
-    for every form, and stays.
+    It does if it counts on a mask with spare room or, with `for_counted_masks`, is to. It also does if some layers take
+    one token only, or if it lies among a layer's adapters. Any other selection is right for every form, and stays.
     """
     fusion = facts.fusion
     model = facts.index.model
-    if fusion is None or facts.signature.new == 1 or not (fusion.is_counted or fusion.has(Trait.ONE_TOKEN)):
+    if fusion is None or facts.signature.new == 1:
+        return model
+    has_other_masks = fusion.is_counted or (for_counted_masks and fusion.selections > 0)
+    if not (has_other_masks or fusion.has(Trait.ONE_TOKEN) or has_interrupted_adapters(facts)):
         return model
     with attempt("to undo the selection of the last token"):
         heads = find_heads(facts, 1)

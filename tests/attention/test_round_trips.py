@@ -93,15 +93,20 @@ def is_valid(case):
         case["target"] != "portable" or name in ("optimum-llama", "optimum-gptj", "optimum-qwen3", "dynamo-lfm2"),
         feature != "shared-buffer" or name not in ("optimum-deepseek_v3", "optimum116-llama-merged"),
         "cache" not in feature or name in (*PLAIN, "optimum-bloom"),
-        # The transforms do not yet take these.
-        "gemma4" not in name or "compact" not in (case["padding"], case["next_padding"]),
-        feature != "last-token" or ("deepseek" not in name and case["next_layout"] != "genai"),
         name not in ("optimum-gemma2", "optimum-gpt_oss") or (case["target"] == "cpu" and not is_for_the_web),
     ]
     return all(needs)
 
 
-ALSO = {("dynamo-deepseek_v3", "last-token"), ("dynamo-lfm2", "last-token")}
+ALSO = {
+    ("dynamo-deepseek_v3", "last-token"),
+    ("dynamo-lfm2", "last-token"),
+    ("dynamo-gemma3-image", "last-token"),
+    ("dynamo-mimo_v2_flash", "last-token"),
+    ("hf-jamba", "last-token"),
+    ("dynamo-deepseek_v3", "skip-padding"),
+    ("dynamo-mimo_v2_flash", "skip-padding"),
+}
 PAIRED = list(FACTORS) if SWEEP else ["feature", "padding", "layout"]
 CASES = list(pairwise(FACTORS, PAIRED, is_valid, seed=SWEEP))
 
