@@ -36,6 +36,7 @@ from gqa_fuser.layouts.job import LaidOut, LayoutJob
 from gqa_fuser.lift.lift_pass import LiftPass
 from gqa_fuser.lower.attention import AttentionPass
 from gqa_fuser.lower.caller_shims import CallerPass, RenewShimsPass, with_token_inputs
+from gqa_fuser.lower.inherited_guards import InheritedGuardsPass
 from gqa_fuser.lower.release_gates import ReleaseGatesPass
 from gqa_fuser.lower.risks import model_risks
 from gqa_fuser.options import Options, Progress
@@ -73,6 +74,7 @@ PASSES: Sequence[type[Pass]] = (
     HalfPass,
     LossPass,
     RenewShimsPass,
+    InheritedGuardsPass,
     ReleaseGatesPass,  # last, since they could stop the installed onnxruntime from running the model
 )
 
@@ -135,7 +137,8 @@ def _run_passes(given: Decoder, settings: Settings) -> Fused:
     finally:
         decoder.close()
     # What was taken out to read the model may only have been put back, under other names.
-    is_restored = not (decoder.is_changed or decoder.report.dims) and decoder.reference.model is not given.model
+    is_same = not (decoder.is_changed or decoder.report.dims) and decoder.fusion.target == given.fusion.target
+    is_restored = is_same and decoder.reference.model is not given.model
     model = given.model if is_restored else decoder.model
     return Fused(original, settings, replace(decoder.report, nodes_after=model.node_count), model, decoder.blocks)
 

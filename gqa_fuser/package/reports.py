@@ -40,18 +40,19 @@ def fuse_total(main: FuseReport, graphs: Sequence[Graph]) -> FuseReport:
         (each for each in fused if each.max_positions), key=lambda each: each.max_positions or 0, default=None
     )
     is_written = any(report.nodes_after is not None for report in reports)
+    changed = [report for report in reports if report.fused or report.nodes_after is not None]
     return replace(
         main,
         layers=_layers(decoders),
         nodes_before=sum(report.nodes_before for report in reports),
         nodes_after=sum(report.nodes_after or report.nodes_before for report in reports) if is_written else None,
-        oldest_onnxruntime=max(_given(each.oldest_onnxruntime for each in fused), key=parse_version, default=None),
+        oldest_onnxruntime=max(_given(each.oldest_onnxruntime for each in changed), key=parse_version, default=None),
         newest_onnxruntime=min(_given(each.newest_onnxruntime for each in fused), key=parse_version, default=None),
         max_positions=tightest.max_positions if tightest else None,
         max_positions_source=tightest.max_positions_source if tightest else None,
         shared_buffer=bool(fused) and all(report.shared_buffer for report in fused if _takes_a_cache(report)),
-        restrictions=_joined(report.restrictions for report in fused),
-        kept_by_consumer=_joined(report.kept_by_consumer for report in fused),
+        restrictions=_joined(report.restrictions for report in changed),
+        kept_by_consumer=_joined(report.kept_by_consumer for report in changed),
         hazards=_joined(report.hazards for report in reports),
         warnings=_joined(report.warnings for report in reports),
         max_error=max(_given(report.max_error for report in reports), default=None),

@@ -66,8 +66,13 @@ def folder_count_text(graphs: Sequence[Graph]) -> str:
     for noun, are_encoders in (("decoder", False), ("encoder", True)):
         own = [each for each in graphs if each.status != "copied" and _holds_an_encoder(each) == are_encoders]
         if own:
-            parts.append(f"{sum(each.status == 'rewritten' for each in own)} of {plural(len(own), noun)}")
+            parts.append(f"{sum(map(_is_fused, own))} of {plural(len(own), noun)}")
     return " and ".join(parts) or f"0 of {len(graphs)} graphs"
+
+
+def _is_fused(graph: Graph) -> bool:
+    """Other passes may have rewritten a graph in which no layer is fused."""
+    return graph.status == "rewritten" and isinstance(graph.report, FuseReport) and graph.report.fused > 0
 
 
 def reason_text(graph: Graph) -> str:

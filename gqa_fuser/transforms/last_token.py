@@ -105,7 +105,7 @@ class LastTokenOrder(TokenOrder):
     @functools.cached_property
     def _places_b1(self) -> str:
         places_b1 = self.inputs.last_token_b1
-        return places_b1 if self.facts.fused.layers else self.guarded(places_b1)
+        return self.guarded(places_b1) if self.has_own_guard else places_b1
 
     def enter(self, tensor: Tensor) -> str:
         b = self.b

@@ -33,7 +33,7 @@ from gqa_fuser.graph.weights import graphs_in
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import Rewrite
 from gqa_fuser.probe.evaluate import Evaluator
-from gqa_fuser.report import FuseReport
+from gqa_fuser.report import FuseReport, Restriction
 from gqa_fuser.transforms.regions import (
     TokenRegion,
     by_token,
@@ -49,6 +49,7 @@ class TokenOrder(ABC):
 
     suffix: ClassVar[str]  # of the tensors inside the region
     keeps_shapes: ClassVar[bool] = False  # True if the tokens only change places
+    has_own_guard = False  # True if no fused layer checks the mask's width, and the settings allow a guard
 
     def __init__(self, facts: Facts, scope: Scope, builder: Builder) -> None:
         self.facts = facts
@@ -168,7 +169,7 @@ class TokenOrder(ABC):
 
     def guarded(self, numbers: str) -> str:
         """The same int64 values, once a guard has checked that the mask's columns are the tokens."""
-        if self.facts.fused.layers:
+        if not self.has_own_guard:
             return after_guards(self.inputs, numbers, self.scope.leaves())
         measured = StepInputs(self.b, self.facts, self.scope, self.inputs.past, from_mask=False)
         if not measured.can_build([measured.total]):
@@ -207,12 +208,13 @@ class TokenRegionPass(Rewrite, Generic[Order]):
         facts = self.decoder.facts
         if not self.orders:
             return self.decoder.model
+        for order in self.orders:
+            order.has_own_guard = any(each.enforced for each in self._restrictions)
         model = splice(facts.index, {order.scope: order.lower() for order in self.orders})
         fusion = self.decoder.fusion
         changed = {old: new for order in self.orders for old, new in order.layers.items()}
         model = model.annotated(layers=tuple(changed.get(layer, layer) for layer in fusion.layers))
-        if self._has_its_own_guard:
-            model = model.annotated(restrictions=tuple(dict.fromkeys((*fusion.restrictions, MASK_WIDTH))))
+        model = model.annotated(restrictions=tuple(dict.fromkeys((*fusion.restrictions, *self._restrictions))))
         # The mask now selects among the tokens, which could be taken for another role.
         model = model.annotated(inputs=fusion.inputs or input_roles(facts.signature))
         graphs = (model.proto.graph, *graphs_in(model.proto.graph.node))
@@ -224,12 +226,14 @@ class TokenRegionPass(Rewrite, Generic[Order]):
         """The model with the number of its moves noted, so that read-back can tell whether it has found them all."""
 
     @property
-    def _has_its_own_guard(self) -> bool:
-        return bool(self.orders) and not self.decoder.fusion.layers and self.decoder.facts.signature.mask is not None
+    def _restrictions(self) -> list[Restriction]:
+        """A region reads the mask's last columns as the new tokens. Fused layers have that restriction already."""
+        is_new = self.orders and not self.decoder.fusion.layers and self.decoder.facts.signature.mask is not None
+        return [replace(MASK_WIDTH, enforced=self.settings.guard)] if is_new else []
 
     def report(self, report: FuseReport) -> FuseReport:
-        added = [MASK_WIDTH] if self._has_its_own_guard else []
-        return replace(super().report(report), restrictions=tuple(dict.fromkeys((*report.restrictions, *added))))
+        restrictions = tuple(dict.fromkeys((*report.restrictions, *self._restrictions)))
+        return replace(super().report(report), restrictions=restrictions)
 
     def evaluators(self, rewritten: Decoder) -> Iterator[tuple[Order, Scope, Evaluator]]:
         """Each order with its scope in the new model, and an evaluator for the steps of that scope."""

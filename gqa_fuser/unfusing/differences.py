@@ -69,7 +69,11 @@ def _carried(facts: Facts, layer: ExistingGqa) -> Iterator[Restriction]:
     is_as_exported = (
         facts[layer.node.output].dtype != TensorProto.FLOAT16 and layer.keeps_padded_tokens and has_export_masks(facts)
     )
-    codes = {"write_slots", *(() if is_as_exported else padded_token_guards(layer.record, facts.signature))}
+    codes = {
+        "one_token",
+        "write_slots",
+        *(() if is_as_exported else padded_token_guards(layer.record, facts.signature)),
+    }
     for each in facts.fusion.restrictions:
         if each.code in codes and layer.faults(each.code):
             yield Restriction(each.code, each.message)

@@ -47,6 +47,12 @@ def test_the_weights_shrink_and_the_loss_is_measured(precision, share, tmp_path)
     assert 0 < report.loss.divergence < 0.01 and path.stat().st_size < share * EXPORT.stat().st_size
 
 
+def test_without_guards_the_restrictions_are_not_enforced(tmp_path):
+    report, _ = rewritten(path := tmp_path / "out.onnx", last_token_logits=True, guard=False)
+    assert {each.code: each.enforced for each in report.restrictions} == {"mask_width": False, "token_inputs": False}
+    assert b"guard [" not in path.read_bytes()
+
+
 def test_a_quantized_cache_needs_the_operator():
     with pytest.raises(UsageError, match="no layer is fused"):
         gqa_fuser.fuse(EXPORT, options=Options(precision="int8", kv_cache="int8"))
@@ -58,4 +64,5 @@ def test_an_encoder_of_a_folder_keeps_all_its_tokens(tmp_path):
     shutil.copy(fixture("optimum-bert"), tmp_path / "export/encoder_model.onnx")
     report = gqa_fuser.fuse(tmp_path / "export", tmp_path / "out", Options(last_token_logits=True)).report
     assert [graph.status for graph in report.graphs] == ["rewritten", "copied"]
+    assert "mask_width" in {each.code for each in report.restrictions} and "Fused 0 of 1" in str(report)
     assert (tmp_path / "out/encoder_model.onnx").read_bytes() == fixture("optimum-bert").read_bytes()
