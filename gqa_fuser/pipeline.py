@@ -134,6 +134,10 @@ def _run_passes(given: Decoder, settings: Settings) -> Fused:
                 decoder = kind(decoder, settings).run()
     except NothingToWrite as refusal:
         return Fused(original, settings, refusal.report)
+    except UsageError as error:
+        if decoder.refusal is None:
+            raise
+        return Fused(original, settings, replace(decoder.refusal, warnings=(*decoder.refusal.warnings, str(error))))
     finally:
         decoder.close()
     # What was taken out to read the model may only have been put back, under other names.

@@ -13,7 +13,7 @@ from support.fuzz.model import build
 
 import gqa_fuser
 
-SEEDS = (*range(120), 6628, 6794, 8320)
+SEEDS = (*range(120), 1533, 1624, 6628, 6794, 8320)
 ONCE_FAILED = (425, 1608, 1821, 3000, 6282, 6557, 7277, 8365)
 PLAIN = Case(0, synthetic.Variant(), synthetic.Spelling(), later=(), oddities=frozenset(), options={"verify": False})
 RIGHT = replace(PLAIN, options={"padding": "right", "verify": False})

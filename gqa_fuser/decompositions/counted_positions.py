@@ -12,7 +12,8 @@ from gqa_fuser.decompositions.gqa_lengths import reaches_past_the_lengths
 from gqa_fuser.emit.mask_conventions import StepInputs
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.ops import GQA, MS
+from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.probe.step import Positions
 
 
@@ -23,7 +24,17 @@ def find_counted_positions(facts: Facts) -> list[Tensor]:
         return []
     rows = [node.required(1) for node in facts.index.nodes() if _looks_up_angles(facts, node)]
     has_one_a_token = [tensor for tensor in rows if facts[tensor].shape == (signature.batch, signature.new)]
-    return [tensor for tensor in dict.fromkeys(has_one_a_token) if signature.mask in facts.reads(tensor)]
+    from_the_mask = [tensor for tensor in dict.fromkeys(has_one_a_token) if signature.mask in facts.reads(tensor)]
+    return [tensor for tensor in from_the_mask if not _follows_a_layer(tensor)]
+
+
+def _sources(tensor: Tensor) -> list[Tensor]:
+    return tensor.producer.value_reads if tensor.producer else []
+
+
+def _follows_a_layer(indices: Tensor) -> bool:
+    """Every activation after a layer depends on the mask, and so does the expert that a router chooses by it."""
+    return any(each.producer and each.producer.original.op == GQA for each in reachable([indices], _sources))
 
 
 def _looks_up_angles(facts: Facts, node: Node) -> bool:
@@ -44,12 +55,8 @@ def _kind(facts: Facts, positions: Tensor) -> Positions:
     assert facts.fusion
     if facts.fusion.static_shapes:
         return "slots" if facts.fusion.has(Trait.POSITIONS_COUNT_PADDING) else "tokens"
-    tensors = [positions]
-    for tensor in tensors:
-        if tensor.producer and tensor.producer.op == "CumSum":
-            return "tokens"
-        tensors += [each for each in (tensor.producer.value_reads if tensor.producer else ()) if each not in tensors]
-    return "slots"
+    has_sum = any(each.producer and each.producer.op == "CumSum" for each in reachable([positions], _sources))
+    return "tokens" if has_sum else "slots"
 
 
 def why_only_counted(facts: Facts) -> str | None:

@@ -73,6 +73,7 @@ class Decoder:
     exact: Analysis | None = None  # the model before the first lossy pass, once there has been one
     is_changed: bool = False  # some pass has changed how a value is computed
     report: FuseReport = _NO_REPORT
+    refusal: FuseReport | None = None  # if no layer fuses: the report to give should the other passes not apply either
     early_run: EarlyRun | None = None  # of the reference, for the comparison of the whole models
 
     @staticmethod

@@ -142,7 +142,8 @@ class AttentionPass(Rewrite):
             raise NothingToWrite(self.report(self.decoder.report))
         after = super().run()
         is_changed = after.is_changed if self._to_write else self.decoder.is_changed
-        return replace(after, blocks=tuple(plan.block for plan in self._plans.values()), is_changed=is_changed)
+        blocks = tuple(plan.block for plan in self._plans.values())
+        return replace(after, blocks=blocks, is_changed=is_changed, refusal=None if blocks else after.report)
 
     @property
     def _leaves_an_earlier_node(self) -> bool:

@@ -8,7 +8,7 @@ from support import fixture
 from support.decoder import Decoder, Step, open_session, script
 
 import gqa_fuser
-from gqa_fuser import Options, UsageError
+from gqa_fuser import Options
 
 EXPORT = fixture("optimum-llama-head12")  # no kernel takes its head size
 RAGGED = np.array([[1] * 9, [0] * 4 + [1] * 5, [1] * 3 + [0] * 6])
@@ -53,9 +53,10 @@ def test_without_guards_the_restrictions_are_not_enforced(tmp_path):
     assert b"guard [" not in path.read_bytes()
 
 
-def test_a_quantized_cache_needs_the_operator():
-    with pytest.raises(UsageError, match="no layer is fused"):
-        gqa_fuser.fuse(EXPORT, options=Options(precision="int8", kv_cache="int8"))
+def test_if_a_pass_cannot_apply_either_both_reasons_are_given_and_nothing_is_written(tmp_path):
+    report = gqa_fuser.fuse(EXPORT, tmp_path / "out.onnx", Options(precision="int8", kv_cache="int8")).report
+    assert report.layers[0].refusal.code == "head_size" and "no layer is fused" in report.warnings[-1]
+    assert report.output is None and not list(tmp_path.iterdir())
 
 
 def test_an_encoder_of_a_folder_keeps_all_its_tokens(tmp_path):
