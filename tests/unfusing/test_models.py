@@ -111,11 +111,14 @@ def test_a_position_outside_the_table_still_raises():
         Loop(result.model).step([[1] * 2], 2, position_ids=[[-2, -1]])
 
 
-def test_a_cached_branch_that_took_one_token_takes_several(tmp_path):
+def test_a_cached_branch_that_took_one_token_still_raises_on_several(tmp_path):
+    """The export lets them see each other, so a causal result would not be the export's."""
     session = open_session(unfused(RELEASED["ffd6c70-merged-right"].path, tmp_path))
     row = np.ones((1, 6), np.int64)
     one_by_one = logits(open_session(fixture("optimum116-llama-merged")), script(row, [1] * 4))
-    np.testing.assert_allclose(logits(session, script(row, [4])), one_by_one, atol=1e-4)
+    np.testing.assert_allclose(logits(session, script(row, [1] * 4)), one_by_one, atol=1e-4)
+    with pytest.raises(Exception, match="one_token"):
+        logits(session, script(row, [4]))
 
 
 def test_an_unfused_model_can_be_fused_again(tmp_path):
