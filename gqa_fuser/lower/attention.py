@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections.abc import Collection
 from dataclasses import replace
@@ -203,6 +204,7 @@ class AttentionPass(Rewrite):
             self.settings.progress("Verifying", done, len(self._to_write))
             self._layers[index] = replace(self._layers[index], error=verifier.verify(plan))
             self._verification = verifier.method
+            gc.collect(1)  # the layer's cuts are in cycles, which would keep its weights in memory
 
     def summary(self) -> tuple[str, ...]:
         context = self._fusion.max_positions or self.settings.config.max_positions or DEFAULT_POSITIONS
