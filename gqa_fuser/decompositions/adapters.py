@@ -204,7 +204,7 @@ class Scatter:
 
 
 def find_scatter(facts: Facts, gqa: Gqa[Tensor], new_size: int) -> Scatter:
-    """From seqlens_k, which is each row's first index plus the number of new tokens, less one."""
+    """Finds the export's write indices behind seqlens_k: each row's first index plus its new tokens, less one."""
     for_each_row = made_by(gqa.seqlens_k, "Sub", "Add", "Expand")
     if for_each_row is None:
         raise changed("seqlens_k")

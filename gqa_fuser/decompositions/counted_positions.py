@@ -51,7 +51,10 @@ def restore_positions(inputs: StepInputs, positions: Tensor) -> None:
 
 
 def _kind(facts: Facts, positions: Tensor) -> Positions:
-    """With static shapes, both kinds are computed alike. Otherwise only a count of tokens has a running sum."""
+    """Whether the export numbered its positions by cache slot or by unpadded token.
+
+    Only a count of tokens has a CumSum. With static shapes both are computed alike, so the annotations have to tell.
+    """
     assert facts.fusion
     if facts.fusion.static_shapes:
         return "slots" if facts.fusion.has(Trait.POSITIONS_COUNT_PADDING) else "tokens"

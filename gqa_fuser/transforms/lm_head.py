@@ -14,6 +14,7 @@ from gqa_fuser.graph.index import Node, Scope, Tensor, in_order
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA, MS
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import graphs_in
 
 _LINEAR = {"MatMul", "MatMulInteger", MS + "MatMulNBits", MS + "FusedMatMul"}
@@ -97,22 +98,18 @@ def _activation(facts: Facts, node: Node) -> Tensor:
 
 
 def selections_before(facts: Facts, hidden: Tensor) -> list[Node]:
-    """For a tensor of one token: the nodes before it that take that token from tensors of all tokens."""
-    found = []
-    seen = {hidden.producer}
-    pending = [hidden.producer]
-    while pending:
-        node = pending.pop()
-        if node is None:
-            continue
-        inputs = node.reads[:1] if node.op == GQA else facts.data_inputs(node)
-        if any(varies_by_token(facts, tensor) for tensor in inputs):
-            found.append(node)
-            continue
-        earlier = {tensor.producer for tensor in inputs} - seen
-        seen |= earlier
-        pending += earlier
-    return found
+    """The nodes before a tensor of one token that take that token from tensors of all tokens."""
+
+    def inputs(node: Node) -> list[Tensor]:
+        return node.reads[:1] if node.op == GQA else facts.data_inputs(node)
+
+    def selects(node: Node) -> bool:
+        return any(varies_by_token(facts, tensor) for tensor in inputs(node))
+
+    def earlier(node: Node) -> list[Node | None]:
+        return [] if selects(node) else [tensor.producer for tensor in inputs(node)]
+
+    return [node for node in reachable(filter(None, [hidden.producer]), earlier) if selects(node)]
 
 
 def with_tokens_declared(model: Model, heads: Sequence[Head], tokens: TensorShapeProto.Dimension) -> Model:

@@ -25,6 +25,7 @@ from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA, MATRIX_PRODUCTS, MS, ROTARY
 from gqa_fuser.graph.refusal import attempt
+from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
@@ -83,15 +84,12 @@ class PackedOrder(TokenOrder):
         for node in list(region.reads):
             if node not in products and is_idle_start(self.facts, region, node):
                 region.drop([node])
-        joined = set(products)
-        pending = list(products)
-        while pending:
-            node = pending.pop()
-            earlier = {each.producer for each in region.reads[node] if each.producer and each.producer in region.reads}
-            others = earlier.union(*map(region.readers_within, results_of(node))) - joined
-            joined |= others
-            pending += others
-        region.drop(region.reads.keys() - joined)
+
+        def neighbours(node: Node) -> list[Node | None]:
+            earlier = [tensor.producer for tensor in region.reads[node] if tensor.producer in region.reads]
+            return [*earlier, *(reader for tensor in results_of(node) for reader in region.readers_within(tensor))]
+
+        region.drop(region.reads.keys() - set(reachable(products, neighbours)))
         return region
 
     @functools.cached_property
