@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 Padding = Literal["any", "compact", "right"]
 FolderLayout = Literal["genai", "transformers.js"]
-Precision = Literal["fp16", "bf16", "int8", "int4"]
+Precision = Literal["fp16", "bf16", "int8", "int4", "w8a8", "all"]
 KvCache = Literal["int8", "int4", "float"]
 Progress = Callable[[str, int, int], None]
 """A callback that is given the name of a stage, the steps done and the steps in all."""
@@ -133,7 +133,7 @@ class Options:
         OptionHelp("How many quantized weights share a scale. It is 32 by default.", Group.QUANTIZATION, "N"),
     ] = None
     exclude: Annotated[
-        tuple[str, ...], OptionHelp("Do not quantize the nodes or weights of these names.", Group.QUANTIZATION, "GLOB")
+        tuple[str, ...], OptionHelp("Leave the nodes or weights of these names in float.", Group.QUANTIZATION, "GLOB")
     ] = ()
     kv_cache: Annotated[
         KvCache | None, OptionHelp("Quantize the cache, which is lossy. float undoes that.", Group.QUANTIZATION)

@@ -37,9 +37,11 @@ from gqa_fuser.lift.lift_pass import LiftPass
 from gqa_fuser.lower.attention import AttentionPass
 from gqa_fuser.lower.caller_shims import CallerPass, RenewShimsPass, with_token_inputs
 from gqa_fuser.lower.inherited_guards import InheritedGuardsPass
+from gqa_fuser.lower.kernels import KernelsPass
 from gqa_fuser.lower.release_gates import ReleaseGatesPass
 from gqa_fuser.lower.risks import model_risks
 from gqa_fuser.options import Options, Progress
+from gqa_fuser.quantization.activations import ActivationsPass
 from gqa_fuser.quantization.half import HalfPass
 from gqa_fuser.quantization.kv_cache import KvCachePass
 from gqa_fuser.quantization.weights import WeightsPass
@@ -69,12 +71,14 @@ PASSES: Sequence[type[Pass]] = (
     CallerPass,
     CsePass,
     ComparePass,
+    ActivationsPass,
     WeightsPass,
     KvCachePass,
     HalfPass,
     LossPass,
     RenewShimsPass,
     InheritedGuardsPass,
+    KernelsPass,
     ReleaseGatesPass,  # last, since they could stop the installed onnxruntime from running the model
 )
 

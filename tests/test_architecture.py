@@ -16,9 +16,9 @@ from gqa_fuser.ir.passes import Rewrite
 PACKAGE = ROOT / "gqa_fuser"
 # Each may import from those after it.
 LAYERS = """
-    __main__ integrations cli __init__ api package arguments pipeline unfusing layouts read_back whole_model
-    quantization cleanup transforms lower lift ir verification decompositions emit probe analysis files runtime graph
-    text callers options report errors garbage_collection _version
+    __main__ integrations cli __init__ api package arguments pipeline unfusing layouts read_back final_run
+    whole_model quantization cleanup transforms lower lift ir verification decompositions emit probe analysis files
+    runtime graph text callers options report errors garbage_collection _version
 """.split()  # noqa: SIM905
 PASS_FOLDERS = {"quantization", "cleanup", "transforms", "lower"}
 LIBRARIES = {"sympy": "cleanup/dimensions", "onnx_graphsurgeon": "graph/build.py", "onnxruntime": "runtime/session.py"}

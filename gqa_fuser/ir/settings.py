@@ -145,6 +145,11 @@ class Settings:
         return BITS.get(self.options.precision or "")
 
     @property
+    def has_integer_products(self) -> bool:
+        """True if activations are rounded to 8 bits too, so that products are computed on integers."""
+        return self.options.precision == "w8a8"
+
+    @property
     def cache_bits(self) -> int | None:
         return BITS.get(self.options.kv_cache or "")
 
@@ -218,12 +223,17 @@ def _conflicts(settings: Settings) -> Iterator[tuple[object, str | UsageError]]:
         "--window-cache needs buffers of a fixed size, and transformers.js has none. Leave it out.",
     )
     yield (
-        not settings.weight_bits and (options.block_size or options.exclude),
-        "--block-size and --exclude need --precision int4 or int8.",
+        options.precision == "all" and not is_for_the_web,
+        "--precision all writes the files that transformers.js chooses from. Add --layout transformers.js.",
     )
     yield (
-        options.calibration and not (settings.weight_bits or settings.cache_bits),
-        "--calibration needs --precision or --kv-cache, with int4 or int8.",
+        options.block_size and not (settings.weight_bits or options.precision == "all"),
+        "--block-size needs --precision int4 or int8.",
+    )
+    yield options.exclude and not options.precision, "--exclude needs --precision."
+    yield (
+        options.calibration and not (options.precision or settings.cache_bits),
+        "--calibration needs --precision, or --kv-cache with int4 or int8.",
     )
     yield (
         is_for_the_web and (options.precision == "bf16" or settings.cache_bits),

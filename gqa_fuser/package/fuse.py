@@ -13,6 +13,7 @@ from gqa_fuser.cleanup.webgpu_and import spoils_ands, stretched_ands
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.read import load
+from gqa_fuser.final_run import with_final_run
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
@@ -134,12 +135,15 @@ class _Run:
             settings = replace(settings, needs_layers=True)
         fused = pipeline.fuse_graph(decoder, settings)
         left = self._left_for_a_neighbour(decoder, settings, fused.report)
-        if left or fused.model is None or writer is None:
-            return left or _Visit(fused.report, fused.model)
+        if left or fused.model is None:
+            return left or _Visit(fused.report)
+        if writer is None:
+            return _Visit(with_final_run(fused.model, fused.report, settings), fused.model)
         job = fused.job(*writer.target(name))
         laid_out, report = pipeline.packaged(job)
         if is_for_the_web and not laid_out.consumer:
             report = replace(report, warnings=(*report.warnings, *transformers_js.warnings(job)))
+        report = with_final_run(laid_out.model, report, settings)
         settings.progress("Writing", 0, 1)
         writer.put(name, laid_out.model, laid_out.destination)
         return _Visit(report, laid_out.model)
