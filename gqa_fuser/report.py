@@ -197,6 +197,18 @@ class Loss:
     measure: Literal["KL divergence", "relative error"] = "KL divergence"  # the latter if the output is no distribution
 
 
+RunWeights = Literal["own", "narrow", "staged"]  # the last are its own, loaded a few at a time
+
+
+@dataclass(frozen=True)
+class FinalRun:
+    """Where the finished graph, in its own types, was loaded and ran a prompt and a step."""
+
+    provider: str | None  # None if no provider here could run it
+    weights: RunWeights = "own"
+    reason: str = ""  # why it was not run
+
+
 @dataclass(frozen=True)
 class PassReport:
     """A pass that ran, and what it has to say beyond the report's own fields."""
@@ -238,6 +250,7 @@ class FuseReport(_Report):
     caller: str | None = dataclasses.field(
         default=None, kw_only=True
     )  # anyone, shared-buffer, genai or transformers.js
+    final_run: FinalRun | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def fused(self) -> int:

@@ -28,6 +28,7 @@ INSTALLED: Version = parse_version(".".join(ort.__version__.split(".")[:2]))
 
 _FATAL_ONLY = 4  # the log severity that shows only fatal errors
 _LONGEST_REASON = 400
+_PLAIN_IR, _PLAIN_OPSET = 8, 14  # every supported release loads these
 _SHORT_NAMES = {"trt-rtx": "nvtensorrtrtx", "directml": "dml"}
 _DEVICES = {"CUDAExecutionProvider": "cuda", TRT_RTX: "cuda", "DmlExecutionProvider": "dml"}
 _PLUGINS = {WEBGPU: "onnxruntime_ep_webgpu", TRT_RTX: "onnxruntime_ep_nv_tensorrt_rtx"}
@@ -149,6 +150,23 @@ def model_session(
     return session
 
 
+@functools.cache
+def can_start(provider: str) -> bool:
+    """True if the provider is installed, and finds its driver and a device."""
+    try:
+        model_session(_empty_model(_PLAIN_IR, _PLAIN_OPSET), provider_name(provider))
+    except (CannotLoad, UsageError):
+        return False
+    return True
+
+
+def _empty_model(ir_version: int, opset: int) -> bytes:
+    value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    empty = helper.make_graph([], "empty", [value], [value])
+    model = helper.make_model(empty, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)])
+    return bytes(model.SerializeToString())
+
+
 def resolve(model: bytes) -> None:
     """Raise CannotLoad unless the graph resolves. It needs no kernels, so it also takes a model that is for a GPU.
 
@@ -168,11 +186,8 @@ def require_loadable(ir_version: int, opset: int) -> None:
     needed = oldest_loader(ir_version, opset)
     if needed is not None and needed <= INSTALLED:
         return
-    value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
-    empty = helper.make_graph([], "empty", [value], [value])
-    model = helper.make_model(empty, ir_version=ir_version, opset_imports=[helper.make_opsetid("", opset)])
     try:
-        small_session(model.SerializeToString())
+        small_session(_empty_model(ir_version, opset))
     except CannotLoad as error:
         raise InputError(
             f"The model has IR version {ir_version} and opset {opset}, which the installed onnxruntime "

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gqa_fuser.report import Attention, FuseReport, Graph, Input, InspectReport, Layer, Placement
 from gqa_fuser.text.bench import bench_lines
+from gqa_fuser.text.final_run import final_run_text
 from gqa_fuser.text.formatting import field, first_and_others, graph_table, plural, sections, table, written_line
 from gqa_fuser.text.layers import (
     NO_ATTENTION,
@@ -68,6 +69,7 @@ def _graph_lines(report: FuseReport) -> Iterator[str]:
         yield from field(label, texts)
     if report.nodes_after is not None:
         yield from field("Verified", [_verification(report)])
+        yield from field("Run", [final_run_text(report.final_run)] if report.final_run else [])
     yield from field("Dims", [" ".join(_dims(report))])
     for step in report.passes if report.nodes_after is not None else ():
         yield from field(step.name.replace("_", " ").capitalize().replace("Kv", "KV"), step.summary)

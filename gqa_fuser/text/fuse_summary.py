@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from gqa_fuser.report import FuseReport, Graph, InspectReport, Loss, Placement
 from gqa_fuser.text.bench import bench_lines, speed_ups
+from gqa_fuser.text.final_run import not_run_remarks, where_it_ran
 from gqa_fuser.text.formatting import first_and_others, plural, written_line
 from gqa_fuser.text.layers import (
     NO_ATTENTION,
@@ -121,6 +122,7 @@ def _placement(placement: Placement) -> Iterator[Remark]:
 
 
 def _verification(written: _Reports) -> Iterator[Remark]:
+    ran = where_it_ran(written.values())
     errors = []
     gaps = []
     for name, report in written.items():
@@ -132,8 +134,11 @@ def _verification(written: _Reports) -> Iterator[Remark]:
         elif any(layer.status == "fused" for layer in report.layers):
             gaps.append((name, "NO (--no-verify)"))
     if errors:
-        yield verified("the fusion", max(errors))
+        yield verified("the fusion", max(errors), ran)
+    elif ran:
+        yield Remark(fuller=f"The result was {ran}.")
     yield from (Remark(f"Verified: {text}.") for text in naming_graphs(gaps, len(written)))
+    yield from not_run_remarks(written)
 
 
 def _loss(written: _Reports) -> Iterator[Remark]:

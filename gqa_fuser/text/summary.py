@@ -82,7 +82,9 @@ def largest_error(scenarios: Iterable[Scenario]) -> float | None:
     return max((each.error for each in scenarios if each.error is not None), default=None)
 
 
-def verified(what: str, error: float) -> Remark:
-    return Remark(
-        f"Verified to {error:.1e}.", f"Verified: on the CPU, {what} has a relative error of at most {error:.1e}."
-    )
+def verified(what: str, error: float, ran: str = "") -> Remark:
+    """`ran` says where the finished model was run, if it was."""
+    fuller = f"Verified: on the CPU, {what} has a relative error of at most {error:.1e}."
+    if ran:
+        return Remark(f"Verified to {error:.1e}, and {ran}.", terser=f"Verified to {error:.1e}.")
+    return Remark(f"Verified to {error:.1e}.", fuller)

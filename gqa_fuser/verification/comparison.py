@@ -23,7 +23,7 @@ from gqa_fuser.report import Scenario, VerifyReport
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.runtime.session import CPU, CannotLoad, CannotRun
 from gqa_fuser.verification import distance
-from gqa_fuser.verification.model_session import LOGITS, ModelSession
+from gqa_fuser.verification.model_session import LOGITS, ModelSession, takes_one_token
 from gqa_fuser.verification.odd_feeds import Oddity, is_possible
 from gqa_fuser.verification.runner import RunOutputs
 from gqa_fuser.verification.scenarios import (
@@ -57,7 +57,6 @@ _FAR = 4200  # past the most common window and LongRoPE's switch
 _FAR_ELEMENTS = 2**28  # of the whole cache
 _SHORT_WINDOW = 100  # the long generation outgrows one up to this size
 _PAST_THE_WINDOW = 8
-_ONE_TOKEN = "one_token"  # the code of the restriction
 
 
 def compare_models(
@@ -93,9 +92,7 @@ class Comparison:
         self._risks = risks
         self._progress = progress
         self.references: dict[ScenarioSpec, RunOutputs | Scenario] = {}  # what the original has given so far
-        fusion = after.facts.fusion
-        codes = [each.code for each in fusion.restrictions] if fusion else []
-        if _ONE_TOKEN in codes and after.signature.branch is None:  # it has no branch for a prompt
+        if takes_one_token(after.facts):
             before.runner = replace(before.runner, one_by_one=True)
             after.runner = replace(after.runner, one_by_one=True)
 

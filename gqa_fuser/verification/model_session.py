@@ -17,6 +17,7 @@ from gqa_fuser.analysis.tensor_info import FLOATS, HALVES
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import GQA, LOOKUPS, MOVES
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.probe.step import Step
@@ -32,7 +33,7 @@ from gqa_fuser.verification.scenarios import ScenarioSpec
 LOGITS = ""  # the key of the main output, whatever each model calls it
 _SPREAD = 0.3  # of random embeddings and encoder states
 _SHORT_PAST = 5  # for a model whose cache the caller has to extend
-_GROWING_CACHE = "growing_cache"  # the code of the restriction
+_GROWING_CACHE, _ONE_TOKEN = "growing_cache", "one_token"  # the codes of two restrictions
 _MASKS = (Role.MASK, Role.ENCODER_MASK, Role.SCORE_MASK)
 
 
@@ -43,11 +44,13 @@ class ModelSession:
     which keeps all the original's outputs: of a wider output, only every few channels are returned.
     """
 
-    def __init__(self, facts: Facts, widened: bool = False, most_channels: int | None = None) -> None:
+    def __init__(
+        self, facts: Facts, widened: bool = False, most_channels: int | None = None, needs_tokens: bool = True
+    ) -> None:
         self.facts = facts
         self.signature = facts.signature
         self.name = str(facts.index.model.path or "the model")
-        if self.signature.tokens is None:
+        if self.signature.tokens is None and needs_tokens:
             raise InputError(f"No input of {self.name} holds a batch of tokens or embeddings. Give a decoder.")
         self.session: Session | None = None
         self.needs_buffers = False  # whether it runs, where it is open, only with each past and its present as one
@@ -76,8 +79,8 @@ class ModelSession:
         scenario = scenario.fitted(signature.batch, signature.new, signature.past, signature.front)
         return scenario if self._continues else scenario.one_step(scenario.cached or _SHORT_PAST)
 
-    def open(self, provider: str, threads: int = 0, profile: Path | None = None) -> None:
-        """Load the model on a provider.
+    def open(self, provider: str, threads: int = 0, profile: Path | None = None, copy: Model | None = None) -> None:
+        """Load the model on a provider, or a copy of it that has the same interface.
 
         One with static shapes gets the provider's switch for them, so that it has the kernels and the placement that it
         was written for.
@@ -86,11 +89,16 @@ class ModelSession:
         fusion = self.facts.fusion
         target = find_target(fusion.target) if fusion and fusion.static_shapes and fusion.target else None
         settings = {STATIC_SHAPE_SWITCHES[target.name]: "1"} if target and target.provider == provider else {}
-        source = model.path or model.whole().SerializeToString()
-        self.session = model_session(source, provider, threads, settings, profile)
+        source = model.path if model.path and not copy else (copy or model).whole().SerializeToString()
+        self.use(model_session(source, provider, threads, settings, profile), provider)
+        self.needs_buffers |= bool(settings)
+
+    def use(self, session: Session, provider: str) -> None:
+        self.session = session
         self._provider = provider
+        fusion = self.facts.fusion
         rejects_growth = fusion is not None and any(each.code == _GROWING_CACHE for each in fusion.restrictions)
-        self.needs_buffers = bool(settings) or rejects_growth or (bool(self.grouped_nodes) and _cannot_grow(provider))
+        self.needs_buffers = rejects_growth or (bool(self.grouped_nodes) and _cannot_grow(provider))
 
     def feeds(self, step: Step, tokens_bs: Array, states: States) -> dict[str, Array]:
         for size, fed in ((self.signature.batch, step.batch), (self.signature.new, step.new)):
@@ -188,6 +196,12 @@ class ModelSession:
     def _is_pooled(self, output: Tensor) -> bool:
         info = self.facts[output]
         return info.is_sized and NEW in symbols(self.signature.new) and not any(NEW in symbols(d) for d in info.dims)
+
+
+def takes_one_token(facts: Facts) -> bool:
+    """True if a guard of the model allows one new token a step, and it has no branch for a prompt."""
+    codes = [each.code for each in facts.fusion.restrictions] if facts.fusion else []
+    return _ONE_TOKEN in codes and facts.signature.branch is None
 
 
 def compact_presents(facts: Facts) -> set[Tensor]:

@@ -16,8 +16,9 @@ from onnx import TensorProto, numpy_helper
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.functions import unique
 from gqa_fuser.graph.index import Index, Node, Tensor
-from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.ops import GQA, MS
 from gqa_fuser.graph.weights import Array, FileRange, Weights, is_plain, is_stub, numpy_type, raw_size
+from gqa_fuser.runtime.gqa import Gqa
 
 TABLE_ROWS = 128  # more than any token or position in the scenarios that a narrow model runs
 _RANK = 4
@@ -142,6 +143,11 @@ class Narrower:
     def _rotary(self, b: Builder, node: Node) -> None:
         _replace(b, node, [*node.inputs[:1], *map(self.first_rows, node.inputs[1:])])
 
+    def _attention(self, b: Builder, node: Node) -> None:
+        gqa = Gqa.read(node)
+        tables = (gqa.cos_cache, gqa.sin_cache)
+        _replace(b, node, [self.first_rows(each) if each in tables else each for each in node.inputs])
+
     _RULES: dict[str, Callable[[Narrower, Builder, Node], None]] = {  # noqa: RUF012
         "MatMul": _product,
         "Gemm": _product,
@@ -153,6 +159,7 @@ class Narrower:
         MS + "MatMulNBits": _blocked_product,
         "Gather": _lookup,
         MS + "GatherBlockQuantized": _lookup,
+        GQA: _attention,
         "RotaryEmbedding": _rotary,
         MS + "RotaryEmbedding": _rotary,
     }

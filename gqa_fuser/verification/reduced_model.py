@@ -22,7 +22,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.ops import CASTS, GQA, MATRIX_PRODUCTS, MOVES
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.graph.weights import graphs_in, tensors_in
-from gqa_fuser.runtime.fused_nodes import FusedNodes
+from gqa_fuser.runtime.fused_nodes import FusedNodes, gqa_nodes
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.runtime.on_cpu import on_cpu
 from gqa_fuser.verification.narrow_weights import Narrower
@@ -37,16 +37,36 @@ def is_large(model: Model) -> bool:
     return model.weight_bytes > _MOST_AS_IT_IS
 
 
+def is_small_enough(narrow: Model) -> bool:
+    return narrow.weight_bytes <= _MOST_WHEN_NARROW
+
+
+def runnable_copy(facts: Facts, for_the_cpu: bool) -> Model:
+    """The model in its own types, with narrow weights if it is large. `for_the_cpu` adapts its attention nodes."""
+    model = facts.index.model
+    narrow = is_large(model)
+    if not narrow and not for_the_cpu:
+        return model
+    return _with_other_nodes(facts, narrow, adapts=for_the_cpu)
+
+
+def widened(model: Model) -> Model:
+    """A copy in which half precision has become float32."""
+    model = model.copy()
+    _widen(model)
+    return model
+
+
 def reduced_model(facts: Facts, narrow: bool, jitter: float = 0.0) -> bytes:
     """Serialize a float32 copy of the model, with narrow weights if `narrow`, and with the relative error `jitter` in
     each weight. Raises Refuse if the copy would still be large.
     """
     model = facts.index.model
     if narrow or any(node.op == GQA for scope in facts.index.main.walk() for node in scope.originals()):
-        model = _with_other_nodes(facts.index, narrow, _of_cached_tokens(facts) if narrow else ())
-    size = model.weight_bytes
-    if size > _MOST_WHEN_NARROW:
-        raise Refuse(Code.NO_MATCH, f"{size // _MIB:,} MiB of its weights are of a kind that cannot be made narrow")
+        model = _with_other_nodes(facts, narrow, _of_cached_tokens(facts) if narrow else ())
+    if not is_small_enough(model):
+        size = model.weight_bytes // _MIB
+        raise Refuse(Code.NO_MATCH, f"{size:,} MiB of its weights are of a kind that cannot be made narrow")
     model = model.copy()
     for tensor in _widen(model):
         model.weights.fill(tensor)
@@ -63,7 +83,7 @@ def _jitter(tensor: TensorProto, jitter: float) -> None:
 
 def for_the_cpu(facts: Facts) -> Model:
     """A copy with the model's own weights and types, whose GroupQueryAttention nodes the CPU provider can run."""
-    return _with_other_nodes(facts.index, narrow=False, whole=())
+    return _with_other_nodes(facts, narrow=False)
 
 
 def rounding_copy(facts: Facts) -> Model:
@@ -104,8 +124,11 @@ def _of_cached_tokens(facts: Facts) -> set[str]:
     return {name for name, shape in sizes.items() if any(lengths_in(size or 0) for size in shape)}
 
 
-def _with_other_nodes(index: Index, narrow: bool, whole: Container[str]) -> Model:
+def _with_other_nodes(facts: Facts, narrow: bool, whole: Container[str] = (), adapts: bool = True) -> Model:
+    """`whole` names the products that keep their weights. With `adapts`, attention nodes are made fit for the CPU."""
+    index = facts.index
     model = index.model
+    types = {node.output.name: facts[node.output].dtype for node in gqa_nodes(index)}
     if any(node.origin for node in index.nodes()):
         index = Index(model)  # one without decompositions
     else:
@@ -117,8 +140,9 @@ def _with_other_nodes(index: Index, narrow: bool, whole: Container[str]) -> Mode
     for number, scope in enumerate(index.main.walk()):
         b = Builder(model.opset, index.names, f"gqa_fuser/reduced_{number}")
         for node in scope.leaves():
-            if node.op == GQA:
-                _grouped(b, node, fused.keys_seen(node), narrower if narrow else None)
+            if node.op == GQA and adapts:
+                dtype = types.get(node.output.name) or TensorProto.FLOAT
+                _grouped(b, node, fused.keys_seen(node), dtype, narrower if narrow else None)
             elif narrow and not any(name in whole for name in node.proto.output):
                 narrower.narrow(b, node)
         if b.taken_over:
@@ -126,14 +150,14 @@ def _with_other_nodes(index: Index, narrow: bool, whole: Container[str]) -> Mode
     return splice(index, additions, narrower.weights)
 
 
-def _grouped(b: Builder, node: Node, keys_seen: int | None, narrower: Narrower | None) -> None:
+def _grouped(b: Builder, node: Node, keys_seen: int | None, dtype: int, narrower: Narrower | None) -> None:
     given = Gqa.read(node)
     gqa = given.with_inputs(node.proto.input)
     if narrower and gqa.cos_cache:
         cos = b.argument(narrower.first_rows(given.cos_cache))
         sin = b.argument(narrower.first_rows(given.sin_cache))
         gqa = replace(gqa, cos_cache=cos, sin_cache=sin)
-    on_cpu(b, gqa, keys_seen, TensorProto.FLOAT).write(b, node.proto.output, node.proto.name)
+    on_cpu(b, gqa, keys_seen, dtype).write(b, node.proto.output, node.proto.name)
 
 
 def _widen(whole: Model) -> list[TensorProto]:
