@@ -175,11 +175,12 @@ class Scenario:
 class Graph:
     """One model file of a folder. `left` is a decoder that could not be rewritten.
 
-    Only `verify` gives the statuses `compared` and `missing`.
+    `converted` is no decoder, and has only been given another precision. `omitted` is not in the output. Only `verify`
+    gives the statuses `compared` and `missing`.
     """
 
     name: str
-    status: Literal["rewritten", "left", "copied", "compared", "missing"]
+    status: Literal["rewritten", "converted", "left", "copied", "omitted", "compared", "missing"]
     ok: bool
     reason: str = ""
     # the graph's own report, if there are several graphs
@@ -218,6 +219,28 @@ class PassReport:
 
 
 @dataclass(frozen=True)
+class ModelFile:
+    """One model file of the output. Its sizes are in bytes, with its data files."""
+
+    path: str
+    graph: str  # the name of the graph that it was made from
+    dtype: str | None  # as transformers.js calls it, such as fp32 or q4. None for a copy that was not read
+    size: int
+    input_size: int | None  # None for a model that was given in memory
+    loss: Loss | None = None
+    passes: tuple[PassReport, ...] = ()  # the passes that gave it its precision
+    final_run: FinalRun | None = None
+
+
+@dataclass(frozen=True)
+class Dtypes:
+    """The values of `dtype` with which transformers.js can load a folder, those of earlier runs included."""
+
+    available: tuple[str, ...]  # those that every graph has
+    defaults: dict[str, str | dict[str, str]]  # by device. If no dtype has every graph, there is one for each
+
+
+@dataclass(frozen=True)
 class FuseReport(_Report):
     command: ClassVar[str] = "fuse"
 
@@ -251,14 +274,26 @@ class FuseReport(_Report):
         default=None, kw_only=True
     )  # anyone, shared-buffer, genai or transformers.js
     final_run: FinalRun | None = dataclasses.field(default=None, kw_only=True)
+    files: tuple[ModelFile, ...] = dataclasses.field(default=(), kw_only=True)
+    dtypes: Dtypes | None = dataclasses.field(default=None, kw_only=True)  # of a folder for transformers.js
 
     @property
     def fused(self) -> int:
         return sum(layer.refusal is None for layer in self.layers)
 
     @property
+    def is_only_converted(self) -> bool:
+        """True if the input has no decoder, and was given another precision."""
+        return {graph.status for graph in self.graphs} - {"copied", "omitted"} == {"converted"}
+
+    @property
     def ok(self) -> bool:
-        """Whether there is attention, all causal self-attention is fused, and no node is unsafe."""
+        """Whether there is attention, all causal self-attention is fused, and no node is unsafe.
+
+        An input with no decoder is ok too, if it got the precision that was asked for.
+        """
+        if self.is_only_converted:
+            return all(graph.ok for graph in self.graphs)
         left = [layer for layer in self.layers if layer.refusal and layer.refusal.code != "cross_attention"]
         return bool(self.fused) and not left and not self.hazards and all(graph.ok for graph in self.graphs)
 

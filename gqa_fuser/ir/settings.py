@@ -42,7 +42,10 @@ class Settings:
     config: Config
     progress: Progress = _quiet
     writes: bool = True  # False for `inspect`
-    needs_layers: bool = False  # the graph is to be left as it is unless a layer fuses
+    # Other graphs read this one's outputs. Unless a layer fuses, it only gets the lossy passes, and those keep the
+    # types of all outputs but caches.
+    needs_layers: bool = False
+    becomes_half: bool | None = None  # whether the rest does, beside quantized weights. None leaves that to the target
 
     def __post_init__(self) -> None:
         _require_known_values(self.options)
@@ -155,8 +158,13 @@ class Settings:
 
     @property
     def half_type(self) -> int | None:
-        """The type that float32 becomes, if any. Beside quantized weights, that is the target's usual type."""
+        """The type that float32 becomes, if any. Beside quantized weights, that is the target's usual type.
+
+        The exact passes run once for `--precision all`, and so have to write a form that suits float16 too.
+        """
         options = self.options
+        if options.precision == "all" or self.becomes_half is not None:
+            return None if self.becomes_half is False else TensorProto.FLOAT16
         if not self.weight_bits:
             return _HALVES.get(options.precision or "")
         has_no_name = options.layout == "transformers.js" and options.precision == "int8"
@@ -226,6 +234,7 @@ def _conflicts(settings: Settings) -> Iterator[tuple[object, str | UsageError]]:
         options.precision == "all" and not is_for_the_web,
         "--precision all writes the files that transformers.js chooses from. Add --layout transformers.js.",
     )
+    yield lacks(Feature.FLOAT32, options.precision == "all", "--precision all includes float32, and", "", own)
     yield (
         options.block_size and not (settings.weight_bits or options.precision == "all"),
         "--block-size needs --precision int4 or int8.",
