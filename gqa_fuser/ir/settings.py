@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any, get_args
 
@@ -29,6 +30,14 @@ _HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)
 
 
+class CacheSharing(Enum):
+    """Whether another graph gives or takes this one's cache, so that both have to store it alike."""
+
+    ALONE = auto()
+    TOGETHER = auto()  # its partners get the same options, so the cache may change its type, and nothing else
+    KEEPS_TYPE = auto()  # a partner has a float32 cache
+
+
 def _quiet(stage: str, done: int, total: int) -> None:
     pass
 
@@ -46,6 +55,8 @@ class Settings:
     # types of all outputs but caches.
     needs_layers: bool = False
     becomes_half: bool | None = None  # whether the rest does, beside quantized weights. None leaves that to the target
+    needs_layers: bool = False  # the graph is to be left as it is unless a layer fuses
+    cache_sharing: CacheSharing = CacheSharing.ALONE
 
     def __post_init__(self) -> None:
         _require_known_values(self.options)
