@@ -55,7 +55,6 @@ class Settings:
     # types of all outputs but caches.
     needs_layers: bool = False
     becomes_half: bool | None = None  # whether the rest does, beside quantized weights. None leaves that to the target
-    needs_layers: bool = False  # the graph is to be left as it is unless a layer fuses
     cache_sharing: CacheSharing = CacheSharing.ALONE
 
     def __post_init__(self) -> None:
