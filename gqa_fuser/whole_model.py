@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
+from gqa_fuser.analysis.derive import derive
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.errors import VerificationError
+from gqa_fuser.analysis.size import Size
+from gqa_fuser.decompositions.stacked_rotary import unstacked
+from gqa_fuser.errors import InputError, UsageError, VerificationError
+from gqa_fuser.files.config import Config
 from gqa_fuser.files.validate import require_valid_rewrite
+from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import Pass
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.lower.risks import model_risks
-from gqa_fuser.quantization.lossy import samples_of
-from gqa_fuser.report import PassReport
-from gqa_fuser.verification.generator import Generator
-from gqa_fuser.verification.loss import Reference, fits_in_memory
+from gqa_fuser.quantization.half_advice import overflow_advice
+from gqa_fuser.quantization.samples import Samples, samples_of
+from gqa_fuser.report import PassReport, Scenario, VerifyReport
+from gqa_fuser.runtime.session import CPU, CannotRun
+from gqa_fuser.verification.generator import continues
 from gqa_fuser.verification.reduced_model import is_large
 from gqa_fuser.verification.rewrite_check import EarlyRun, check_whole
+from gqa_fuser.verification.samples.sampler import Sampler
 
 _ROUNDS = "The model quantizes activations with one scale for a whole tensor, so any rewrite moves its logits"
 _LARGE = 1.0  # a divergence. A small model in 4 bits has a fifth of it
@@ -61,10 +69,8 @@ class ComparePass(Pass):
 
     def _with_rounding_loss(self, decoder: Decoder, before: Facts) -> Decoder:
         """With one scale for a whole tensor, the least change in one value can move the rounding of all others."""
-        self.settings.progress("Measuring the loss", 0, 1)
         with attempt("to measure the loss") as outcome:
-            keeps = fits_in_memory(before)
-            loss = Reference.of(Generator(before, keeps)).loss(decoder.facts, keeps)
+            loss = Samples(before, self.settings).loss(decoder.facts)
             return decoder.reporting(loss=loss, passes=(*decoder.report.passes, PassReport("rounding", (_ROUNDS,))))
         raise VerificationError(
             f"{_ROUNDS}, and by how much cannot be measured: {outcome.reason}. Fuse the model before it is quantized, "
@@ -86,10 +92,35 @@ class LossPass(Pass):
             loss = samples_of(decoder, self.settings).loss(decoder.facts)
             if math.isinf(loss.divergence):
                 raise VerificationError(
-                    "The model gives NaN or infinity in that precision, so nothing was written. If its activations are "
-                    "too large for float16, use --precision bf16."
+                    "The model gives NaN or infinity in that precision, so nothing was written. "
+                    + overflow_advice(self.settings)
                 )
             if loss.divergence > _LARGE:
                 warnings += ("The loss is large. Try more bits, or --exclude the layers that suffer most.",)
             return decoder.reporting(loss=loss, warnings=warnings)
         return decoder.reporting(warnings=(*warnings, f"The loss was NOT measured: {outcome.reason}."))
+
+
+def measure_graph(original: Model, other: Model, prompts: Path | None, most: float | None) -> VerifyReport:
+    """Measure the loss of one model against another, both on the CPU."""
+    before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
+    if len({_token_interface(before), _token_interface(after)}) > 1:
+        raise UsageError("The models do not take the same kind of tokens, so they cannot be compared.")
+    if continues(before) and not continues(after):
+        raise UsageError("The second model cannot continue from its own cache as the first does.")
+    sampler = Sampler(before, Config.beside(original.path))
+    try:
+        loss = sampler.reference(prompts).loss(after)
+    except CannotRun as error:
+        raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
+    if math.isinf(loss.divergence):
+        scenario = Scenario("divergence", "failed", detail="a model gives NaN or infinity")
+        return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,))
+    scenario = Scenario("divergence", "ok" if most is None or loss.divergence <= most else "wrong", loss.divergence)
+    return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,), loss=loss)
+
+
+def _token_interface(facts: Facts) -> tuple[Size | None, ...] | None:
+    """The shape of one token in the model's input: empty for a token id, and the channels for an embedding."""
+    tokens = facts.signature.tokens
+    return facts[tokens].dims[2:] if tokens else None

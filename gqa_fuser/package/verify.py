@@ -24,6 +24,7 @@ from gqa_fuser.options import Progress
 from gqa_fuser.package.package import Package, find_package, naming
 from gqa_fuser.package.reports import named_scenarios
 from gqa_fuser.report import Graph, Scenario, VerifyReport
+from gqa_fuser.whole_model import measure_graph
 
 Compare = Callable[[Model, Model], VerifyReport]
 
@@ -33,7 +34,7 @@ def by_outputs(provider: str, progress: Progress) -> Compare:
 
 
 def by_loss(prompts: Path | None, max_divergence: float | None) -> Compare:
-    return functools.partial(pipeline.measure_graph, prompts=prompts, most=max_divergence)
+    return functools.partial(measure_graph, prompts=prompts, most=max_divergence)
 
 
 def open_both(original: Source, fused: Source, only: Sequence[str]) -> tuple[Package, Package]:

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from gqa_fuser.graph.index import Index, Node, Tensor
+from gqa_fuser.graph.index import Index, Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import Array, is_plain, is_stub, raw_size, tensors_in
 from gqa_fuser.runtime.session import CannotRun, Session, literal_session, model_session
 
+TensorKey = tuple[str, ...]
+Values = dict[str, Any]  # by name: arrays, and lists of arrays for sequences
+Watch = Callable[[TensorKey, Array], None]
+_Dims = tuple[int | None, ...]
+
 _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
 _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which saves protobuf's copies of it
+_STAGE_WATCHES = 32  # a stage's watched tensors are all in memory at once
+_LONGEST_SHAPE = 8  # a vector of integers up to this length may be a shape
+
+
+def key_of(tensor: Tensor) -> TensorKey:
+    """Identifies a tensor in any edited copy of its model. A name would not: two branches may use the same one."""
+    return (*tensor.scope.path, tensor.name)
 
 
 class StagedSession(Session):
@@ -23,92 +36,190 @@ class StagedSession(Session):
     With `keeps`, each stage stays loaded for later runs. `watch` is called with each of the `watched` tensors.
     """
 
-    def __init__(self, model: Model, keeps: bool, watched: Collection[str] = (), optimizes: bool = False) -> None:
-        main = Index(model).main
-        wanted = {*main.outputs, *(main.tensors[name] for name in watched)}
-        self._stages = [_Stage(model, nodes, wanted, keeps, optimizes) for nodes in _in_stages(main.nodes)]
-        self._last_reader = {tensor.name: stage for stage in self._stages for tensor in stage.inputs}
-        self._watched = frozenset(watched)
-        self.watch: Callable[[str, Array], None] | None = None
+    def __init__(
+        self,
+        model: Model,
+        keeps: bool,
+        watched: Collection[TensorKey] = (),
+        watch: Watch | None = None,
+        optimizes: bool = False,
+    ) -> None:
+        self._chain = _Chain(Index(model).main, _Plan(model, keeps, frozenset(watched), watch, optimizes))
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Array]:
-        values = dict(feeds)
-        kept = set(outputs or ())
+        (results,) = self.run_all([feeds])
+        return [results[name] for name in (results if outputs is None else outputs)]
+
+    def run_all(self, feeds: Sequence[Mapping[str, Any]]) -> list[Values]:
+        """The outputs for each of several feeds. All go through one stage before the next stage is loaded."""
+        return self._chain.run(feeds)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    model: Model
+    keeps: bool
+    watched: frozenset[TensorKey]
+    watch: Watch | None
+    optimizes: bool
+
+    def watched_in(self, tensors: Collection[Tensor | None]) -> list[Tensor]:
+        return [tensor for tensor in tensors if tensor and key_of(tensor) in self.watched] if self.watched else []
+
+    def show(self, tensors: Sequence[Tensor], values: Values) -> None:
+        for tensor in tensors:
+            if self.watch and isinstance(values.get(tensor.name), np.ndarray):
+                self.watch(key_of(tensor), values[tensor.name])
+
+    def opens(self, node: Node) -> bool:
+        """True if the node is an If whose branches need stages of their own, to be watched or to save memory."""
+        if node.op != "If":
+            return False
+        scopes = [scope for body in node.bodies.values() for scope in body.walk()]
+        tensors = [tensor for scope in scopes for tensor in scope.tensors.values()]
+        is_large = sum(map(_size, [*tensors, *node.implicit_inputs])) > _STAGE_BYTES
+        return (is_large and not self.keeps) or bool(self.watched_in(tensors))
+
+
+class _Chain:
+    """The stages of the main graph, or of one branch."""
+
+    def __init__(self, scope: Scope, plan: _Plan) -> None:
+        self._scope = scope
+        self._plan = plan
+        self._stages = list(_stages_of(scope, plan))
+        last_readers = {tensor: stage for stage in self._stages for tensor in stage.inputs}
+        self._freed_by: dict[_Stage | _Branches, list[str]] = {stage: [] for stage in self._stages}
+        for tensor in last_readers.keys() - set(scope.outputs):
+            self._freed_by[last_readers[tensor]].append(tensor.name)
+        self._watched_inputs = plan.watched_in(scope.inputs)
+
+    def run(self, feeds: Sequence[Mapping[str, Any]]) -> list[Values]:
+        runs = [dict(each) for each in feeds]
+        for values in runs:
+            self._plan.show(self._watched_inputs, values)
         for stage in self._stages:
-            results = stage.run(values)
-            for name in self._watched & results.keys() if self.watch else ():
-                assert self.watch
-                self.watch(name, results[name])
-            values = {
-                name: value
-                for name, value in values.items()
-                if self._last_reader.get(name) is not stage or name in kept
-            }
-            values |= {name: value for name, value in results.items() if name in self._last_reader or name in kept}
-        return [values[name] for name in outputs or ()]
+            stage.run(runs)
+            for values in runs:
+                for name in self._freed_by[stage]:
+                    del values[name]
+        store = self._plan.model.weights
+        stored = {
+            tensor.name: store.array(tensor.weight) for tensor in self._scope.outputs if tensor.weight is not None
+        }
+        names = [tensor.name for tensor in self._scope.outputs]
+        return [{name: stored[name] if name in stored else values[name] for name in names} for values in runs]
 
 
 def _size(tensor: Tensor) -> int:
     return (raw_size(tensor.weight) or 0) if tensor.weight is not None else 0
 
 
-def _in_stages(nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """Divide the nodes into stages by the size of their weights.
+def _stages_of(scope: Scope, plan: _Plan) -> Iterator[_Stage | _Branches]:
+    """Divide the nodes into stages, by the size of their weights and the number of their watched tensors.
 
     A Constant node counts as a weight, so each stage has its own copy.
     """
-    stage: list[Node] = []
-    size = 0
-    for node in nodes:
-        if node.op == "Constant" and node.output.constant is not None and not node.output.is_output:
+    declared = {value.name: value for value in scope.proto.value_info}
+    nodes: list[Node] = []
+    size = watches = 0
+    for node in scope.leaves():
+        if node.op == "Constant" and node.output.constant is not None:
             continue
         own = sum(map(_size, node.reads))
-        if size and size + own > _STAGE_BYTES:
-            yield stage
-            stage = []
-            size = 0
-        stage.append(node)
+        is_opened = plan.opens(node)
+        if nodes and (is_opened or watches >= _STAGE_WATCHES or (size and size + own > _STAGE_BYTES)):
+            yield _Stage(nodes, declared, plan)
+            nodes = []
+            size = watches = 0
+        if is_opened:
+            yield _Branches(node, plan)
+            continue
+        nodes.append(node)
         size += own
-    yield stage
+        watches += len(plan.watched_in(node.outputs))
+    yield _Stage(nodes, declared, plan)
+
+
+class _Branches:
+    """An If node, whose branches run in stages."""
+
+    def __init__(self, node: Node, plan: _Plan) -> None:
+        self._node = node
+        self._plan = plan
+        self._chains = {name: _Chain(body, plan) for name, body in node.bodies.items()}
+        self.inputs = [tensor for tensor in dict.fromkeys(node.reads) if tensor.weight is None]
+
+    def run(self, runs: Sequence[Values]) -> None:
+        """Add the node's outputs to the values of each run."""
+        for name, chain in self._chains.items():
+            taking = [values for values in runs if self._branch(values) == name]
+            for values, results in zip(taking, chain.run(taking) if taking else (), strict=True):
+                for outer, inner in zip(self._node.outputs, self._node.bodies[name].outputs, strict=True):
+                    values.update({outer.name: results[inner.name]} if outer else {})
+                self._plan.show(self._plan.watched_in(self._node.outputs), values)
+
+    def _branch(self, values: Values) -> str:
+        condition = self._node.required(0)
+        stored = condition.weight
+        is_true = values[condition.name] if stored is None else self._plan.model.weights.array(stored)
+        return "then_branch" if is_true.all() else "else_branch"
 
 
 class _Stage:
-    def __init__(self, model: Model, nodes: list[Node], wanted: set[Tensor], keeps: bool, optimizes: bool) -> None:
-        self._model = model
-        self._open = model_session if optimizes else literal_session
+    def __init__(self, nodes: list[Node], declared: Mapping[str, ValueInfoProto], plan: _Plan) -> None:
         self._nodes = nodes
-        self._keeps = keeps
-        leaves = {leaf for node in nodes for leaf in node.leaves()}
+        self._plan = plan
+        own = set(nodes)
         made = [tensor for node in nodes for tensor in node.outputs if tensor]
         read = dict.fromkeys(tensor for node in nodes for tensor in node.reads)
-        outside = [tensor for tensor in read if tensor.producer not in leaves]
+        outside = [tensor for tensor in read if tensor.producer not in own]
         self.inputs = [tensor for tensor in outside if tensor.weight is None]
         self._weights = {tensor.name: tensor.weight for tensor in outside if tensor.weight is not None}
-        self._outputs = [each.name for each in made if each in wanted or not leaves.issuperset(each.consumers)]
+        self._declared = [declared[tensor.name] for tensor in made if tensor.name in declared]
+        self._passed_on = [tensor.name for tensor in made if tensor.is_output or not own.issuperset(tensor.consumers)]
+        self._watched = plan.watched_in(made)
+        self._outputs = list(dict.fromkeys([*self._passed_on, *(tensor.name for tensor in self._watched)]))
+        self._shapes: dict[str, _Dims | None] = {}  # what the loaded session declares of its inputs
         self._loaded: tuple[Session, dict[str, Array]] | None = None
 
-    def run(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        if not self._outputs:
-            return {}
-        feeds = {tensor.name: values[tensor.name] for tensor in self.inputs}
-        session, large = self._loaded or self._load(feeds)
-        if self._keeps:
-            self._loaded = (session, large)
-        return dict(zip(self._outputs, session.run(feeds | large, self._outputs), strict=True))
+    def run(self, runs: Sequence[Values]) -> None:
+        """Add the tensors that later stages need to the values of each run."""
+        for values in runs if self._outputs else ():
+            feeds = {tensor.name: values[tensor.name] for tensor in self.inputs}
+            if self._widens_shapes(feeds) or self._loaded is None:
+                self._loaded = None  # frees the weights before they are loaded again
+                self._loaded = self._load(feeds)
+            session, large = self._loaded
+            results = dict(zip(self._outputs, session.run(feeds | large, self._outputs), strict=True))
+            self._plan.show(self._watched, results)
+            values.update({name: results[name] for name in self._passed_on})
+            del session, large, results
+        if not self._plan.keeps:
+            self._loaded = None
 
-    def _load(self, feeds: Mapping[str, Array]) -> tuple[Session, dict[str, Array]]:
-        store = self._model.weights
+    def _widens_shapes(self, feeds: Values) -> bool:
+        """Make the declared shapes cover these feeds too. True if that changes any.
+
+        Each input's rank is declared, and the length of one that may be a shape, since an operator's shape inference
+        can go wrong without them: up to 1.30, GroupQueryAttention takes a value of unknown rank for packed Q, K and V.
+        """
+        before = dict(self._shapes)
+        for name, value in feeds.items():
+            dims = _known_dims(value)
+            self._shapes[name] = _in_common(self._shapes.get(name, dims), dims)
+        return self._shapes != before
+
+    def _load(self, feeds: Values) -> tuple[Session, dict[str, Array]]:
+        store = self._plan.model.weights
         large = {name: store.array(weight) for name, weight in self._weights.items() if _is_fed(weight)}
-        source = self._model.proto
-        proto = ModelProto(ir_version=max(source.ir_version, _INITIALIZERS_ALONE), opset_import=source.opset_import)
-        proto.functions.extend(source.functions)
+        proto = _empty_like(self._plan.model.proto)
         graph = proto.graph
         graph.node.extend(node.proto for node in self._nodes)
+        graph.input.extend(_declaration(name, value, self._shapes[name]) for name, value in feeds.items())
+        graph.input.extend(_declaration(name, array, array.shape) for name, array in large.items())
         graph.output.extend(map(helper.make_empty_tensor_value_info, self._outputs))
-        for name, array in {**feeds, **large}.items():
-            if not isinstance(array, np.ndarray):
-                raise CannotRun(f"'{name}' is no tensor")
-            graph.input.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None))
+        graph.value_info.extend(map(_rank_alone, self._declared))
         for name in self._weights.keys() - large.keys():
             graph.initializer.append(self._weights[name])
             graph.initializer[-1].name = name
@@ -116,7 +227,43 @@ class _Stage:
             store.fill(tensor)
         serialized = proto.SerializeToString()
         del proto, graph
-        return self._open(serialized), large
+        return (model_session if self._plan.optimizes else literal_session)(serialized), large
+
+
+def _empty_like(source: ModelProto) -> ModelProto:
+    """A model without nodes that has the source's functions, and the domains of their nodes too."""
+    opsets = {opset.domain: opset for holder in (*source.functions, source) for opset in holder.opset_import}
+    ir_version = max(source.ir_version, _INITIALIZERS_ALONE)
+    return ModelProto(ir_version=ir_version, opset_import=opsets.values(), functions=source.functions)
+
+
+def _known_dims(value: Any) -> _Dims | None:
+    if not isinstance(value, np.ndarray):
+        return None
+    may_be_shape = value.dtype == np.int64 and value.ndim == 1 and value.size <= _LONGEST_SHAPE
+    return value.shape if may_be_shape else (None,) * value.ndim
+
+
+def _in_common(first: _Dims | None, second: _Dims | None) -> _Dims | None:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return first if first == second else (None,) * len(first)
+
+
+def _declaration(name: str, value: Any, dims: _Dims | None) -> ValueInfoProto:
+    if isinstance(value, np.ndarray):
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), dims)
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
+    raise CannotRun(f"'{name}' is no tensor")
+
+
+def _rank_alone(value: ValueInfoProto) -> ValueInfoProto:
+    """The declaration without its sizes, whose names mean nothing apart from the model's inputs."""
+    copy = ValueInfoProto(name=value.name, type=value.type)
+    for dim in copy.type.tensor_type.shape.dim:
+        dim.Clear()
+    return copy
 
 
 def _is_fed(weight: TensorProto) -> bool:
@@ -124,5 +271,5 @@ def _is_fed(weight: TensorProto) -> bool:
 
     Packed weights stay constants, since only then does their kernel compute as it will for the user.
     """
-    is_packed = weight.data_type == TensorProto.UINT8 or not is_plain(weight.data_type)
+    is_packed = weight.data_type in (TensorProto.UINT8, TensorProto.INT8) or not is_plain(weight.data_type)
     return is_stub(weight) and not is_packed and (raw_size(weight) or 0) > _STAGE_BYTES
