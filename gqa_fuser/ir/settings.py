@@ -155,12 +155,17 @@ class Settings:
 
     @property
     def weight_bits(self) -> int | None:
-        return BITS.get(self.options.precision or "")
+        """The bits of a weight, if products become MatMulNBits."""
+        return None if self.has_integer_products else BITS.get(self.options.precision or "")
 
     @property
     def has_integer_products(self) -> bool:
-        """True if activations are rounded to 8 bits too, so that products are computed on integers."""
-        return self.options.precision == "w8a8"
+        """True if activations are rounded to 8 bits too, so that products are computed on integers.
+
+        That is also the 8-bit form for transformers.js, since MatMulNBits is several times as slow on wasm.
+        """
+        options = self.options
+        return options.precision == "w8a8" or (options.precision == "int8" and options.layout == "transformers.js")
 
     @property
     def cache_bits(self) -> int | None:
@@ -177,9 +182,8 @@ class Settings:
             return None if self.becomes_half is False else TensorProto.FLOAT16
         if not self.weight_bits:
             return _HALVES.get(options.precision or "")
-        has_no_name = options.layout == "transformers.js" and options.precision == "int8"
         is_gpu = self.kernel.target.name in (CUDA.name, DML.name, WEBGPU.name)
-        return TensorProto.FLOAT16 if is_gpu and not has_no_name else None
+        return TensorProto.FLOAT16 if is_gpu else None
 
 
 def _require_known_values(options: Options) -> None:
@@ -246,8 +250,13 @@ def _conflicts(settings: Settings) -> Iterator[tuple[object, str | UsageError]]:
     )
     yield lacks(Feature.FLOAT32, options.precision == "all", "--precision all includes float32, and", "", own)
     yield (
-        options.block_size and not (settings.weight_bits or options.precision == "all"),
+        options.block_size and options.precision not in (*BITS, "all"),
         "--block-size needs --precision int4 or int8.",
+    )
+    yield (
+        options.precision == "w8a8" and kernel.target is not CPU and not is_for_the_web,
+        f"--precision w8a8 is for the CPU, whose integer kernel it uses. On {kernel.target.name}, "
+        "quantize the weights alone with --precision int4 or int8, if that target has them.",
     )
     yield options.exclude and not options.precision, "--exclude needs --precision."
     yield (
