@@ -47,7 +47,7 @@ class ActivationsPass(WeightsPass):
 
     @cached_property
     def smoothing(self) -> Smoothing:
-        return Smoothing(self.decoder.facts, self._multiplied, self.samples.calibration.squares)
+        return Smoothing(self.decoder.facts, self._multiplied, self.samples.calibration.channels)
 
     def encoding_for(self, matrix: Matrix, uses: MatrixUses) -> Encoding:
         if matrix not in self._multiplied:

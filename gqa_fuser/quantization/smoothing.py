@@ -3,6 +3,9 @@
 A few loud channels set a token's scale, and leave the others few integers. x @ W equals (x / f) @ (f * W) for any
 factors f, so a loud channel is divided by a factor that its weights take up. The division is folded into the constants
 that made x where nothing else would see it, and is a node of its own otherwise.
+
+With a and w the root mean squares of a channel's activations and weights, the rounding error's variance goes roughly
+as sum((a / f)²) * sum((w * f)²). That is least for f = sqrt(a / w).
 """
 
 from __future__ import annotations
@@ -19,10 +22,10 @@ from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.quantization.matrices import Matrix, Product
+from gqa_fuser.quantization.samples import ByTensor, Channels
 
-_POWER = 0.3  # of a channel's root mean square. A larger one costs the weights more than the activations gain
 _QUIETEST = 0.1  # relative to the median channel, since one that calibration saw silent may be loud on other input
-_WORTH_A_NODE = 1.0  # the largest factor from which a division that cannot be folded gains more than it costs
+_WORTH_A_NODE = 1.5  # the gain from which a division that cannot be folded is made
 
 # The positions of each norm's weight and bias.
 _NORMS = {
@@ -45,7 +48,7 @@ class Smoothing:
     """The factors of each matrix, and where its inputs are divided by them."""
 
     def __init__(
-        self, facts: Facts, products: Mapping[Matrix, Sequence[Product]], squares: Mapping[str, Array]
+        self, facts: Facts, products: Mapping[Matrix, Sequence[Product]], channels: ByTensor[Channels]
     ) -> None:
         self.of_matrix: dict[Matrix, Array] = {}  # what its columns are multiplied by
         self.of_result: dict[Node, Array] = {}  # what a product's result is divided by, for a later product's sake
@@ -54,14 +57,22 @@ class Smoothing:
         self._constants: dict[Node, dict[int, Array]] = {}  # the factors that divide a node's inputs, by position
         self._products = {each.node: each for listed in products.values() for each in listed}
         for matrices, readers in _groups(products):
-            factors_k = _factors([squares[x.name] for x in readers if x.name in squares])
-            if factors_k is not None:
-                self._place(matrices, readers, factors_k)
+            inputs_k = _loudness([seen.squares for x in readers if (seen := channels.get(x))])
+            weights_k = None if inputs_k is None else _loudness([self._squares(matrix) for matrix in matrices])
+            if inputs_k is not None and weights_k is not None:
+                self._smooth(matrices, readers, inputs_k, weights_k)
 
-    def _place(self, matrices: Sequence[Matrix], readers: Mapping[Tensor, set[Node]], factors_k: Array) -> None:
-        folds = {x: self._folds(x, nodes, len(factors_k)) for x, nodes in readers.items()}
-        if not all(folds.values()) and factors_k.max() < _WORTH_A_NODE:
+    def _squares(self, matrix: Matrix) -> Array:
+        return Channels.of(matrix.values(self._facts.index.model.weights)).squares
+
+    def _smooth(
+        self, matrices: Sequence[Matrix], readers: Mapping[Tensor, set[Node]], inputs_k: Array, weights_k: Array
+    ) -> None:
+        folds = {x: self._folds(x, nodes, len(inputs_k)) for x, nodes in readers.items()}
+        gain = (inputs_k @ inputs_k) * (weights_k @ weights_k) / (inputs_k @ weights_k) ** 2
+        if gain < _WORTH_A_NODE and not all(folds.values()):
             return
+        factors_k = np.sqrt(inputs_k / weights_k).astype(np.float32)
         self.of_matrix |= dict.fromkeys(matrices, factors_k)
         for x, found in folds.items():
             if not found:
@@ -145,13 +156,12 @@ def _groups(products: Mapping[Matrix, Sequence[Product]]) -> Iterator[tuple[list
         yield group, readers
 
 
-def _factors(squares: Sequence[Array]) -> Array | None:
-    """Each channel's factor, from its sums of squares. None if calibration saw nothing of use."""
-    loudness_k = np.sqrt(np.sum(squares, axis=0))
-    if not (np.isfinite(loudness_k).all() and loudness_k.any()):
+def _loudness(squares: Sequence[Array]) -> Array | None:
+    """Each channel's root mean square over the median channel's, from sums of squares. None if they tell nothing."""
+    roots_k = np.sqrt(np.sum(squares, axis=0))
+    if not (np.isfinite(roots_k).all() and roots_k.any()):
         return None
-    relative_k = np.maximum(loudness_k / np.median(loudness_k[loudness_k > 0]), _QUIETEST)
-    return np.asarray(relative_k**_POWER, np.float32)
+    return np.asarray(np.maximum(roots_k / np.median(roots_k[roots_k > 0]), _QUIETEST))
 
 
 def _is_only_read_by(tensor: Tensor, readers: Collection[Node]) -> bool:
