@@ -1,15 +1,23 @@
-"""Look up what a target's kernel supports in one release, using the table in `targets.py`."""
+"""Look up what a target's kernel supports in one release, using `targets.py` and the operator table."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+
+from onnx import TensorProto
 
 from gqa_fuser.callers import Caller
 from gqa_fuser.errors import UsageError
+from gqa_fuser.graph.ops import MS
 from gqa_fuser.options import Options
 from gqa_fuser.report import Target
+from gqa_fuser.runtime.operators import Placement, Use, place
 from gqa_fuser.runtime.releases import OLDEST, Version, parse_version, show
-from gqa_fuser.runtime.targets import CPU, FEATURES, INTEGERS_ON_DEVICE, JSEP, PORTABLE, TARGETS, Feature
+from gqa_fuser.runtime.targets import CPU, FEATURES, INTEGERS_ON_DEVICE, JSEP, PORTABLE, PROVIDERS, TARGETS, Feature
+
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+_CONTRIB_OPSET = 18  # any standard opset will do for an operator of another domain
 
 _EFFECTS = {
     "error": "rejects",
@@ -64,6 +72,30 @@ class Kernel:
     def since(self, feature: Feature) -> Version:
         since = self.target.features[feature].since
         return max([parse_version(since) if since else OLDEST, *(device.since(feature) for device in self.devices)])
+
+    def placements(self, use: Use) -> list[Placement]:
+        """Where the node goes in each session that the target stands for. The other devices are left out."""
+        return [place(use, providers, self.version) for providers in PROVIDERS[self.target.name]]
+
+    def takes(self, use: Use) -> bool:
+        """True if the node loads and computes the right values here and on each device, if need be on the CPU."""
+        return all(each.runs for kernel in (self, *self.devices) for each in kernel.placements(use))
+
+    def runs(self, op: str, dtype: int, opset: int, attributes: Mapping[str, object] | None = None) -> bool:
+        """Like `takes`, for a node that is not yet written. `dtype` is the type that it would compute in."""
+        return self.takes(Use(op, opset, dtype, attributes=attributes or {}))
+
+    def block_sizes(self, bits: int) -> tuple[int, ...]:
+        """Those that MatMulNBits takes, smallest first."""
+        return tuple(size for size in BLOCK_SIZES if self._multiplies(bits=bits, block_size=size))
+
+    def pads_blocks(self, bits: int, block_size: int, accuracy_level: int) -> bool:
+        """True if MatMulNBits is right for a width that is no multiple of the block size."""
+        return self._multiplies(bits=bits, block_size=block_size, accuracy_level=accuracy_level, padded=1)
+
+    def _multiplies(self, **attributes: int) -> bool:
+        types = (TensorProto.FLOAT, TensorProto.FLOAT16)
+        return all(self.runs(MS + "MatMulNBits", dtype, _CONTRIB_OPSET, attributes) for dtype in types)
 
     def why_not(self, feature: Feature) -> str:
         worst = self._worst(feature)
