@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.emit.shims import without_shims
+from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.decoder import Analysis, Decoder
 from gqa_fuser.ir.settings import Settings
@@ -22,6 +23,10 @@ class NothingToWrite(Exception):
     def __init__(self, report: FuseReport) -> None:
         super().__init__()
         self.report = report
+
+
+class NothingToConvert(UsageError):
+    """A lossy pass finds nothing of its kind in the graph. For one graph of several, that is no error."""
 
 
 class Pass(ABC):
