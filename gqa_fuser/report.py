@@ -386,7 +386,7 @@ class Support:
     """What a kernel does with a feature: `status` from release `since` on, and `before` until then."""
 
     status: Literal["right", "error", "ignored", "wrong", "unknown"]
-    evidence: Literal["run", "read"]
+    evidence: Literal["run", "dry", "read"]  # dry: the real provider ran its host code, and no value was checked
     since: str | None = None
     before: Literal["error", "ignored", "wrong", "unknown"] = "error"
 
