@@ -22,8 +22,8 @@ _WEIGHTS = {"Gather": 1, "MatMul": 2, "Gemm": 2}
 def splice(index: Index, additions: Mapping[Scope, Sequence[NodeProto]], weights: Sequence[TensorProto] = ()) -> Model:
     """A copy of the model with nodes added to its scopes, and weights to its main graph.
 
-    A new node takes over any existing tensor that it outputs. A decomposition replaces its node if a new one reads or
-    takes over a tensor of it.
+    A new node takes over any existing tensor that it outputs, an initializer too. A decomposition replaces its node if
+    a new one reads or takes over a tensor of it.
     """
     model = index.model.copy()
     added = [node for nodes in additions.values() for node in nodes]
@@ -170,7 +170,7 @@ class _Splice:
         old = [self._edited(node, taken) for node in self._surviving(scope.nodes, taken)]
         live = _LiveNodes([*old, *added], {value.name for value in graph.output})
         live.write_to(graph)
-        _drop_unused_initializers(graph, scope, live.needed)
+        _drop_unused_initializers(graph, scope, live.needed - taken)
         graph.initializer.extend(weight for weight in weights if weight.name in live.needed)
         _drop_stale_value_info(graph, live.produced())
 
