@@ -1,7 +1,8 @@
 # Installs the real runtimes for tests/runtimes: the WebGPU plugin with a software adapter, onnxruntime-web with
-# Chromium, and older CPU releases. Sourced by .ci/run, with its virtual environment active and $WORK set.
+# Chromium, older CPU releases, and the CUDA provider over stand-in libraries. Sourced by .ci/run, with its virtual
+# environment active and $WORK set.
 
-export GQA_FUSER_ORT_WEB="$WORK/ort-web" GQA_FUSER_OLD_ORT="$WORK/old-ort"
+export GQA_FUSER_ORT_WEB="$WORK/ort-web" GQA_FUSER_OLD_ORT="$WORK/old-ort" GQA_FUSER_DRY_CUDA="$WORK/dry-cuda"
 export VK_ICD_FILENAMES="$WORK/mesa/share/vulkan/icd.d/lvp_icd.$(uname -m).json"
 export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 ORT_DISABLE_TELEMETRY=1
 export GALLIVM_PERF=nopt # compiling shaders takes longer than running them
@@ -29,6 +30,10 @@ micromamba create --yes --quiet --prefix "$WORK/mesa" --override-channels -c con
 runtimes_jobs+=($!)
 for runtimes_version in 1.21.1 1.31.1; do
     runtimes_web "$runtimes_version" &
+    runtimes_jobs+=($!)
+done
+for runtimes_version in 1.20.2 1.32.0; do
+    python tests/support/cuda/build.py "$GQA_FUSER_DRY_CUDA/$runtimes_version" "$runtimes_version" &
     runtimes_jobs+=($!)
 done
 

@@ -1,6 +1,6 @@
 """The operator table: which nodes each provider has a kernel for in each release, and where those kernels fail.
 
-`tools/operator_table` generates the files in `tables/` from the runtimes. `Kernel` asks for a target, with its fallback.
+`tools/operator_table` generates the files in `tables/` from the runtimes. `Kernel` looks a target up in it.
 """
 
 from __future__ import annotations
