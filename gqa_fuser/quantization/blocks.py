@@ -14,6 +14,7 @@ import numpy as np
 
 from gqa_fuser.graph.weights import Array
 
+SMALLEST_BLOCK = 16  # of MatMulNBits
 # The scales that are tried: each maps a block's largest weight this far beyond the lowest integer.
 _STRETCHES = {4: (0.0, -1.5, -1.0, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3, 1.8), 8: (0.0,)}
 _PIECE = 2**17  # weights that are worked on at a time, so that they stay in the processor's cache
@@ -22,6 +23,17 @@ _LEAST_IMPORTANCE = 1e-3  # relative to the median channel. It is not 0, since c
 
 def packed_shape(rows: int, width: int, bits: int, block_size: int) -> tuple[int, int, int]:
     return rows, math.ceil(width / block_size), block_size * bits // 8
+
+
+def zero_point(bits: int) -> int:
+    """What is added to each integer to store it. This is the operators' default."""
+    return 1 << (bits - 1)
+
+
+def byte_values(bits: int) -> Array:
+    """For each value of a byte, the integers that it stands for."""
+    stored = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)
+    return np.asarray(stored - zero_point(bits), np.float32)
 
 
 def quantize(weights_nk: Array, importance_k: Array | None, bits: int, block_size: int) -> tuple[Array, Array]:
@@ -87,5 +99,5 @@ def _best_scales(blocks_nbk: Array, importance_bk: Array, bits: int) -> Array:
 
 def _packed(numbers_nbk: Array, bits: int) -> Array:
     """Pack the integers into bytes, offset by the default zero point. With 4 bits, the first is the low nibble."""
-    stored_nbk = (numbers_nbk + 2 ** (bits - 1)).astype(np.uint8)
+    stored_nbk = (numbers_nbk + zero_point(bits)).astype(np.uint8)
     return stored_nbk if bits == 8 else np.asarray(stored_nbk[..., ::2] | (stored_nbk[..., 1::2] << 4))

@@ -1,120 +1,170 @@
-"""Finds a model's weight matrices, and the nodes that multiply by them or look up their rows."""
+"""Finds a model's weight matrices and their readers, with equal ones as one, and says why each other stays float."""
 
 from __future__ import annotations
 
+import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import TensorProto
 
+from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.tensor_info import HALVES
+from gqa_fuser.analysis.signature import Role
+from gqa_fuser.analysis.tensor_info import FLOATS
+from gqa_fuser.errors import InputError
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.weights import LARGE, Array, Weights, raw_size
+from gqa_fuser.graph.weights import LARGE, Array, Weights, numpy_type
+from gqa_fuser.quantization.blocks import SMALLEST_BLOCK
 from gqa_fuser.quantization.exclusion import is_excluded
+from gqa_fuser.quantization.other_constants import Constants, Kind, Left
+from gqa_fuser.quantization.products import Product, product_of
+from gqa_fuser.quantization.views import Matrix, view_of, with_values
 
+__all__ = ["Matrix", "MatrixUses", "ModelWeights", "Product"]
+
+# onnxruntime folds no constant of over 1 GiB, and holds about four copies of all that it folds while it loads a model.
+_MOST_UNPACKED_WEIGHTS = 2**28
+_LARGEST_IN_A_TABLE = 2.0**15  # more than this stands for a mask's infinity
 _ROWS_AT_A_TIME = 1024
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A stored weight, as [outputs, inputs]."""
-
-    tensor: Tensor
-    is_transposed: bool  # it is stored as [inputs, outputs]
-
-    @property
-    def stored(self) -> TensorProto:
-        assert self.tensor.constant is not None
-        return self.tensor.constant
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        first, second = self.stored.dims
-        return (second, first) if self.is_transposed else (first, second)
-
-    @property
-    def dtype(self) -> int:
-        """The float type that its readers compute in."""
-        return int(self.stored.data_type)
-
-    def values(self, store: Weights) -> Array:
-        array = store.array(self.stored)
-        return array.T if self.is_transposed else array
-
-
-@dataclass(frozen=True)
-class Product:
-    """A node that multiplies an activation by a matrix."""
-
-    node: Node
-    input: Tensor
-    bias: Tensor | None
 
 
 @dataclass
 class MatrixUses:
-    """The nodes that read one weight matrix."""
+    """What reads one weight matrix."""
 
     products: list[Product] = field(default_factory=list)
-    lookups: list[Node] = field(default_factory=list)  # the Gather nodes of an embedding that is tied to it
+    lookups: list[Node] = field(default_factory=list)  # the Gather nodes that take tokens' rows from it
+    # Constants with its values, whose readers have no quantized kernel. Such a matrix has no other uses.
+    constants: list[Tensor] = field(default_factory=list)
+    is_delicate: bool = False  # it needs 8 bits
 
 
-def find_matrices(facts: Facts, exclude: Sequence[str], block_size: int, ties: bool) -> dict[Matrix, MatrixUses]:
-    """The weights that can be quantized, with their readers. With `ties`, an equal embedding table is shared too."""
-    products = {node: matrix for node in _own_nodes(facts) if (matrix := _multiplied_by(facts, node))}
-    lookups = {node: matrix for node in _own_nodes(facts) if (matrix := _looked_up_by(facts, node))}
-    excluded = {node for node, matrix in (products | lookups).items() if is_excluded(exclude, node, [matrix.tensor])}
-    found: dict[Matrix, MatrixUses] = {}
-    for node, matrix in products.items():
-        if node not in excluded:
-            found.setdefault(matrix, MatrixUses()).products.append(Product(node, node.required(0), node.input(2)))
-    for node, table in lookups.items():
-        if ties and node not in excluded and not table.shape[1] % block_size:
-            tied = next((each for each in found if _are_equal(facts.index.model.weights, each, table)), None)
-            if tied:
-                found[tied].lookups.append(node)
-    return found
+class ModelWeights:
+    """All the float constants of a model, sorted into those that can be quantized and those that are left."""
+
+    def __init__(self, facts: Facts, exclude: Sequence[str]) -> None:
+        self.products: dict[Product, list[Matrix]] = {}  # each with its matrix, or those of its experts
+        self.left: dict[Tensor, Left] = {}
+        self.measuring: list[Node] = []  # they read the shape or type of a constant that is no longer needed
+        self._facts = facts
+        self._flow = Flow(facts.index)
+        self._exclude = exclude
+        self._lookups: dict[Node, Matrix] = {}
+        self._unpacked: dict[Matrix, Kind] = {}
+        self._find_readers()
+        self._sort_constants()
+        self.matrices = self._merged()
+
+    def _find_readers(self) -> None:
+        for node in self._facts.index.nodes():
+            if node.original is not node:
+                continue
+            if found := product_of(self._facts, node):
+                product, matrices = found
+                if not is_excluded(self._exclude, node, [product.weight, matrices[0].tensor]):
+                    self.products[product] = matrices
+            elif (table := self._embedding_of(node)) and not is_excluded(self._exclude, node, [table.tensor]):
+                self._lookups[node] = table
+
+    def _embedding_of(self, node: Node) -> Matrix | None:
+        """The table from which the node takes a row for each token id."""
+        signature = self._facts.signature
+        tokens = signature.tokens
+        if node.op != "Gather" or tokens is None or signature.roles[tokens] is not Role.TOKENS:
+            return None
+        if node.get("axis", 0) not in (0, -2) or not self._flow.has(self._flow[node.required(1)].plain, tokens):
+            return None
+        table = view_of(self._facts, node.required(0))
+        if table is None or len(table.shape) != 2 or table.shape[1] < SMALLEST_BLOCK:
+            return None
+        return table if math.prod(table.shape) * numpy_type(table.dtype).itemsize >= LARGE else None
+
+    def _sort_constants(self) -> None:
+        replaced = {*(product.node for product in self.products), *self._lookups}
+        constants = Constants(self._facts, self._flow, self._exclude, replaced)
+        room = _MOST_UNPACKED_WEIGHTS
+        for tensor in sorted(self._float_constants(), key=weight_count):
+            kind = constants.kind_of(tensor)
+            if kind is Kind.UNREAD:
+                self.measuring += constants.measuring(tensor)
+            elif isinstance(kind, Left):
+                self.left[tensor] = kind
+            elif (matrix := _as_rows(tensor, constants.is_filter(tensor))).shape[1] < SMALLEST_BLOCK:
+                self.left[tensor] = Left.SMALL
+            elif weight_count(tensor) > room:
+                self.left[tensor] = Left.TOO_LARGE
+            else:
+                room -= weight_count(tensor)
+                self._unpacked[matrix] = kind
+        # A table that other nodes need whole would only be stored twice.
+        whole = {*self.left, *(matrix.tensor for matrix in self._unpacked)}
+        self._lookups = {node: table for node, table in self._lookups.items() if table.tensor not in whole}
+
+    def _float_constants(self) -> Iterator[Tensor]:
+        for scope in self._facts.index.main.walk():
+            for tensor in scope.tensors.values():
+                if tensor.weight is not None and tensor.weight.data_type in FLOATS and not tensor.is_virtual:
+                    yield tensor
+
+    def _merged(self) -> dict[Matrix, MatrixUses]:
+        """The uses of each distinct matrix. A tied head and the branches of a merged decoder have equal ones."""
+        store = self._facts.index.model.weights
+        multiplied = [matrix for matrices in self.products.values() for matrix in matrices]
+        first = _first_equals([*multiplied, *self._lookups.values()], store)
+        found: dict[Matrix, MatrixUses] = {}
+        for product, matrices in self.products.items():
+            if not_finite := [matrix for matrix in matrices if matrix not in first]:
+                raise InputError(
+                    f"The weight '{not_finite[0].tensor.name}' is not finite. Leave it out with --exclude."
+                )
+            matrices[:] = [first[matrix] for matrix in matrices]
+            for matrix in dict.fromkeys(matrices):
+                found.setdefault(matrix, MatrixUses()).products.append(product)
+        for node, table in self._lookups.items():
+            if table in first:
+                found.setdefault(first[table], MatrixUses()).lookups.append(node)
+            else:
+                self.left[table.tensor] = Left.EXTREME
+        first = _first_equals(list(self._unpacked), store, _LARGEST_IN_A_TABLE)
+        for matrix, kind in self._unpacked.items():
+            if matrix in first:
+                uses = found.setdefault(first[matrix], MatrixUses())
+                uses.constants.append(matrix.tensor)
+                uses.is_delicate |= kind is Kind.DELICATE
+            else:
+                self.left[matrix.tensor] = Left.EXTREME
+        return found
 
 
-def _own_nodes(facts: Facts) -> Iterator[Node]:
-    return (node for node in facts.index.nodes() if node.original is node)
+def weight_count(constant: Tensor) -> int:
+    assert constant.weight is not None
+    return math.prod(constant.weight.dims)
 
 
-def _matrix(tensor: Tensor, is_transposed: bool) -> Matrix | None:
-    """The large float matrix behind a tensor, through any transposes.
-
-    None if there is none, or it can be overridden.
-    """
-    while tensor.producer and tensor.producer.op in ("Identity", "Transpose"):
-        is_transposed ^= tensor.producer.op == "Transpose" and tensor.producer.get("perm", [1, 0]) == [1, 0]
-        tensor = tensor.producer.required(0)
-    stored = tensor.stored
-    if stored is None or len(stored.dims) != 2 or stored.data_type not in HALVES | {TensorProto.FLOAT}:
-        return None
-    return Matrix(tensor, is_transposed) if (raw_size(stored) or 0) >= LARGE else None
+def _as_rows(constant: Tensor, is_filter: bool) -> Matrix:
+    """A constant as a matrix with rows to cut into blocks: a filter's outputs, or else the last axis."""
+    whole = Matrix.of(constant)
+    sizes = [size for size in whole.shape if size > 1]
+    return whole.reshaped(sizes[0], -1) if is_filter else whole.reshaped(-1, sizes[-1])
 
 
-def _multiplied_by(facts: Facts, node: Node) -> Matrix | None:
-    """The weight of a product with an activation. Other products, such as RoPE's angles, need their precision."""
-    if node.op not in ("MatMul", "Gemm") or not facts.is_data(node.required(0)):
-        return None
-    if node.get("transA", 0) or node.get("alpha", 1.0) != 1 or node.get("beta", 1.0) != 1:
-        return None
-    return _matrix(node.required(1), is_transposed=not node.get("transB", 0))
+def _first_equals(matrices: Sequence[Matrix], store: Weights, limit: float = math.inf) -> dict[Matrix, Matrix]:
+    """Map each matrix to the first that has its values. One with a magnitude that is not below `limit` is left out."""
+    alike: dict[tuple[object, ...], list[Matrix]] = {}
+    first = {}
+    for matrix, values in with_values(matrices, store):
+        if -limit < float(values.min()) and float(values.max()) < limit:
+            edges = hashlib.sha256(values[0].tobytes() + values[:, -1].tobytes()).digest()
+            candidates = alike.setdefault((matrix.shape, matrix.dtype, edges), [])
+            first[matrix] = next((each for each in candidates if _are_equal(each.values(store), values)), matrix)
+            if first[matrix] is matrix:
+                candidates.append(matrix)
+        del values
+    return first
 
 
-def _looked_up_by(facts: Facts, node: Node) -> Matrix | None:
-    if node.op != "Gather" or node.get("axis", 0) or not facts.is_data(node.required(1)):
-        return None
-    return _matrix(node.required(0), is_transposed=False)
-
-
-def _are_equal(store: Weights, first: Matrix, second: Matrix) -> bool:
-    """True if two matrices hold the same values, as a tied head does that the exporter stored as a transposed copy."""
-    if first == second or first.shape != second.shape:
-        return first == second
-    one, other = first.values(store), second.values(store)
+def _are_equal(one: Array, other: Array) -> bool:
     pieces = (slice(row, row + _ROWS_AT_A_TIME) for row in range(0, len(one), _ROWS_AT_A_TIME))
     return all(np.array_equal(one[rows], other[rows]) for rows in pieces)

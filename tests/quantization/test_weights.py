@@ -72,13 +72,15 @@ class Tied(Custom):
         return head
 
 
-@pytest.mark.parametrize(("flaw", "lookups"), [(0.0, 1), (1e-3, 0)])
-def test_a_tied_embedding_is_stored_once(flaw, lookups, monkeypatch):
+@pytest.mark.parametrize(("flaw", "copies"), [(0.0, 1), (1e-3, 2)])
+@pytest.mark.parametrize(("target", "operators"), [("cpu", 0), ("cuda", 1)])
+def test_a_tied_embedding_is_stored_once(flaw, copies, target, operators, monkeypatch):
     for module in ("support.synthetic", "support.caches"):
         monkeypatch.setattr(f"{module}.HIDDEN", WIDTH)
-    result = gqa_fuser.fuse(Tied(flaw).model(), options=Options(precision="int8"))
-    tables = [each for each in result.model.graph.initializer if list(each.dims) == [VOCABULARY, WIDTH]]
-    assert op_counts(result.model)["GatherBlockQuantized"] == lookups == 1 - len(tables)
+    result = gqa_fuser.fuse(Tied(flaw).model(), options=Options(precision="int8", target=target))
+    tables = [each for each in result.model.graph.initializer if np.prod(each.dims) == VOCABULARY * WIDTH]
+    assert [each.data_type for each in tables] == [TensorProto.UINT8] * copies
+    assert op_counts(result.model)["GatherBlockQuantized"] == operators
     assert result.report.loss.divergence < 1e-2
 
 
@@ -120,9 +122,10 @@ def test_exclusions_go_by_the_exports_names(globs, left):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int2"}, "is fp16, bf16, int8 or int4"),
+        ({"precision": "int2"}, "is fp16, bf16, int8, int4"),
         ({"precision": "int4", "block_size": 24}, "is one of 16, 32"),
-        ({"precision": "fp16", "exclude": ("*",)}, "need --precision int4"),
+        ({"precision": "fp16", "block_size": 32}, "needs --precision int4"),
+        ({"exclude": ("*",)}, "needs --precision"),
         ({"precision": "int4", "exclude": ("nothing",)}, "matches no node or weight"),
         ({"precision": "int4", "target": "trt-rtx"}, "is not known to be right"),
         ({"precision": "int4", "calibration": "text.txt"}, "tokenizer.json"),
@@ -180,7 +183,8 @@ def test_verify_measures_what_fuse_did_and_has_a_threshold(tmp_path):
 
 def test_a_tied_table_beside_learned_positions(tmp_path):
     report = gqa_fuser.fuse(fixture("optimum-gpt_neo"), tmp_path / "out", Options(precision="int8")).report
-    assert op_counts(onnx.load(report.output))["GatherBlockQuantized"] == 1 and report.loss.divergence < 1e-2
+    assert "the tied embedding among them" in report.passes[-1].summary[0] and report.loss.divergence < 1e-2
+    assert not op_counts(onnx.load(report.output))["Range"] > op_counts(onnx.load(fixture("optimum-gpt_neo")))["Range"]
     with pytest.raises(Exception, match="out of data bounds"):
         plain_tokens(report.output, [3, 5000], 1)
 

@@ -1,0 +1,109 @@
+"""A matrix in MatMulNBits' blocks, and the nodes that read it: that operator, or standard ones that unpack it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.graph.build import Argument, Builder
+from gqa_fuser.graph.index import Node, Tensor
+from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.weights import Array
+from gqa_fuser.ir.settings import WEIGHT_FEATURES
+from gqa_fuser.quantization.blocks import byte_values, packed_shape, quantize, zero_point
+from gqa_fuser.quantization.encoding import Encoding
+from gqa_fuser.quantization.views import Matrix
+from gqa_fuser.runtime.targets import Feature
+
+_FLOAT = TensorProto.FLOAT
+# The range of a matrix's largest scale in which float16 loses nothing that matters of it or of the smaller ones.
+_HALF_SCALES = (2.0**-12, 2.0**15)
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    bits: int
+    size: int  # the weights that share a scale
+    multiplies: bool = False  # MatMulNBits reads it. Otherwise any product reads an unpacked copy
+    gathers: bool = False  # GatherBlockQuantized reads it. Otherwise standard operators unpack the rows
+
+
+class Blocks(Encoding):
+    """`main` builds in the main graph, so that the branches of an If share what is computed at load."""
+
+    def __init__(
+        self, matrix: Matrix, form: BlockFormat, facts: Facts, main: Builder, level: Callable[[Node], int]
+    ) -> None:
+        super().__init__(matrix, facts.index.names)
+        self.form = form
+        self._facts = facts
+        self._accuracy_level = level
+        self._main = main
+        self._rows, self._width = matrix.shape
+        self._is_padded = bool(self._width % form.size)
+        shape = packed_shape(self._rows, self._width, form.bits, form.size)
+        self._packed = self.store("quantized", TensorProto.UINT8, shape)
+        self._scales = self.store("scales", matrix.dtype, shape[:2])
+
+    def encode(self, values_nk: Array, squares_k: Array | None) -> Iterable[Array]:
+        packed, scales = quantize(values_nk, squares_k, self.form.bits, self.form.size)
+        # MatMulNBits' scales keep the model's type. Behind a Cast, the CPU provider would prepack the weights without
+        # them in any session that does not fold constants, and give zeros or NaN with no error.
+        if not (self.form.multiplies or self.form.gathers):
+            lowest, highest = _HALF_SCALES
+            self.stubs[1].data_type = TensorProto.FLOAT16 if lowest <= np.abs(scales).max() <= highest else _FLOAT
+        return packed, scales
+
+    def product(self, b: Builder, node: Node, x: Argument, output: str) -> None:
+        name = f"{node.label}/quantized"
+        if not self.form.multiplies:
+            weights_kn = self._main.op("Transpose", self._whole(self.matrix.shape), perm=[1, 0])
+            b.node("MatMul", [x, self._main.keep(weights_kn)], [output], name)
+            return
+        self.features.add(WEIGHT_FEATURES[self.form.bits])
+        attributes = {"K": self._width, "N": self._rows, "bits": self.form.bits, "block_size": self.form.size}
+        if level := self._accuracy_level(node):
+            attributes["accuracy_level"] = level
+        b.node(MS + "MatMulNBits", [x, self._packed, self._scales], [output], name, **attributes)
+
+    def lookup(self, b: Builder, node: Node, rows: Argument, output: str) -> None:
+        name = f"{node.label}/quantized"
+        if self.form.gathers:
+            self.features.add(Feature.QUANTIZED_TABLE)
+            table = self._main.keep(self._main.op("Reshape", self._packed, [self._rows, -1]))
+            sizes = {"bits": self.form.bits, "block_size": self.form.size}
+            b.node(MS + "GatherBlockQuantized", [table, rows, self._scales], [output], name, **sizes)
+            return
+        values = self._unpacked(b, b.op("Gather", self._packed, rows, label=name), b.op("Gather", self._scales, rows))
+        width = self.stubs[0].dims[1] * self.form.size
+        ids = self._facts.seen_from(node.scope, node.required(1)).shape
+        shape = b.concat([b.op("Shape", rows), b.argument([width])], 0) if ids is None else [0] * len(ids) + [width]
+        if self._is_padded:
+            b.node("Slice", [b.op("Reshape", values, shape), [0], [self._width], [-1]], [output])
+        else:
+            b.node("Reshape", [values, shape], [output])
+
+    def restore(self, b: Builder, constant: Tensor) -> None:
+        """Compute a constant in place of storing it."""
+        assert constant.constant is not None
+        b.node("Identity", [self._main.keep(self._whole(constant.constant.dims))], [constant.name])
+
+    def _whole(self, shape: Iterable[int]) -> str:
+        """All the values, in this shape. onnxruntime computes them once, when it loads the model."""
+        assert not self._is_padded
+        return self._main.op("Reshape", self._unpacked(self._main, self._packed, self._scales), list(shape))
+
+    def _unpacked(self, b: Builder, packed: str, scales: str) -> str:
+        """Blocks of bytes times their scales, in the model's float type. Each block has one or two axes."""
+        if self.form.bits == 8:
+            numbers = b.op("Sub", b.cast(packed, _FLOAT), b.number(zero_point(8), _FLOAT))
+            axes = [-1]
+        else:
+            numbers = b.op("Gather", byte_values(self.form.bits), b.cast(packed, TensorProto.INT32))
+            axes = [-2, -1]
+        factors = b.along("Unsqueeze", b.convert(scales, self.stubs[1].data_type, _FLOAT), axes)
+        return b.convert(b.op("Mul", numbers, factors), _FLOAT, self.matrix.dtype)
