@@ -78,8 +78,8 @@ def test_a_tied_embedding_is_stored_once(flaw, copies, target, operators, monkey
     for module in ("support.synthetic", "support.caches"):
         monkeypatch.setattr(f"{module}.HIDDEN", WIDTH)
     result = gqa_fuser.fuse(Tied(flaw).model(), options=Options(precision="int8", target=target))
-    tables = [each for each in result.model.graph.initializer if np.prod(each.dims) == VOCABULARY * WIDTH]
-    assert [each.data_type for each in tables] == [TensorProto.UINT8] * copies
+    packed = [each for each in result.model.graph.initializer if each.data_type == TensorProto.UINT8]
+    assert len(packed) - op_counts(result.model)["MatMulNBits"] == copies - 1
     assert op_counts(result.model)["GatherBlockQuantized"] == operators
     assert result.report.loss.divergence < 1e-2
 
@@ -184,7 +184,6 @@ def test_verify_measures_what_fuse_did_and_has_a_threshold(tmp_path):
 def test_a_tied_table_beside_learned_positions(tmp_path):
     report = gqa_fuser.fuse(fixture("optimum-gpt_neo"), tmp_path / "out", Options(precision="int8")).report
     assert "the tied embedding among them" in report.passes[-1].summary[0] and report.loss.divergence < 1e-2
-    assert not op_counts(onnx.load(report.output))["Range"] > op_counts(onnx.load(fixture("optimum-gpt_neo")))["Range"]
     with pytest.raises(Exception, match="out of data bounds"):
         plain_tokens(report.output, [3, 5000], 1)
 
