@@ -16,6 +16,7 @@ from gqa_fuser.options import Options, Progress
 from gqa_fuser.package.dims import repair_package
 from gqa_fuser.package.fuse import check_options, fuse_package, inspect_package
 from gqa_fuser.package.package import open_package
+from gqa_fuser.package.precisions import as_published
 from gqa_fuser.package.unfuse import unfuse_package
 from gqa_fuser.package.verify import by_loss, by_outputs, open_both, verify_packages
 from gqa_fuser.pipeline import Result
@@ -57,7 +58,8 @@ def fuse(
     """Replace each attention layer with GroupQueryAttention. The argument is left unchanged.
 
     `output` is written unless no layer was fused, or a node that the target gets wrong would remain. The result then
-    holds the model as it was. Of a folder with several graphs, it holds the main decoder.
+    holds the model as it was. Of a folder with several graphs, it holds the main decoder. Of all precisions, it
+    holds float32, and the report's `files` has the others.
     """
     arguments.require_model("model", model)
     force = arguments.flag("force", force)
@@ -67,7 +69,8 @@ def fuse(
     check_options(options)
     if options.layout and (path is None or is_model_name(path)):
         raise UsageError(f"--layout {options.layout} writes a folder. Give an output that does not end in .onnx.")
-    return fuse_package(open_package(model, options.only, path), path, options, force, progress)
+    package = as_published(open_package(model, options.only, path), model, path, options)
+    return fuse_package(package, path, options, force, progress)
 
 
 @fewer_collections()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,7 +13,6 @@ import onnx
 
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.size import Size
 from gqa_fuser.callers import declared_caller
 from gqa_fuser.cleanup.cse import CsePass
 from gqa_fuser.cleanup.dimensions.declarations import DimensionsPass
@@ -21,14 +20,14 @@ from gqa_fuser.cleanup.norms.rewrite import NormsPass
 from gqa_fuser.cleanup.static_shapes import StaticShapesPass
 from gqa_fuser.cleanup.webgpu_and import WebGpuAndPass
 from gqa_fuser.decompositions.stacked_rotary import unstacked
-from gqa_fuser.errors import InputError, UsageError
+from gqa_fuser.emit.shims import without_shims
+from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.record import with_record
-from gqa_fuser.files.tokenizer import tokenized_lines
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.decoder import Decoder
-from gqa_fuser.ir.passes import NothingToWrite, Pass
+from gqa_fuser.ir.passes import Effect, NothingToConvert, NothingToWrite, Pass, Rewrite
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts.choose import lay_out
 from gqa_fuser.layouts.genai.providers import keeping_static_shapes
@@ -46,14 +45,11 @@ from gqa_fuser.quantization.half import HalfPass
 from gqa_fuser.quantization.kv_cache import KvCachePass
 from gqa_fuser.quantization.weights import WeightsPass
 from gqa_fuser.read_back import read_back
-from gqa_fuser.report import DimsReport, FuseReport, InspectReport, Scenario, UnfuseReport, VerifyReport
-from gqa_fuser.runtime.session import CPU, CannotRun
+from gqa_fuser.report import DimsReport, FuseReport, InspectReport, UnfuseReport, VerifyReport
 from gqa_fuser.transforms.compact import CompactionPass
 from gqa_fuser.transforms.last_token import LastTokenPass
 from gqa_fuser.transforms.packed import SkipPaddingPass
 from gqa_fuser.verification.comparison import compare_models
-from gqa_fuser.verification.generator import Generator, can_generate
-from gqa_fuser.verification.loss import MOST_GIVEN_TOKENS, Reference, fits_in_memory
 from gqa_fuser.whole_model import ComparePass, EarlyRunPass, LossPass
 
 # Each takes the decoder that the one before it gave.
@@ -107,10 +103,29 @@ class Fused:
     report: FuseReport
     model: Model | None = None  # None if there is nothing to write
     blocks: Sequence[AttentionBlock] = ()  # the fused layers, which a layout describes to its consumer
+    is_lossy: bool = False
 
     def job(self, output: Path, name: str | None = None) -> LayoutJob:
         assert self.model
         return LayoutJob(self.model, self.original, self.blocks, self.settings, self.report, output, name)
+
+
+@dataclass(frozen=True)
+class Exact:
+    """A graph after the passes up to the comparison. It can be finished in any number of precisions."""
+
+    given: Model
+    original: Facts  # the analysis of the input, as it was read back
+    settings: Settings
+    report: FuseReport
+    decoder: Decoder | None = None  # None if there is nothing to write
+
+    @functools.cached_property
+    def for_lossy_passes(self) -> Decoder:
+        """What a first lossy pass would make of the decoder. Made once, it lets all precisions share their samples."""
+        assert self.decoder
+        decoder = self.decoder.rewritten_as(without_shims(self.decoder.facts))
+        return replace(decoder, exact=decoder.analysis)
 
 
 def require_consistent(options: Options) -> None:
@@ -123,32 +138,71 @@ def settings_for(decoder: Decoder, options: Options, progress: Progress) -> Sett
     return Settings(options, declared_caller(options), Config.beside(decoder.model.path), progress)
 
 
-def fuse_graph(given: Decoder, settings: Settings) -> Fused:
+def fuse_exactly(given: Decoder, settings: Settings) -> Exact:
     warnings: list[str] = []
-    fused = keeping_static_shapes(given, settings, _run_passes, warnings.append)
-    return replace(fused, report=replace(fused.report, warnings=(*fused.report.warnings, *warnings)))
+    exact = keeping_static_shapes(given, settings, _run_exact_passes, warnings.append)
+    return replace(exact, report=replace(exact.report, warnings=(*exact.report.warnings, *warnings)))
 
 
-def _run_passes(given: Decoder, settings: Settings) -> Fused:
+def _run_exact_passes(given: Decoder, settings: Settings) -> Exact:
     decoder, settings = read_back(given, settings)
-    original = decoder.facts
+    exact = functools.partial(Exact, given.model, decoder.facts, settings)
     try:
-        for kind in PASSES:
+        for kind in PASSES[: PASSES.index(ComparePass) + 1]:
             if kind.applies(decoder, settings):
                 decoder = kind(decoder, settings).run()
     except NothingToWrite as refusal:
-        return Fused(original, settings, refusal.report)
+        return exact(refusal.report)
     except UsageError as error:
-        if decoder.refusal is None:
-            raise
-        return Fused(original, settings, replace(decoder.refusal, warnings=(*decoder.refusal.warnings, str(error))))
+        return exact(_refusal(decoder, error))
     finally:
         decoder.close()
+    return exact(decoder.report, decoder)
+
+
+def _refusal(decoder: Decoder, error: UsageError) -> FuseReport:
+    """The report on a graph in which no layer fuses, and to which another pass does not apply either."""
+    if decoder.refusal is None:
+        raise error
+    return replace(decoder.refusal, warnings=(*decoder.refusal.warnings, str(error)))
+
+
+def as_it_is(given: Decoder, settings: Settings, report: FuseReport) -> Exact:
+    """A graph that is to get only the lossy passes, since others rely on all that it gives and takes."""
+    settings = settings.with_options(kv_cache=None)
+    model = given.model.annotated(target=settings.kernel.target.name, caller=settings.caller.name)
+    decoder = replace(Decoder.given(model, settings.options.roles), report=report)
+    return Exact(given.model, given.facts, settings, report, decoder)
+
+
+def finish(exact: Exact, settings: Settings, may_stay_exact: bool = False) -> Fused:
+    """Run the passes after the comparison. With `may_stay_exact`, a graph with nothing to convert is no error."""
+    if exact.decoder is None:
+        return Fused(exact.original, settings, exact.report)
+    decoder = replace(exact.decoder, report=exact.report)
+    try:
+        for kind in PASSES[PASSES.index(ComparePass) + 1 :]:
+            if kind.applies(decoder, settings):
+                with suppress(*[NothingToConvert] * may_stay_exact):
+                    decoder = kind(_input_of(kind, decoder, exact), settings).run()
+    except NothingToWrite as refusal:
+        return Fused(exact.original, settings, refusal.report)
+    except UsageError as error:
+        return Fused(exact.original, settings, _refusal(decoder, error))
+    is_lossy = decoder.exact is not None
     # What was taken out to read the model may only have been put back, under other names.
-    is_same = not (decoder.is_changed or decoder.report.dims) and decoder.fusion.target == given.fusion.target
-    is_restored = is_same and decoder.reference.model is not given.model
-    model = given.model if is_restored else decoder.model
-    return Fused(original, settings, replace(decoder.report, nodes_after=model.node_count), model, decoder.blocks)
+    is_same = not (decoder.is_changed or decoder.report.dims)
+    given_target = exact.given.fusion and exact.given.fusion.target
+    is_restored = decoder.fusion.target == given_target and decoder.reference.model is not exact.given
+    is_untouched = decoder.origin is None and not is_lossy
+    model = exact.given if is_same and (is_restored or is_untouched) else decoder.model
+    report = replace(decoder.report, nodes_after=model.node_count)
+    return Fused(exact.original, settings, report, model, decoder.blocks, is_lossy)
+
+
+def _input_of(kind: type[Pass], decoder: Decoder, exact: Exact) -> Decoder:
+    is_first_lossy = decoder.exact is None and issubclass(kind, Rewrite) and kind.effect is Effect.LOSSY
+    return replace(exact.for_lossy_passes, report=decoder.report) if is_first_lossy else decoder
 
 
 def inspect_graph(given: Decoder, settings: Settings) -> InspectReport:
@@ -199,31 +253,3 @@ def verify_graph(original: Model, fused: Model, provider: str, progress: Progres
     record = after.fusion
     before = derive(original, remembered=record.roles if record else None)
     return compare_models(before, after, model_risks(after), provider, progress)
-
-
-def measure_graph(original: Model, other: Model, prompts: Path | None, most: float | None) -> VerifyReport:
-    """Measure the loss of one model against another, both on the CPU."""
-    config = Config.beside(original.path)
-    lines = tokenized_lines(prompts, config, MOST_GIVEN_TOKENS) if prompts else []
-    before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
-    if len({_token_interface(before), _token_interface(after)}) > 1:
-        raise UsageError("The models do not take the same kind of tokens, so they cannot be compared.")
-    if can_generate(before) and not can_generate(after):
-        raise UsageError("The second model cannot continue from its own cache as the first does.")
-    keeps = bool(lines) or fits_in_memory(before)
-    try:
-        reference = Reference.of(Generator(before, keeps), lines)
-        loss = reference.loss(after, keeps)
-    except CannotRun as error:
-        raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
-    if math.isinf(loss.divergence):
-        scenario = Scenario("divergence", "failed", detail="a model gives NaN or infinity")
-        return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,))
-    scenario = Scenario("divergence", "ok" if most is None or loss.divergence <= most else "wrong", loss.divergence)
-    return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,), loss=loss)
-
-
-def _token_interface(facts: Facts) -> tuple[Size | None, ...] | None:
-    """The shape of one token in the model's input: empty for a token id, and the channels for an embedding."""
-    tokens = facts.signature.tokens
-    return facts[tokens].dims[2:] if tokens else None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gqa_fuser.errors import OutputError, UsageError
@@ -24,11 +24,20 @@ class Claim:
     is_folder: bool  # whether `root` itself is the output
     names: Sequence[str]  # in the order of writing: a model comes after all that it needs
     inputs: Sequence[Path]  # the files that it must never replace
+    stale: Sequence[str] = ()  # files of an earlier output that go with it, although nothing takes their place
 
     @property
     def real_root(self) -> Path:
         """The root with its links resolved, and with no `..` after a folder that does not exist yet."""
         return Path(os.path.realpath(self.root))
+
+    def dropping(self, names: Iterable[str]) -> Claim:
+        """The same claim, with those of these files as stale that are there, and are neither written nor inputs."""
+        inputs = {_identity(path) for path in self.inputs if path.exists()}
+        paths = {name: self.real_root / name for name in names if name not in self.names}
+        return replace(
+            self, stale=[name for name, path in paths.items() if path.is_file() and _identity(path) not in inputs]
+        )
 
     def check(self, force: bool) -> None:
         """Raise unless the output may be written."""

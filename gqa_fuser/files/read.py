@@ -71,6 +71,12 @@ def data_locations(path: Path) -> set[str]:
     return {entry.value for entry in entries if isinstance(entry.value, str)}
 
 
+def stored_size(path: Path) -> int:
+    """The bytes of a model file and its data files."""
+    files = [path, *(path.parent / name for name in data_locations(path))]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
 def is_fused(path: Path) -> bool | None:
     """Whether the file has gqa-fuser's record, without checking anything else. None if the file is not a model."""
     try:

@@ -11,27 +11,18 @@ import secrets
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files import serialize
-from gqa_fuser.files.destination import STAGE, Claim, Destination, data_names
+from gqa_fuser.files.destination import STAGE, Claim, data_names
 from gqa_fuser.graph.model import Model
 
 _STAGE_TOKEN_BYTES = 4  # enough to tell apart the stages of runs that write to one folder
 _OLD = ".old"  # ends the name of the folder that holds the earlier output during the renames
-
-
-def save(model: Model, destination: Destination, force: bool = False) -> None:
-    """Write an output with one model."""
-    with staged(destination.claim(model), force) as stage:
-        for name, source in destination.extras.items():
-            stage.add(name, source)
-        stage.add_model(destination.model, model, destination.data, destination.chunk_bytes)
-        stage.commit()
 
 
 @contextmanager
@@ -97,8 +88,9 @@ class Stage:
             for each in (*self.data_files.pop(name), name):
                 (self.path / each).unlink()
 
-    def commit(self) -> None:
-        claim = replace(self._claim, names=self.names)
+    def commit(self, stale: Iterable[str] = ()) -> None:
+        """Put the files in place. Those that are `stale` leave with the files that are replaced."""
+        claim = replace(self._claim, names=self.names).dropping(stale)
         claim.check(self._force)  # another run may have written there meanwhile
         with claim.explained():
             _prepare_to_replace(self.path, claim)
@@ -135,7 +127,7 @@ def _move_into_place(stage: Path, claim: Claim) -> None:
         with suppress(OSError):  # a mount point, or a folder or parent that is not ours
             _replace_folder(stage, root)
             return
-    _replace_files(stage, root, claim.names)
+    _replace_files(stage, root, claim.names, claim.stale)
 
 
 def _holds_nothing_else(claim: Claim) -> bool:
@@ -143,7 +135,7 @@ def _holds_nothing_else(claim: Claim) -> bool:
     if not claim.is_folder:
         return False
     root = claim.real_root
-    files = {root / name for name in claim.names}
+    files = {root / name for name in (*claim.names, *claim.stale)}
     folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root) and folder.exists()}
     if any(folder.is_symlink() or folder.samefile(os.curdir) for folder in folders):
         return False
@@ -164,11 +156,12 @@ def _replace_folder(stage: Path, root: Path) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _replace_files(stage: Path, root: Path, names: Sequence[str]) -> None:
+def _replace_files(stage: Path, root: Path, names: Sequence[str], stale: Sequence[str]) -> None:
     """The old models leave first and the new ones come last, so that no model ever lies beside another's files."""
     old = stage.with_name(stage.name + _OLD)
     is_atomic = len(names) == 1
     leaving = [(root / name, old / name) for name in reversed(names) if os.path.lexists(root / name) and not is_atomic]
+    leaving += [(root / name, old / name) for name in stale]
     try:
         _rename_all([*leaving, *((stage / name, root / name) for name in names)])
     except OSError:

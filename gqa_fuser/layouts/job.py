@@ -27,6 +27,7 @@ class LayoutJob:
     report: FuseReport
     output: Path
     name: str | None = None  # for one graph of several, the path that it keeps, relative to the config files
+    is_renamed: bool = False  # `name` has been given the suffix of a precision, so nothing relies on the input's
 
     @property
     def config(self) -> Config:

@@ -1,83 +1,63 @@
-"""Write the folder that transformers.js loads, and its section of config.json.
-
-transformers.js fetches only the external data files that are counted in that section.
-"""
+"""One graph of a folder that transformers.js loads: the name of its file, and those of its inputs and outputs."""
 
 from __future__ import annotations
 
-import copy
-import json
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
-
-from onnx import TensorProto
+import posixpath
+from collections.abc import Collection, Iterator
 
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.destination import Destination, data_names
+from gqa_fuser.files.destination import Destination
 from gqa_fuser.files.locate import top_models
-from gqa_fuser.files.read import data_locations
 from gqa_fuser.files.serialize import data_sizes, needs_data_file
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import MS
+from gqa_fuser.layouts.dtypes import dtype_of, split_name
 from gqa_fuser.layouts.io_names import read_interface, with_names
 from gqa_fuser.layouts.job import LaidOut, LayoutJob
 from gqa_fuser.layouts.plain import side_files
 
 NAME = "transformers.js"
-SUFFIXES = ("_fp16", "_int8", "_uint8", "_quantized", "_q4", "_q4f16", "_q2", "_q2f16", "_q1", "_q1f16", "_bnb4")
+CONFIG_NAME = "config.json"
+MODEL_FOLDER = "onnx"
 # transformers.js reads each file into one buffer, and Chrome's buffers end a little below 2 GiB
 CHUNK_BYTES = 2_000_000_000
-_DECODER_STEMS = ("decoder_model_merged", "decoder_model", "decoder_with_past_model", "language_model")
+_ALONE = "model"  # the stem of a model that is one graph
+_MERGED = "decoder_model_merged"
+_BRANCHES = ("decoder_model", "decoder_with_past_model")
+_DECODER_STEMS = (_MERGED, *_BRANCHES, "language_model")
 _FED_BY_A_GRAPH = (Role.EMBEDDINGS, Role.ENCODER_STATES)
-_INTEGER_PRODUCTS = {"MatMulInteger", MS + "DynamicQuantizeMatMul", MS + "MatMulIntegerToFloat"}
-
-CONFIG_NAME = "config.json"
-SECTION = "transformers.js_config"
-_COUNTS = "use_external_data_format"
-
-Content = dict[str, Any]
+_EMBEDDINGS = ("last_hidden_state", "token_embeddings", "sentence_embedding")  # outputs that callers read by name
 
 
 def package(job: LayoutJob) -> LaidOut:
-    config = require_config(job.config)
-    if job.name and job.settings.half_type:
-        raise UsageError(
-            f"transformers.js goes by the name of {job.name} for its type, and a graph of a folder keeps its name. "
-            "Give that file alone."
-        )
-    model = _with_usual_names(job)
-    name = in_model_folder(job.name or f"{_stem(job)}{_suffix(job)}.onnx")
-    data = data_name(name, model)
-    counts = {Path(name).name: len(data_names(model, data, CHUNK_BYTES))}
-    if _has_half_caches(job):
-        config = with_half_caches(config)
+    require_config(job.config)
+    name = in_model_folder(_file_name(job))
+    model = _with_usual_names(job) if _is_decoder(job) else job.model
     extras = side_files(job.config.folder)
-    extras[CONFIG_NAME] = with_counts(config, counts_in(job.output) | counts)
+    data = data_name(name, model)
     destination = Destination(job.output, name, data, is_folder=True, extras=extras, chunk_bytes=CHUNK_BYTES)
-    return LaidOut(model, destination, (*warnings(job), *_other_name(job)), consumer=NAME)
+    return LaidOut(model, destination, (*warnings(job), *_other_name(job, name)), consumer=NAME)
 
 
-def _has_half_caches(job: LayoutJob) -> bool:
-    names = {past.name for past in job.facts.signature.caches}
-    return any(name in names and dtype == TensorProto.FLOAT16 for name, dtype in job.model.interface)
-
-
-def require_config(config: Config) -> Content:
-    content = config.read(CONFIG_NAME)
-    if content is None:
+def require_config(config: Config) -> None:
+    if config.read(CONFIG_NAME) is None:
         raise UsageError("transformers.js needs the model's config.json. Put it beside the model, and give its path.")
-    return content
 
 
 def in_model_folder(name: str) -> str:
-    return name if "/" in name else f"onnx/{name}"
+    return name if "/" in name else f"{MODEL_FOLDER}/{name}"
 
 
 def data_name(name: str, model: Model) -> str | None:
     return f"{name}_data" if needs_data_file(model, CHUNK_BYTES) else None
+
+
+def loaded_in_place_of(stem: str, stems: Collection[str]) -> str | None:
+    """The one of a folder's `stems` that transformers.js loads where this one would serve too, if there is one."""
+    if stem in _BRANCHES and _MERGED in stems:
+        return _MERGED
+    return _ALONE if stem.startswith(f"{_ALONE}_") and _ALONE in stems else None
 
 
 def warnings(job: LayoutJob) -> Iterator[str]:
@@ -91,15 +71,19 @@ def warnings(job: LayoutJob) -> Iterator[str]:
         yield f"One weight has {largest:,} bytes, which is more than a browser can load. Quantize it."
 
 
-def _other_name(job: LayoutJob) -> Iterator[str]:
+def _is_decoder(job: LayoutJob) -> bool:
+    return bool(job.blocks or job.facts.signature.caches)
+
+
+def _other_name(job: LayoutJob, name: str) -> Iterator[str]:
     """Warn if transformers.js will not find or cannot use this graph under the name that it keeps in its folder."""
-    if job.name is None or _is_part_of_a_larger_model(job):
+    if job.name is None or not _is_decoder(job) or _is_part_of_a_larger_model(job):
         return
     signature = job.facts.signature
-    stem, _ = split_name(Path(job.name))
+    stem, _ = split_name(name)
     if not signature.caches or isinstance(signature.new, int):
         yield f"transformers.js cannot generate with {job.name}: it needs one graph for the prompt and later steps."
-    elif stem != "model":
+    elif stem != _ALONE:
         yield f"transformers.js finds {job.name} only if it is given the option model_file_name: '{stem}'."
 
 
@@ -109,7 +93,7 @@ def _with_usual_names(job: LayoutJob) -> Model:
     In a part of a larger model, caches that it can already pair keep their names, as those of an encoder-decoder must.
     """
     interface = read_interface(job.facts, job.blocks, NAME)
-    names = interface.names
+    names = {usual: own for usual, own in interface.names.items() if own not in _EMBEDDINGS}
     if _is_part_of_a_larger_model(job) and _follows_the_caches(job):
         names = {usual: own for usual, own in names.items() if usual not in interface.cache}
     return with_names(job.model, names, job.facts.index.names)
@@ -129,78 +113,25 @@ def _is_part_of_a_larger_model(job: LayoutJob) -> bool:
     return len(signature.states) > len(signature.caches) or any(map(signature.having, _FED_BY_A_GRAPH))
 
 
-def split_name(path: Path) -> tuple[str, str]:
-    """Split a file's stem into the base name and the suffix that names its precision."""
-    suffix = next((each for each in SUFFIXES if path.stem.endswith(each)), "")
-    return path.stem.removesuffix(suffix), suffix
+def _file_name(job: LayoutJob) -> str:
+    if job.name is None:
+        return f"{_stem(job)}{dtype_of(job.facts).after(job.settings).suffix}.onnx"
+    stem, dtype = split_name(job.name)
+    if stem == _MERGED and job.is_renamed:
+        return posixpath.join(posixpath.dirname(job.name), f"{_stem(job)}{dtype.suffix}.onnx")
+    return job.name
 
 
 def _stem(job: LayoutJob) -> str:
-    """The output's base name. transformers.js looks for a stand-alone decoder under `model`."""
+    """The output's base name. Only one part of a larger model keeps its own."""
     path = job.facts.index.model.path
-    stem = split_name(path)[0] if path else ""
-    if path is None or stem not in _DECODER_STEMS:
-        return "model"
-    others = {split_name(other)[0] for other in top_models(path.parent)} - {*_DECODER_STEMS, "model"}
-    return stem if others or path.parent.name == "onnx" or _is_part_of_a_larger_model(job) else "model"
-
-
-def _suffix(job: LayoutJob) -> str:
-    """The precision suffix of the output's name: the input file's own, or else the one that fits the graph."""
-    path = job.facts.index.model.path
-    own = split_name(path)[1] if path else ""
-    if own and not job.options.precision:
-        return own
-    if job.options.precision == "int8":
-        return "_quantized"
-    ops = {node.op for node in job.facts.index.nodes()}
-    dtype = job.blocks[0].dtype if job.blocks else job.facts[job.facts.signature.logits].dtype
-    is_half = dtype == TensorProto.FLOAT16 or job.settings.half_type is not None
-    if MS + "MatMulNBits" in ops or job.options.precision == "int4":
-        return "_q4f16" if is_half else "_q4"
-    if ops & _INTEGER_PRODUCTS:
-        return "_quantized"
-    return "_fp16" if is_half else ""
-
-
-def with_counts(config: Content, counts: Mapping[str, int]) -> bytes:
-    """The bytes of config.json, with these numbers of data files for each model, on every device."""
-    config = copy.deepcopy(config)
-    _section(config)[_COUNTS] = {}
-    for entries in _counting(config):
-        entries[_COUNTS] = dict(counts)
-    return json.dumps(config, indent=2).encode() + b"\n"
-
-
-def with_half_caches(config: Content) -> Content:
-    config = copy.deepcopy(config)
-    section = _section(config)
-    stated = section.get("kv_cache_dtype")
-    section["kv_cache_dtype"] = (stated if isinstance(stated, dict) else {}) | {"fp16": "float16", "q4f16": "float16"}
-    return config
-
-
-def has_half_caches(config: Content) -> bool:
-    return config == with_half_caches(config)
-
-
-def counts_in(folder: Path) -> dict[str, int]:
-    """The number of data files of each model that the output folder already holds, such as other precisions."""
-    return {path.name: len(data_locations(path)) for path in sorted(folder.glob("onnx/*.onnx")) if path.is_file()}
-
-
-def _section(config: Content) -> Content:
-    if not isinstance(config.get(SECTION), dict):
-        config[SECTION] = {}
-    section: Content = config[SECTION]
-    return section
-
-
-def _counting(config: Content) -> Iterator[Content]:
-    """Each object that has counts: the section, a device's entries in it, and those of a part such as text_config."""
-    pending = [config]
-    while pending:
-        entries = pending.pop()
-        pending += [value for value in entries.values() if isinstance(value, dict)]
-        if _COUNTS in entries:
-            yield entries
+    if path is None:
+        return _ALONE
+    stem, _ = split_name(path)
+    if _is_decoder(job) and stem not in _DECODER_STEMS:
+        return _ALONE
+    others = {split_name(other)[0] for other in top_models(path.parent)} - {stem}
+    if not _is_decoder(job):
+        return stem if others - {_ALONE} else _ALONE
+    is_part = others - {*_DECODER_STEMS, _ALONE} or path.parent.name == MODEL_FOLDER or _is_part_of_a_larger_model(job)
+    return stem if is_part else _ALONE

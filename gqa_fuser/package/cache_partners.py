@@ -18,7 +18,7 @@ from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.locate import export_folder, top_models
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.refusal import Code
-from gqa_fuser.layouts.transformers_js import split_name
+from gqa_fuser.layouts.dtypes import split_name
 from gqa_fuser.report import FuseReport
 
 _LOWEST_CACHE_RANK = 3
@@ -28,7 +28,7 @@ Kind = tuple[object, ...]  # a tensor's type and its fixed sizes
 
 def _family(path: Path) -> tuple[Path, str]:
     """A graph's folder and the precision in its name. Graphs are as a rule used with those of their own family."""
-    return path.parent, split_name(path)[1]
+    return path.parent, split_name(path)[1].suffix
 
 
 @dataclass(frozen=True)

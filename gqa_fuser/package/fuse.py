@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,24 +16,31 @@ from gqa_fuser.files.config import Config
 from gqa_fuser.files.read import load
 from gqa_fuser.final_run import with_final_run
 from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.refusal import Code
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts import transformers_js
+from gqa_fuser.layouts.dtypes import DTYPES, Dtype, dtype_of
 from gqa_fuser.layouts.genai import existing_config as genai_files
 from gqa_fuser.layouts.genai import implied_settings as genai_options
 from gqa_fuser.options import Options, Progress
-from gqa_fuser.package import cache_partners, reports
+from gqa_fuser.package import cache_partners, precisions, reports
 from gqa_fuser.package.cache_partners import CachePorts
-from gqa_fuser.package.package import Package, Rank, StatedRoles, rank, roles_for
+from gqa_fuser.package.package import Package, Rank, StatedRoles, naming, rank, roles_for
 from gqa_fuser.package.writer import FolderWriter, Writer, writing
-from gqa_fuser.pipeline import Result
+from gqa_fuser.pipeline import Exact, Result
+from gqa_fuser.quantization import exclusion
 from gqa_fuser.read_back import with_blank_report
-from gqa_fuser.report import FuseReport, Graph, InspectReport
+from gqa_fuser.report import FuseReport, Graph, InspectReport, ModelFile
 from gqa_fuser.verification.placement import find_placement
+
+_NOT_THE_DECODER = "onnxruntime-genai does not run it as the decoder"
+_NO_ATTENTION = "no causal attention was found in it"
+_NOT_DECODING = (Code.NOT_CAUSAL, Code.NO_TOKENS, Code.CROSS_ATTENTION)
 
 
 def inspect_package(package: Package, options: Options, progress: Progress, provider: str | None) -> InspectReport:
-    run = _Run(package, options, progress, rewrites=False)
+    run = _Run(precisions.without_spare_graphs(package, options), options, progress, rewrites=False)
     report = InspectReport(**vars(run.visit_all()))
     if provider is None:
         return report
@@ -45,7 +53,8 @@ def fuse_package(
 ) -> Result[FuseReport]:
     if options.layout == "genai":
         package = package.for_genai()
-    with writing(package, output, force, for_the_web=options.layout == transformers_js.NAME) as writer:
+    package = precisions.without_spare_graphs(package, options)
+    with writing(package, output, force, options) as writer:
         run = _Run(package, options, progress, rewrites=True, writer=writer)
         report = run.visit_all()
         model = run.visits[run.main].model
@@ -53,6 +62,8 @@ def fuse_package(
             return Result(package.load(run.main), reports.as_unwritten(report))
         if writer:
             report = replace(report, folder=writer.finish(progress))
+            made = {Path(file.path): file for visit in run.visits.values() for file in visit.files}
+            report = reports.with_files(report, package, made, writer.written)
     return Result(model, report)
 
 
@@ -69,6 +80,9 @@ class _Visit:
     model: Model | None = None  # None if the graph stays as it is. For `inspect`, this is the input
     reason: str = ""  # why it stays as it is, if the report does not say
     is_misfit: bool = False  # the options do not fit this graph
+    files: tuple[ModelFile, ...] = ()  # one for each precision that it is written in
+    is_lossy: bool = False  # some precision of it has lost something
+    is_whole: bool = True  # it has every precision that was asked for
 
 
 class _Run:
@@ -83,12 +97,18 @@ class _Run:
         self._roles = StatedRoles(options.roles, package)
         self._ranks: dict[str, Rank] = {}
         self._ports: dict[str, CachePorts] = {}
+        self._excluded: set[str] = set()  # the globs of --exclude that have matched
         self.visits: dict[str, _Visit] = {}
 
     @property
     def main(self) -> str:
         """The name of the graph that stands for the package."""
-        return max(self.visits, key=lambda name: (self.visits[name].model is not None, self._ranks[name], -len(name)))
+
+        def standing(name: str) -> tuple[object, ...]:
+            visit = self.visits[name]
+            return visit.model is not None, self._ranks[name], bool(visit.report.fused), -len(name)
+
+        return max(self.visits, key=standing)
 
     def visit_all(self) -> FuseReport:
         for name in self._package.sources:
@@ -96,11 +116,13 @@ class _Run:
                 self.visits[name] = self._visit(name)
         self._roles.require_all_used()
         self._leave_disagreeing_partners()
+        graphs = [self._graph(name, visit) for name, visit in self.visits.items()]
         misfits = [name for name, visit in self.visits.items() if visit.is_misfit]
-        if misfits and self.visits[self.main].model is None:
+        if misfits and all(graph.status != "rewritten" for graph in graphs):
             with self._package.working_on(misfits[0]):
                 raise UsageError(self.visits[misfits[0]].reason)
-        graphs = [self._graph(name, visit) for name, visit in self.visits.items()]
+        if not any(graph.status in ("rewritten", "converted") for graph in graphs):  # all files would be copies
+            self.visits = {name: replace(visit, model=None) for name, visit in self.visits.items()}
         return reports.combined(self._package, self.visits[self.main].report, graphs, reports.fuse_total)
 
     def _visit(self, name: str) -> _Visit:
@@ -111,12 +133,18 @@ class _Run:
         decoder = Decoder.given(model, options.roles)
         self._ports[name] = CachePorts.of(decoder.facts)
         self._ranks[name] = rank(decoder.facts.signature, model.path)
+        self._excluded |= exclusion.matching(options.exclude, decoder.facts.index)
+        if len(self._ranks) == len(self._package.sources):
+            exclusion.require_matched(options.exclude, self._excluded)
         blank = with_blank_report(decoder, pipeline.settings_for(decoder, options, self._progress)).report
-        if self._package.folder and genai_files.is_other_graph(Config.beside(model.path), model.path):
-            return _Visit(blank, reason="onnxruntime-genai does not run it as the decoder")
+        is_fused = not (self._package.folder and genai_files.is_other_graph(Config.beside(model.path), model.path))
+        if not is_fused and not (self._rewrites and options.precision):
+            return _Visit(blank, reason=_NOT_THE_DECODER)
         try:
             settings = pipeline.settings_for(decoder, options, self._package.progress_of(name, self._progress))
-            return self._fuse(name, decoder, settings) if self._rewrites else self._inspect(decoder, settings)
+            if not self._rewrites:
+                return self._inspect(decoder, settings)
+            return self._fuse(name, decoder, self._settings_of(name, decoder, settings), None if is_fused else blank)
         except UsageError as error:
             return _Visit(blank, reason=str(error), is_misfit=True)
 
@@ -126,27 +154,94 @@ class _Run:
             report, decoder.model if report.fused else None
         )
 
-    def _fuse(self, name: str, decoder: Decoder, settings: Settings) -> _Visit:
+    def _settings_of(self, name: str, decoder: Decoder, settings: Settings) -> Settings:
         writer = self._writer
         is_for_the_web = isinstance(writer, FolderWriter) and writer.is_for_the_web(name)
         settings = _for_the_consumer(settings, decoder, writer, is_for_the_web)
-        if self._package.folder and (settings.half_type or not decoder.facts.signature.caches):
-            # Other graphs read what an encoder gives, and only fused layers show which outputs are a partner's cache.
+        signature = decoder.facts.signature
+        # Other graphs read all that an encoder gives. With no tokens, the exact passes could not be verified.
+        is_a_part = not signature.caches if self._package.folder else signature.tokens is None
+        return replace(settings, needs_layers=is_a_part)
+
+    def _fuse(self, name: str, decoder: Decoder, settings: Settings, unfused: FuseReport | None) -> _Visit:
+        """A graph that is not to be fused comes with its report, as `unfused`."""
+        own = dtype_of(decoder.facts)
+        precisions.require_fit(settings, own)
+        if unfused:
             settings = replace(settings, needs_layers=True)
-        fused = pipeline.fuse_graph(decoder, settings)
-        left = self._left_for_a_neighbour(decoder, settings, fused.report)
-        if left or fused.model is None:
-            return left or _Visit(fused.report)
+            exact = Exact(decoder.model, decoder.facts, settings, unfused)
+        else:
+            exact = pipeline.fuse_exactly(decoder, settings)
+        if left := self._left_for_a_neighbour(decoder, settings, exact.report):
+            return left
+        if exact.decoder is None and _takes_only_a_precision(decoder, settings, exact.report):
+            exact = pipeline.as_it_is(decoder, settings, exact.report)
+        if exact.decoder is None:
+            return _Visit(exact.report, reason=_NOT_THE_DECODER if unfused else "")
+        if settings.options.precision != "all":
+            may_stay_exact = bool(self._package.folder and settings.needs_layers)
+            return self._finish(name, exact, exact.settings, own, may_stay_exact)
+        return self._finish_in_all_precisions(name, exact, own)
+
+    def _finish_in_all_precisions(self, name: str, exact: Exact, own: Dtype) -> _Visit:
+        """A precision that does not fit the graph is a finding, and the others are written."""
+        visits: dict[str, _Visit] = {}
+        missing = []
+        for settings in precisions.variants(exact.settings):
+            dtype = own.after(settings).name
+            try:
+                with naming(dtype):
+                    visit = self._finish(name, exact, _telling(settings, dtype), own, True)
+            except UsageError as error:
+                if not visits:
+                    raise
+                missing.append(str(error))
+                continue
+            if visit.model is None and not visits:
+                return visit
+            if visit.model is None:
+                missing.append(f"{dtype}: {' '.join(visit.report.warnings[-1:]) or 'it cannot be written.'}")
+            else:
+                visits[dtype] = visit
+            gc.collect()  # this precision's analyses are full of cycles
+        report = reports.of_all_precisions({dtype: visit.report for dtype, visit in visits.items()})
+        files = [file for dtype in DTYPES if dtype.name in visits for file in visits[dtype.name].files]
+        return _Visit(
+            replace(report, warnings=(*report.warnings, *(f"{name or 'The model'} has no {each}" for each in missing))),
+            visits[own.name].model,
+            files=tuple(files),
+            is_lossy=any(visit.is_lossy for visit in visits.values()),
+            is_whole=not missing,
+        )
+
+    def _finish(self, name: str, exact: Exact, settings: Settings, own: Dtype, may_stay_exact: bool) -> _Visit:
+        """Give the graph one precision, run the result, and hand it to the writer."""
+        fused = pipeline.finish(exact, settings, may_stay_exact)
+        if fused.model is None:
+            return _Visit(fused.report)
+        writer, folder = self._writer, self._package.folder
         if writer is None:
-            return _Visit(with_final_run(fused.model, fused.report, settings), fused.model)
+            report = with_final_run(fused.model, fused.report, settings, original=fused.original)
+            return _Visit(report, fused.model, is_lossy=fused.is_lossy)
+        dtype = own.after(settings)
         job = fused.job(*writer.target(name))
+        if folder and job.name and precisions.names_its_dtype(folder, name, self._options):
+            # A graph with nothing to convert takes the name too, since a consumer looks for every graph under it.
+            job = replace(job, name=precisions.with_dtype(job.name, dtype), is_renamed=True)
+        elif folder and fused.model is exact.given and exact.decoder and exact.decoder.origin is None:
+            return _Visit(exact.report)
         laid_out, report = pipeline.packaged(job)
-        if is_for_the_web and not laid_out.consumer:
+        if isinstance(writer, FolderWriter) and writer.is_for_the_web(name) and not laid_out.consumer:
             report = replace(report, warnings=(*report.warnings, *transformers_js.warnings(job)))
-        report = with_final_run(laid_out.model, report, settings)
+        if fused.model is not exact.given or laid_out.model is not fused.model:
+            report = with_final_run(laid_out.model, report, settings, original=fused.original)
         settings.progress("Writing", 0, 1)
         writer.put(name, laid_out.model, laid_out.destination)
-        return _Visit(report, laid_out.model)
+        passes = report.passes[len(exact.report.passes) :]
+        file = ModelFile(
+            str(laid_out.destination.path), name, dtype.name, 0, None, report.loss, passes, report.final_run
+        )
+        return _Visit(report, laid_out.model, files=(file,), is_lossy=fused.is_lossy)
 
     def _left_for_a_neighbour(self, decoder: Decoder, settings: Settings, report: FuseReport) -> _Visit | None:
         """A package of one may still share its cache with a graph that lies beside it."""
@@ -163,7 +258,7 @@ class _Run:
             return
         forms = [layer.form for visit in self.visits.values() for layer in visit.report.layers if layer.form]
         if any(form.compact_cache for form in forms) or any(each.is_compact for each in self._ports.values()):
-            others = [name for name in folder.graphs if name not in self._ports]
+            others = [name for name in folder.graphs if name not in {*self._ports, *self._package.omitted}]
             self._ports |= cache_partners.read_ports({name: folder.root / name for name in others})
         rewritten = {name: visit.report if visit.model else None for name, visit in self.visits.items()}
         for name, reason in cache_partners.disagreements(self._ports, rewritten).items():
@@ -172,10 +267,15 @@ class _Run:
                 self._writer.withdraw(name)
 
     def _graph(self, name: str, visit: _Visit) -> Graph:
-        if visit.model:
+        if visit.model and (visit.report.fused or self._is_decoder(name, visit)):
+            return Graph(name, "rewritten", visit.report.ok and visit.is_whole, report=visit.report)
+        if visit.is_lossy:
+            return Graph(name, "converted", visit.is_whole, report=visit.report)
+        if visit.model and not self._package.folder:
             return Graph(name, "rewritten", visit.report.ok, report=visit.report)
         if not self._is_decoder(name, visit):
-            return Graph(name, "copied", True, visit.reason or "no causal attention was found in it", visit.report)
+            lacks = "it has no weights to convert" if self._options.precision and self._rewrites else _NO_ATTENTION
+            return Graph(name, "copied", visit.is_whole, visit.reason or lacks, visit.report)
         cause = "it has nodes that the target gets wrong" if visit.report.hazards else "none of its layers can be fused"
         return Graph(name, "left", False, visit.reason or cause, visit.report)
 
@@ -183,8 +283,25 @@ class _Run:
         """False for an encoder, whose layers are not findings, since no option would fuse them."""
         if visit.is_misfit or visit.report.hazards or any(layer.attention for layer in visit.report.layers):
             return True
+        if self._package.folder is None:  # a graph that is given alone is taken for a decoder unless it shows otherwise
+            has_other_layers = any(
+                each.refusal and each.refusal.code not in _NOT_DECODING for each in visit.report.layers
+            )
+            return has_other_layers or bool(self._ports[name].takes)
         is_partner = any(name in group for group in cache_partners.groups(self._ports))
         return bool(visit.report.layers) and (is_partner or bool(self._ports[name].presents))
+
+
+def _takes_only_a_precision(decoder: Decoder, settings: Settings, report: FuseReport) -> bool:
+    """For a graph in which no layer fuses: true if it can be given the precision that is asked for all the same."""
+    earlier = decoder.fusion
+    is_refused_whole = report.hazards or earlier.layers or earlier.counts_mask or settings.options.layout == "genai"
+    return bool(settings.options.precision) and settings.needs_layers and not is_refused_whole
+
+
+def _telling(settings: Settings, dtype: str) -> Settings:
+    """The settings, with the dtype in front of each stage of their progress."""
+    return replace(settings, progress=lambda stage, done, total: settings.progress(f"{dtype}: {stage}", done, total))
 
 
 def _left(report: FuseReport, reason: str) -> _Visit:
@@ -197,7 +314,11 @@ def _for_the_consumer(settings: Settings, decoder: Decoder, writer: Writer | Non
         return genai_options.for_one_graph(settings, decoder) if writer and writer.is_folder else settings
     settings = genai_options.for_one_of_several(settings, decoder)
     if is_for_the_web and settings.caller == ANYONE and settings.options.target is None:
-        return replace(settings, caller=or_anyone(TRANSFORMERS_JS))
+        settings = replace(settings, caller=or_anyone(TRANSFORMERS_JS))
+        options, path = settings.options, decoder.model.path
+        suits = options.precision not in (None, "bf16") and not (settings.cache_bits or options.window_cache)
+        if suits and path and precisions.is_in_a_web_folder(path):  # the layout chooses each precision's form
+            return settings.with_options(layout=transformers_js.NAME)
     return settings
 
 

@@ -7,7 +7,7 @@ import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -31,6 +31,7 @@ Rank = tuple[bool, ...]
 class Package:
     sources: Mapping[str, Source]  # the graphs to work on, by their names in a report
     folder: Folder | None = None  # None for a package of one, whose neighbours on disk are no part of it
+    omitted: Mapping[str, str] = field(default_factory=dict)  # the folder's graphs that the output lacks, and why
 
     @staticmethod
     def of_one(source: Source) -> Package:

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from pathlib import Path
+from typing import Literal, TypeVar
 
+import onnx
+
+from gqa_fuser.files.locate import find_model
+from gqa_fuser.files.read import stored_size
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.layouts.dtypes import split_name
 from gqa_fuser.package.package import Package
-from gqa_fuser.report import DimsReport, FuseReport, Graph, Layer, Scenario, UnfuseReport
+from gqa_fuser.package.writer import Written
+from gqa_fuser.report import DimsReport, FuseReport, Graph, Layer, ModelFile, Scenario, UnfuseReport
 from gqa_fuser.runtime.releases import parse_version
 
 T = TypeVar("T")
@@ -23,10 +30,12 @@ def combined(package: Package, main: R, graphs: Sequence[Graph], total: Callable
     """
     if package.folder is None:
         (graph,) = graphs
-        return replace(
-            main, graphs=(Graph(graph.name, "rewritten" if graph.status == "rewritten" else "left", main.ok),)
-        )
+        if graph.status == "converted":
+            return replace(main, graphs=(Graph(graph.name, graph.status, graph.ok),))
+        status: Literal["rewritten", "left"] = "rewritten" if graph.status == "rewritten" else "left"
+        return replace(main, graphs=(Graph(graph.name, status, main.ok and graph.ok),))
     entries = {name: Graph(name, "copied", True, "--only leaves it out") for name in package.folder.graphs}
+    entries |= {name: Graph(name, "omitted", True, reason) for name, reason in package.omitted.items()}
     entries |= {graph.name: graph for graph in graphs}
     return replace(total(main, graphs), graphs=tuple(entries.values()))
 
@@ -34,6 +43,7 @@ def combined(package: Package, main: R, graphs: Sequence[Graph], total: Callable
 def fuse_total(main: FuseReport, graphs: Sequence[Graph]) -> FuseReport:
     """The totals over the decoders. What holds of one graph only, such as the signature, is the main decoder's."""
     decoders = _own_reports([graph for graph in graphs if graph.status != "copied"], FuseReport)
+    converted = {graph.name for graph in graphs if graph.status == "converted"}
     reports = list(decoders.values())
     fused = [report for report in reports if report.fused]
     tightest = min(
@@ -43,7 +53,7 @@ def fuse_total(main: FuseReport, graphs: Sequence[Graph]) -> FuseReport:
     changed = [report for report in reports if report.fused or report.nodes_after is not None]
     return replace(
         main,
-        layers=_layers(decoders),
+        layers=_layers({name: each for name, each in decoders.items() if name not in converted}),
         nodes_before=sum(report.nodes_before for report in reports),
         nodes_after=sum(report.nodes_after or report.nodes_before for report in reports) if is_written else None,
         oldest_onnxruntime=max(_given(each.oldest_onnxruntime for each in changed), key=parse_version, default=None),
@@ -90,12 +100,48 @@ def dims_total(main: DimsReport, graphs: Sequence[Graph]) -> DimsReport:
     )
 
 
+def of_all_precisions(by_dtype: Mapping[str, FuseReport]) -> FuseReport:
+    """The first report on a graph, with what its other precisions need and warn of. Their losses go by file."""
+    first, *_ = reports = list(by_dtype.values())
+    warnings = [
+        warning if warning in first.warnings else f"In {dtype}: {warning}"
+        for dtype, report in by_dtype.items()
+        for warning in report.warnings
+    ]
+    return replace(
+        first,
+        oldest_onnxruntime=max(_given(each.oldest_onnxruntime for each in reports), key=parse_version, default=None),
+        newest_onnxruntime=min(_given(each.newest_onnxruntime for each in reports), key=parse_version, default=None),
+        restrictions=_joined(report.restrictions for report in reports),
+        warnings=_joined([warnings]),
+    )
+
+
+def with_files(report: FuseReport, package: Package, made: Mapping[Path, ModelFile], written: Written) -> FuseReport:
+    """The report, with an entry for each model file of the output. Those that are not among `made` are copies."""
+    files = []
+    for path, graph in sorted(written.models.items(), key=lambda entry: entry[1]):
+        source = package.folder.root / graph if package.folder else package.first
+        input_size = None if isinstance(source, onnx.ModelProto) else stored_size(find_model(Path(source)))
+        _, named = split_name(path)
+        copy = ModelFile(str(path), graph, named.name if named.suffix or written.dtypes else None, 0, None)
+        files.append(replace(made.get(path, copy), size=stored_size(path), input_size=input_size))
+    known = {*written.models.values(), *package.omitted}
+    graphs = [
+        graph if graph.name in known else replace(graph, status="omitted", reason="a new file has its name")
+        for graph in report.graphs
+    ]
+    warnings = (*report.warnings, *written.warnings)
+    return replace(report, graphs=tuple(graphs), files=tuple(files), dtypes=written.dtypes, warnings=warnings)
+
+
 def as_unwritten(report: FuseReport) -> FuseReport:
     """The report on a package of which nothing is written after all."""
     graphs = []
     for graph in report.graphs:
         own = replace(graph.report, output=None) if isinstance(graph.report, FuseReport) else None
-        graphs.append(replace(graph, status="left" if graph.status == "rewritten" else graph.status, report=own))
+        is_undone = graph.status in ("rewritten", "converted")
+        graphs.append(replace(graph, status="left" if is_undone else graph.status, report=own))
     return replace(report, nodes_after=None, output=None, graphs=tuple(graphs))
 
 

@@ -2,46 +2,64 @@
 
 from __future__ import annotations
 
-import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files import write
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.destination import Claim, Destination
+from gqa_fuser.files.destination import Claim, Destination, data_names
 from gqa_fuser.files.folder import Folder
 from gqa_fuser.files.locate import export_folder
 from gqa_fuser.files.read import load
 from gqa_fuser.files.serialize import chunk_names, needs_data_file
 from gqa_fuser.graph.model import Model
-from gqa_fuser.layouts import plain, transformers_js
-from gqa_fuser.options import Progress
+from gqa_fuser.layouts import plain, transformers_js, web_configs
+from gqa_fuser.layouts.web_configs import WebConfigs, WebModel, has_half_caches
+from gqa_fuser.options import Options, Progress
 from gqa_fuser.package.package import Package, naming
+from gqa_fuser.package.precisions import is_in_a_web_folder
+from gqa_fuser.report import Dtypes
+
+
+@dataclass
+class Written:
+    """What a writer has put in place."""
+
+    models: dict[Path, str] = field(default_factory=dict)  # each model file, with the graph that it was made from
+    dtypes: Dtypes | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 @contextmanager
-def writing(package: Package, output: Path | None, force: bool, for_the_web: bool = False) -> Iterator[Writer | None]:
-    """Nothing appears until `finish`. With `for_the_web`, a folder's graphs move to where transformers.js looks."""
+def writing(
+    package: Package, output: Path | None, force: bool, options: Options | None = None
+) -> Iterator[Writer | None]:
+    """Nothing appears until `finish`. The `options` of `fuse` may move a folder's graphs, or rename them."""
     folder = package.folder
+    options = options or Options()
     if output is None or folder is None:
-        yield SingleWriter(output, force) if output else None
+        yield SingleWriter(output, force, options.layout == transformers_js.NAME) if output else None
         return
     inputs = {*folder.files, *(name for names in folder.data.values() for name in names)}
     claim = Claim(output, True, folder.files, [folder.root / name for name in sorted(inputs)])
     with write.staged(claim, force) as stage:
-        yield FolderWriter(folder, output, stage, for_the_web)
+        yield FolderWriter(folder, package.omitted, output, stage, options)
 
 
 class SingleWriter:
-    """Writes a package of one. Its layout decides the names of the files."""
+    """Writes a package of one, in one precision or several. Its layout decides the names of the files."""
 
-    def __init__(self, output: Path, force: bool) -> None:
+    def __init__(self, output: Path, force: bool, is_for_the_web: bool) -> None:
         self._output = output
         self._force = force
+        self._is_for_the_web = is_for_the_web
+        self._pending: list[tuple[Model, Destination]] = []
         self.is_folder = not plain.is_file_name(output)
+        self.written = Written()
 
     def check_early(self, original: Model) -> None:
         """Raise before the work is done, if the output is known to be taken."""
@@ -52,26 +70,49 @@ class SingleWriter:
         return self._output, None
 
     def put(self, graph: str, model: Model, destination: Destination) -> None:
-        self._pending = model, destination
+        self._pending.append((model, destination))
+        self.written.models[destination.path] = graph
 
     def finish(self, progress: Progress | None = None) -> str | None:
         """Put the output in place, and return the report's `folder`."""
-        write.save(*self._pending, self._force)
+        first, place = self._pending[0]
+        files = dict(place.extras)
+        stale: list[str] = []
+        if self._is_for_the_web:
+            models = [
+                WebModel(own.model, len(data_names(model, own.data, own.chunk_bytes)), has_half_caches(model))
+                for model, own in self._pending
+            ]
+            configs = web_configs.configs_for(models, Config.beside(first.path), self._output)
+            files |= configs.files
+            stale, self.written.dtypes, self.written.warnings = configs.stale, configs.dtypes, configs.warnings
+        with write.staged(place.claim(first), self._force) as stage:
+            for name, source in files.items():
+                stage.add(name, source)
+            for model, own in self._pending:
+                stage.add_model(own.model, model, own.data, own.chunk_bytes)
+            stage.commit(stale)
         return None
 
 
 class FolderWriter:
-    """Writes a folder again under the same names. Its methods mean what those of `SingleWriter` do."""
+    """Writes a folder again, with some graphs anew. Its methods mean what those of `SingleWriter` do."""
 
     is_folder = True
 
-    def __init__(self, folder: Folder, output: Path, stage: write.Stage, moves: bool) -> None:
+    def __init__(
+        self, folder: Folder, omitted: Collection[str], output: Path, stage: write.Stage, options: Options
+    ) -> None:
         self._folder = folder
+        self._graphs = [graph for graph in folder.graphs if graph not in omitted]
         self._output = output
         self._stage = stage
-        self._moves = moves
-        self._configs: dict[str, dict[str, bytes]] = {}  # for each graph that is written anew, its edited files
-        self._half_caches: set[str] = set()  # the graphs whose caches the layout announces as float16
+        self._options = options
+        self._moves = options.layout == transformers_js.NAME
+        self._sources: dict[str, str] = {}  # for each model that is written anew, the graph that it is made from
+        self._configs: dict[str, dict[str, bytes]] = {}  # for each such graph, its edited files
+        self._half_caches: set[str] = set()  # the models whose caches are float16
+        self.written = Written()
         self._require_a_place_for_each()
 
     def check_early(self, original: Model) -> None:
@@ -82,7 +123,7 @@ class FolderWriter:
         return self._output / home, graph.removeprefix(home)
 
     def _require_a_place_for_each(self) -> None:
-        graphs = self._folder.graphs
+        graphs = self._graphs
         for graph in graphs:
             if self._place(graph) != graph and self._place(graph) in graphs:
                 raise UsageError(f"{graph} would take the place of {self._place(graph)}. Rename or remove one of them.")
@@ -102,28 +143,34 @@ class FolderWriter:
     def is_for_the_web(self, graph: str) -> bool:
         """True if transformers.js is to load the graph: the layout asks for that, or it loads the input's folder."""
         config = f"{self._home(graph)}{transformers_js.CONFIG_NAME}"
-        entries = Config.beside(self._folder.root / graph).entries
-        return config in self._folder.files and (self._moves or transformers_js.SECTION in entries)
+        path = self._folder.root / graph
+        is_marked = web_configs.SECTION in Config.beside(path).entries
+        is_converted_there = bool(self._options.precision) and is_in_a_web_folder(path)
+        return config in self._folder.files and (self._moves or is_marked or is_converted_there)
 
     def put(self, graph: str, model: Model, destination: Destination | None = None) -> None:
-        """Only the edited configs are taken from `destination`, since all other side files are copied anyway."""
-        place = self._place(graph)
+        """`destination` gives the model's name and the edited configs. All other side files are copied anyway."""
+        place = self._home(graph) + destination.model if destination else self._place(graph)
         if self.is_for_the_web(graph):
             self._stage.add_model(place, model, transformers_js.data_name(place, model), transformers_js.CHUNK_BYTES)
-        else:
+        elif place == graph:
             self._stage.add_model(place, model, self._data_name(graph, model))
+        else:
+            self._stage.add_model(place, model, f"{place}_data" if needs_data_file(model) else None)
+        self._sources[place] = graph
         extras = destination.extras if destination else {}
         configs = {name: content for name, content in extras.items() if isinstance(content, bytes)}
         self._configs[graph] = {self._home(graph) + name: content for name, content in configs.items()}
-        if transformers_js.CONFIG_NAME in configs and transformers_js.has_half_caches(
-            json.loads(configs[transformers_js.CONFIG_NAME])
-        ):
-            self._half_caches.add(graph)
+        if has_half_caches(model):
+            self._half_caches.add(place)
 
     def withdraw(self, graph: str) -> None:
-        """Take back a graph that was put, so that the original is copied instead."""
-        self._stage.drop_model(self._place(graph))
-        del self._configs[graph]
+        """Take back all that was put of a graph, so that the original is copied instead."""
+        for place in [place for place, source in self._sources.items() if source == graph]:
+            self._stage.drop_model(place)
+            self._half_caches.discard(place)
+            del self._sources[place]
+        self._configs.pop(graph, None)
 
     def _data_name(self, graph: str, model: Model) -> str | None:
         """The name of the graph's data file. One that lies beside the graph, and is its alone, keeps its name."""
@@ -141,18 +188,26 @@ class FolderWriter:
         while graph := next(filter(self._needs_other_data_files, self._copied), None):
             with naming(graph):
                 self.put(graph, load(self._folder.root / graph))
+        models = self._sources | {self._place(graph): graph for graph in self._copied}
+        self.written.models = {self._output / place: graph for place, graph in models.items()}
         edited = {name: content for configs in self._configs.values() for name, content in configs.items()}
-        edited |= self._counted_configs()
+        stale = []
+        for home, configs in self._web_configs(models).items():
+            edited |= {home + name: content for name, content in configs.files.items()}
+            stale += [home + name for name in configs.stale]
+            self.written.dtypes = self.written.dtypes or configs.dtypes
+            self.written.warnings += configs.warnings
         written = set(self._stage.names)
         for place, source in (self._copies() | edited).items():
             if place not in written:
                 self._stage.add(place, source)
-        self._stage.commit()
+        self._stage.commit(stale)
         return str(self._output)
 
     @property
     def _copied(self) -> list[str]:
-        return [graph for graph in self._folder.graphs if graph not in self._configs]
+        """The graphs that stay as they are, unless a new precision of another one has taken their name."""
+        return [each for each in self._graphs if each not in self._configs and self._place(each) not in self._sources]
 
     def _needs_other_data_files(self, graph: str) -> bool:
         """Whether a rewritten graph has taken the name of its data, or a browser could not load that."""
@@ -180,23 +235,18 @@ class FolderWriter:
             copies[place] = folder.root / graph
         return copies
 
-    def _counted_configs(self) -> dict[str, bytes]:
-        """Each config.json that transformers.js reads, with every graph's number of data files."""
-        by_home: dict[str, list[str]] = {}
-        for graph in filter(self.is_for_the_web, self._folder.graphs):
-            by_home.setdefault(self._home(graph), []).append(graph)
-        configs = {}
-        for home, graphs in by_home.items():
-            counts = transformers_js.counts_in(self._output / home)
-            counts |= {posixpath.basename(graph): self._data_count(graph) for graph in graphs}
-            content = transformers_js.require_config(Config.beside(self._folder.root / graphs[0]))
-            if not self._half_caches.isdisjoint(graphs):
-                content = transformers_js.with_half_caches(content)
-            configs[home + transformers_js.CONFIG_NAME] = transformers_js.with_counts(content, counts)
-        return configs
-
-    def _data_count(self, graph: str) -> int:
-        return len(self._stage.data_files.get(self._place(graph), self._folder.data[graph]))
+    def _web_configs(self, models: Mapping[str, str]) -> dict[str, WebConfigs]:
+        """The configs of each subfolder that transformers.js reads. `models` has the graph behind each model file."""
+        by_home: dict[str, list[WebModel]] = {}
+        given = {}
+        for place, graph in sorted(models.items()):
+            if self.is_for_the_web(graph):
+                home = self._home(graph)
+                count = len(self._stage.data_files.get(place, self._folder.data[graph]))
+                model = WebModel(place.removeprefix(home), count, place in self._half_caches)
+                by_home.setdefault(home, []).append(model)
+                given[home] = Config.beside(self._folder.root / graph)
+        return {home: web_configs.configs_for(own, given[home], self._output / home) for home, own in by_home.items()}
 
 
 Writer = SingleWriter | FolderWriter
