@@ -103,6 +103,22 @@ def passed_through(node: Node) -> Tensor | None:
     return second if _is_sum_of_zero(first) else None
 
 
+def is_check(node: Node | None) -> bool:
+    """True for the Reshape of a check. Its data has no elements, so it gives the shape [0, 0] or raises."""
+    stored = node.required(0).stored if node and node.op == "Reshape" else None
+    return stored is not None and list(stored.dims) == [0, 0] and node is not None and _pair_of(node) is not None
+
+
+def _pair_of(reshape: Node) -> Tensor | None:
+    """x, if the node's shape is x + Gather([0], x), and x is made from a count as a check does it."""
+    sides = _made_by(reshape.required(1), "Add") if len(reshape.reads) == 2 else None
+    for pair, looked_up in (sides.reads, sides.reads[::-1]) if sides else ():
+        lookup = _made_by(looked_up, "Gather")
+        if lookup and _is_zero(lookup.required(0)) and (_made_by(pair, "Add") or _made_by(pair, "Expand")):
+            return pair
+    return None
+
+
 def _is_sum_of_zero(tensor: Tensor) -> bool:
     total = _made_by(tensor, "ReduceSum")
     if total is None or len(total.reads) != 1 or total.get("keepdims", 1) or total.get("axes"):
