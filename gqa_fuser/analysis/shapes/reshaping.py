@@ -9,6 +9,7 @@ from onnx import TensorProto
 from gqa_fuser.analysis.shapes.rules import Call, element_count, from_front, replace_axis, rule, without_axes
 from gqa_fuser.analysis.size import Expr, Size, at_least, floordiv, maximum
 from gqa_fuser.analysis.tensor_info import Shape, TensorInfo
+from gqa_fuser.graph.assertion import is_check
 
 _COPY = 0  # in the target of a Reshape: the input's size on this axis
 _REST = -1  # in the target of a Reshape: whatever keeps the number of elements
@@ -16,6 +17,8 @@ _REST = -1  # in the target of a Reshape: whatever keeps the number of elements
 
 @rule("Reshape")
 def _reshape(call: Call) -> TensorInfo:
+    if is_check(call.node):  # with a known shape, a guard would be folded away for the very inputs that it is to stop
+        return TensorInfo(call[0].dtype, (None, None))
     source = call[0].shape
     target = list(call.vector(1))
     if not call.optimistic:
