@@ -54,6 +54,11 @@ class ActivationsPass(WeightsPass):
             return super().encoding_for(matrix, uses)
         return _Integers(matrix, self, is_tied=bool(uses.lookups))
 
+    def describe(self) -> str:
+        if not self._multiplied:
+            return super().describe()
+        return "and activations are rounded to 8 bits token by token"
+
     def rewrite(self) -> Model:
         self.smoothing.fold(self.builder)
         return super().rewrite()

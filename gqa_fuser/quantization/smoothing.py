@@ -18,11 +18,12 @@ from onnx import TensorProto, helper
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Node, Scope, Tensor
-from gqa_fuser.graph.ops import MS
+from gqa_fuser.graph.ops import MS, RESHAPES
 from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.quantization.matrices import Matrix, Product
 from gqa_fuser.quantization.samples import ByTensor, Channels
+from gqa_fuser.quantization.views import with_values
 
 _QUIETEST = 0.1  # relative to the median channel, since one that calibration saw silent may be loud on other input
 _WORTH_A_NODE = 1.5  # the gain from which a division that cannot be folded is made
@@ -37,8 +38,6 @@ _NORMS = {
 }
 # Dividing a channel of the first input by a positive number does the same to the result.
 _HOMOGENEOUS = {"Identity", "Neg", "Relu", "LeakyRelu", "Div"}
-# These leave each value in its channel if the last axis keeps its size.
-_RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 # A place to fold factors into: a node's constant input, or with None the scales of a quantized product.
 Fold = tuple[Node, int | None]
@@ -57,13 +56,15 @@ class Smoothing:
         self._constants: dict[Node, dict[int, Array]] = {}  # the factors that divide a node's inputs, by position
         self._products = {each.node: each for listed in products.values() for each in listed}
         for matrices, readers in _groups(products):
+            if any(self._products[node].is_input_transposed for nodes in readers.values() for node in nodes):
+                continue  # calibration and the folds take the last axis for the channels
             inputs_k = _loudness([seen.squares for x in readers if (seen := channels.get(x))])
-            weights_k = None if inputs_k is None else _loudness([self._squares(matrix) for matrix in matrices])
+            weights_k = None if inputs_k is None else _loudness(self._squares(matrices))
             if inputs_k is not None and weights_k is not None:
                 self._smooth(matrices, readers, inputs_k, weights_k)
 
-    def _squares(self, matrix: Matrix) -> Array:
-        return Channels.of(matrix.values(self._facts.index.model.weights)).squares
+    def _squares(self, matrices: Sequence[Matrix]) -> list[Array]:
+        return [Channels.of(values).squares for _, values in with_values(matrices, self._facts.index.model.weights)]
 
     def _smooth(
         self, matrices: Sequence[Matrix], readers: Mapping[Tensor, set[Node]], inputs_k: Array, weights_k: Array
@@ -104,14 +105,15 @@ class Smoothing:
         if tensor is not node.outputs[0]:
             return []
         if node in self._products:
-            return [] if self._products[node].bias else [(node, None)]
+            return [(node, None)] if self._products[node].is_plain and not self._products[node].bias else []
         if node.op in _NORMS:
             return self._into_all(node, [each for each in _NORMS[node.op] if node.input(each)], width)
         if node.op in ("Add", "Sub"):
             return self._into_all(node, [0, 1], width)
         if node.op == "Mul":
             return self._into(node, 1, width) or self._into(node, 0, width)
-        if node.op in _HOMOGENEOUS | _RESHAPES or self._selects_tokens(node):
+        # A reshape leaves each value in its channel, since its input is held to the same last axis.
+        if node.op in _HOMOGENEOUS | RESHAPES or self._selects_tokens(node):
             return self._into(node, 0, width)
         return []
 
