@@ -83,11 +83,11 @@ def transformers_js(folder, prompts, count, dtype="fp32"):
     return transformers_js_task(folder, "tokens", left_padded(prompts), count, dtype)
 
 
-def transformers_js_task(folder, task, given, count, dtype="fp32"):
-    """What one of the tasks in generate.cjs makes of `given`."""
-    request = {"packages": node_packages(), "parent": str(folder.parent), "name": folder.name, "dtype": dtype}
-    request |= {"task": task, "given": given, "count": count}
-    printed = run("node", Path(__file__).with_name("generate.cjs"), input=json.dumps(request))
+def transformers_js_task(folder, task, given, count=0, dtype="fp32", **options):
+    """What one of the tasks in web/tasks.mjs makes of `given`, in Node. With a `dtype` of None, the folder chooses."""
+    request = {"packages": node_packages(), "parent": str(folder.parent), "name": folder.name, "task": task}
+    request |= {"options": {"dtype": dtype, **options}, "given": given, "count": count}
+    printed = run("node", Path(__file__).with_name("web") / "node.mjs", input=json.dumps(request))
     return json.loads(printed.splitlines()[-1])
 
 
