@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,6 +48,10 @@ class Blocks(Encoding):
         shape = packed_shape(self._rows, self._width, form.bits, form.size)
         self._packed = self.store("quantized", TensorProto.UINT8, shape)
         self._scales = self.store("scales", matrix.dtype, shape[:2])
+
+    @property
+    def key(self) -> Hashable:
+        return self.matrix, self.form
 
     def encode(self, values_nk: Array, squares_k: Array | None) -> Iterable[Array]:
         packed, scales = quantize(values_nk, squares_k, self.form.bits, self.form.size)

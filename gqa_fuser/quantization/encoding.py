@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from onnx import TensorProto
 
@@ -24,6 +24,11 @@ class Encoding(ABC):
         self.features: set[Feature] = set()  # what the nodes written so far need of the runtime
         self._names = names
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for encodings that store the same data."""
+        return self
+
     def store(self, part: str, dtype: int, shape: Sequence[int]) -> str:
         """Declare a stored tensor, and return its name. `encode` gives the values of each, in this order."""
         name = unique(f"{self.matrix.tensor.name}/{part}", self._names)
@@ -32,7 +37,10 @@ class Encoding(ABC):
 
     @abstractmethod
     def encode(self, values_nk: Array, squares_k: Array | None) -> Iterable[Array]:
-        """The values of the stored tensors. `squares_k` has each input channel's sum of squares, if it is known."""
+        """The values of the stored tensors, whose stubs it may give a narrower type.
+
+        `squares_k` has each input channel's sum of squares, if it is known.
+        """
 
     @abstractmethod
     def product(self, b: Builder, node: Node, x: Argument, output: str) -> None:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 
 import numpy as np
 
 from gqa_fuser.analysis.tensor_info import HALVES
-from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import splice
 from gqa_fuser.graph.index import Node, Scope
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.weights import Array, Spooled, numpy_type, raw_size
+from gqa_fuser.graph.weights import Array, Blob, Spooled, numpy_type, raw_size
 from gqa_fuser.ir.decoder import Decoder
+from gqa_fuser.ir.passes import NothingToConvert
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.quantization.block_encoding import Blocks
 from gqa_fuser.quantization.block_formats import DEFAULT_BLOCK_SIZE, BlockFormats
@@ -25,6 +25,10 @@ from gqa_fuser.quantization.lossy import LossyRewrite
 from gqa_fuser.quantization.matrices import Matrix, MatrixUses, ModelWeights, weight_count
 from gqa_fuser.quantization.other_constants import Left
 from gqa_fuser.quantization.views import with_values
+
+
+class _Stored(dict[Hashable, list[tuple[int, Blob]]]):
+    """The type and data of each encoding's stubs, by its key. A run that writes several precisions shares them."""
 
 
 class WeightsPass(LossyRewrite):
@@ -42,10 +46,12 @@ class WeightsPass(LossyRewrite):
         self.index = self.decoder.facts.index
         self.bits = settings.weight_bits or 8
         self.block_size = options.block_size or DEFAULT_BLOCK_SIZE
-        self._weights = ModelWeights(self.decoder.facts, options.exclude)
+        analysis = self.decoder.analysis
+        self._weights = analysis.shared(ModelWeights, lambda: ModelWeights(analysis.facts, options.exclude))
+        self._stored = analysis.shared(_Stored, _Stored)
         self.matrices = self._weights.matrices
         if not self.matrices:
-            raise UsageError(f"--precision {options.precision} finds no weights of a float type to quantize.")
+            raise NothingToConvert(f"--precision {options.precision} finds no weights of a float type to quantize.")
         self._formats = BlockFormats(settings, self.bits, self.block_size, self.accuracy_level)
         self._encodings: dict[Matrix, Encoding] = {}
         self._builders: dict[Scope, Builder] = {}
@@ -96,21 +102,28 @@ class WeightsPass(LossyRewrite):
 
         Only one constant is in memory at a time, and the results go to a temporary file.
         """
-        filled: list[Encoding] = []
-        spooled = Spooled(self._pieces(filled))
+        new: list[Encoding] = []
+        spooled = Spooled(self._pieces(new))
         start = 0
-        for stub in (stub for encoding in filled for stub in encoding.stubs):
-            size = raw_size(stub) or 0
-            self.index.model.weights.attach(stub, spooled.part(start, size))
-            start += size
+        for encoding in new:
+            parts = self._stored[encoding.key] = []
+            for stub in encoding.stubs:
+                size = raw_size(stub) or 0
+                parts.append((stub.data_type, spooled.part(start, size)))
+                start += size
+        for encoding in self._encodings.values():
+            for stub, (dtype, blob) in zip(encoding.stubs, self._stored[encoding.key], strict=True):
+                stub.data_type = dtype
+                self.index.model.weights.attach(stub, blob)
 
-    def _pieces(self, filled: list[Encoding]) -> Iterator[bytes]:
-        """The data of all stubs. Each encoding is added to `filled` when its turn comes."""
-        squares = {matrix: self._squares(uses) for matrix, uses in self.matrices.items()}
-        for matrix, values in with_values(self.matrices, self.index.model.weights):
-            self.settings.progress("Quantizing", len(filled), len(self.matrices))
+    def _pieces(self, new: list[Encoding]) -> Iterator[bytes]:
+        """The data of the encodings that are not stored yet. Each is added to `new` when its turn comes."""
+        matrices = [matrix for matrix, encoding in self._encodings.items() if encoding.key not in self._stored]
+        squares = {matrix: self._squares(self.matrices[matrix]) for matrix in matrices}
+        for matrix, values in with_values(matrices, self.index.model.weights):
+            self.settings.progress("Quantizing", len(new), len(matrices))
             encoding = self._encodings[matrix]
-            filled.append(encoding)
+            new.append(encoding)
             parts = encoding.encode(values, squares[matrix])
             del values
             for stub, part in zip(encoding.stubs, parts, strict=True):
