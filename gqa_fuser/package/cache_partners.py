@@ -5,19 +5,22 @@ from __future__ import annotations
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import StateKind
-from gqa_fuser.analysis.tensor_info import TensorInfo
+from gqa_fuser.analysis.tensor_info import HALVES, TensorInfo
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.locate import export_folder, top_models
 from gqa_fuser.files.read import load
+from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code
+from gqa_fuser.ir.settings import CacheSharing
 from gqa_fuser.layouts.dtypes import split_name
 from gqa_fuser.report import FuseReport
 
@@ -31,15 +34,24 @@ def _family(path: Path) -> tuple[Path, str]:
     return path.parent, split_name(path)[1].suffix
 
 
+class HalfPorts(NamedTuple):
+    """How many of the caches that a graph takes, and of those that it gives, are in half precision."""
+
+    takes: int
+    gives: int
+
+
 @dataclass(frozen=True)
 class CachePorts:
     """The caches that a graph takes, and the outputs that another graph could take as its caches."""
 
     family: tuple[Path, str]
+    pasts: frozenset[str]  # the inputs of all its states
     presents: frozenset[str]  # the outputs that continue its own caches
     outputs: frozenset[str]  # the outputs that could be a cache
     takes: Counter[Kind]  # the kinds of its states
     gives: Counter[Kind]  # the kinds of `outputs`
+    is_half: bool  # some of those are in half precision
     is_compact: bool  # an earlier run has given it a cache without padding
     is_merged: bool  # it has a branch for the prompt
     is_complete: bool  # it can take a whole generation
@@ -54,10 +66,12 @@ class CachePorts:
         fills_the_rest = all(state.output for state in signature.states)
         return CachePorts(
             family=_family(facts.index.model.path or Path()),
+            pasts=frozenset(state.input.name for state in signature.states),
             presents=frozenset(state.output.name for state in states if state.output),
             outputs=frozenset(output.name for output in shaped if output is not signature.logits),
             takes=Counter(_kind(facts[state.input]) for state in signature.states),
             gives=Counter(_kind(facts[output]) for output in shaped if output is not signature.logits),
+            is_half=any(facts[output].dtype in HALVES for output in shaped if output is not signature.logits),
             is_compact=any(layer.form and layer.form.compact_cache for layer in facts.fused.layers.values()),
             is_merged=signature.branch is not None,
             is_complete=bool(states) and (signature.branch is not None or (fills_the_rest and not is_fixed)),
@@ -71,6 +85,15 @@ class CachePorts:
         if not self.presents:  # a prompt's graph
             return not other.is_merged
         return not self.is_complete and not other.is_complete
+
+    def halves_in(self, model: Model) -> HalfPorts:
+        """`model` is this graph in some precision."""
+        graph = model.proto.graph
+        inputs, outputs = (
+            [value.name for value in values if value.type.tensor_type.elem_type in HALVES]
+            for values in (graph.input, graph.output)
+        )
+        return HalfPorts(len(self.pasts.intersection(inputs)), len(self.outputs.intersection(outputs)))
 
 
 def _kind(info: TensorInfo) -> Kind:
@@ -102,6 +125,35 @@ def groups(ports: Mapping[str, CachePorts]) -> list[set[str]]:
             joined = found[first] | found[second]
             found |= dict.fromkeys(joined, joined)
     return [group for name, group in found.items() if len(group) > 1 and name == min(group)]
+
+
+def sharing(name: str, ports: Mapping[str, CachePorts], chosen: Collection[str]) -> CacheSharing:
+    """What half precision may do to the cache of a graph of a folder. A graph that is not `chosen` stays as it is."""
+    partners = next((group - {name} for group in groups(ports) if name in group), set())
+    if not partners:
+        return CacheSharing.ALONE
+    all_change = all(other in chosen or ports[other].is_half for other in partners)
+    return CacheSharing.TOGETHER if all_change else CacheSharing.KEEPS_TYPE
+
+
+def sharing_beside(path: Path | None, own: CachePorts) -> CacheSharing:
+    """The same for a graph that is given alone. Nothing says that the user will convert a graph that lies beside it."""
+    if path is None or own.is_merged or not (own.presents or own.outputs):
+        return CacheSharing.ALONE
+    return sharing(str(path), {**_ports_beside(path), str(path): own}, {str(path)})
+
+
+def with_other_types(ports: Mapping[str, CachePorts], halves: Mapping[str, HalfPorts]) -> list[str]:
+    """The graphs whose cache has become half, and has to stay float32 after all because a partner's did.
+
+    `halves` has each graph that was written, in one precision.
+    """
+    again = []
+    for group in groups(ports):
+        pairs = [(a, b) for a, b in itertools.permutations(group & halves.keys(), 2) if ports[a].fills(ports[b])]
+        if any(halves[filler].gives != halves[later].takes for filler, later in pairs):
+            again += [name for name in sorted(group) if name in halves and any(halves[name])]
+    return again
 
 
 def disagreements(ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]) -> dict[str, str]:
@@ -137,7 +189,7 @@ def _agrees(
     report: FuseReport, other: str, ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]
 ) -> bool:
     if other not in reports:  # --only leaves it out, so its cache stays as it is
-        has_other_types = any(step.name in ("precision", "kv_cache") for step in report.passes)
+        has_other_types = any(step.name == "kv_cache" for step in report.passes)
         return (True in _compact_layers(report)) == ports[other].is_compact and not has_other_types
     theirs = reports[other]
     return theirs is not None and _compact_layers(theirs) == _compact_layers(report)

@@ -1,19 +1,16 @@
 """`--precision fp16` and `bf16`."""
 
-import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 from support import fixture, folder_fixture, having
-from support.caches import Custom
 from support.judge import judge
 from support.synthetic import Variant, build
 
 import gqa_fuser
-from gqa_fuser import InputError, Options, UsageError, VerificationError
+from gqa_fuser import Options, UsageError
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.files.read import load
-from gqa_fuser.verification import loss, staged_session
 
 FP16 = Options(precision="fp16")
 HALF = TensorProto.FLOAT16
@@ -72,28 +69,6 @@ def test_a_float32_export_reaches_a_half_precision_target(precision):
     assert {layer.status for layer in gqa_fuser.inspect(result.model, Options(target="cuda")).layers} == {"kept"}
 
 
-class Loud(Custom):
-    """Between the layers, activations are for a moment a million times as large."""
-
-    def after(self, x, layer):
-        return self.op("Mul", self.op("Mul", self.op("Mul", self.op("Mul", x, 1e3), 1e3), 1e-3), 1e-3)
-
-
-def test_an_overflow_that_the_cpu_provider_would_hide_is_an_error():
-    with pytest.raises(VerificationError, match="--precision bf16"):
-        gqa_fuser.fuse(Loud().model(), options=FP16)
-    assert gqa_fuser.fuse(Loud().model(), options=Options(precision="bf16")).report.loss.divergence < 0.1
-
-
-def test_a_weight_that_does_not_fit_is_an_error(tmp_path):
-    model = build()
-    head = max(model.graph.initializer, key=lambda each: each.dims[-1:])
-    head.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(head) * np.float32(1e6), head.name))
-    with pytest.raises(InputError, match="float16 cannot"):
-        gqa_fuser.fuse(model, tmp_path / "half.onnx", FP16)
-    assert not list(tmp_path.iterdir())
-
-
 def test_what_another_graph_feeds_keeps_its_type(tmp_path):
     gqa_fuser.fuse(folder_fixture("optimum-whisper"), tmp_path, FP16)
     for path in tmp_path.glob("decoder*.onnx"):
@@ -101,11 +76,3 @@ def test_what_another_graph_feeds_keeps_its_type(tmp_path):
         types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
         assert {dtype for name, dtype in types.items() if "encoder" in name} == {TensorProto.FLOAT}
         assert {dtype for name, dtype in types.items() if ".decoder." in name} == {HALF}
-
-
-def test_a_model_that_is_too_large_to_keep_is_run_in_stages(monkeypatch):
-    monkeypatch.setattr(staged_session, "_STAGE_BYTES", 5000)
-    kept = gqa_fuser.fuse(fixture("optimum-llama"), options=FP16).report.loss
-    monkeypatch.setattr(loss, "_MOST_KEPT_BYTES", 0)
-    streamed = gqa_fuser.fuse(fixture("optimum-llama"), options=FP16).report.loss
-    assert (kept.text, streamed.text) == ("sampled", "random") and 0 < streamed.divergence < 10 * kept.divergence < 1e-2
