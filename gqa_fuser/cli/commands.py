@@ -22,6 +22,7 @@ from gqa_fuser.cli.flags import GroupedHelp, options_from, pairs, with_option_fl
 from gqa_fuser.cli.running import Commands, Exit, finish, running
 from gqa_fuser.options import Group
 from gqa_fuser.text.formatting import printable
+from gqa_fuser.text.model_files import LOSSY_PASSES, output_of
 
 _BENCH_ROUNDS = 5
 _RAGGED_ROWS = 8
@@ -102,7 +103,7 @@ def fuse(
 
 def _with_bench(report: FuseReport, source: Path, options: Options, progress: Progress | None) -> FuseReport:
     """Time the input and the output on the target's provider. The output is written, so a failure only warns."""
-    written = report.folder or report.output
+    written = output_of(report)
     if written is None:
         return report
     try:
@@ -125,7 +126,7 @@ def _provider(report: FuseReport) -> str | None:
 
 def _next_step(report: FuseReport, source: Path) -> Iterator[str]:
     """The command that times the output or, for another provider than the CPU's, checks it there."""
-    written = report.folder or report.output
+    written = output_of(report)
     if not written or report.bench:
         return
     provider = _provider(report)
@@ -134,7 +135,7 @@ def _next_step(report: FuseReport, source: Path) -> Iterator[str]:
         words = ["bench", str(source), written]
     else:
         purpose = f"check it on a machine with {provider}"
-        is_lossy = any(step.name in ("weights", "kv_cache", "precision") for step in report.passes)
+        is_lossy = any(step.name in LOSSY_PASSES for step in report.passes)
         words = ["verify", written if is_lossy else str(source), written, "--provider", provider]
     yield f"Next, {purpose}: {printable(shlex.join(['gqa-fuser', *words]))}"
 

@@ -103,6 +103,7 @@ def dims_total(main: DimsReport, graphs: Sequence[Graph]) -> DimsReport:
 def of_all_precisions(by_dtype: Mapping[str, FuseReport]) -> FuseReport:
     """The first report on a graph, with what its other precisions need and warn of. Their losses go by file."""
     first, *_ = reports = list(by_dtype.values())
+    runs = _given(report.final_run for report in reports)
     warnings = [
         warning if warning in first.warnings else f"In {dtype}: {warning}"
         for dtype, report in by_dtype.items()
@@ -114,6 +115,7 @@ def of_all_precisions(by_dtype: Mapping[str, FuseReport]) -> FuseReport:
         newest_onnxruntime=min(_given(each.newest_onnxruntime for each in reports), key=parse_version, default=None),
         restrictions=_joined(report.restrictions for report in reports),
         warnings=_joined([warnings]),
+        final_run=next((run for run in runs if run.provider is None), runs[0] if runs else None),
     )
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
-from gqa_fuser.report import Attention, FuseReport, Graph, Input, InspectReport, Layer, Placement
+from gqa_fuser.report import Attention, FuseReport, Graph, Input, InspectReport, Layer, ModelFile, PassReport, Placement
 from gqa_fuser.text.bench import bench_lines
 from gqa_fuser.text.final_run import final_run_text
 from gqa_fuser.text.formatting import field, first_and_others, graph_table, plural, sections, table, written_line
@@ -26,6 +27,7 @@ from gqa_fuser.text.layers import (
     refusals_of,
     renamed_dimensions,
 )
+from gqa_fuser.text.model_files import defaults_text, file_table, has_several_precisions, output_of, size_change
 from gqa_fuser.text.verify import loss_text
 
 _MIB = 2**20
@@ -35,19 +37,32 @@ def fuse_details(report: FuseReport) -> Iterator[str]:
     if len(report.graphs) > 1:
         yield from _folder_lines(report)
     else:
-        yield f"Fused {count_text(report)} for {report.target}" if report.layers else NO_ATTENTION
+        yield headline(report) if report.layers or report.is_only_converted else NO_ATTENTION
         yield from _graph_lines(report)
     if report.layers or report.nodes_after is not None:
         yield from _terms_lines(report)
+    yield from _file_lines(report)
     yield from field("Warning", report.warnings)
-    yield written_line(report.folder or report.output)
+    yield written_line(output_of(report))
     if report.bench:
         yield ""
         yield from bench_lines(report.bench)
 
 
+def headline(report: FuseReport) -> str:
+    """How much is fused, and how much has only been given another precision."""
+    others = [graph for graph in report.graphs if graph.status not in ("converted", "omitted")]
+    converted = sum(graph.status == "converted" for graph in report.graphs)
+    if report.is_only_converted:
+        what = plural(converted, "graph") if len(report.graphs) > 1 else "the model"
+        return f"Converted {what} for {report.target}. There is no causal attention to fuse"
+    fused = folder_count_text(others) if len(report.graphs) > 1 else count_text(report)
+    further = f", and converted {plural(converted, 'other graph')}" if converted else ""
+    return f"Fused {fused} for {report.target}{further}"
+
+
 def _folder_lines(report: FuseReport) -> Iterator[str]:
-    yield f"Fused {folder_count_text(report.graphs)} for {report.target}"
+    yield headline(report)
     yield from graph_table(report.graphs, _outcome)
     own = {graph.name: graph.report for graph in report.graphs if graph.status != "copied"}
     yield from sections({name: list(_graph_lines(each)) for name, each in own.items() if isinstance(each, FuseReport)})
@@ -59,7 +74,34 @@ def _folder_lines(report: FuseReport) -> Iterator[str]:
 def _outcome(graph: Graph) -> str:
     if graph.status == "rewritten" and isinstance(graph.report, FuseReport):
         return f"fused {count_text(graph.report)}"
-    return f"{'left as it is' if graph.status == 'left' else 'copied'}: {reason_text(graph)}"
+    if graph.status == "converted":
+        return graph.status
+    return f"{'left as it is' if graph.status == 'left' else graph.status}: {reason_text(graph)}"
+
+
+def _file_lines(report: FuseReport) -> Iterator[str]:
+    if report.dtypes:
+        available = ", ".join(report.dtypes.available) or "none that every graph has"
+        yield from field("Dtypes", [f"{available}. By default: {defaults_text(report.dtypes)}."])
+    if len(report.files) == 1:
+        yield from field("Size", [size_change(report.files)])
+    elif report.files:
+        yield ""
+        yield from file_table(report)
+        lossy = [file for file in report.files if file.passes] if has_several_precisions(report) else []
+        yield from sections({PurePath(file.path).name: list(_precision_lines(file)) for file in lossy})
+        yield ""
+
+
+def _precision_lines(file: ModelFile) -> Iterator[str]:
+    yield from _pass_lines(file.passes)
+    yield from field("Loss", [loss_text(file.loss)] if file.loss else [])
+    yield from field("Run", [final_run_text(file.final_run)] if file.final_run else [])
+
+
+def _pass_lines(passes: Sequence[PassReport]) -> Iterator[str]:
+    for step in passes:
+        yield from field(step.name.replace("_", " ").capitalize().replace("Kv", "KV"), step.summary)
 
 
 def _graph_lines(report: FuseReport) -> Iterator[str]:
@@ -71,8 +113,7 @@ def _graph_lines(report: FuseReport) -> Iterator[str]:
         yield from field("Verified", [_verification(report)])
         yield from field("Run", [final_run_text(report.final_run)] if report.final_run else [])
     yield from field("Dims", [" ".join(_dims(report))])
-    for step in report.passes if report.nodes_after is not None else ():
-        yield from field(step.name.replace("_", " ").capitalize().replace("Kv", "KV"), step.summary)
+    yield from _pass_lines(report.passes if report.nodes_after is not None else ())
     yield from field("Loss", [loss_text(report.loss)] if report.loss else [])
     yield from _findings_lines(report)
 
@@ -170,7 +211,7 @@ def _plan_lines(report: FuseReport) -> Iterator[str]:
 def _planned_outcome(graph: Graph) -> str:
     if graph.status == "rewritten" and isinstance(graph.report, FuseReport):
         return "fuse {} of {} layers".format(*counted(graph.report.layers))
-    return f"{'leave' if graph.status == 'left' else 'copy'}: {reason_text(graph)}"
+    return f"{ {'left': 'leave', 'omitted': 'omit'}.get(graph.status, 'copy') }: {reason_text(graph)}"
 
 
 def _graph_plan_lines(report: FuseReport) -> Iterator[str]:

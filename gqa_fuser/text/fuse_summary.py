@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from gqa_fuser.report import FuseReport, Graph, InspectReport, Loss, Placement
 from gqa_fuser.text.bench import bench_lines, speed_ups
 from gqa_fuser.text.final_run import not_run_remarks, where_it_ran
 from gqa_fuser.text.formatting import first_and_others, plural, written_line
+from gqa_fuser.text.fuse_details import headline
 from gqa_fuser.text.layers import (
     NO_ATTENTION,
     binding_restrictions,
@@ -22,6 +23,14 @@ from gqa_fuser.text.layers import (
     refusals_of,
     renamed_dimensions,
 )
+from gqa_fuser.text.model_files import (
+    LOSSY_PASSES,
+    dtype_remarks,
+    has_several_precisions,
+    output_of,
+    precision_table,
+    size_change,
+)
 from gqa_fuser.text.restrictions import restriction_remarks
 from gqa_fuser.text.summary import Remark, fitted, graph_rows, largest_error, naming_graphs, verified, wrapped
 from gqa_fuser.text.verify import loss_text
@@ -34,8 +43,8 @@ _Reports = Mapping[str, FuseReport]
 def fuse_summary(report: FuseReport) -> list[str]:
     own = _own_reports(report)
     written = {name: each for name, each in own.items() if None not in (each.nodes_after, report.nodes_after)}
-    remarks = [*_verification(written), *_loss(written)]
-    tail = [written_line(report.folder or report.output)]
+    remarks = [*_verification(written), *_loss(written), *_size(report), *dtype_remarks(report)]
+    tail = [written_line(output_of(report))]
     if report.bench and len(report.bench.load_seconds) == 2:
         remarks.append(Remark(f"Speed-up: {speed_ups(report.bench)}."))
     elif report.bench:  # a folder has a decoder in each of several precisions
@@ -45,7 +54,8 @@ def fuse_summary(report: FuseReport) -> list[str]:
     remarks += _findings(report, own)
     if written:
         remarks += _changes(report, written)
-    return fitted(_fuse_head(report), remarks, tail, len(report.graphs))
+    precisions = precision_table(report) if has_several_precisions(report) else []
+    return fitted([*_fuse_head(report), *precisions], remarks, tail, len(report.graphs))
 
 
 def inspect_summary(report: InspectReport) -> list[str]:
@@ -70,8 +80,10 @@ def _own_reports(report: FuseReport) -> dict[str, FuseReport]:
 
 def _fuse_head(report: FuseReport) -> list[str]:
     if len(report.graphs) > 1:
-        rows = graph_rows((graph.name, _outcome(graph)) for graph in report.graphs)
-        return [f"Fused {folder_count_text(report.graphs)} for {report.target}.", *rows]
+        kept = [(graph.name, _outcome(graph)) for graph in report.graphs if graph.status != "omitted"]
+        return [f"{headline(report)}.", *graph_rows([*kept, *_omitted(report.graphs)])]
+    if report.is_only_converted:
+        return wrapped(f"{headline(report)}.")
     if not report.layers:
         return [NO_ATTENTION]
     nodes = "" if report.nodes_after is None else f": {report.nodes_before:,} nodes became {report.nodes_after:,}"
@@ -79,15 +91,34 @@ def _fuse_head(report: FuseReport) -> list[str]:
 
 
 def _outcome(graph: Graph) -> str:
-    if graph.status != "rewritten" or not isinstance(graph.report, FuseReport):
+    if graph.status not in ("rewritten", "converted") or not isinstance(graph.report, FuseReport):
         return f"{'left as it is' if graph.status == 'left' else 'copied'}, since {reason_text(graph)}"
     loss = graph.report.loss
-    return f"fused {count_text(graph.report)}" + (f", {loss.measure} {loss.divergence:.2g}" if loss else "")
+    done = "converted" if graph.status == "converted" else f"fused {count_text(graph.report)}"
+    return done + (f", {loss.measure} {loss.divergence:.2g}" if loss else "")
+
+
+def _omitted(graphs: Sequence[Graph]) -> Iterator[tuple[str, str]]:
+    """One row for all the graphs that the output lacks. A published folder has dozens."""
+    omitted = [graph for graph in graphs if graph.status == "omitted"]
+    reasons = {graph.reason for graph in omitted}
+    if omitted:
+        why = f", since {omitted[0].reason}" if len(reasons) == 1 else ". --verbose says why"
+        yield first_and_others([graph.name for graph in omitted]), f"omitted{why}"
+
+
+def _size(report: FuseReport) -> Iterator[Remark]:
+    if has_several_precisions(report) or not report.files:
+        return
+    text = f"Size: {size_change(report.files)}."
+    if any(step.name in LOSSY_PASSES for file in report.files for step in file.passes):
+        yield Remark(text)
 
 
 def _inspect_head(report: InspectReport) -> list[str]:
     if len(report.graphs) > 1:
-        rows = graph_rows((graph.name, _plan(graph)) for graph in report.graphs)
+        kept = [(graph.name, _plan(graph)) for graph in report.graphs if graph.status != "omitted"]
+        rows = graph_rows([*kept, *_omitted(report.graphs)])
         return [f"Can fuse {folder_count_text(report.graphs)} for {report.target}.", *rows]
     return wrapped(f"Can fuse {_planned(report)} for {report.target}." if report.layers else NO_ATTENTION)
 
@@ -173,6 +204,9 @@ def _terms(report: FuseReport) -> Iterator[Remark]:
 
 
 def _findings(report: FuseReport, own: _Reports) -> Iterator[Remark]:
+    # An encoder that was only to be converted has nothing left to do.
+    converted = {graph.name if len(report.graphs) > 1 else "" for graph in report.graphs if graph.status == "converted"}
+    own = {name: each for name, each in own.items() if name not in converted}
     for label, find in (("Left unfused", refusals_of), ("Unsafe nodes", hazards_of)):
         texts = [(name, text) for name, each in own.items() for text in find(each)]
         yield from (Remark(f"{label}: {text}") for text in naming_graphs(texts, len(own)))
