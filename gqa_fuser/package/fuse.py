@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import gc
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from gqa_fuser import pipeline
@@ -14,24 +13,23 @@ from gqa_fuser.cleanup.webgpu_and import spoils_ands, stretched_ands
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.read import load
-from gqa_fuser.final_run import with_final_run
-from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import Code
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts import transformers_js
-from gqa_fuser.layouts.dtypes import DTYPES, Dtype, dtype_of
+from gqa_fuser.layouts.dtypes import dtype_of
 from gqa_fuser.layouts.genai import existing_config as genai_files
 from gqa_fuser.layouts.genai import implied_settings as genai_options
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.package import cache_partners, precisions, reports
 from gqa_fuser.package.cache_partners import CachePorts
-from gqa_fuser.package.package import Package, Rank, StatedRoles, naming, rank, roles_for
+from gqa_fuser.package.finishing import Finishing, Visit
+from gqa_fuser.package.package import Package, Rank, StatedRoles, rank, roles_for
 from gqa_fuser.package.writer import FolderWriter, Writer, writing
 from gqa_fuser.pipeline import Exact, Result
 from gqa_fuser.quantization import exclusion
 from gqa_fuser.read_back import with_blank_report
-from gqa_fuser.report import FuseReport, Graph, InspectReport, ModelFile
+from gqa_fuser.report import FuseReport, Graph, InspectReport
 from gqa_fuser.verification.placement import find_placement
 
 _NOT_THE_DECODER = "onnxruntime-genai does not run it as the decoder"
@@ -72,19 +70,6 @@ def check_options(options: Options) -> None:
     pipeline.require_consistent(options)
 
 
-@dataclass(frozen=True)
-class _Visit:
-    """What is kept of a graph once the next one is read."""
-
-    report: FuseReport
-    model: Model | None = None  # None if the graph stays as it is. For `inspect`, this is the input
-    reason: str = ""  # why it stays as it is, if the report does not say
-    is_misfit: bool = False  # the options do not fit this graph
-    files: tuple[ModelFile, ...] = ()  # one for each precision that it is written in
-    is_lossy: bool = False  # some precision of it has lost something
-    is_whole: bool = True  # it has every precision that was asked for
-
-
 class _Run:
     def __init__(
         self, package: Package, options: Options, progress: Progress, rewrites: bool, writer: Writer | None = None
@@ -98,7 +83,7 @@ class _Run:
         self._ranks: dict[str, Rank] = {}
         self._ports: dict[str, CachePorts] = {}
         self._excluded: set[str] = set()  # the globs of --exclude that have matched
-        self.visits: dict[str, _Visit] = {}
+        self.visits: dict[str, Visit] = {}
 
     @property
     def main(self) -> str:
@@ -125,7 +110,7 @@ class _Run:
             self.visits = {name: replace(visit, model=None) for name, visit in self.visits.items()}
         return reports.combined(self._package, self.visits[self.main].report, graphs, reports.fuse_total)
 
-    def _visit(self, name: str) -> _Visit:
+    def _visit(self, name: str) -> Visit:
         model = self._package.load(name)
         if self._writer:
             self._writer.check_early(model)
@@ -139,18 +124,18 @@ class _Run:
         blank = with_blank_report(decoder, pipeline.settings_for(decoder, options, self._progress)).report
         is_fused = not (self._package.folder and genai_files.is_other_graph(Config.beside(model.path), model.path))
         if not is_fused and not (self._rewrites and options.precision):
-            return _Visit(blank, reason=_NOT_THE_DECODER)
+            return Visit(blank, reason=_NOT_THE_DECODER)
         try:
             settings = pipeline.settings_for(decoder, options, self._package.progress_of(name, self._progress))
             if not self._rewrites:
                 return self._inspect(decoder, settings)
             return self._fuse(name, decoder, self._settings_of(name, decoder, settings), None if is_fused else blank)
         except UsageError as error:
-            return _Visit(blank, reason=str(error), is_misfit=True)
+            return Visit(blank, reason=str(error), is_misfit=True)
 
-    def _inspect(self, decoder: Decoder, settings: Settings) -> _Visit:
+    def _inspect(self, decoder: Decoder, settings: Settings) -> Visit:
         report = pipeline.inspect_graph(decoder, settings)
-        return self._left_for_a_neighbour(decoder, settings, report) or _Visit(
+        return self._left_for_a_neighbour(decoder, settings, report) or Visit(
             report, decoder.model if report.fused else None
         )
 
@@ -163,7 +148,7 @@ class _Run:
         is_a_part = not signature.caches if self._package.folder else signature.tokens is None
         return replace(settings, needs_layers=is_a_part)
 
-    def _fuse(self, name: str, decoder: Decoder, settings: Settings, unfused: FuseReport | None) -> _Visit:
+    def _fuse(self, name: str, decoder: Decoder, settings: Settings, unfused: FuseReport | None) -> Visit:
         """A graph that is not to be fused comes with its report, as `unfused`."""
         own = dtype_of(decoder.facts)
         precisions.require_fit(settings, own)
@@ -177,73 +162,12 @@ class _Run:
         if exact.decoder is None and _takes_only_a_precision(decoder, settings, exact.report):
             exact = pipeline.as_it_is(decoder, settings, exact.report)
         if exact.decoder is None:
-            return _Visit(exact.report, reason=_NOT_THE_DECODER if unfused else "")
-        if settings.options.precision != "all":
-            may_stay_exact = bool(self._package.folder and settings.needs_layers)
-            return self._finish(name, exact, exact.settings, own, may_stay_exact)
-        return self._finish_in_all_precisions(name, exact, own)
+            return Visit(exact.report, reason=_NOT_THE_DECODER if unfused else "")
+        folder = self._package.folder
+        is_renamed = folder is not None and precisions.names_its_dtype(folder, name, self._options)
+        return Finishing(name, exact, own, self._writer, folder is not None, is_renamed).run()
 
-    def _finish_in_all_precisions(self, name: str, exact: Exact, own: Dtype) -> _Visit:
-        """A precision that does not fit the graph is a finding, and the others are written."""
-        visits: dict[str, _Visit] = {}
-        missing = []
-        for settings in precisions.variants(exact.settings):
-            dtype = own.after(settings).name
-            try:
-                with naming(dtype):
-                    visit = self._finish(name, exact, _telling(settings, dtype), own, True)
-            except UsageError as error:
-                if not visits:
-                    raise
-                missing.append(str(error))
-                continue
-            if visit.model is None and not visits:
-                return visit
-            if visit.model is None:
-                missing.append(f"{dtype}: {' '.join(visit.report.warnings[-1:]) or 'it cannot be written.'}")
-            else:
-                visits[dtype] = visit
-            gc.collect()  # this precision's analyses are full of cycles
-        report = reports.of_all_precisions({dtype: visit.report for dtype, visit in visits.items()})
-        files = [file for dtype in DTYPES if dtype.name in visits for file in visits[dtype.name].files]
-        return _Visit(
-            replace(report, warnings=(*report.warnings, *(f"{name or 'The model'} has no {each}" for each in missing))),
-            visits[own.name].model,
-            files=tuple(files),
-            is_lossy=any(visit.is_lossy for visit in visits.values()),
-            is_whole=not missing,
-        )
-
-    def _finish(self, name: str, exact: Exact, settings: Settings, own: Dtype, may_stay_exact: bool) -> _Visit:
-        """Give the graph one precision, run the result, and hand it to the writer."""
-        fused = pipeline.finish(exact, settings, may_stay_exact)
-        if fused.model is None:
-            return _Visit(fused.report)
-        writer, folder = self._writer, self._package.folder
-        if writer is None:
-            report = with_final_run(fused.model, fused.report, settings, original=fused.original)
-            return _Visit(report, fused.model, is_lossy=fused.is_lossy)
-        dtype = own.after(settings)
-        job = fused.job(*writer.target(name))
-        if folder and job.name and precisions.names_its_dtype(folder, name, self._options):
-            # A graph with nothing to convert takes the name too, since a consumer looks for every graph under it.
-            job = replace(job, name=precisions.with_dtype(job.name, dtype), is_renamed=True)
-        elif folder and fused.model is exact.given and exact.decoder and exact.decoder.origin is None:
-            return _Visit(exact.report)
-        laid_out, report = pipeline.packaged(job)
-        if isinstance(writer, FolderWriter) and writer.is_for_the_web(name) and not laid_out.consumer:
-            report = replace(report, warnings=(*report.warnings, *transformers_js.warnings(job)))
-        if fused.model is not exact.given or laid_out.model is not fused.model:
-            report = with_final_run(laid_out.model, report, settings, original=fused.original)
-        settings.progress("Writing", 0, 1)
-        writer.put(name, laid_out.model, laid_out.destination)
-        passes = report.passes[len(exact.report.passes) :]
-        file = ModelFile(
-            str(laid_out.destination.path), name, dtype.name, 0, None, report.loss, passes, report.final_run
-        )
-        return _Visit(report, laid_out.model, files=(file,), is_lossy=fused.is_lossy)
-
-    def _left_for_a_neighbour(self, decoder: Decoder, settings: Settings, report: FuseReport) -> _Visit | None:
+    def _left_for_a_neighbour(self, decoder: Decoder, settings: Settings, report: FuseReport) -> Visit | None:
         """A package of one may still share its cache with a graph that lies beside it."""
         if self._package.folder:
             return None
@@ -266,7 +190,7 @@ class _Run:
             if isinstance(self._writer, FolderWriter):
                 self._writer.withdraw(name)
 
-    def _graph(self, name: str, visit: _Visit) -> Graph:
+    def _graph(self, name: str, visit: Visit) -> Graph:
         if visit.model and (visit.report.fused or self._is_decoder(name, visit)):
             return Graph(name, "rewritten", visit.report.ok and visit.is_whole, report=visit.report)
         if visit.is_lossy:
@@ -279,7 +203,7 @@ class _Run:
         cause = "it has nodes that the target gets wrong" if visit.report.hazards else "none of its layers can be fused"
         return Graph(name, "left", False, visit.reason or cause, visit.report)
 
-    def _is_decoder(self, name: str, visit: _Visit) -> bool:
+    def _is_decoder(self, name: str, visit: Visit) -> bool:
         """False for an encoder, whose layers are not findings, since no option would fuse them."""
         if visit.is_misfit or visit.report.hazards or any(layer.attention for layer in visit.report.layers):
             return True
@@ -299,13 +223,8 @@ def _takes_only_a_precision(decoder: Decoder, settings: Settings, report: FuseRe
     return bool(settings.options.precision) and settings.needs_layers and not is_refused_whole
 
 
-def _telling(settings: Settings, dtype: str) -> Settings:
-    """The settings, with the dtype in front of each stage of their progress."""
-    return replace(settings, progress=lambda stage, done, total: settings.progress(f"{dtype}: {stage}", done, total))
-
-
-def _left(report: FuseReport, reason: str) -> _Visit:
-    return _Visit(reports.as_left_for_a_partner(report, reason), reason=reason)
+def _left(report: FuseReport, reason: str) -> Visit:
+    return Visit(reports.as_left_for_a_partner(report, reason), reason=reason)
 
 
 def _for_the_consumer(settings: Settings, decoder: Decoder, writer: Writer | None, is_for_the_web: bool) -> Settings:

@@ -13,7 +13,7 @@ import onnx
 from gqa_fuser.files.locate import find_model
 from gqa_fuser.files.read import stored_size
 from gqa_fuser.graph.refusal import Code, Refuse
-from gqa_fuser.layouts.dtypes import split_name
+from gqa_fuser.layouts.dtypes import DTYPES, split_name
 from gqa_fuser.package.package import Package
 from gqa_fuser.package.writer import Written
 from gqa_fuser.report import DimsReport, FuseReport, Graph, Layer, ModelFile, Scenario, UnfuseReport
@@ -122,7 +122,7 @@ def of_all_precisions(by_dtype: Mapping[str, FuseReport]) -> FuseReport:
 def with_files(report: FuseReport, package: Package, made: Mapping[Path, ModelFile], written: Written) -> FuseReport:
     """The report, with an entry for each model file of the output. Those that are not among `made` are copies."""
     files = []
-    for path, graph in sorted(written.models.items(), key=lambda entry: entry[1]):
+    for path, graph in sorted(written.models.items(), key=lambda each: (each[1], DTYPES.index(split_name(each[0])[1]))):
         source = package.folder.root / graph if package.folder else package.first
         input_size = None if isinstance(source, onnx.ModelProto) else stored_size(find_model(Path(source)))
         _, named = split_name(path)
