@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from gqa_fuser import pipeline
 from gqa_fuser.errors import GqaFuserError, UsageError
@@ -26,6 +27,7 @@ class Visit:
     model: Model | None = None  # None if the graph stays as it is. For `inspect`, this is the input
     reason: str = ""  # why it stays as it is, if the report does not say
     is_misfit: bool = False  # the options do not fit this graph
+    models: Mapping[str, Model] = field(default_factory=dict)  # what `fuse` has made of it, by dtype
     files: tuple[ModelFile, ...] = ()  # one for each precision that it is written in, as yet without its sizes
     is_lossy: bool = False  # a lossy pass has run on it
     is_whole: bool = True  # it has every precision that was asked for
@@ -65,6 +67,7 @@ class Finishing:
         return Visit(
             replace(report, warnings=(*report.warnings, *missing)),
             first.model,
+            models={dtype: model for visit in visits.values() for dtype, model in visit.models.items()},
             files=tuple(file for visit in visits.values() for file in visit.files),
             is_lossy=any(visit.is_lossy for visit in visits.values()),
             is_whole=not missing,
@@ -91,15 +94,18 @@ class Finishing:
         is_a_copy = fused.model is self.exact.given and not fused.report.fused
         if is_a_copy and not (self.writer and (self.names_its_dtype or not self.is_in_a_folder)):
             return Visit(self.exact.report)
+        dtype = self.dtype.after(settings)
+        visit = Visit(fused.report, fused.model, models={dtype.name: fused.model}, is_lossy=fused.is_lossy)
         if self.writer is None:
-            report = with_final_run(fused.model, fused.report, settings, original=fused.original)
-            return Visit(report, fused.model, is_lossy=fused.is_lossy)
-        return self._written(fused, self.writer, is_a_copy)
+            return replace(visit, report=with_final_run(fused.model, fused.report, settings, original=fused.original))
+        model, report, file = self._write(fused, dtype, self.writer, is_a_copy)
+        return replace(visit, report=report, model=model, files=(file,))
 
-    def _written(self, fused: Fused, writer: Writer, is_a_copy: bool) -> Visit:
+    def _write(
+        self, fused: Fused, dtype: Dtype, writer: Writer, is_a_copy: bool
+    ) -> tuple[Model, FuseReport, ModelFile]:
         """A graph with nothing to convert gets the suffix too, since a consumer looks for every graph under it."""
         settings = fused.settings
-        dtype = self.dtype.after(settings)
         job = fused.job(*writer.target(self.name))
         if job.name and self.names_its_dtype:
             job = replace(job, name=precisions.with_dtype(job.name, dtype), is_renamed=True)
@@ -113,4 +119,4 @@ class Finishing:
         passes = report.passes[len(self.exact.report.passes) :]
         path = str(laid_out.destination.path)
         file = ModelFile(path, self.name, dtype.name, 0, None, report.loss, passes, report.final_run)
-        return Visit(report, laid_out.model, files=(file,), is_lossy=fused.is_lossy)
+        return laid_out.model, report, file

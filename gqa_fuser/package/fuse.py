@@ -15,14 +15,14 @@ from gqa_fuser.files.config import Config
 from gqa_fuser.files.read import load
 from gqa_fuser.graph.refusal import Code
 from gqa_fuser.ir.decoder import Decoder
-from gqa_fuser.ir.settings import Settings
+from gqa_fuser.ir.settings import CacheSharing, Settings
 from gqa_fuser.layouts import transformers_js
 from gqa_fuser.layouts.dtypes import dtype_of
 from gqa_fuser.layouts.genai import existing_config as genai_files
 from gqa_fuser.layouts.genai import implied_settings as genai_options
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.package import cache_partners, precisions, reports
-from gqa_fuser.package.cache_partners import CachePorts
+from gqa_fuser.package.cache_partners import CachePorts, HalfPorts
 from gqa_fuser.package.finishing import Finishing, Visit
 from gqa_fuser.package.package import Package, Rank, StatedRoles, rank, roles_for
 from gqa_fuser.package.writer import FolderWriter, Writer, writing
@@ -82,6 +82,7 @@ class _Run:
         self._roles = StatedRoles(options.roles, package)
         self._ranks: dict[str, Rank] = {}
         self._ports: dict[str, CachePorts] = {}
+        self._keep_their_type: set[str] = set()  # the graphs whose cache has to stay float32 for a partner's sake
         self._excluded: set[str] = set()  # the globs of --exclude that have matched
         self.visits: dict[str, Visit] = {}
 
@@ -100,6 +101,7 @@ class _Run:
             with self._package.working_on(name):
                 self.visits[name] = self._visit(name)
         self._roles.require_all_used()
+        self._give_partners_one_type()
         self._leave_disagreeing_partners()
         graphs = [self._graph(name, visit) for name, visit in self.visits.items()]
         misfits = [name for name, visit in self.visits.items() if visit.is_misfit]
@@ -146,7 +148,39 @@ class _Run:
         signature = decoder.facts.signature
         # Other graphs read all that an encoder gives. With no tokens, the exact passes could not be verified.
         is_a_part = not signature.caches if self._package.folder else signature.tokens is None
-        return replace(settings, needs_layers=is_a_part)
+        return replace(settings, needs_layers=is_a_part, cache_sharing=self._cache_sharing(name, decoder, settings))
+
+    def _cache_sharing(self, name: str, decoder: Decoder, settings: Settings) -> CacheSharing:
+        if not (settings.half_type or settings.cache_bits):
+            return CacheSharing.ALONE
+        if name in self._keep_their_type:
+            return CacheSharing.KEEPS_TYPE
+        if self._package.folder is None:
+            own = self._ports[name]
+            is_run_alone = own.is_complete and (settings.options.layout or settings.caller.shares_buffers)
+            return CacheSharing.ALONE if is_run_alone else cache_partners.sharing_beside(decoder.model.path, own)
+        self._read_all_ports()
+        return cache_partners.sharing(name, self._ports, self._package.sources)
+
+    def _read_all_ports(self) -> None:
+        folder = self._package.folder
+        assert folder
+        others = [name for name in folder.graphs if name not in {*self._ports, *self._package.omitted}]
+        self._ports |= cache_partners.read_ports({name: folder.root / name for name in others})
+
+    def _give_partners_one_type(self) -> None:
+        """Convert a graph again if its cache has become half, and the values of a partner's did not fit."""
+        by_dtype: dict[str, dict[str, HalfPorts]] = {}
+        for name, visit in self.visits.items():
+            for dtype, model in visit.models.items():
+                by_dtype.setdefault(dtype, {})[name] = self._ports[name].halves_in(model)
+        for halves in by_dtype.values():
+            self._keep_their_type.update(cache_partners.with_other_types(self._ports, halves))
+        for name in sorted(self._keep_their_type):
+            if isinstance(self._writer, FolderWriter):
+                self._writer.withdraw(name)
+            with self._package.working_on(name):
+                self.visits[name] = self._visit(name)
 
     def _fuse(self, name: str, decoder: Decoder, settings: Settings, unfused: FuseReport | None) -> Visit:
         """A graph that is not to be fused comes with its report, as `unfused`."""
@@ -182,8 +216,7 @@ class _Run:
             return
         forms = [layer.form for visit in self.visits.values() for layer in visit.report.layers if layer.form]
         if any(form.compact_cache for form in forms) or any(each.is_compact for each in self._ports.values()):
-            others = [name for name in folder.graphs if name not in {*self._ports, *self._package.omitted}]
-            self._ports |= cache_partners.read_ports({name: folder.root / name for name in others})
+            self._read_all_ports()
         rewritten = {name: visit.report if visit.model else None for name, visit in self.visits.items()}
         for name, reason in cache_partners.disagreements(self._ports, rewritten).items():
             self.visits[name] = _left(self.visits[name].report, reason)
