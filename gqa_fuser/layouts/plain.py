@@ -59,14 +59,17 @@ def plain(model: Model, output: Path, config: Config, kept_name: str | None = No
 def optimum_warnings(config: Config, blocks: Sequence[AttentionBlock]) -> Iterator[str]:
     if config.entries.get("model_type") in _OPTIMUM_READS_HEAD_DIM:
         return
-    hidden = config.count("hidden_size")
-    heads = config.count("num_attention_heads")
+    hidden = config.count("hidden_size", "d_model")
+    heads = config.count("num_attention_heads", "num_heads")
     size = next((block.head_size for block in blocks if block.has_past), None)
     if not hidden or not heads or not size:
         return
     assumed = hidden // heads
     if assumed != size:
+        setting = f"embed_size_per_head = {size}`"
+        is_paired = config.entries.get("is_encoder_decoder") is True
+        where = f"`{setting} on `model.decoder` and any `model.decoder_with_past`" if is_paired else f"`model.{setting}"
         yield (
-            f"optimum's ORTModelForCausalLM takes the head size to be {assumed} (hidden size / heads), so it "
-            f"cannot run this model, fused or not. After loading it, set `model.embed_size_per_head = {size}`."
+            f"optimum takes the head size to be {assumed} (hidden size / heads), so it cannot run this model, fused or "
+            f"not. After loading it, set {where}."
         )
