@@ -9,7 +9,7 @@ from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import CONVOLUTIONS, GQA, LOOKUPS, MATRIX_PRODUCTS
+from gqa_fuser.graph.ops import CONVOLUTIONS, GQA, LOOKUPS, MATRIX_PRODUCTS, MS
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import NothingToConvert
 from gqa_fuser.ir.settings import CacheSharing, Settings
@@ -25,6 +25,7 @@ from gqa_fuser.quantization.lossy import LossyRewrite
 from gqa_fuser.runtime.operators import type_name
 
 _FLOAT = TensorProto.FLOAT
+_ON_INTEGERS = MS + "MatMulIntegerToFloat"
 
 
 class HalfPass(LossyRewrite):
@@ -43,7 +44,7 @@ class HalfPass(LossyRewrite):
         self._summary: tuple[str, ...] = ("The model is in half precision already",)
         option = f"--precision {settings.options.precision}"
         if _FLOAT in self._types:
-            if facts.quantizes_activations:
+            if facts.quantizes_activations or any(node.op == _ON_INTEGERS for node in facts.index.nodes()):
                 raise UsageError("A model that quantizes its activations needs float32 for them. Convert its original.")
             if not self._kernels.kernel.runs("Cast", self._dtype, facts.index.model.opset):
                 raise UsageError(f"{option} cannot be used: no Cast to that type runs on the target. Use another one.")
@@ -67,9 +68,8 @@ class HalfPass(LossyRewrite):
         limits = Limits(self._kernels, constants, ranges, () if settings.weight_bits else settings.options.exclude)
         plan = HalfPlan(facts, limits, interface, attention)
         name = type_name(self._dtype)
-        parts = half_summary.listed(["Weights", *(halves or ["activations"])])
         self._summary = (
-            f"{parts} are {name}. Angles and the sums of norms stay in float32",
+            half_summary.headline(list(halves), plan.wide, name),
             *half_summary.of_attention(attention, bool(ends.caches)),
             *wide_ends,
             *half_summary.of_nodes(plan.wide, ranges, self._kernels.kernel.target.name, name),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from gqa_fuser.graph.index import Node
@@ -10,9 +11,26 @@ from gqa_fuser.quantization.half_plan import Cause, Reason
 from gqa_fuser.quantization.half_ranges import Ranges
 from gqa_fuser.text.formatting import plural
 
+_BRIEFLY = {
+    Cause.RANGE: "for range",
+    Cause.WEIGHT: "for range",
+    Cause.UNPROVEN: "of unknown range",
+    Cause.KERNEL: "with no kernel",
+    Cause.EXCLUDED: "excluded",
+    Cause.LOOP: "in loops",
+}
 
-def listed(words: Sequence[str]) -> str:
+
+def _listed(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def headline(ends: Sequence[str], wide: Mapping[Node, Reason], dtype: str) -> str:
+    """All that a short summary has room for. `ends` names the inputs and outputs that are half."""
+    counts = Counter(_BRIEFLY[reason.cause] for reason in wide.values() if reason.cause in _BRIEFLY)
+    kept = [f"{plural(count, 'node')} {why}" for why, count in counts.items()]
+    rest = f"In float32: {', '.join(kept)}" if kept else "Angles and the sums of norms stay in float32"
+    return f"{_listed(['Weights', *(ends or ['activations'])])} are {dtype}. {rest}"
 
 
 def of_attention(plan: AttentionPlan, has_cache: bool) -> Iterator[str]:
@@ -44,7 +62,7 @@ def _because(cause: Cause, own: Mapping[Node, Reason], ranges: Ranges | None, ta
         return f"for a weight that {dtype} cannot hold, as in '{first}'"
     if cause is Cause.KERNEL:
         operators = sorted({node.proto.op_type for node in own})
-        return f"for want of a {dtype} kernel on {target}: {listed(operators)}"
+        return f"for want of a {dtype} kernel on {target}: {_listed(operators)}"
     if cause is Cause.UNPROVEN:
         assert ranges
         noise = "its samples are made up. Give real inputs with --calibration"
