@@ -1,8 +1,13 @@
-"""Made-up speech: a buzz whose resonances glide from vowel to vowel. Whisper hears words in it."""
+"""Made-up speech: a sentence from a synthesizer, and a buzz of gliding vowels in which Whisper hears words."""
 
+import shutil
+import tempfile
 import wave
+from pathlib import Path
 
 import numpy as np
+
+from support import require, run
 
 RATE = 16000
 SYLLABLE_SECONDS = 0.3
@@ -23,6 +28,16 @@ def speech(vowels="aiaiaoeo"):
         sound += gain / harmonic * np.sin(harmonic * phase)
     sound *= np.abs(np.sin(np.pi * times / SYLLABLE_SECONDS))
     return np.round(LOUDNESS * sound / np.abs(sound).max()) / FULL_SCALE
+
+
+def spoken(sentence):
+    """The samples of a sentence. This voice of flite has Whisper's rate."""
+    require(shutil.which("flite"), "flite, a speech synthesizer")
+    with tempfile.TemporaryDirectory() as folder:
+        run("flite", "-voice", "rms", "-t", sentence, "-o", path := Path(folder, "speech.wav"))
+        with wave.open(str(path)) as file:
+            assert file.getframerate() == RATE
+            return np.frombuffer(file.readframes(file.getnframes()), "<i2") / FULL_SCALE
 
 
 def save_wave(samples, path):
