@@ -22,7 +22,7 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.decoder import CacheQuantization, Decoder
-from gqa_fuser.ir.settings import CACHE_FEATURES, Settings
+from gqa_fuser.ir.settings import CACHE_FEATURES, CacheSharing, Settings
 from gqa_fuser.quantization.lossy import LossyRewrite
 from gqa_fuser.runtime.gqa import SLOTS, Gqa
 from gqa_fuser.runtime.session import CannotRun, small_session
@@ -57,12 +57,19 @@ class KvCachePass(LossyRewrite):
         self._bits = settings.cache_bits or 0
         if not decoder.fusion.layers:
             raise UsageError("--kv-cache cannot be used: no layer is fused, and only the operator reads such a cache.")
+        if settings.cache_sharing is not CacheSharing.ALONE:
+            raise UsageError(
+                "--kv-cache cannot be used: another graph shares this cache, and would not get the same scales. Give a "
+                "merged decoder, or this graph in a folder of its own."
+            )
         try:
             self._layers = layers_of(decoder.facts)
         except Refuse as refuse:
             raise UsageError(f"--kv-cache cannot be used: {refuse.found}.") from refuse
         if self.kernel.target is not CPU and any(Gqa.read(node).attention_bias for node in self._layers):
             raise UsageError(f"--kv-cache cannot be used: {self.kernel.target.name} takes no bias beside it.")
+        if any(Gqa.read(node).qk_output for node in self._layers):
+            raise UsageError("--kv-cache cannot be used: the model outputs its attention weights.")
         earlier = decoder.origin and decoder.origin.cache
         self._earlier = earlier if earlier and earlier.bits == self._bits and not settings.options.calibration else None
         if not self._earlier and self.samples.why_uncalibrated:

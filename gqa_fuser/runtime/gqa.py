@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 WINDOW_INCLUDES_SELF: Version = (1, 24)  # before this, local_window_size=W let a token see W + 1 keys
 NO_WINDOW = -1
+AFTER_SOFTMAX = 2  # the qk_output with which the fourth output has the attention weights
 _NIBBLE = 4
 # The most inputs, empty ones included, that the schema allows in the releases before each of these.
 _INPUT_COUNTS = {(1, 22): 9, (1, 23): 11, (1, 25): 12, (1, 28): 14, (1, 32): 16}
@@ -135,6 +136,7 @@ class Gqa(_Slots[T], _Attributes):
             Feature.SOFTCAP: bool(self.softcap),
             Feature.HEAD_SINK: self.head_sink is not None,
             Feature.QK_NORM: self.q_norm_weight is not None,
+            Feature.WEIGHTS_OUTPUT: bool(self.qk_output),
             Feature.QUERY_SEQLENS: self.query_seqlens is not None,
             Feature.NON_CAUSAL: not self.causal,
             Feature.NO_PAST: self.past_key is None,

@@ -33,6 +33,7 @@ class Feature(StrEnum):
     SOFTCAP = auto()
     HEAD_SINK = auto()
     QK_NORM = auto()
+    WEIGHTS_OUTPUT = auto()
     QUERY_SEQLENS = auto()
     NON_CAUSAL = auto()
     NO_PAST = auto()
@@ -79,6 +80,7 @@ FEATURES = {
     Feature.SOFTCAP: "softcap",
     Feature.HEAD_SINK: "attention sinks",
     Feature.QK_NORM: "Q/K norm inside the node",
+    Feature.WEIGHTS_OUTPUT: "the attention weights as an output",
     Feature.QUERY_SEQLENS: "the query_seqlens input",
     Feature.NON_CAUSAL: "causal=0",
     Feature.NO_PAST: "no past inputs",
@@ -127,6 +129,7 @@ CPU = Target(
         attention_bias=_run("right", since="1.22"),
         head_sink=_run("right", since="1.23"),
         qk_norm=_run("error"),
+        weights_output=_run("right", since="1.23"),
         query_seqlens=_run("right", since="1.32"),
         non_causal=_run("right", since="1.30"),
         batch_chunk=_run("error"),
@@ -168,6 +171,7 @@ CUDA = Target(
         attention_bias=_read("unknown", since="1.29"),
         head_sink=_read("right", since="1.23"),
         qk_norm=_read("right", since="1.28"),
+        weights_output=_read("error"),
         query_seqlens=_read("right", since="1.32"),
         non_causal=_read("right", since="1.32"),
         batch_chunk=_read("error"),
@@ -208,6 +212,7 @@ DML = Target(
         rotary_node=_read("right"),
         rotary_node_partial=_read("unknown"),
         qk_norm=_read("unknown"),
+        weights_output=_read("unknown"),
         query_seqlens=_read("unknown"),
         non_causal=_read("unknown"),
         no_past=_read("unknown"),
@@ -285,6 +290,7 @@ WEBGPU = Target(
         softcap=_run("ignored"),
         head_sink=_run("right", since="1.31", before="unknown"),
         qk_norm=_run("right", since="1.31", before="unknown"),
+        weights_output=_run("error"),
         query_seqlens=_run("ignored"),
         non_causal=_run("error"),
         no_past=_run("right", since="1.31", before="wrong"),
@@ -332,6 +338,7 @@ JSEP = Target(
         softcap=_run("error"),
         head_sink=_run("ignored"),
         qk_norm=_run("error"),
+        weights_output=_read("unknown"),
         query_seqlens=_run("error"),
         non_causal=_run("error"),
         no_past=_run("error"),
