@@ -47,7 +47,8 @@ class Blocks(Encoding):
         self._is_padded = bool(self._width % form.size)
         shape = packed_shape(self._rows, self._width, form.bits, form.size)
         self._packed = self.store("quantized", TensorProto.UINT8, shape)
-        self._scales = self.store("scales", matrix.dtype, shape[:2])
+        self._scales_type = matrix.dtype if form.multiplies or form.gathers else _FLOAT
+        self._scales = self.store("scales", self._scales_type, shape[:2])
 
     @property
     def key(self) -> Hashable:
@@ -82,7 +83,8 @@ class Blocks(Encoding):
             sizes = {"bits": self.form.bits, "block_size": self.form.size}
             b.node(MS + "GatherBlockQuantized", [table, rows, self._scales], [output], name, **sizes)
             return
-        values = self._unpacked(b, b.op("Gather", self._packed, rows, label=name), b.op("Gather", self._scales, rows))
+        packed = b.op("Gather", self._packed, rows, label=name)
+        values = self._unpacked(b, packed, b.op("Gather", self._scales_as_read(), rows))
         width = self.stubs[0].dims[1] * self.form.size
         ids = self._facts.seen_from(node.scope, node.required(1)).shape
         shape = b.concat([b.op("Shape", rows), b.argument([width])], 0) if ids is None else [0] * len(ids) + [width]
@@ -99,7 +101,12 @@ class Blocks(Encoding):
     def _whole(self, shape: Iterable[int]) -> str:
         """All the values, in this shape. onnxruntime computes them once, when it loads the model."""
         assert not self._is_padded
-        return self._main.op("Reshape", self._unpacked(self._main, self._packed, self._scales), list(shape))
+        return self._main.op("Reshape", self._unpacked(self._main, self._packed, self._scales_as_read()), list(shape))
+
+    def _scales_as_read(self) -> str:
+        """Scales that were only narrowed for the file are widened at load, since many GPUs have no float16."""
+        stored = self.stubs[1].data_type
+        return self._main.keep(self._main.cast(self._scales, _FLOAT)) if stored != self._scales_type else self._scales
 
     def _unpacked(self, b: Builder, packed: str, scales: str) -> str:
         """Blocks of bytes times their scales, in the model's float type. Each block has one or two axes."""
@@ -109,5 +116,5 @@ class Blocks(Encoding):
         else:
             numbers = b.op("Gather", byte_values(self.form.bits), b.cast(packed, TensorProto.INT32))
             axes = [-2, -1]
-        factors = b.along("Unsqueeze", b.convert(scales, self.stubs[1].data_type, _FLOAT), axes)
+        factors = b.along("Unsqueeze", b.convert(scales, self._scales_type, _FLOAT), axes)
         return b.convert(b.op("Mul", numbers, factors), _FLOAT, self.matrix.dtype)

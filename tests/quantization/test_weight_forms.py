@@ -101,12 +101,25 @@ def test_scales_are_float16_only_where_that_holds_them(size):
     assert distance(model, result) < 0.01 and (scales.data_type == TensorProto.FLOAT16) == (size >= 1)
 
 
+def executed(model, given, folder):
+    """The profile of one run, as text."""
+    session = open_session(model.SerializeToString(), profile=folder / "profile")
+    session.run(None, given)
+    return (folder / session.end_profiling()).read_text()
+
+
 def test_onnxruntime_unpacks_at_load(tmp_path):
     model = quantized(small_graph(*FORMS["pointwise filter"][:2]), precision="int4").model
-    session = open_session(model.SerializeToString(), profile=tmp_path / "profile")
-    session.run(None, feeds(model))
-    events = (tmp_path / session.end_profiling()).read_text()
+    events = executed(model, feeds(model), tmp_path)
     assert "Conv" in events and "Gather" not in events and "Cast" not in events
+
+
+def test_a_float32_model_computes_nothing_in_float16(tmp_path):
+    """Many devices have no float16 for WebGPU."""
+    model = quantized(small_graph(EMBEDDING, {"w": (50, 32)}, "int64[batch, tokens] ids")).model
+    assert TensorProto.FLOAT16 in {each.data_type for each in model.graph.initializer}
+    events = executed(model, {"ids": np.array([[1]])}, tmp_path)
+    assert "uint8" in events and "float16" not in events
 
 
 SCORES = "p = MatMul(x, v) t = Transpose<perm = [0, 2, 1]>(x) s = MatMul(p, t) "
