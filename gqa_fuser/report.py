@@ -216,6 +216,8 @@ class PassReport:
 
     name: str
     summary: tuple[str, ...] = ()
+    weights: int = 0  # for the pass `weights`: how many weights of a float type the graph had
+    float_weights: tuple[tuple[str, int], ...] = ()  # and how many stay float for each reason, with the most first
 
 
 @dataclass(frozen=True)
