@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,8 +24,8 @@ from gqa_fuser.quantization.block_formats import DEFAULT_BLOCK_SIZE, BlockFormat
 from gqa_fuser.quantization.encoding import Encoding
 from gqa_fuser.quantization.lossy import LossyRewrite
 from gqa_fuser.quantization.matrices import Matrix, MatrixUses, ModelWeights, weight_count
-from gqa_fuser.quantization.other_constants import Left
 from gqa_fuser.quantization.views import with_values
+from gqa_fuser.report import FuseReport
 
 
 class _Stored(dict[Hashable, list[tuple[int, Blob]]]):
@@ -155,9 +156,23 @@ class WeightsPass(LossyRewrite):
         return f"{text}. Their scales are calibrated on {self.samples.calibration.tokens} tokens"
 
     def _still_float(self) -> str:
-        counts: Counter[Left] = Counter()
+        share = sum(count for _, count in self._float_weights) / self._count
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in self._float_weights)
+        return f"{share:.1%} of the weights stay float{reasons and ': '}{reasons}"
+
+    @property
+    def _float_weights(self) -> tuple[tuple[str, int], ...]:
+        counts: Counter[str] = Counter()
         for constant, reason in self._weights.left.items():
-            counts[reason] += weight_count(constant)
-        total = counts.total() + sum(math.prod(matrix.shape) for matrix in self.matrices)
-        reasons = "; ".join(f"{count:,} {reason.value}" for reason, count in counts.most_common())
-        return f"{counts.total() / total:.1%} of the weights stay float{reasons and ': '}{reasons}"
+            counts[reason.value] += weight_count(constant)
+        return tuple(counts.most_common())
+
+    @property
+    def _count(self) -> int:
+        """All the weights, with equal matrices counted once."""
+        return sum(map(weight_count, self._weights.left)) + sum(math.prod(matrix.shape) for matrix in self.matrices)
+
+    def report(self, report: FuseReport) -> FuseReport:
+        report = super().report(report)
+        own = replace(report.passes[-1], weights=self._count, float_weights=self._float_weights)
+        return replace(report, passes=(*report.passes[:-1], own))

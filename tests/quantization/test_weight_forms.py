@@ -138,6 +138,8 @@ def test_what_stays_float_is_unchanged_and_the_summary_says_why(reason):
     result = quantized(model, **options)
     assert model.graph.initializer[0] in result.model.graph.initializer
     assert "50.0% of the weights stay float: 1,024 " in summary(result) and reason in summary(result)
+    own = result.report.passes[-1]
+    assert own.weights == 2048 and [count for words, count in own.float_weights if reason in words] == [1024]
 
 
 def test_a_weight_that_can_be_overridden_stays():
