@@ -66,6 +66,7 @@ class Decomposition:
         self.b = builder or Builder(facts.index.model.opset, facts.index.names, f"gqa_fuser/{node.output.name}")
         self.outputs = node.outputs  # the tensors that the new nodes compute
         self.anchor = ""  # the output of the Softmax, or of the operator that holds it
+        self._last_weights: tuple[str, int] | None = None  # with their type
         self._used = used
         for name in _FLAGS:
             if node.get(name, 0) not in (0, 1):  # one kernel tests for 1, and the next for anything but 0
@@ -221,7 +222,14 @@ class Decomposition:
         if sinks:
             scores = b.op("Concat", scores, b.convert(sinks, self.dtype, score_type), axis=3)
         self.anchor = b.op("Softmax", scores, axis=3, label=self._anchor_label)
-        return b.slice(self.anchor, 0, -1) if sinks else self.anchor
+        self._last_weights = b.slice(self.anchor, 0, -1) if sinks else self.anchor, score_type
+        return self._last_weights[0]
+
+    def weights(self) -> str:
+        """The attention weights that `attend` has computed, in the node's type."""
+        if self._last_weights is None:
+            raise Refuse(Code.WEIGHTS_USED, f"{self.node.proto.op_type} also outputs its weights")
+        return self.b.convert(*self._last_weights, self.dtype)
 
     @property
     def _anchor_label(self) -> str:
