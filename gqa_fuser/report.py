@@ -187,6 +187,9 @@ class Graph:
     report: FuseReport | VerifyReport | DimsReport | UnfuseReport | None = None
 
 
+LossText = Literal["sampled", "given", "built-in", "random"]  # where the tokens, or an encoder's inputs, come from
+
+
 @dataclass(frozen=True)
 class Loss:
     """How far one model's next-token distributions are from another's."""
@@ -194,8 +197,9 @@ class Loss:
     divergence: float  # the mean KL divergence in nats, unless `measure` says otherwise
     agreement: float  # the share of tokens at which both have the same likeliest one
     tokens: int
-    text: Literal["sampled", "given", "random"]
+    text: LossText
     measure: Literal["KL divergence", "relative error"] = "KL divergence"  # the latter if the output is no distribution
+    made_up: tuple[str, ...] = ()  # what stood in for real inputs, such as "synthetic speech" or "noise"
 
 
 RunWeights = Literal["own", "narrow", "staged"]  # the last are its own, loaded a few at a time

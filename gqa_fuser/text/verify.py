@@ -7,16 +7,25 @@ from collections.abc import Iterator
 from gqa_fuser.report import Graph, Loss, VerifyReport
 from gqa_fuser.text.formatting import cause, graph_table, sections, table
 
-_TEXTS = {"sampled": "that the model sampled", "given": "of the given text", "random": "that were drawn at random"}
+_TEXTS = {
+    "sampled": " that the model sampled",
+    "given": " of the given samples",
+    "built-in": " of the built-in samples",
+}
 
 
 def loss_text(loss: Loss) -> str:
+    source = _TEXTS.get(loss.text, "") + made_up_text(loss)
     if loss.measure == "relative error":
-        return f"Relative error {loss.divergence:.2g}, in {loss.tokens:,} results for tokens {_TEXTS[loss.text]}"
+        return f"Relative error {loss.divergence:.2g}, in {loss.tokens:,} results{source}"
     return (
-        f"KL divergence {loss.divergence:.2g} and top-1 agreement {loss.agreement:.1%}, on {loss.tokens:,} tokens "
-        f"{_TEXTS[loss.text]}"
+        f"KL divergence {loss.divergence:.2g} and top-1 agreement {loss.agreement:.1%}, on {loss.tokens:,} "
+        f"tokens{source}"
     )
+
+
+def made_up_text(loss: Loss) -> str:
+    return f", on made-up inputs ({', '.join(loss.made_up)})" if loss.made_up else ""
 
 
 def verify_lines(report: VerifyReport) -> Iterator[str]:
