@@ -19,7 +19,15 @@ uv pip install --quiet torch==2.13.0 "onnx==1.24.*" "onnxruntime==1.32.*" onnxru
 export GQA_FUSER_TRANSFORMERS_5="$WORK/transformers-5"
 uv pip install --quiet --target "$GQA_FUSER_TRANSFORMERS_5" transformers==5.27.1
 
-# This lets the tests download SmolLM2-135M-Instruct, whisper-tiny, t5-small and SmolVLM's tokenizer, 0.7 GB in all.
+# This lets the tests download SmolLM2-135M-Instruct, whisper-tiny, t5-small, all-MiniLM-L6-v2 and SmolVLM's tokenizer,
+# 0.8 GB in all.
 export GQA_FUSER_DOWNLOAD=1
+
+# flite speaks a sentence for Whisper. .ci/runtimes.sh installs Chromium.
+if ! command -v flite >/dev/null; then
+    consumers_sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+    $consumers_sudo apt-get update -qq
+    $consumers_sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends flite >/dev/null
+fi
 
 wait "$consumers_npm"

@@ -1,16 +1,19 @@
 """Each dtype of `--precision all` in Chromium, beside the export as onnxruntime's own tools quantize it.
 
 transformers.js runs both with its default settings: wasm, on one thread. The two take turns, and each time is the
-best of its rounds. Needs Chromium, flite, the extra `quantize`, and GQA_FUSER_TRANSFORMERS_JS as .ci/consumers.sh sets it.
+best of its rounds. Needs Chromium, flite, the extra `quantize`, and GQA_FUSER_TRANSFORMERS_JS as .ci/consumers.sh
+sets it.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import logging
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -27,6 +30,7 @@ SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16
 UNUSED = ("decoder_model", "decoder_with_past_model")  # transformers.js loads the merged decoder
 SENTENCE = "The old house by the river has a red door."
 LATER_TOKENS = 8
+LEAST_SECONDS = 6  # of rounds for each dtype. Chromium optimizes the runtime's code while it runs
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,8 @@ def timed(page: Page, job: Job, given: object, folders: list[Path], dtype: str, 
             models.append(stack.enter_context(page.load(folder, job.task, dtype=dtype)))
             files = [path for name in page.opened for path in folder.glob(f"onnx/{name}*")]
             results.append(Timed(sum(path.stat().st_size for path in files) / 1e6))
-        for _ in range(rounds):
+        end = time.monotonic() + LEAST_SECONDS
+        for _ in itertools.takewhile(lambda done: done < rounds or time.monotonic() < end, itertools.count()):
             for model, result in zip(models, results, strict=True):
                 if job.generates:
                     result.answer = model(given, dict.fromkeys(("min_new_tokens", "max_new_tokens"), LATER_TOKENS + 1))

@@ -11,7 +11,7 @@ from support.speech import save_wave, speech
 @pytest.fixture(scope="session")
 def downloads():
     require_modules("huggingface_hub")
-    require(os.environ.get("GQA_FUSER_DOWNLOAD"), "GQA_FUSER_DOWNLOAD=1, to download models of 0.7 GB in all")
+    require(os.environ.get("GQA_FUSER_DOWNLOAD"), "GQA_FUSER_DOWNLOAD=1, to download models of 0.8 GB in all")
 
 
 @pytest.fixture(scope="session")

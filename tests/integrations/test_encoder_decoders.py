@@ -9,7 +9,8 @@ import pytest
 from support import command, op_counts
 from support.consumers import arranged_for_transformers_js, optimum_seq2seq, transformers_js_task
 from support.recipes import Recipes
-from support.speech import RATE, speech
+from support.speech import RATE, speech, spoken
+from support.web_page import Page
 
 pytestmark = pytest.mark.xdist_group("recipes")
 DECODERS = ["decoder_model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx"]
@@ -124,3 +125,25 @@ def test_transformers_js_gives_the_same_translations(t5, scratch):
     folders = for_transformers_js(t5.folder / "t5", scratch)
     before, after = (transformers_js_task(folder, "text_to_text", TEXTS, 16) for folder in folders)
     assert after == before and all(word in text for word, text in zip(WORDS, before, strict=True))
+
+
+def for_the_browser(export, scratch, precision):
+    done = command("fuse", export, "-o", scratch / "web", "--layout", "transformers.js", "--precision", precision)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return scratch / "web"
+
+
+def test_a_page_transcribes_a_spoken_sentence(whisper, scratch):
+    samples = spoken(sentence := "The old house by the river has a red door.").tolist()
+    web = for_the_browser(whisper.folder / "whisper", scratch, "all")
+    with Page() as page:
+        for options, suffix in (({}, "_quantized"), ({"dtype": "q4"}, "_q4")):
+            assert page.run(web, "speech", samples, 16, **options).strip().lower() == sentence.lower()
+            assert page.opened == [f"decoder_model_merged{suffix}.onnx", f"encoder_model{suffix}.onnx"]
+    assert sum(path.stat().st_size for path in web.glob("onnx/*_quantized.onnx")) < 48e6
+
+
+def test_a_page_translates(t5, scratch):
+    web = for_the_browser(t5.folder / "t5", scratch, "int8")
+    with Page() as page, page.load(web, "translation") as translate:
+        assert all(word in translate(text, 16) for word, text in zip(WORDS, TEXTS, strict=True))

@@ -10,7 +10,7 @@ import pytest
 from support import FIXTURES, op_counts, require_modules
 from support.consumers import optimum_seq2seq, plain_tokens, transformers_js_task
 from support.picture import save_picture
-from support.recipes import Recipes, installed, sections
+from support.recipes import Recipes, chapters, installed, sections
 from support.speech import RATE, speech
 
 pytestmark = pytest.mark.xdist_group("recipes")
@@ -123,6 +123,13 @@ def test_a_quantized_model_is_fused_and_packed(recipes, title, name, product):
 def test_the_export_with_torch(recipes):
     recipes.run("Export with torch, and fuse in memory")
     assert greedy_text(recipes, 8, "torch-fused.onnx") == greedy_text(recipes, 8)
+
+
+def test_a_folder_for_the_browser(recipes):
+    recipe, *_ = chapters()["transformers.js"].split("\n### ")
+    printed = recipes.run_text(recipe.replace("YOU/MODEL", str(web := recipes.folder / "web")))
+    assert printed == transformers_js_task(web, "chat", "What is the capital of France?", 8, "q4") + "\n"
+    assert printed.strip() and len(list(web.glob("onnx/*.onnx"))) == 5
 
 
 def test_whisper(whisper):

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 from support import require_modules, run
-from support.consumers import genai_tokens, optimum_model, optimum_tokens, transformers_js
+from support.consumers import arranged_for_transformers_js, genai_tokens, optimum_model, optimum_tokens, transformers_js
+from support.web_page import Page
 
 import gqa_fuser
 from gqa_fuser import Options
@@ -66,10 +67,31 @@ def test_genai_generates_the_model_builders_tokens(export, tokenizer, checkpoint
         assert tokens == genai_tokens(built, batch, 20) and "Paris" in tokenizer.decode(tokens[0])
 
 
-def test_transformers_js_generates_the_same_text(export, out):
-    gqa_fuser.fuse(export, out, Options(layout="transformers.js"))
-    unfused = shutil.copytree(export, out.with_name("unfused"), ignore=shutil.ignore_patterns("*.onnx"))
-    (unfused / "onnx").mkdir()
-    (unfused / "onnx/model.onnx").symlink_to(export / "model.onnx")
-    texts = transformers_js(out, TEXTS, 20)
-    assert texts == transformers_js(unfused, TEXTS, 20) and "Paris" in texts[0]
+@pytest.fixture(scope="module")
+def web(export, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("web")
+    report = gqa_fuser.fuse(export, folder, Options(layout="transformers.js", precision="all")).report
+    assert report.ok and not report.warnings
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_transformers_js_generates_the_same_text(export, web, out):
+    texts = transformers_js(web, TEXTS, 20)
+    assert texts == transformers_js(arranged_for_transformers_js(export, out), TEXTS, 20) and "Paris" in texts[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "file"),
+    [
+        ({}, "model_quantized.onnx"),
+        ({"dtype": "fp32"}, "model.onnx"),
+        ({"dtype": "q4"}, "model_q4.onnx"),
+        ({"dtype": "q4", "device": "webgpu"}, "model_q4.onnx"),
+    ],
+)
+def test_a_page_gets_an_answer_to_a_chat_message(web, options, file):
+    with Page() as page:
+        assert "Paris" in page.run(web, "chat", "What is the capital of France?", 7, **options)
+        assert page.opened == [file]
+    assert (web / "onnx/model_q4.onnx").stat().st_size < 100e6
