@@ -16,6 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.index import Index, Node, Tensor
+from gqa_fuser.graph.traversal import reachable
 
 
 def guard_name(code: str, message: str) -> str:
@@ -78,6 +79,21 @@ def open_assertions(index: Index) -> None:
         if tensor:
             identity = helper.make_node("Identity", [tensor.name], [node.output.name])
             node.scope.expand(node, [identity])
+
+
+def asserted_tensors(index: Index) -> set[Tensor]:
+    """All whose values go into the opened assertions."""
+    ends = [node.origin for node in index.nodes() if node.origin and passed_through(node.origin)]
+    return set(reachable([tensor for end in ends for tensor in end.reads], _value_sources))
+
+
+def _value_sources(tensor: Tensor) -> list[Tensor]:
+    """A guard's values also travel as sizes: through a check, and through the tensor that takes them to the host."""
+    node = tensor.producer
+    if node is None or node.op != "Shape":
+        return node.value_reads if node else []
+    measured = node.required(0)
+    return [measured] if is_check(measured.producer) or _made_by(measured, "ConstantOfShape") else []
 
 
 def assertions_before(tensor: Tensor) -> list[Node]:

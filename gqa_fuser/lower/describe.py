@@ -137,7 +137,7 @@ def warnings(facts: Facts, plans: Sequence[Plan], kernel: Kernel) -> Iterator[st
         yield "The CPU provider runs no bfloat16 model, fused or not. For a GPU, pass --target cuda."
     for opener in dict.fromkeys(plan.block.mask.opened_by for plan in plans if plan.block.mask.opened_by):
         yield f"The fused model takes text only: it raises if '{opener}' marks an image or a bidirectional prefix."
-    if plans and kernel.target.features[Feature.OPERATOR].evidence == "read":
+    if plans and kernel.target.features[Feature.OPERATOR].evidence != "run":
         yield f"What {kernel.target.name} computes was read, not run. Check with `gqa-fuser verify --provider`."
     model = facts.index.model
     if kernel.version and kernel.version < oldest_release(facts):
