@@ -16,7 +16,7 @@ from gqa_fuser.analysis.signature import Role, State, StateKind
 from gqa_fuser.analysis.size import Size
 from gqa_fuser.analysis.states import cross_state, find_caches, recurrent_state
 from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS
-from gqa_fuser.graph.assertion import passed_through
+from gqa_fuser.graph.assertion import asserted_tensors
 from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.ops import ROTARY
 
@@ -277,8 +277,7 @@ class _Finder:
         flow = self._flow
         if any(flow.has(flow[output].depends, tensor) for output in self._index.main.outputs):
             return False
-        assertions = [leaf.origin for leaf in self._index.nodes() if leaf.origin and passed_through(leaf.origin)]
-        return any(flow.has(flow[read].depends, tensor) for node in assertions for read in node.reads)
+        return tensor in asserted_tensors(self._index)
 
     def _selects_rows(self, tensor: Tensor) -> bool:
         return tensor in self._flow.tables and not self._flow.has(self._flow.counted, tensor)
