@@ -16,6 +16,7 @@ from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
+from gqa_fuser.quantization.deferred_scales import deferred_scales
 from gqa_fuser.quantization.encoding import Encoding
 from gqa_fuser.quantization.integers import LARGEST, MOST_INPUTS, ZERO_POINT, quantize_rows
 from gqa_fuser.quantization.matrices import Matrix, MatrixUses
@@ -44,6 +45,10 @@ class ActivationsPass(WeightsPass):
             for matrix, uses in self.matrices.items()
             if uses.products and matrix.shape[1] <= MOST_INPUTS
         }
+        products = dict.fromkeys(each for listed in self._multiplied.values() for each in listed)
+        self.scaled_for = deferred_scales(products)
+        self.unscaled = {node for earlier in self.scaled_for.values() for node in earlier}
+        self.token_scales: dict[Node, str] = {}  # of the products that have been written
 
     @cached_property
     def smoothing(self) -> Smoothing:
@@ -85,17 +90,22 @@ class _Integers(Encoding):
         return integers_nk if self._is_tied else integers_nk.T, scales_n / LARGEST
 
     def product(self, b: Builder, node: Node, x: Argument, output: str) -> None:
-        smoothing = self._owner.smoothing
+        owner, smoothing = self._owner, self._owner.smoothing
         x = b.convert(x, self.matrix.dtype, _FLOAT)
         if node in smoothing.unfolded:
             x = b.op("Mul", x, 1 / self._factors_k)
         integers, largest = _quantized_tokens(b, x)
+        for earlier in owner.scaled_for.get(node, ()):
+            largest = b.op("Mul", largest, owner.token_scales[earlier])
+        owner.token_scales[node] = largest
         scales = self._scales
         if node in smoothing.of_result:
             scales = b.op("Div", scales, smoothing.of_result[node])
         inputs = [integers, self._inputs_first(), b.number(1, _FLOAT), scales, b.number(ZERO_POINT, TensorProto.UINT8)]
-        product = b.op(MS + "MatMulIntegerToFloat", *inputs, label=f"{node.label}/quantized")
-        self._write_result(b, product, largest, output)
+        product = output if node in owner.unscaled else b.name("unscaled")
+        b.node(MS + "MatMulIntegerToFloat", inputs, [product], f"{node.label}/quantized")
+        if node not in owner.unscaled:
+            self._write_result(b, product, largest, output)
 
     def lookup(self, b: Builder, node: Node, rows: Argument, output: str) -> None:
         integers = b.op("Gather", self._integers, rows, label=f"{node.label}/quantized")

@@ -10,7 +10,7 @@ as sum((a / f)²) * sum((w * f)²). That is least for f = sqrt(a / w).
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -22,6 +22,7 @@ from gqa_fuser.graph.ops import MS, RESHAPES
 from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.quantization.matrices import Matrix, Product
+from gqa_fuser.quantization.readers import value_readers
 from gqa_fuser.quantization.samples import ByTensor, Channels
 from gqa_fuser.quantization.views import with_values
 
@@ -95,11 +96,11 @@ class Smoothing:
             attributes = {each.name: helper.get_attribute_value(each) for each in node.proto.attribute}
             builder(node.scope).node(node.op, inputs, node.proto.output, node.proto.name, **attributes)
 
-    def _folds(self, tensor: Tensor, readers: Collection[Node], width: int) -> list[Fold]:
+    def _folds(self, tensor: Tensor, readers: set[Node], width: int) -> list[Fold]:
         """The places at which a division divides this tensor's channels, and changes nothing else. Empty if none do."""
         info = self._facts[tensor]
         has_channels = info.dtype == TensorProto.FLOAT and (info.shape or ())[-1:] == (width,)
-        if not (has_channels and tensor.producer and _is_only_read_by(tensor, readers)):
+        if not (has_channels and tensor.producer and value_readers(tensor) == readers):
             return []
         node = tensor.producer.original
         if tensor is not node.outputs[0]:
@@ -120,7 +121,7 @@ class Smoothing:
     def _into(self, node: Node, position: int, width: int) -> list[Fold]:
         tensor = node.required(position)
         if tensor.stored is None:
-            return self._folds(tensor, [node], width)
+            return self._folds(tensor, {node}, width)
         sizes = [size for size in tensor.stored.dims if size != 1]
         is_vector = sizes == [width] and tensor.stored.dims[-1] == width
         is_broadcast = not sizes and node.op in ("Add", "Sub", "Mul")
@@ -164,9 +165,3 @@ def _loudness(squares: Sequence[Array]) -> Array | None:
     if not (np.isfinite(roots_k).all() and roots_k.any()):
         return None
     return np.asarray(np.maximum(roots_k / np.median(roots_k[roots_k > 0]), _QUIETEST))
-
-
-def _is_only_read_by(tensor: Tensor, readers: Collection[Node]) -> bool:
-    """True if these nodes read the tensor's values once each, and nothing else does. An If only passes them on."""
-    nodes = {node.original for node in tensor.consumers if tensor in node.inputs and tensor in node.value_reads}
-    return not tensor.is_output and all(node in readers and node.inputs.count(tensor) == 1 for node in nodes)
