@@ -27,10 +27,11 @@ from gqa_fuser.runtime.session import CPU, CannotRun
 from gqa_fuser.verification.generator import continues
 from gqa_fuser.verification.reduced_model import is_large
 from gqa_fuser.verification.rewrite_check import EarlyRun, check_whole
+from gqa_fuser.verification.samples.drafts import is_noise
 from gqa_fuser.verification.samples.sampler import Sampler
 
 _ROUNDS = "The model quantizes activations with one scale for a whole tensor, so any rewrite moves its logits"
-_LARGE = 1.0  # a divergence. A small model in 4 bits has a fifth of it
+_LARGE = {"KL divergence": 1.0, "relative error": 0.5}  # a small model in 4 bits stays well below these
 
 
 class EarlyRunPass(Pass):
@@ -88,14 +89,18 @@ class LossPass(Pass):
     def run(self) -> Decoder:
         decoder = self.decoder
         warnings = decoder.report.warnings
+        samples = samples_of(decoder, self.settings)
         with attempt("to measure the loss") as outcome:
-            loss = samples_of(decoder, self.settings).loss(decoder.facts)
+            loss = samples.loss(decoder.facts)
+            warnings += tuple(
+                f"The samples are less like real inputs than they could be. {each}" for each in samples.problems
+            )
             if math.isinf(loss.divergence):
                 raise VerificationError(
                     "The model gives NaN or infinity in that precision, so nothing was written. "
                     + overflow_advice(self.settings)
                 )
-            if loss.divergence > _LARGE:
+            if loss.divergence > _LARGE[loss.measure] and not is_noise(loss.made_up):
                 warnings += ("The loss is large. Try more bits, or --exclude the layers that suffer most.",)
             return decoder.reporting(loss=loss, warnings=warnings)
         return decoder.reporting(warnings=(*warnings, f"The loss was NOT measured: {outcome.reason}."))
@@ -108,9 +113,9 @@ def measure_graph(original: Model, other: Model, prompts: Path | None, most: flo
         raise UsageError("The models do not take the same kind of tokens, so they cannot be compared.")
     if continues(before) and not continues(after):
         raise UsageError("The second model cannot continue from its own cache as the first does.")
-    sampler = Sampler(before, Config.beside(original.path))
+    sampler = Sampler.for_loss(before, after, Config.beside(original.path), prompts, lambda stage, done, total: None)
     try:
-        loss = sampler.reference(prompts).loss(after)
+        loss = sampler.reference().loss(after)
     except CannotRun as error:
         raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
     if math.isinf(loss.divergence):

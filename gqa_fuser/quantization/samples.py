@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.weights import Array
@@ -19,13 +19,18 @@ from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.report import Loss
 from gqa_fuser.runtime.session import CannotRun
-from gqa_fuser.verification.generator import Generator, Run, gives_one_token, is_for_later_steps
+from gqa_fuser.verification.generator import Batch, Generator, Run, gives_one_token, is_for_later_steps
 from gqa_fuser.verification.loss import Reference, SampleSet
-from gqa_fuser.verification.samples.sampler import Sampler, fits_in_memory
+from gqa_fuser.verification.samples.drafts import is_noise
+from gqa_fuser.verification.samples.sampler import Sampler
+from gqa_fuser.verification.samples.signals import NOISE
 from gqa_fuser.verification.staged_session import TensorKey, key_of
 
 T = TypeVar("T")
 See = Callable[[Tensor, Array], None]
+
+_CACHE_RANK = 4
+_GIVE_REAL = ". --calibration takes real inputs"
 
 
 class ByTensor(Generic[T]):
@@ -68,9 +73,10 @@ class Calibration:
     """The statistics that running the exact model on the samples gave."""
 
     tokens: int = 0
+    basis: str = ""  # what the model was run on, such as "256 tokens"
     channels: ByTensor[Channels] = field(default_factory=ByTensor)  # of each activation that a weight multiplies
     caches: dict[str, Array] = field(default_factory=dict)  # by the name of the past, [rows, heads, tokens, size]
-    squares: dict[str, Array] = field(default_factory=dict)  # those of `channels`, by name
+    why_not: str | None = None  # if there are none
 
 
 def samples_of(decoder: Decoder, settings: Settings) -> Samples:
@@ -87,78 +93,76 @@ class Samples:
         self._calibrates = settings.options.calibrate
         self._given = Path(settings.options.calibration) if settings.options.calibration else None
         self._progress = settings.progress
-        self._sampler = Sampler(exact, settings.config)
+        self._sampler = Sampler(exact, settings.config, self._given, settings.progress)
 
     @property
     def why_uncalibrated(self) -> str | None:
-        if not self._calibrates:
-            return "--no-calibrate is given"
-        return None if self._sampler.can_generate else "the model cannot generate from token ids alone"
+        return self.calibration.why_not
+
+    @property
+    def is_noise(self) -> bool:
+        """True if some input is made up at random, so that real ones may give very different values."""
+        return is_noise(self._sampler.calibration().made_up)
+
+    @property
+    def problems(self) -> list[str]:
+        """Sentences on what kept the samples from being more like real inputs."""
+        return self._sampler.problems
 
     def observe(self, tensors: Iterable[Tensor], see: See) -> None:
-        """Run the exact model on the calibration samples, and call `see` with each value of each of these tensors.
+        """Run the exact model on the calibration samples and on its special tokens, and show `see` these tensors.
 
         They may be inputs, lie in a branch, or be those of an edited copy. One that the exact model lacks is never
         seen, and nor is a constant. Only a few values are in memory at a time. Raises CannotRun.
         """
-        self._run(tensors, see)
+        self._run([*self._sampler.calibration().batches, *self._sampler.specials()], tensors, see)
 
-    def _run(self, tensors: Iterable[Tensor], see: See) -> list[Run]:
+    def _run(self, batches: Sequence[Batch], tensors: Iterable[Tensor], see: See) -> list[Run]:
         facts = self._facts
         watched = {key_of(tensor): tensor for tensor in tensors}
         # One step shows every token to every node, unless the graph treats later steps or the last token apart.
         needs_steps = bool(facts.signature.branch) or is_for_later_steps(facts) or gives_one_token(facts)
-        keeps = needs_steps and fits_in_memory(facts)
-        generator = Generator(facts, keeps, watched, lambda key, values: see(watched[key], values))
-        runs = [generator.start(batch) for batch in self._calibration_samples.batches]
+        generator = Generator(
+            facts, needs_steps and self._sampler.keeps, watched, lambda key, values: see(watched[key], values)
+        )
+        runs = [generator.start(batch) for batch in batches]
+        self._progress("Calibrating", 0, 1)
         for _ in generator.steps(runs, None if needs_steps else 0):
-            self._progress("Calibrating", 0, 1)
+            pass
         return runs
-
-    @cached_property
-    def _calibration_samples(self) -> SampleSet:
-        return self._sampler.calibration(self._given)
-
-    @cached_property
-    def largest(self) -> ByTensor[float]:
-        """The largest finite magnitude of each float input and result. Raises CannotRun."""
-        facts = self._facts
-        found: ByTensor[float] = ByTensor()
-
-        def see(tensor: Tensor, values: Array) -> None:
-            found[tensor] = max(found.get(tensor) or 0.0, _largest_finite(values))
-
-        tensors = (tensor for scope in facts.index.main.walk() for tensor in scope.tensors.values())
-        self.observe((tensor for tensor in tensors if facts[tensor].dtype in FLOATS), see)
-        return found
 
     @cached_property
     def calibration(self) -> Calibration:
         """The calibration statistics, which are empty if the model is not to be or cannot be calibrated."""
-        if self.why_uncalibrated:
+        if not self._calibrates:
             if self._given:
-                raise UsageError(f"--calibration cannot be used, since {self.why_uncalibrated}.")
-            return Calibration()
+                raise UsageError("--calibration cannot be used, since --no-calibrate is given.")
+            return Calibration(why_not="--no-calibrate is given")
         try:
-            return self._calibrate()
+            samples = self._sampler.calibration(must_be_text=True)
+            if samples.text == "random" or (NOISE in samples.made_up and samples.text != "given"):
+                return Calibration(why_not=f"it would see only {' and '.join(samples.made_up)}{_GIVE_REAL}")
+            return self._calibrate(samples)
         except CannotRun as error:
-            raise InputError(f"The model fails while it is calibrated: {error}. Pass --no-calibrate.") from error
+            if self._given:
+                raise InputError(f"The model fails on the samples in {self._given}: {error}.") from error
+            return Calibration(why_not=f"the model fails on the samples ({error}){_GIVE_REAL}")
 
-    def _calibrate(self) -> Calibration:
+    def _calibrate(self, samples: SampleSet) -> Calibration:
         facts = self._facts
         channels: ByTensor[Channels] = ByTensor()
-        squares: dict[str, Array] = {}
 
         def see(tensor: Tensor, values: Array) -> None:
             before, own = channels.get(tensor), Channels.of(values)
-            channels[tensor] = total = before + own if before else own
-            squares[tensor.name] = total.squares
+            channels[tensor] = before + own if before else own
 
         products = [node for node in facts.index.nodes() if node.op in ("MatMul", "Gemm")]
-        runs = self._run([node.required(0) for node in products if not facts.is_data(node.required(1))], see)
-        names = [past.name for past in facts.signature.buffers]
-        tokens = sum(run.batch.tokens.size for run in runs if run.batch.tokens is not None)
-        return Calibration(tokens, channels, {name: runs[0].inputs[name] for name in names}, squares)
+        inputs = [node.required(0) for node in products if not facts.is_data(node.required(1))]
+        runs = self._run(samples.batches, inputs, see)
+        pasts = [past.name for past in facts.signature.buffers if len(facts[past].dims) == _CACHE_RANK]
+        caches = {name: _joined([run.inputs[name] for run in runs]) for name in pasts}
+        tokens = sum(math.prod(batch.tokens.shape[:2]) for batch in samples.batches if batch.tokens is not None)
+        return Calibration(tokens, _basis(samples, tokens), channels, caches)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -172,6 +176,13 @@ class Samples:
         return reference.loss(lossy)
 
 
-def _largest_finite(values: Array) -> float:
-    largest = float(np.maximum(values.max(initial=0), -values.min(initial=0)))
-    return largest if np.isfinite(largest) else float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+def _basis(samples: SampleSet, tokens: int) -> str:
+    made_up = " and ".join(samples.made_up)
+    if not tokens:
+        return made_up if samples.text != "given" else "the given inputs"
+    return f"{tokens} tokens" + (f", from {made_up}" if made_up else "")
+
+
+def _joined(caches_bgtd: Sequence[Array]) -> Array:
+    """The tokens of all the rows of these caches, as one row."""
+    return np.concatenate([row_gtd for cache_bgtd in caches_bgtd for row_gtd in cache_bgtd], axis=1)[None]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from onnx import TensorProto
@@ -11,19 +12,19 @@ from onnx import TensorProto
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.main_output import find_main_output
-from gqa_fuser.analysis.signature import StateKind
-from gqa_fuser.analysis.tensor_info import FLOATS, HALVES
+from gqa_fuser.analysis.signature import Role, StateKind
+from gqa_fuser.analysis.tensor_info import FLOATS, HALVES, INTEGERS
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.probe.step import Step
-from gqa_fuser.runtime.session import CannotRun
+from gqa_fuser.runtime.session import CannotLoad, CannotRun
 from gqa_fuser.verification.model_session import ModelSession, takes_one_token
 from gqa_fuser.verification.reduced_model import for_the_cpu, rounding_copy
 from gqa_fuser.verification.runner import VOCABULARY
 from gqa_fuser.verification.staged_session import StagedSession, TensorKey, Values, Watch
 
 _LATER_TOKENS = 16  # of a row, go one at a time, so that the cache is measured too
-_LOADING_STEPS = 4  # the most, if each step loads the weights again and takes only one token
+_STATES_RANK = 3  # [rows, tokens, channels]
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,25 @@ class Batch:
     tokens: Array | None = None  # ids as [rows, tokens], or embeddings. None if the graph takes neither
     given: Mapping[str, Array] = field(default_factory=dict)  # other inputs, by name
     start: int = 0  # how many of the tokens are in the caches that are given
-    lengths: Sequence[int] = ()  # of each row up to its end token, if what follows that is to be ignored
+    counted: Sequence[range] = ()  # for each row, the tokens that a loss is to count, if not all
+
+
+def takes_ids(facts: Facts) -> bool:
+    tokens = facts.signature.tokens
+    return tokens is not None and facts[tokens].dtype in INTEGERS and len(facts[tokens].dims) == 2
+
+
+def cross_caches(facts: Facts) -> list[Tensor]:
+    """The inputs that hold the keys and values of cross attention, for each head."""
+    crossing = facts.signature.of_kind(StateKind.CROSS)
+    return [state.input for state in crossing if len(facts[state.input].shape or ()) != _STATES_RANK]
+
+
+def encoder_inputs(facts: Facts) -> list[Tensor]:
+    """The inputs that hold an encoder's states. Behind a quantized projection, the signature takes them for a cache."""
+    signature = facts.signature
+    crossing = {state.input for state in signature.of_kind(StateKind.CROSS)}.difference(cross_caches(facts))
+    return [tensor for tensor, role in signature.roles.items() if role is Role.ENCODER_STATES or tensor in crossing]
 
 
 def continues(facts: Facts) -> bool:
@@ -50,7 +69,7 @@ def continues(facts: Facts) -> bool:
 def is_for_later_steps(facts: Facts) -> bool:
     """True if the graph takes one token a step, or takes the cross caches that only a prompt's graph makes."""
     signature = facts.signature
-    has_no_prompt = signature.branch is None and (takes_one_token(facts) or bool(signature.of_kind(StateKind.CROSS)))
+    has_no_prompt = signature.branch is None and (takes_one_token(facts) or bool(cross_caches(facts)))
     return continues(facts) and (signature.new == 1 or has_no_prompt)
 
 
@@ -69,16 +88,14 @@ def predicts_tokens(facts: Facts) -> bool:
     return main.head is not None and main.width != 1
 
 
-def fitted(facts: Facts, rows: int, length: int) -> tuple[int, int]:
-    """The nearest numbers of rows and of tokens that the graph takes."""
+def fitted(facts: Facts, length: int) -> int:
+    """The nearest number of tokens that the graph takes."""
     signature = facts.signature
     record = facts.fusion
     capacities = [state.length for state in signature.static.values() if isinstance(state.length, int)]
     limits = (record.max_positions, record.angle_change) if record else ()  # a guard raises past these
     length = min([length, *capacities, *filter(None, limits)])
-    if isinstance(signature.new, int) and not continues(facts):
-        length = signature.new
-    return signature.batch if isinstance(signature.batch, int) else rows, length
+    return signature.new if isinstance(signature.new, int) and not continues(facts) else length
 
 
 def vocabulary(facts: Facts) -> int:
@@ -94,7 +111,6 @@ class Run:
     batch: Batch
     inputs: dict[str, Array]  # those that are given, and the caches so far
     place: int  # how many tokens are in those caches
-    outputs: Values = field(default_factory=dict)  # of the last step
 
 
 class Generator:
@@ -116,84 +132,122 @@ class Generator:
         self.keeps = keeps
         self._as_written = as_written
         model = for_the_cpu(facts) if as_written else rounding_copy(facts)
-        self._session = StagedSession(model, keeps, watched, watch, as_written)
+        self._open = partial(StagedSession, model, watched=watched, watch=watch, optimizes=as_written)
+        self._session = self._open(keeps)
+        self._one_by_one = is_for_later_steps(facts)
         self._model = ModelSession(facts, widened=not as_written) if facts.signature.tokens else None
         self._inputs = {tensor.name: tensor for tensor in facts.index.main.inputs}
 
     def start(self, batch: Batch) -> Run:
-        given = {name: self._typed(name, array) for name, array in batch.given.items() if name in self._inputs}
+        """If the graph cannot take the caches that are given, as a quantized one cannot, it fills its own."""
+        given = {name: array for name, array in batch.given.items() if name in self._inputs}
         if self._model is None or batch.tokens is None:
-            return Run(batch, given, 0)
+            return Run(batch, self._typed(given), 0)
         rows, length = batch.tokens.shape[:2]
         fixed = self.facts.signature.past
         cached = fixed if isinstance(fixed, int) else 0
-        states = self._model.runner.first_states(rows, cached, cached, cached + length)
-        return Run(batch, states | given, batch.start)
+        empty = self._model.runner.first_states(rows, cached, cached, cached + length)
+        if batch.start and all(name in given and self._can_go_on(name, given[name], batch.start) for name in empty):
+            return Run(batch, self._typed(given), batch.start)
+        return Run(batch, self._typed(given) | empty, 0)
 
-    def advance(self, runs: Sequence[Run], ends: Sequence[int]) -> None:
-        """Run one step of each run, which takes its tokens up to that end."""
-        feeds = [self._feeds(run, end) for run, end in zip(runs, ends, strict=True)]
-        for run, end, outputs in zip(runs, ends, self._session.run_all(feeds), strict=True):
-            states = [state for state in self.facts.signature.states if state.kind is not StateKind.CROSS]
-            run.inputs |= {state.input.name: outputs[state.output.name] for state in states if state.output}
-            if self.facts.signature.branch and not run.place:
-                crossing = self.facts.signature.of_kind(StateKind.CROSS)
-                own = {state.output.name for state in states if state.output} | {self.facts.signature.logits.name}
-                others = {name: array for name, array in outputs.items() if name not in own}
-                run.inputs |= handed_over(others, self.facts, [state.input for state in crossing])
-            run.place, run.outputs = end, outputs
+    def _can_go_on(self, name: str, state: Array, cached: int) -> bool:
+        signature, tensor = self.facts.signature, self._inputs[name]
+        if not fits(self.facts, tensor, state.shape) or self.facts[tensor].dtype not in FLOATS:
+            return False
+        return tensor not in signature.caches or state.shape[signature.time_axis(tensor)] == cached
 
     def steps(self, runs: Sequence[Run], later: int | None = None) -> Iterator[tuple[int, Values]]:
         """Take each run to its end, and give its number and its outputs after each step.
 
         The last `later` tokens of a row go one at a time, if the graph allows. By default that depends on `keeps`.
         """
-        plans = [self._ends(run.batch, later) for run in runs]
-        for step in range(max(map(len, plans), default=0)):
-            numbers = [number for number, plan in enumerate(plans) if step < len(plan)]
-            self.advance([runs[number] for number in numbers], [plans[number][step] for number in numbers])
-            yield from ((number, runs[number].outputs) for number in numbers)
+        try:
+            yield from self._steps(runs, later)
+        except CannotLoad:
+            raise
+        except CannotRun:
+            if self._one_by_one or not continues(self.facts) or any(run.place for run in runs):
+                raise
+            # A trace may have fixed the most tokens of a step, as that of a chunked scan does, and no shape shows it.
+            self._one_by_one = True
+            self._session = self._session if self.keeps else self._open(True)
+            yield from self._steps(runs, later)
 
-    def _ends(self, batch: Batch, later: int | None) -> list[int]:
+    def _steps(self, runs: Sequence[Run], later: int | None) -> Iterator[tuple[int, Values]]:
+        plans = [self._ends(run, later) for run in runs]
+        for step in range(max(map(len, plans), default=0)):
+            ends = {number: plan[step] for number, plan in enumerate(plans) if step < len(plan)}
+            feeds = [self._feeds(runs[number], end) for number, end in ends.items()]
+            for (number, end), outputs in zip(ends.items(), self._session.run_all(feeds), strict=True):
+                runs[number].inputs |= self._next_states(outputs, is_first=not runs[number].place)
+                runs[number].place = end
+                yield number, outputs
+
+    def _next_states(self, outputs: Values, is_first: bool) -> dict[str, Array]:
+        signature = self.facts.signature
+        states = [state for state in signature.states if state.kind is not StateKind.CROSS]
+        presents = {state.input.name: state.output.name for state in states if state.output}
+        following = {past: outputs[present] for past, present in presents.items()}
+        if not signature.branch or not is_first:
+            return following
+        # A merged decoder gives its cross caches in the first step alone.
+        others = {name: array for name, array in outputs.items() if name not in presents.values()}
+        return following | handed_over(others, self.facts, cross_caches(self.facts))
+
+    def _ends(self, run: Run, later: int | None) -> list[int]:
         """The number of tokens that have been taken after each step."""
-        if batch.tokens is None:
+        if run.batch.tokens is None:
             return [0]
-        length = batch.tokens.shape[1]
+        length = run.batch.tokens.shape[1]
         if not continues(self.facts):
             return [length]
-        if is_for_later_steps(self.facts) or (gives_one_token(self.facts) and self.keeps):
-            last = length if self.keeps else min(length, batch.start + _LOADING_STEPS)
-            return list(range(batch.start + 1, last + 1))
+        if self._one_by_one or (gives_one_token(self.facts) and self.keeps and later != 0):
+            return list(range(run.place + 1, length + 1))
         if later is None:
             later = _LATER_TOKENS if self.keeps else 1
-        return list(range(length - min(later, (length - batch.start) // 2), length + 1))
+        return list(range(length - min(later, (length - run.place) // 2), length + 1))
 
     def _feeds(self, run: Run, end: int) -> dict[str, Array]:
-        tokens, own = run.batch.tokens, self.facts.signature.tokens
+        signature = self.facts.signature
+        tokens, own = run.batch.tokens, signature.tokens
         if self._model is None or tokens is None or own is None:
             return run.inputs
-        fixed = self.facts.signature.past
-        step = Step.plain(len(tokens), end - run.place, fixed if isinstance(fixed, int) else run.place)
+        past = signature.past if isinstance(signature.past, int) else run.place
+        step = Step.plain(len(tokens), end - run.place, past)
         new = tokens[:, run.place : end]
-        if new.dtype.kind in "iu":
-            return self._model.feeds(step, new, run.inputs)
-        return self._model.feeds(step, new, run.inputs | {own.name: self._typed(own.name, new)})
+        inputs = dict(run.inputs)
+        for name, whole in run.batch.given.items():  # such as token types
+            length = (self.facts[self._inputs[name]].shape or ())[1:2] if name in inputs else ()
+            if (
+                length in ((signature.new,), (signature.total,))
+                and signature.roles[self._inputs[name]] is not Role.STATE
+            ):
+                inputs |= self._typed({name: whole[:, run.place if length == (signature.new,) else 0 : end]})
+        if new.ndim == len(self.facts[own].dims) and not signature.front:
+            inputs |= self._typed({own.name: new})
+        return self._model.feeds(step, new, inputs)
 
-    def _typed(self, name: str, array: Array) -> Array:
-        dtype = self.facts[self._inputs[name]].dtype or TensorProto.FLOAT
-        is_widened = dtype in HALVES and not self._as_written
-        return np.asarray(array, numpy_type(TensorProto.FLOAT if is_widened else dtype), order="C")
+    def _typed(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """The arrays in the types that the session takes."""
+        typed = {}
+        for name, array in arrays.items():
+            dtype = self.facts[self._inputs[name]].dtype or TensorProto.FLOAT
+            is_widened = dtype in HALVES and not self._as_written
+            typed[name] = np.asarray(array, numpy_type(TensorProto.FLOAT if is_widened else dtype), order="C")
+        return typed
 
 
 def fits(facts: Facts, tensor: Tensor, shape: Sequence[int]) -> bool:
-    """True if the shape has the tensor's rank and its fixed sizes."""
+    """True if the shape has the tensor's rank and its fixed sizes, with any number of rows."""
     dims = facts[tensor].shape
     if dims is None:
         return True
-    return len(dims) == len(shape) and all(a == b for a, b in zip(dims, shape, strict=True) if isinstance(a, int))
+    sizes = list(zip(dims, shape, strict=False))[1:]
+    return len(dims) == len(shape) and all(fixed == size for fixed, size in sizes if isinstance(fixed, int))
 
 
-def handed_over(outputs: Values, facts: Facts, inputs: Sequence[Tensor]) -> dict[str, Array]:
+def handed_over(outputs: Mapping[str, object], facts: Facts, inputs: Sequence[Tensor]) -> dict[str, Array]:
     """A value for each of these inputs, out of the outputs of an earlier step. Raises CannotRun if one has none.
 
     No graph says which output a caller passes to which input. Of those that fit, it is the one whose name ends most
@@ -212,6 +266,3 @@ def handed_over(outputs: Values, facts: Facts, inputs: Sequence[Tensor]) -> dict
 def _common_ending(first: str, second: str) -> int:
     shorter = min(len(first), len(second))
     return next((count for count in range(shorter) if first[-1 - count] != second[-1 - count]), shorter)
-
-
-can_generate = continues  # until pipeline.py has dropped its measure_graph

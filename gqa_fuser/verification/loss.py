@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.errors import InputError
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
-from gqa_fuser.report import Loss
+from gqa_fuser.report import Loss, LossText
 from gqa_fuser.runtime.session import CannotRun
-from gqa_fuser.verification.generator import Batch, Generator, predicts_tokens
+from gqa_fuser.verification.generator import Batch, Generator, continues, predicts_tokens
+
+_MAIN = ""  # the key of the main output, whatever each model calls it
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class SampleSet:
     """Some batches of input for one graph, and where they come from."""
 
     batches: Sequence[Batch]
-    text: Literal["sampled", "given", "random"]
+    text: LossText
+    made_up: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,66 +35,88 @@ class Reference:
     """What the exact model gives on some samples."""
 
     samples: SampleSet
-    results: Sequence[Array]  # for each batch, as [rows, tokens, channels]
+    results: Mapping[str, Sequence[Array]]  # by output and batch, as [rows, tokens, channels]
     are_distributions: bool
     keeps: bool  # whether a model may be in memory whole
 
     @staticmethod
     def of(exact: Generator, samples: SampleSet) -> Reference:
-        return Reference(samples, _results(exact, samples.batches), predicts_tokens(exact.facts), exact.keeps)
+        facts = exact.facts
+        predicts = predicts_tokens(facts)
+        names = [_MAIN] if predicts or continues(facts) else [_MAIN, *_further_outputs(facts)]
+        results = _results(exact, samples.batches, names)
+        if any(np.isnan(each).any() for each in results[_MAIN]):
+            raise CannotRun("the exact model gives NaN on the samples")
+        return Reference(samples, results, predicts, exact.keeps)
 
     def loss(self, other: Facts) -> Loss:
         """Measure another model against the reference. The divergence is infinite if that model gives NaN.
 
         Quantized weights in float16 have a kernel of their own, so that is run too, and the larger loss counts.
         """
-        losses = [self._loss(Generator(other, self.keeps))]
+        losses = self._losses(Generator(other, self.keeps))
         products = [node for node in other.index.nodes() if node.op == MS + "MatMulNBits"]
         if self.keeps and any(other[node.output].dtype == TensorProto.FLOAT16 for node in products):
             with attempt("to run the model as it is written"):
-                losses.append(self._loss(Generator(other, self.keeps, as_written=True)))
+                losses += self._losses(Generator(other, self.keeps, as_written=True))
         return max(losses, key=lambda loss: loss.divergence)
 
-    def _loss(self, other: Generator) -> Loss:
-        pairs = list(self._pairs(other))
+    def _losses(self, other: Generator) -> list[Loss]:
+        """The loss of each output that both models have."""
+        common = {_MAIN, *_further_outputs(other.facts)}
+        found = _results(other, self.samples.batches, [name for name in self.results if name in common])
+        return [self._loss(list(self._pairs(self.results[name], found[name]))) for name in found]
+
+    def _loss(self, pairs: Sequence[tuple[Array, Array]]) -> Loss:
         same = np.concatenate(
             [expected_tv.argmax(axis=1) == found_tv.argmax(axis=1) for expected_tv, found_tv in pairs]
         )
-        figures = float(same.mean()), len(same), self.samples.text
+        loss = Loss(0.0, float(same.mean()), len(same), self.samples.text, made_up=self.samples.made_up)
         if not self.are_distributions:
-            return Loss(_relative_error(pairs), *figures, "relative error")
+            return replace(loss, divergence=_relative_error(pairs), measure="relative error")
         divergences = [_divergence(*token) for pair in pairs for token in zip(*pair, strict=True)]
-        return Loss(float(np.mean(divergences)), *figures)
+        return replace(loss, divergence=float(np.mean(divergences)))
 
-    def _pairs(self, other: Generator) -> Iterator[tuple[Array, Array]]:
+    def _pairs(self, expected: Sequence[Array], found: Sequence[Array]) -> Iterator[tuple[Array, Array]]:
         """The results of both models for each row, as [tokens, channels].
 
         They are paired from the end, since one may give only the last tokens'.
         """
-        batches = self.samples.batches
-        for batch, expected_btv, found_btv in zip(batches, self.results, _results(other, batches), strict=True):
+        for batch, expected_btv, found_btv in zip(self.samples.batches, expected, found, strict=True):
             if expected_btv.shape[2] != found_btv.shape[2]:
                 raise InputError(f"The models have {expected_btv.shape[2]} and {found_btv.shape[2]} logits a token.")
             common = min(expected_btv.shape[1], found_btv.shape[1])
             for row, (expected_tv, found_tv) in enumerate(zip(expected_btv, found_btv, strict=False)):
-                ignored = (
-                    batch.tokens.shape[1] - batch.lengths[row] if batch.lengths and batch.tokens is not None else 0
-                )
-                counted = slice(0, max(common - ignored, 1))
+                counted = _counted(batch, row, common)
                 yield expected_tv[-common:][counted], found_tv[-common:][counted]
 
 
-def _results(generator: Generator, batches: Sequence[Batch]) -> list[Array]:
-    """The main output for each batch, as [rows, tokens, channels]. A graph may give only the last tokens'."""
-    name = generator.facts.signature.logits.name
-    pieces: list[list[Array]] = [[] for _ in batches]
+def _counted(batch: Batch, row: int, last: int) -> slice:
+    """Those of a row's last tokens that count. At least one does."""
+    if not batch.counted or batch.tokens is None:
+        return slice(None)
+    before = batch.tokens.shape[1] - last
+    return slice(max(batch.counted[row].start - before, 0), max(batch.counted[row].stop - before, 1))
+
+
+def _further_outputs(facts: Facts) -> list[str]:
+    """The outputs that are embeddings too, such as a pooled one or that of a second tower. Caches have more axes."""
+    outputs = [tensor for tensor in facts.index.main.outputs if tensor is not facts.signature.logits]
+    return [each.name for each in outputs if facts[each].dtype in FLOATS and len(facts[each].shape or ()) in (2, 3)]
+
+
+def _results(generator: Generator, batches: Sequence[Batch], names: Sequence[str]) -> dict[str, list[Array]]:
+    """These outputs for each batch, as [rows, tokens, channels]. A graph may give only the last tokens'."""
+    pieces: dict[str, list[list[Array]]] = {name: [[] for _ in batches] for name in names}
     for number, outputs in generator.steps([generator.start(batch) for batch in batches]):
-        result = outputs[name]
-        if not isinstance(result, np.ndarray) or result.dtype.kind in "OU" or not result.size:
-            raise CannotRun(f"its output '{name}' holds no numbers")
-        result = result.reshape(-1, 1) if result.ndim < 2 else result
-        pieces[number].append(result.reshape(len(result), -1, result.shape[-1]))
-    return [np.concatenate(each, axis=1) for each in pieces]
+        for name in names:
+            own = name or generator.facts.signature.logits.name
+            result = outputs[own]
+            if not isinstance(result, np.ndarray) or result.dtype.kind in "OU" or not result.size:
+                raise CannotRun(f"its output '{own}' holds no numbers")
+            result = result.reshape(-1, 1) if result.ndim < 2 else result
+            pieces[name][number].append(result.reshape(len(result), -1, result.shape[-1]))
+    return {name: [np.concatenate(steps, axis=1) for steps in own] for name, own in pieces.items()}
 
 
 def _divergence(expected_v: Array, found_v: Array) -> float:
@@ -113,6 +138,3 @@ def _relative_error(pairs: Sequence[tuple[Array, Array]]) -> float:
 def _log_probabilities(logits_v: Array) -> Array:
     shifted_v = logits_v.astype(np.float64) - logits_v.max()
     return np.asarray(shifted_v - np.log(np.exp(shifted_v).sum()))
-
-
-MOST_GIVEN_TOKENS = fits_in_memory = None  # until pipeline.py has dropped its measure_graph

@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import Array, is_plain, is_stub, raw_size, tensors_in
-from gqa_fuser.runtime.session import CannotRun, Session, literal_session, model_session
+from gqa_fuser.runtime.session import CannotRun, Session, literal_session, model_session, small_session
 
 TensorKey = tuple[str, ...]
 Values = dict[str, Any]  # by name: arrays, and lists of arrays for sequences
@@ -21,6 +21,7 @@ _Dims = tuple[int | None, ...]
 
 _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
 _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which saves protobuf's copies of it
+_ONE_THREAD_BYTES = 2**22  # of weights. For so small a model, more threads cost more than they save
 _STAGE_WATCHES = 32  # a stage's watched tensors are all in memory at once
 _LONGEST_SHAPE = 8  # a vector of integers up to this length may be a shape
 
@@ -70,6 +71,11 @@ class _Plan:
         for tensor in tensors:
             if self.watch and isinstance(values.get(tensor.name), np.ndarray):
                 self.watch(key_of(tensor), values[tensor.name])
+
+    def session(self, stage: bytes) -> Session:
+        if self.optimizes:
+            return model_session(stage)
+        return literal_session(stage) if self.model.weight_bytes > _ONE_THREAD_BYTES else small_session(stage)
 
     def opens(self, node: Node) -> bool:
         """True if the node is an If whose branches need stages of their own, to be watched or to save memory."""
@@ -227,7 +233,7 @@ class _Stage:
             store.fill(tensor)
         serialized = proto.SerializeToString()
         del proto, graph
-        return (model_session if self._plan.optimizes else literal_session)(serialized), large
+        return self._plan.session(serialized), large
 
 
 def _empty_like(source: ModelProto) -> ModelProto:

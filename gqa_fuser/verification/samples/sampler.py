@@ -3,106 +3,168 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.analysis.signature import Role, StateKind
-from gqa_fuser.analysis.tensor_info import FLOATS, INTEGERS
-from gqa_fuser.errors import InputError
+from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.tokenizer import tokenized_lines
-from gqa_fuser.graph.weights import Array
-from gqa_fuser.probe.step import Step
-from gqa_fuser.verification.generator import Batch, Generator, continues, fitted, predicts_tokens, vocabulary
+from gqa_fuser.files.folder import listing
+from gqa_fuser.files.tokenizer import has_tokenizer, require_tokenizer
+from gqa_fuser.graph.limits import MAX_POSITIONS
+from gqa_fuser.options import Progress
+from gqa_fuser.runtime.session import CannotRun
+from gqa_fuser.verification.generator import Batch, cross_caches, encoder_inputs, fitted, takes_ids
 from gqa_fuser.verification.loss import Reference, SampleSet
+from gqa_fuser.verification.samples.drafts import Drafter, Drafts, Request
+from gqa_fuser.verification.samples.ensemble import Draft, Ensemble
+from gqa_fuser.verification.samples.given import first_rows, holds_arrays, read_arrays, read_lines, split_rows
+from gqa_fuser.verification.samples.partners import Partners
+from gqa_fuser.verification.samples.prompts import OPEN
 
-_ROWS = 4
-_LENGTH = 64  # of a row of sampled text
-_MOST_GIVEN_TOKENS = 1024
-_MOST_KEPT_BYTES = 600 * 10**6  # a larger model is never in memory whole just to be measured
-_FED_BY_OTHERS = {Role.EMBEDDINGS, Role.ENCODER_STATES, Role.UNKNOWN}
+_MOST_KEPT_BYTES = 600 * 10**6  # a larger model is in memory whole only if nothing else will do
 
 
-def fits_in_memory(facts: Facts) -> bool:
-    return facts.index.model.weight_bytes <= _MOST_KEPT_BYTES
+@dataclass(frozen=True)
+class _Drawn:
+    calibration: SampleSet
+    held_out: SampleSet
+    specials: Sequence[Batch]
 
 
 class Sampler:
-    """Makes a graph's samples. They depend on the graph and on the files beside it, and on no option."""
+    """Makes a graph's samples, out of the files beside it and the user's file, if one is `given`."""
 
-    def __init__(self, facts: Facts, config: Config) -> None:
+    def __init__(self, facts: Facts, config: Config, given: Path | None, progress: Progress) -> None:
         self._facts = facts
         self._config = config
+        self._given = given
+        self._progress = progress
+        self._longest = MAX_POSITIONS
+        self._is_for_loss = False
+        self._problems: list[str] = []
+        self._ensemble: Ensemble | None = None
+        self._drawn: _Drawn | None = None
+        self.keeps = given is not None or facts.index.model.weight_bytes <= _MOST_KEPT_BYTES
+
+    @staticmethod
+    def for_loss(exact: Facts, other: Facts, config: Config, given: Path | None, progress: Progress) -> Sampler:
+        """One whose `reference` has all that is given, in rows that the other model can take too."""
+        sampler = Sampler(exact, config, given, progress)
+        sampler._is_for_loss = True
+        sampler._longest = fitted(other, MAX_POSITIONS) if other.fusion else MAX_POSITIONS
+        return sampler
 
     @property
-    def can_generate(self) -> bool:
-        facts = self._facts
-        signature = facts.signature
-        tokens = signature.tokens
-        if tokens is None or facts[tokens].dtype not in INTEGERS or len(facts[tokens].dims) != 2:
-            return False
-        read = {role for tensor, role in signature.roles.items() if tensor in facts.reads(signature.logits)}
-        is_alone = read.isdisjoint(_FED_BY_OTHERS) and not signature.of_kind(StateKind.CROSS)
-        return is_alone and continues(facts) and predicts_tokens(facts)
+    def problems(self) -> list[str]:
+        """Why the samples so far are less like real inputs than they could be."""
+        return list(dict.fromkeys(self._problems))
 
-    def calibration(self, given: Path | None) -> SampleSet:
-        if given is None:
-            return self._drawn[0]
-        tokens = [token for line in self._lines(given) for token in line]
-        if len(tokens) < _LENGTH:
-            raise InputError(f"Calibration needs {_LENGTH} tokens or more, and the text has {len(tokens)}.")
-        _, length = fitted(self._facts, 1, _LENGTH)
-        return SampleSet([Batch(np.resize(tokens, fitted(self._facts, len(tokens) // length, length)))], "given")
+    def calibration(self, must_be_text: bool = False) -> SampleSet:
+        """With `must_be_text`, even a large model samples, if that is the only way to get more than random tokens."""
+        if must_be_text and not self.keeps and takes_ids(self._facts) and not has_tokenizer(self._config):
+            self.keeps, self._drawn = True, None
+        return self._samples().calibration
 
-    def reference(self, given: Path | None = None) -> Reference:
-        if given is None:
-            return Reference.of(Generator(self._facts, fits_in_memory(self._facts)), self._drawn[1])
-        batches = [Batch(self._as_rows(line)) for line in self._lines(given)]
-        return Reference.of(Generator(self._facts, keeps=True), SampleSet(batches, "given"))
+    def specials(self) -> Sequence[Batch]:
+        """A row that has the start token and then the other special tokens, if the model has any."""
+        return self._samples().specials
 
-    def _lines(self, path: Path) -> list[list[int]]:
-        lines = tokenized_lines(path, self._config, _MOST_GIVEN_TOKENS)
-        largest, known = max(map(max, lines)), vocabulary(self._facts)
-        if largest >= known:
-            raise InputError(f"The tokenizer gives token {largest}, and the model takes {known} only.")
-        return lines
-
-    def _as_rows(self, line: Sequence[int]) -> Array:
-        rows, length = fitted(self._facts, 1, len(line))
-        return np.tile(np.resize(line, length), (rows, 1))
+    def reference(self) -> Reference:
+        """What the graph gives on the samples that calibration has not seen. This frees its weights."""
+        held_out = self._samples().held_out
+        ensemble, self._ensemble = self._ensemble or Ensemble(self._partners, self.keeps), None
+        return Reference.of(ensemble.generator(self._facts), held_out)
 
     @cached_property
-    def _drawn(self) -> list[SampleSet]:
-        facts = self._facts
-        random = np.random.default_rng(0)
-        if facts.signature.tokens is None:
-            return [SampleSet([Batch(given=self._noise(random))], "random") for _ in range(2)]
-        _, length = fitted(facts, _ROWS, _LENGTH)
-        shape = fitted(facts, _ROWS * _LENGTH // length, _LENGTH)
-        batches = [Batch(random.integers(0, vocabulary(facts), shape)) for _ in range(2)]
-        start = self._config.entries.get("bos_token_id")
-        for batch in batches if isinstance(start, int) and 0 <= start < vocabulary(facts) else ():
-            assert batch.tokens is not None
-            batch.tokens[:, 0] = start
-        if not self.can_generate or not fits_in_memory(facts):
-            return [SampleSet([batch], "random") for batch in batches]
-        generator = Generator(facts, keeps=True)
-        for batch in batches:
-            assert batch.tokens is not None
-            run = generator.start(batch)
-            for end in range(1, shape[1]):
-                generator.advance([run], [end])
-                logits_bv = run.outputs[facts.signature.logits.name][:, -1, : vocabulary(facts)]
-                batch.tokens[:, end] = (logits_bv + random.gumbel(size=logits_bv.shape)).argmax(axis=1)
-        return [SampleSet([batch], "sampled") for batch in batches]
+    def _partners(self) -> Partners:
+        return Partners(self._facts, self._config)
 
-    def _noise(self, random: np.random.Generator) -> dict[str, Array]:
-        infos = {tensor.name: self._facts[tensor] for tensor in self._facts.index.main.inputs}
-        shapes = {name: Step.plain(1, _LENGTH, 0).shape(info.shape or ()) for name, info in infos.items()}
-        return {
-            name: random.normal(size=shape) if infos[name].dtype in FLOATS else np.ones(shape)
-            for name, shape in shapes.items()
-        }
+    def _samples(self) -> _Drawn:
+        if self._drawn is None:
+            try:
+                self._drawn = self._draw(self._partners)
+            except CannotRun as error:
+                if self._given:
+                    raise InputError(f"The model fails on the samples in {self._given}: {error}.") from error
+                if not self._partners.has_any:
+                    raise
+                self._problems.append(f"The model does not run together with the graphs beside it: {error}.")
+                self._drawn = self._draw(Partners(self._facts, Config()))
+        return self._drawn
+
+    def _draw(self, partners: Partners) -> _Drawn:
+        drafter = Drafter(partners, self._config, self._problems, self.keeps, self._longest)
+        parts = [drafter.draft(request) for request in self._requests()]
+        if self._given and not drafter.has_used_given and not holds_arrays(self._given):
+            self._require_a_reader(self._given)
+        self._ensemble = ensemble = Ensemble(partners, self.keeps)
+        parts = self._sampled(ensemble, parts, drafter)
+        calibration, held_out = (SampleSet(ensemble.batches(each.drafts), each.text, each.made_up) for each in parts)
+        specials = ensemble.batches(_of_specials(parts[0].drafts[0], drafter))
+        ensemble.free_partners()
+        return _Drawn(calibration, held_out, specials)
+
+    def _requests(self) -> tuple[Request, Request]:
+        path = self._given
+        calibration, held_out = Request(False, path), Request(True, path)
+        if path is None:
+            return calibration, held_out
+        if not holds_arrays(path):
+            require_tokenizer(self._config)
+            lines = read_lines(path)
+            if self._is_for_loss:
+                return calibration, replace(held_out, lines=lines)
+            return replace(calibration, lines=lines), held_out
+        arrays = read_arrays(path)
+        self._require_inputs(list(arrays), path)
+        first, second = ({}, first_rows(arrays)) if self._is_for_loss else split_rows(arrays)
+        return replace(calibration, arrays=first), replace(held_out, arrays=second)
+
+    def _sampled(self, ensemble: Ensemble, parts: Sequence[Drafts], drafter: Drafter) -> list[Drafts]:
+        """Both parts with their OPEN tokens filled in. Rows of plain text go together, which halves the steps."""
+
+        def sampled(draft: Draft, seed: int) -> Draft:
+            if draft.ids is None or OPEN not in draft.ids:
+                return draft
+            return ensemble.sampled(draft, drafter.prompts.ends, seed, partial(self._progress, "Sampling"))
+
+        drafts = [list(part.drafts) for part in parts]
+        first, second = (each[0] for each in drafts)
+        if all(part.text == "sampled" for part in parts) and not first.given and not second.given:
+            both = sampled(Draft(np.concatenate([first.ids, second.ids])), 0)
+            drafts[0][0], drafts[1][0] = map(both.rows, np.split(np.arange(both.row_count), 2))
+        return [
+            replace(part, drafts=[sampled(draft, seed) for draft in own])
+            for seed, (part, own) in enumerate(zip(parts, drafts, strict=True))
+        ]
+
+    def _require_inputs(self, names: Sequence[str], path: Path) -> None:
+        inputs = [tensor.name for tensor in self._facts.index.main.inputs]
+        if not set(names) <= set(inputs):
+            inputs += [value.name for model in self._partners.neighbours for value in model.proto.graph.input]
+        for name in names:
+            if name not in inputs:
+                raise InputError(
+                    f"'{name}' in {path} is no input of the model, or of a graph beside it. Those are: "
+                    f"{listing(sorted(dict.fromkeys(inputs), key=len))}."
+                )
+
+    def _require_a_reader(self, text: Path) -> None:
+        """This graph has no use for the text. That is an error unless another graph of the model has."""
+        if not self._partners.find(lambda other: takes_ids(other) and not encoder_inputs(other) + cross_caches(other)):
+            raise UsageError(f"{text} cannot be used, since the model takes no text. Give its inputs in an .npz file.")
+
+
+def _of_specials(model: Draft, drafter: Drafter) -> list[Draft]:
+    """The first row of this draft, with the special tokens after its first one."""
+    if model.ids is None or not drafter.takes_text or not drafter.prompts.specials:
+        return []
+    row = model.rows(np.array([0]))
+    assert row.ids is not None
+    specials = drafter.prompts.specials[: row.ids.shape[1] - 1]
+    row.ids[0, 1 : 1 + len(specials)] = specials
+    return [row]
