@@ -49,13 +49,23 @@ def _final_run(facts: Facts, original: Facts, settings: Settings) -> FinalRun:
     own = settings.kernel.target.provider
     provider = own if own and can_start(own) else CPU
     run = _Run(facts, provider, provider != own, settings.caller.only_appends_in_place)
+    # The CPU has no bfloat16 kernels, so for such a model the default target stands for any provider.
+    return _judged(run, original, run.provider != own or (own == CPU and settings.options.precision == "bf16"))
+
+
+def run_on_cpu(facts: Facts, original: Facts, narrow: Model | None = None) -> FinalRun:
+    """The same for a model that has no target. `narrow` is a copy with narrow weights, if the caller has made it."""
+    run = _Run(facts, CPU, stands_in=True, narrow=narrow, one_by_one=takes_one_token(original))
+    return _judged(run, original, is_for_another=False)
+
+
+def _judged(run: _Run, original: Facts, is_for_another: bool) -> FinalRun:
+    """With `is_for_another`, the model is for another provider, so this one need not have its kernels."""
     failure = run.failure()
     if failure is None:
         return FinalRun(run.provider, run.weights)
     baseline = _Run(original, CPU, stands_in=True)
     if failure != _NOT_FINITE and run.lacks_only_kernels():
-        # The CPU has no bfloat16 kernels, so for such a model the default target stands for any provider.
-        is_for_another = run.provider != own or (own == CPU and settings.options.precision == "bf16")
         if is_for_another or baseline.failure():
             return FinalRun(None, reason=f"no installed provider runs it in its own types ({failure})")
     elif reason := baseline.failure(in_float32=failure != _NOT_FINITE):
@@ -82,10 +92,12 @@ class _Run:
     provider: str
     stands_in: bool
     shares_buffers: bool = False
+    narrow: Model | None = None
+    one_by_one: bool = False  # for a model that takes one token a step, and has no record to say so
 
     def __post_init__(self) -> None:
-        self._copy = runnable_copy(self.facts, for_the_cpu=self.stands_in)
-        self.weights: RunWeights = "narrow" if is_large(self.facts.index.model) else "own"
+        self._copy = self.narrow or runnable_copy(self.facts, for_the_cpu=self.stands_in)
+        self.weights: RunWeights = "narrow" if self.narrow or is_large(self.facts.index.model) else "own"
         if not is_small_enough(self._copy):  # its weights are of a kind that cannot be made narrow
             self._copy = runnable_copy(self.facts, for_the_cpu=True)
             self.provider, self.weights = CPU, "staged"
@@ -116,7 +128,7 @@ class _Run:
             return not any(np.isnan(each.astype(np.float32)).any() for each in outputs.values() if _is_numeric(each))
         fusion = self.facts.fusion
         shared = model.needs_buffers or (self.shares_buffers and fusion is not None and fusion.shared_buffer)
-        if takes_one_token(self.facts):
+        if self.one_by_one or takes_one_token(self.facts):
             model.runner = replace(model.runner, one_by_one=True)
         scenario = replace(_PROMPT_AND_STEP, shared=shared)
         if fusion and fusion.static_shapes:

@@ -445,6 +445,7 @@ class UnfuseReport(_Report):
     output: str | None = None
     graphs: tuple[Graph, ...] = ()
     folder: str | None = None
+    final_run: FinalRun | None = None
 
     @property
     def ok(self) -> bool:

@@ -29,8 +29,8 @@ InputSet = int
 
 _SUMS = ("CumSum", "ReduceSum")
 _NORMALISERS = ("Softmax", "LogSoftmax", "Exp", MS + "BiasSoftmax")
-_EMBED_NORM = MS + "EmbedLayerNormalization"
-_EMBED_NORM_TABLES = {0: 2, 1: 4, 8: 3}  # from the slot of its ids, segments and positions to that of their table
+# From the slot of the ids, segments and positions to that of their table.
+_EMBED_NORMS = {MS + "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3}, MS + "QEmbedLayerNormalization": {0: 2, 1: 4}}
 
 
 class Origins(NamedTuple):
@@ -150,7 +150,7 @@ class Flow:
             return self._product(node, joined)
         if node.op in ("Cos", "Sin") or node.op in ROTARY:
             return self._rotation(node, joined)
-        if node.op == _EMBED_NORM or (node.op in LOOKUPS and not self[node.input(0)].direct):
+        if node.op in _EMBED_NORMS or (node.op in LOOKUPS and not self[node.input(0)].direct):
             return self._lookup(node, joined)
         return self._other(node, reads, joined)
 
@@ -196,7 +196,7 @@ class Flow:
         return turned._replace(depends=joined.depends, copies=0)
 
     def _lookup(self, node: Node, joined: Origins) -> Origins:
-        slots = _EMBED_NORM_TABLES if node.op == _EMBED_NORM else {1: 0}
+        slots = _EMBED_NORMS.get(node.op, {1: 0})
         rows = joined.rows
         for indices, table in slots.items():
             selecting = self[node.input(indices)].plain

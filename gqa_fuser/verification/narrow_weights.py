@@ -140,6 +140,14 @@ class Narrower:
             table = self.first_rows(source)
         _replace(b, node, [table, rows, *map(self.first_rows, node.inputs[2:])])
 
+    def _embeddings(self, b: Builder, node: Node) -> None:
+        """Narrow the tables of words, positions and segments, as `_lookup` would each one."""
+        ids, segments, *tables = node.inputs[:5]
+        folded = [
+            b.op("Mod", each, b.number(TABLE_ROWS, TensorProto.INT32)) if each else None for each in (ids, segments)
+        ]
+        _replace(b, node, [*folded, *map(self.first_rows, tables), *node.inputs[5:]])
+
     def _rotary(self, b: Builder, node: Node) -> None:
         _replace(b, node, [*node.inputs[:1], *map(self.first_rows, node.inputs[1:])])
 
@@ -154,9 +162,13 @@ class Narrower:
         "MatMulInteger": _product,
         MS + "Attention": _product,
         MS + "DynamicQuantizeMatMul": _product,
+        MS + "FusedGemm": _product,
         MS + "FusedMatMul": _product,
         MS + "MatMulIntegerToFloat": _product,
         MS + "MatMulNBits": _blocked_product,
+        MS + "QAttention": _product,
+        MS + "EmbedLayerNormalization": _embeddings,
+        MS + "QEmbedLayerNormalization": _embeddings,
         "Gather": _lookup,
         MS + "GatherBlockQuantized": _lookup,
         GQA: _attention,

@@ -8,21 +8,28 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.shapes.rules import Call, replace_axis, rule
 from gqa_fuser.analysis.size import floordiv
-from gqa_fuser.analysis.tensor_info import Shape, TensorInfo
+from gqa_fuser.analysis.tensor_info import FLOATS, Shape, TensorInfo
 from gqa_fuser.runtime.attention_ops import ATTENTION
 from gqa_fuser.runtime.gqa import Gqa
 
 _SPLIT_RANK = 4  # [batch, heads, tokens, head size], as against [batch, tokens, heads * head size]
 
 
-@rule(microsoft="EmbedLayerNormalization")
+@rule(microsoft="EmbedLayerNormalization QEmbedLayerNormalization")
 def _embed_norm(call: Call) -> list[TensorInfo]:
     """The outputs are the result, the length of each row, and the sum before the norm."""
     ids = call[0]
     table = call[2]
-    result = TensorInfo(table.dtype, (*ids.dims, table.dims[-1]))
+    result = TensorInfo(table.dtype if table.dtype in FLOATS else TensorProto.FLOAT, (*ids.dims, table.dims[-1]))
     lengths = TensorInfo(TensorProto.INT32, ids.dims[:1])
     return [result, lengths, result]
+
+
+@rule(microsoft="RelativePositionBias")
+def _relative_bias(call: Call) -> TensorInfo:
+    table = call[0]
+    queries, keys = (call[slot].items[0] if call[slot].values else None for slot in (1, 2))
+    return TensorInfo(table.dtype, (1, table.dims[1], queries, keys))
 
 
 def _first_past(call: Call) -> int:
