@@ -29,6 +29,10 @@ class Caller:
     reads_padding: bool = False  # it writes a 0 in the mask for padding, whatever the model makes of a 0
     devices: tuple[tuple[str, str], ...] = ()  # the targets that it chooses from at load, each with its pinned release
     keeps: tuple[str, ...] = ()  # the codes of the restrictions that it cannot run into
+    unguarded: tuple[str, ...] = ()  # the codes of those that get no guard, since no use of it could make them matter
+
+    def needs_guard(self, code: str) -> bool:
+        return self.is_unknown or code not in self.unguarded
 
     @property
     def only_appends_in_place(self) -> bool:
@@ -49,6 +53,8 @@ GENAI = Caller(
         *("binary_mask", "mask_width", "right_padding", "new_padding", "counted_mask", "max_positions"),
         *("batch_chunk", "graph_capture", "growing_cache", "prompt_positions", "token_inputs"),
     ),
+    # genai makes these inputs itself. The other guards stay, for an odd prompt or an edited config.
+    unguarded=("binary_mask", "mask_width", "cache_lengths", "positions"),
 )
 TRANSFORMERS_JS = Caller(
     "transformers.js",

@@ -35,6 +35,7 @@ from gqa_fuser.layouts.job import LaidOut, LayoutJob
 from gqa_fuser.lift.lift_pass import LiftPass
 from gqa_fuser.lower.attention import AttentionPass
 from gqa_fuser.lower.caller_shims import CallerPass, RenewShimsPass, with_token_inputs
+from gqa_fuser.lower.host_copy import HostCopyPass
 from gqa_fuser.lower.inherited_guards import InheritedGuardsPass
 from gqa_fuser.lower.kernels import KernelsPass
 from gqa_fuser.lower.release_gates import ReleaseGatesPass
@@ -75,7 +76,8 @@ PASSES: Sequence[type[Pass]] = (
     RenewShimsPass,
     InheritedGuardsPass,
     KernelsPass,
-    ReleaseGatesPass,  # last, since they could stop the installed onnxruntime from running the model
+    ReleaseGatesPass,  # late, since they could stop the installed onnxruntime from running the model
+    HostCopyPass,  # after every guard
 )
 
 R = TypeVar("R", FuseReport, DimsReport, UnfuseReport)

@@ -19,7 +19,10 @@ from gqa_fuser.ir.passes import Effect, Rewrite
 from gqa_fuser.ir.settings import Settings
 
 # What passes count the mask with.
-_COUNTING = {"Shape", "Gather", "Squeeze", "Unsqueeze", "Equal", "Less", "Where", "Add", "Mul", "Range", "ReduceMax"}
+_COUNTING = {
+    *("Shape", "Gather", "Squeeze", "Unsqueeze", "Slice", "Equal", "Less", "Where", "Add", "Sub", "Mul", "Sign"),
+    *("Range", "CumSum", "ReduceSum", "ReduceMax"),
+}
 
 
 class CsePass(Rewrite):

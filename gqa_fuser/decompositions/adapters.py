@@ -102,9 +102,15 @@ class BlindFix:
     averages: bool  # the mean of some values, and not zeros
 
 
+def _from_maxima(tensor: Tensor | None, *ops: str) -> bool:
+    """True if these operators make the tensor from maxima, in either spelling of `StepInputs.largest`."""
+    picked = made_by(tensor, *ops, "GatherElements")
+    return bool(made_by(picked.input(1), "ArgMax") if picked else made_by(tensor, *ops, "ReduceMax"))
+
+
 def find_blind_fix(facts: Facts, node: Node) -> BlindFix:
     chain = _followed_by(node.output, "Reshape", "Where", "Reshape")
-    if not chain or not made_by(chain[1].input(0), "Transpose", "Greater", "ReduceMax"):
+    if not chain or not _from_maxima(chain[1].input(0), "Transpose", "Greater"):
         raise changed("handling of tokens that see no key")
     return BlindFix(chain[2].output, averages=_constant(facts, chain[1], 2) != 0)
 
@@ -117,7 +123,7 @@ def find_own_bias(facts: Facts, bias: Tensor, is_verbatim: bool) -> Tensor:
     if floored is None:
         raise changed("attention_bias")
     shift = made_by(floored, "Sub")
-    if shift and made_by(shift.input(1), "Where", "Greater", "ReduceMax"):
+    if shift and _from_maxima(shift.input(1), "Where", "Greater"):
         floored = shift.required(0)
     if not is_verbatim:
         return floored

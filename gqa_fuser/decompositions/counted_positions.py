@@ -53,12 +53,14 @@ def restore_positions(inputs: StepInputs, positions: Tensor) -> None:
 def _kind(facts: Facts, positions: Tensor) -> Positions:
     """Whether the export numbered its positions by cache slot or by unpadded token.
 
-    Only a count of tokens has a CumSum. With static shapes both are computed alike, so the annotations have to tell.
+    Only a count of tokens has a forward CumSum. With static shapes both are computed alike, so the annotations have
+    to tell.
     """
     assert facts.fusion
     if facts.fusion.static_shapes:
         return "slots" if facts.fusion.has(Trait.POSITIONS_COUNT_PADDING) else "tokens"
-    has_sum = any(each.producer and each.producer.op == "CumSum" for each in reachable([positions], _sources))
+    nodes = filter(None, (each.producer for each in reachable([positions], _sources)))
+    has_sum = any(node.op == "CumSum" and not node.get("reverse") for node in nodes)
     return "tokens" if has_sum else "slots"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gqa_fuser.analysis.signature import Signature, StateKind
-from gqa_fuser.graph.assertion import assertions_before, passed_through
+from gqa_fuser.graph.assertion import assertions_before, faults_of
 from gqa_fuser.graph.fusion import FusedLayer, Trait
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.runtime.gqa import Gqa, Lengths
@@ -66,18 +66,7 @@ class ExistingGqa:
         """The count of faults that the guard with this code tests. None if the node does not pass all its guards."""
         if self.record is None or code not in self.record.guards or self.assertions < len(self.record.guards):
             return None
-        return _faults_of(_assertions(self.node)[self.record.guards.index(code)])
-
-
-def _faults_of(assertion: Node) -> Tensor:
-    """The count of faults that an assertion tests. See `graph/assertion.py` for its nodes."""
-    checked = passed_through(assertion)
-    faults = next(tensor for tensor in assertion.reads if tensor is not checked)
-    # The input to follow at each node: ReduceSum, Reshape, Add and Add, or the two Adds of record format 1.
-    for position in (0, 1, 0, 0) if assertion.op == "Add" else (1, 0):
-        faults = faults.producer.required(position) if faults.producer else faults
-    waits_for_the_last_guard = faults.producer and faults.producer.origin and passed_through(faults.producer.origin)
-    return waits_for_the_last_guard or faults
+        return faults_of(_assertions(self.node)[self.record.guards.index(code)])
 
 
 def _assertions(node: Node) -> list[Node]:

@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from gqa_fuser.analysis.shapes import ENDLESS
 from gqa_fuser.emit.mask_conventions import SpareRoomInputs, StepInputs
-from gqa_fuser.graph.assertion import assertions_before
+from gqa_fuser.graph.assertion import after_assertions
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import GQA
@@ -51,11 +51,18 @@ class ViolationCounts:
 
     def zeros(self) -> str:
         """Count the zeros in the mask, including any spare room at the end of a row."""
-        return self.count(self.inputs.b.op("Equal", self.inputs.ones_bt, 0))
+        return self.total(self.zeros_bt())
+
+    def zeros_bt(self) -> str:
+        return self.inputs.b.op("Sub", 1, self.inputs.ones_bt)
+
+    def tokens_after_zeros_bt(self) -> str:
+        """For each zero of the mask, the number of tokens that follow it in its row. For each token, 0."""
+        return self.both(self.zeros_bt(), self.inputs.ones_after(self.inputs.ones_bt))
 
     def zeros_at_the_end(self) -> str:
         b = self.inputs.b
-        return self.count(b.op("Equal", b.slice(self.inputs.ones_bt, -1, ENDLESS), 0))
+        return self.total(b.op("Sub", 1, b.slice(self.inputs.ones_bt, -1, ENDLESS)))
 
     def new_padding(self) -> str:
         """Count the padded tokens among the new ones, in a step that has a past."""
@@ -100,6 +107,10 @@ class ViolationCounts:
     def total(self, numbers: str) -> str:
         return self.inputs.b.op("ReduceSum", numbers, keepdims=0)
 
+    def any(self, numbers: str) -> str:
+        """1 if some of these counts are positive, and 0 if none is."""
+        return self.inputs.ones(self.inputs.b.op("Greater", self.total(numbers), 0))
+
     def count(self, condition: str) -> str:
         return self.total(self.inputs.ones(condition))
 
@@ -120,9 +131,5 @@ class ViolationCounts:
 
 def after_guards(inputs: StepInputs, numbers: str, nodes: Iterable[Node]) -> str:
     """The same int64 values, made to depend on the guards of the first layer among the nodes, so those run first."""
-    b = inputs.b
     lengths = next((Gqa.read(node).seqlens_k for node in nodes if node.op == GQA), None)
-    guards = assertions_before(lengths) if lengths else []
-    if not guards:
-        return numbers
-    return b.op("Add", numbers, b.op("Mul", b.op("ReduceSum", guards[-1].output, keepdims=0), 0))
+    return after_assertions(inputs.b, numbers, lengths)

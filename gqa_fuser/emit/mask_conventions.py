@@ -38,6 +38,8 @@ class StepInputs:
         self.scope = scope
         self.past = past
         self.total = past + self.signature.new
+        self.trusts_mask = False  # whether it is known to hold only 0 and 1
+        self.avoids_cudnn = False  # CUDA's ReduceMax needs that library, which is optional
         self._from_mask = from_mask
         self._sizes: dict[Size, str] = {}
         self._holders: dict[str, State] = {}  # by a length's symbol, the first cache that has it
@@ -118,6 +120,14 @@ class StepInputs:
             return b.op("Div", b.op("Sub", first, b.op("Mod", first, second)), second)
         return b.op("Where", b.op("Less" if name == "min" else "Greater", first, second), first, second)
 
+    def largest(self, x: Argument, axis: int, dtype: int = TensorProto.FLOAT) -> str:
+        """The maximum along the last axis, which stays. `axis` is its number."""
+        b = self.b
+        if not self.avoids_cudnn:
+            return b.along("ReduceMax", x, [axis], keepdims=1)
+        places = b.op("ArgMax", b.convert(x, dtype, TensorProto.FLOAT), axis=axis, keepdims=1)
+        return b.op("GatherElements", x, places, axis=axis)
+
     # The mask
 
     def ones(self, condition: Argument) -> str:
@@ -141,6 +151,8 @@ class StepInputs:
     def ones_bt(self) -> str:
         mask = self.signature.mask
         assert mask
+        if self.trusts_mask:
+            return self.b.convert(mask, self.facts[mask].dtype, TensorProto.INT64)
         if self.facts[mask].dtype == TensorProto.INT64:
             return self.ones_unless(self.b.op("Equal", mask, 0))
         return self.ones(self.unpadded_bt)
@@ -181,8 +193,15 @@ class StepInputs:
         """The place of each row's last unpadded token, once the new tokens of all rows lie end to end."""
         b = self.b
         ones_bs = b.op("Slice", self.ones_bt, b.op("Neg", self.size(self.signature.new)), [ENDLESS], [1])
-        last_b1 = b.along("ReduceMax", b.op("Mul", ones_bs, self.counter_s), [1], keepdims=1)
-        return b.op("Add", self.row_starts_b1, last_b1)
+        return b.op("Add", self.row_starts_b1, self._last_column_b1(self.ones_after(ones_bs)))
+
+    def ones_after(self, ones_bt: str) -> str:
+        """For each entry, the number of ones that follow it in its row."""
+        return self.b.op("CumSum", ones_bt, 1, exclusive=1, reverse=1)
+
+    def _last_column_b1(self, later_bt: str) -> str:
+        """The index of each row's last 1, or 0. It is the number of entries that a 1 follows, and needs no cuDNN."""
+        return self.b.along("ReduceSum", self.b.op("Sign", later_bt), [1], keepdims=1)
 
     @functools.cached_property
     def seen_bt(self) -> str:
@@ -223,17 +242,28 @@ def inputs_for(form: Form | None, b: Builder, facts: Facts, scope: Scope, past: 
     return (SpareRoomInputs if form and form.counted else StepInputs)(b, facts, scope, past, from_mask)
 
 
+def trusts_mask(facts: Facts) -> bool:
+    """True if the model's layers take a counted mask to hold only 0 and 1, so that later nodes may do so too."""
+    fusion = facts.fusion
+    if fusion is None or not fusion.is_counted:
+        return False
+    return any(each.code == "binary_mask" and not each.enforced for each in fusion.restrictions)
+
+
 class SpareRoomInputs(StepInputs):
     """The step's inputs for a counted mask, in which zeros at the end of a row are spare room and not tokens."""
 
     @functools.cached_property
     def ends_b1(self) -> str:
         """For each row of the mask, the number of columns up to its last token."""
+        return self._end_at(self._last_column_b1(self.ones_after(self.ones_bt)))
+
+    def _end_at(self, last: str) -> str:
+        """The number of columns up to this one. A padded first prompt has a column for each new token."""
         b = self.b
-        numbers_t = b.op("Range", 1, b.op("Add", b.along("Squeeze", self.width, [0]), 1), 1)
-        ends_b1 = b.along("ReduceMax", b.op("Mul", self.ones_bt, numbers_t), [1], keepdims=1)
+        ends = b.op("Add", last, 1)
         new = self.size(self.signature.new)
-        return b.op("Where", b.op("Less", ends_b1, new), new, ends_b1)
+        return b.op("Where", b.op("Less", ends, new), new, ends)
 
     @property
     def _slots_bs(self) -> str:
@@ -244,12 +274,17 @@ class SpareRoomInputs(StepInputs):
 
     @property
     def reach(self) -> str:
-        return self.b.along("ReduceMax", self.ends_b1, [0], keepdims=0)
+        b = self.b
+        later_t = b.along("ReduceSum", self.ones_after(self.ones_bt), [0], keepdims=0)
+        return self._end_at(b.op("ReduceSum", b.op("Sign", later_t), keepdims=0))
 
     @property
     def last_token_b1(self) -> str:
-        last_b1 = self.b.along("ReduceMax", self.b.op("Mul", self.valid_bs, self.counter_s), [1], keepdims=1)
-        return self.b.op("Add", self.row_starts_b1, last_b1)
+        """After a past, a row's last token is the last of its new ones."""
+        b = self.b
+        last_b1 = self._last_column_b1(self.ones_after(self.ones_bt))
+        latest = self.size(self.signature.new - 1)
+        return b.op("Add", self.row_starts_b1, b.op("Where", b.op("Less", last_b1, latest), last_b1, latest))
 
     def positions_bs(self, kind: Positions, padded: bool) -> str:
         """The positions of the new tokens. Given ones stay as they are, so that they do not depend on the mask."""
@@ -267,6 +302,7 @@ class FixedWidthInputs(StepInputs):
 
     @property
     def reach(self) -> str:
+        """Only WebGPU reads it. The other providers take the mask's width, which they have on the host."""
         return self.b.along("ReduceMax", self.counts_b, [0], keepdims=1)
 
     def last_b(self, lengths_b: str) -> str:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
-from gqa_fuser.emit.mask_conventions import StepInputs
+from gqa_fuser.emit.mask_conventions import StepInputs, trusts_mask
 from gqa_fuser.graph.assertion import Assertions, guard_name
 from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.edit import merged, rewired
@@ -38,6 +38,7 @@ class Shims:
             facts = self.facts
             b = Builder(facts.index.model.opset, facts.index.names, f"gqa_fuser/{self._prefix}_{len(self._inputs)}")
             self._inputs[scope] = StepInputs(b, facts, scope, facts.past(scope), facts.signature.mask is not None)
+            self._inputs[scope].trusts_mask = trusts_mask(facts)
         return self._inputs[scope]
 
     def before(self, readers: Iterable[Node], tensor: Tensor, scope: Scope) -> str:

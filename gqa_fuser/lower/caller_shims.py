@@ -17,12 +17,11 @@ from gqa_fuser.analysis.given_roles import input_roles
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.callers import Caller
-from gqa_fuser.emit.guards import ViolationCounts
+from gqa_fuser.emit.guards import ViolationCounts, after_guards
 from gqa_fuser.emit.reordering import counter, flattened, slot_rows, stable_order
 from gqa_fuser.emit.shims import Shims
 from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.assertion import Assertions, guard_name
-from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.fusion import Shim, Trait
 from gqa_fuser.graph.index import Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
@@ -197,9 +196,8 @@ def _restore_order(shims: Shims, layers: Sequence[Node]) -> None:
     batch = inputs.size(inputs.signature.batch)
     spare = b.concat([inputs.axis(inputs.signature.mask, 0), b.op("Sub", longest, inputs.width)], axis=0)
     spare_bn = b.op("Expand", 0, spare)  # the slots of a shared buffer that the mask does not reach
-    # Waiting for the lengths, which have passed the guards, lets those name the cause of a wrong call.
-    zero = b.op("Mul", b.op("ReduceSum", _wide_lengths(b, operators[layers[0]]), keepdims=0), 0)
-    ones_bm = b.op("Add", b.concat([inputs.ones_bt, spare_bn], axis=1), zero)
+    # Waiting for the guards lets those name the cause of a wrong call.
+    ones_bm = after_guards(inputs, b.concat([inputs.ones_bt, spare_bn], axis=1), layers)
     order_bp = b.op("Slice", stable_order(b, ones_bm, counter(b, longest)), [0], length, [1])
     sources_bp = b.op("Where", b.op("Less", order_bp, length), order_bp, 0)
     places_bm = b.op("Mul", b.op("Sub", b.op("CumSum", ones_bm, 1), 1), ones_bm)
@@ -229,13 +227,6 @@ def _restore_order(shims: Shims, layers: Sequence[Node]) -> None:
             kernels_length = kernels_length or b.op("Gather", b.op("Shape", compact), [2])
             rows_bgm = rows(places_bm, gqa.kv_num_heads, kernels_length)
             b.node("Gather", [flattened(b, compact), rows_bgm], [present.name])
-
-
-def _wide_lengths(b: Builder, gqa: Gqa[Tensor]) -> str:
-    """seqlens_k as int64. The cast to int32 runs on WebGPU's device, from which its result would be read back."""
-    assert gqa.seqlens_k
-    cast = gqa.seqlens_k.producer
-    return b.cast(cast.required(0) if cast and cast.op == "Cast" else gqa.seqlens_k, TensorProto.INT64)
 
 
 def _restore_later_slots(shims: Shims, node: Node) -> None:

@@ -30,7 +30,7 @@ class Extent:
         """The number of keys that the kernel reads in the longest row."""
         inputs = self._inputs
         if self._write:
-            return self._b.op("ReduceMax", self.totals_b, keepdims=1)
+            return inputs.largest(self.totals_b, 0, TensorProto.INT64)
         side = self._block.caches[0]
         if side.past and self._block.cache_kind is StateKind.TRIMMED:
             return self._b.op("Add", inputs.axis(side.past.tensor, side.time_axis), self._new)

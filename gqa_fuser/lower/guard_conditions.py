@@ -91,8 +91,8 @@ class GuardConditions(ViolationCounts):
         reasons = [inputs.ones(b.op("Less", length, width)), inputs.ones(b.op("Less", width, self.new))]
         if self._zeros_are_padding and not self.plan.form.counted:
             # A mask that ends in zeros in every row is one of fixed width, filled from the left.
-            last_column = self.total(b.slice(inputs.ones_bt, -1, ENDLESS))
-            ends_in_zeros = inputs.ones(b.op("Equal", last_column, 0))
+            rows = inputs.axis(inputs.signature.mask, 0)
+            ends_in_zeros = inputs.ones_unless(b.op("Less", self.zeros_at_the_end(), rows))
             reasons.append(self.both(ends_in_zeros, self.unequal(width, self.new)))
         reasons += [self.unequal(other, width) for other in self._other_widths()]
         positions = inputs.signature.positions
@@ -120,9 +120,22 @@ class GuardConditions(ViolationCounts):
         """Counts padding other than at the right of the first prompt. After that prompt, a row has at most one gap."""
         inputs = self.inputs
         b = inputs.b
+        if self.plan.trusts_mask:
+            return self._padding_before_new_tokens()
         starts_padded = self.count(b.op("Equal", b.slice(inputs.ones_bt, 0, 1), 0))
         too_many_gaps = self.count(b.op("Greater", self.rises_b1(), self.has_past()))
         return self.either(starts_padded, self.new_padding(), too_many_gaps)
+
+    def _padding_before_new_tokens(self) -> str:
+        """The same for a caller who only appends to a counted mask, whose earlier steps have passed this guard.
+
+        A row may not start with a zero, and a zero that some token follows has to come before all the new ones.
+        """
+        inputs = self.inputs
+        b = inputs.b
+        is_new_bt = b.op("Less", inputs.ones_after(inputs.ones_bt), self.new)
+        faults_bt = b.op("Where", is_new_bt, self.tokens_after_zeros_bt(), 0)
+        return self.total(self.either(faults_bt, b.slice(self.zeros_bt(), 0, 1)))
 
     def other_prompt_positions(self) -> str:
         assert self.plan.block.existing
@@ -146,14 +159,14 @@ class GuardConditions(ViolationCounts):
 
     def _is_past_the_change(self) -> str:
         assert self.plan.angle_change
-        return self.count(self.inputs.b.op("Greater", self.inputs.reach, self.plan.angle_change.length))
+        return self.inputs.ones(self.inputs.b.op("Greater", self.inputs.reach, self.plan.angle_change.length))
 
     def padding(self) -> str:
         """Counts the padded tokens or, with a verbatim mask, the tokens that see no key."""
         inputs = self.inputs
         b = inputs.b
         if verbatim := self.plan.block.mask.verbatim:
-            best_bhs1 = b.along("ReduceMax", self.bias_bhst, [3], keepdims=1)
+            best_bhs1 = inputs.largest(self.bias_bhst, 3)
             return self.count(b.op("Not", b.op("Greater", best_bhs1, b.number(verbatim.blind, TensorProto.FLOAT))))
         if isinstance(inputs, SpareRoomInputs):
             return self.differences(inputs.ends_b1, b.along("Unsqueeze", inputs.counts_b, [1]))
@@ -174,9 +187,10 @@ class GuardConditions(ViolationCounts):
         """Counts rows with padding between tokens, past the window. The original's window counts that padding."""
         inputs = self.inputs
         b = inputs.b
-        runs_b1 = b.op("Add", self.rises_b1(), b.slice(inputs.ones_bt, 0, 1))
-        is_beyond = self.count(b.op("Greater", inputs.reach, self.plan.block.mask.window))
-        return self.both(self.count(b.op("Greater", runs_b1, 1)), is_beyond)
+        gaps_bt = self.tokens_after_zeros_bt()
+        if self.plan.compacts:  # padding on the left is no gap. Without compaction, it has raised already
+            gaps_bt = self.both(gaps_bt, b.op("Sign", inputs.seen_bt))
+        return self.both(self.any(gaps_bt), inputs.ones(b.op("Greater", inputs.reach, self.plan.block.mask.window)))
 
     def other_positions(self) -> str:
         inputs = self.inputs
@@ -191,7 +205,9 @@ class GuardConditions(ViolationCounts):
         rows = self.plan.form.max_positions
         assert rows
         if self.plan.form.do_rotary:
-            return self.count(b.op("Greater", self.inputs.reach, rows))
+            # The kernel itself wants a row for each token of total_sequence_length.
+            total = self.inputs.reach if self.plan.totals_the_longest_row else self.inputs.size(self.inputs.total)
+            return self.inputs.ones(b.op("Greater", total, rows))
         return self.outside(self._own_positions_bs(), rows)
 
     def tokens_that_see_too_much(self) -> str:
@@ -202,32 +218,32 @@ class GuardConditions(ViolationCounts):
         b = self.inputs.b
         is_later_st = b.op("Less", self.inputs.distance_st, 0)
         if not self.plan.block.mask.padded:
-            return self.count(self._sees_bhs(is_later_st))
-        return self._count_unpadded(self._sees_bhs(b.op("Or", is_later_st, self._padding_b11t())))
+            return self.count(self._sees_bhs1(is_later_st))
+        return self._count_unpadded(self._sees_bhs1(b.op("Or", is_later_st, self._padding_b11t())))
 
     def tokens_that_see_padding(self) -> str:
-        return self._count_unpadded(self._sees_bhs(self._padding_b11t()))
+        return self._count_unpadded(self._sees_bhs1(self._padding_b11t()))
 
     def _padding_b11t(self) -> str:
         return self.inputs.b.along("Unsqueeze", self.inputs.b.op("Not", self.inputs.unpadded_bt), [1, 2])
 
-    def _count_unpadded(self, faulty_bhs: str) -> str:
+    def _count_unpadded(self, faulty_bhs1: str) -> str:
         b = self.inputs.b
         unpadded_bs = b.cast(self.inputs.valid_bs, TensorProto.BOOL)
-        return self.count(b.op("And", faulty_bhs, b.along("Unsqueeze", unpadded_bs, [1])))
+        return self.count(b.op("And", faulty_bhs1, b.along("Unsqueeze", unpadded_bs, [1, 3])))
 
-    def _sees_bhs(self, forbidden: str) -> str:
+    def _sees_bhs1(self, forbidden: str) -> str:
         """For each token, whether it gives weight to a forbidden key, or sees no other key."""
         b = self.inputs.b
         block = self.plan.block
         bias_bhst = b.cast(self.bias_bhst, TensorProto.FLOAT)
         nothing = b.number(-np.inf, TensorProto.FLOAT)
-        best_bhs = b.along("ReduceMax", b.op("Where", forbidden, nothing, bias_bhst), [3], keepdims=0)
-        best_forbidden_bhs = b.along("ReduceMax", b.op("Where", forbidden, bias_bhst, nothing), [3], keepdims=0)
-        ceiling_bhs = b.op("Add", best_bhs, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
+        best_bhs1 = self.inputs.largest(b.op("Where", forbidden, nothing, bias_bhst), 3)
+        best_forbidden_bhs1 = self.inputs.largest(b.op("Where", forbidden, bias_bhst, nothing), 3)
+        ceiling_bhs1 = b.op("Add", best_bhs1, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
 
-        is_blind_bhs = b.op("Less", best_bhs, b.number(blind_below(block.dtype), TensorProto.FLOAT))
-        return b.op("Or", b.op("Greater", best_forbidden_bhs, ceiling_bhs), is_blind_bhs)
+        is_blind_bhs1 = b.op("Less", best_bhs1, b.number(blind_below(block.dtype), TensorProto.FLOAT))
+        return b.op("Or", b.op("Greater", best_forbidden_bhs1, ceiling_bhs1), is_blind_bhs1)
 
     def keys_out_of_reach(self) -> str:
         """Counts the tokens whose verbatim mask shows a slot that the kernel does not read for them."""
@@ -242,8 +258,8 @@ class GuardConditions(ViolationCounts):
         unread_bhsk = b.op(
             "Where", b.op("Greater", slots_k, lasts_b1s1), bias_bhsk, b.number(-np.inf, TensorProto.FLOAT)
         )
-        best_unread_bhs1 = b.along("ReduceMax", unread_bhsk, [3], keepdims=1)
-        best_bhs1 = b.along("ReduceMax", bias_bhsk, [3], keepdims=1) if self.bias_bhst else bias_bhsk
+        best_unread_bhs1 = self.inputs.largest(unread_bhsk, 3)
+        best_bhs1 = self.inputs.largest(bias_bhsk, 3) if self.bias_bhst else bias_bhsk
         margin_bhs1 = b.op("Sub", best_unread_bhs1, best_bhs1)
         matters_bhs1 = b.op("Greater", margin_bhs1, b.number(_LEAST_MARGIN, TensorProto.FLOAT))
         sees_some_bhs1 = b.op("Greater", best_bhs1, b.number(verbatim.blind, TensorProto.FLOAT))
@@ -253,11 +269,11 @@ class GuardConditions(ViolationCounts):
         b = self.inputs.b
         verbatim = self.plan.block.mask.verbatim
         assert self.extent and verbatim
-        best_bhs1 = b.along("ReduceMax", self.bias_bhst, [3], keepdims=1)
+        best_bhs1 = self.inputs.largest(self.bias_bhst, 3)
         sees_some_bhs1 = b.op("Greater", best_bhs1, b.number(verbatim.blind, TensorProto.FLOAT))
         zero, one = (b.number(value, TensorProto.FLOAT) for value in (0, 1))
         is_own_b1sk = b.cast(b.op("Equal", self.extent.slots_k, self.extent.slots_b1s1), TensorProto.FLOAT)
-        is_blind_bh1k = b.along("ReduceMax", b.op("Where", sees_some_bhs1, zero, is_own_b1sk), [2], keepdims=1)
+        is_blind_bh1k = b.along("ReduceSum", b.op("Where", sees_some_bhs1, zero, is_own_b1sk), [2], keepdims=1)
         margin_bhsk = b.op("Sub", self.bias_bhst, best_bhs1)
         sees_bhsk = b.op("Where", b.op("Greater", margin_bhsk, b.number(_LEAST_MARGIN, TensorProto.FLOAT)), one, zero)
         faults_bhsk = b.op("Where", sees_some_bhs1, b.op("Mul", sees_bhsk, is_blind_bh1k), zero)

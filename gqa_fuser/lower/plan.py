@@ -79,6 +79,17 @@ class Plan:
         return self.form.padding == "compact" and self.block.mask.padded
 
     @property
+    def trusts_mask(self) -> bool:
+        """True if the mask's entries are summed as they are, since the caller writes only 0 and 1."""
+        return self.form.counted and not self.caller.needs_guard("binary_mask")
+
+    @property
+    def totals_the_longest_row(self) -> bool:
+        """True if total_sequence_length leaves out the mask's spare room. It would cost some providers a copy."""
+        keeps_the_width = self.block.counts_mask and self.caller.is_unknown  # the presents are then as long as before
+        return self.form.counted and not self.kernel.has_integers_on_device and not keeps_the_width
+
+    @property
     def has_adapters(self) -> bool:
         """True if nodes around the operator fit the layer's mask or cache to it. They hide what each input is for."""
         return self.form.verbatim or self.block.latent is not None or self.block.pads_values

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -88,7 +88,7 @@ ONE_TOKEN = RestrictionRule(
 def _needs_binary_mask(plan: Plan) -> bool:
     """True if the mask may hold only 0 and 1. That includes any float mask, since probes try no fractions."""
     mask = plan.signature.mask
-    if plan.form.static_shapes:  # its values are summed
+    if plan.form.static_shapes or plan.trusts_mask:  # its values are summed
         return True
     takes_fractions = mask is not None and plan.signature.infos[mask].dtype in FLOATS
     return plan.block.needs_binary_mask(rebuilds_positions=bool(plan.form.max_positions)) or (
@@ -101,6 +101,7 @@ BINARY_MASK = RestrictionRule(
     message=lambda plan: "attention_mask must hold only 0 and 1",
     applies=_needs_binary_mask,
     count_faults=GuardConditions.non_binary_entries,
+    is_checked=lambda plan: plan.caller.needs_guard("binary_mask"),
     trips=lambda step, bounds: is_odd(step, Oddity.MASK_VALUES),
 )
 
@@ -109,6 +110,7 @@ CACHE_LENGTHS = RestrictionRule(
     message=lambda plan: "the caches of layers that share a mask or positions must be equally long",
     applies=lambda plan: plan.block.has_past and len(plan.caches_to_compare) > 1,
     count_faults=GuardConditions.unequal_caches,
+    is_checked=lambda plan: plan.caller.needs_guard("cache_lengths"),
     trips=lambda step, bounds: is_odd(step, Oddity.UNEQUAL_CACHES, Oddity.LONGER_CACHE),
 )
 
@@ -117,6 +119,7 @@ MASK_WIDTH = RestrictionRule(
     message=lambda plan: "attention_mask must have one column for each past and each new token, for each sequence",
     applies=lambda plan: plan.block.mask.has_width,
     count_faults=GuardConditions.wrong_mask_shape,
+    is_checked=lambda plan: plan.caller.needs_guard("mask_width"),
     trips=lambda step, bounds: is_odd(step, *_OTHER_WIDTHS, Oddity.LONGER_CACHE),
 )
 
@@ -309,6 +312,12 @@ def _has_other_positions(step: Step, bounds: Bounds) -> bool:
     return bool((bounds.numbers_slots and step.gaps.any()) or (step.positions != counted)[step.valid].any())
 
 
+def _checks_positions(plan: Plan) -> bool:
+    """True unless the positions are an input, and the caller means by them what the kernel counts."""
+    are_given = plan.block.rotary is not None and plan.block.rotary.positions == "input"
+    return plan.caller.needs_guard("positions") or not (are_given and _counts_tokens(plan))
+
+
 def _positions_message(plan: Plan) -> str:
     remedy = "--no-do-rotary --no-graph-capture" if plan.form.static_shapes else "--no-do-rotary"
     return f"positions must count each row's unpadded tokens from 0. Fuse the original with {remedy}"
@@ -319,6 +328,7 @@ POSITIONS = RestrictionRule(
     message=_positions_message,
     applies=_numbers_tokens_otherwise,
     count_faults=GuardConditions.other_positions,
+    is_checked=_checks_positions,
     trips=_has_other_positions,
 )
 
@@ -474,7 +484,8 @@ def _lacks_batch_chunks(plan: Plan) -> bool:
 
 def _batch_chunk_message(plan: Plan) -> str:
     message = "several new tokens after a past need a batch of 1"
-    if plan.kernel.target.features[Feature.QUERY_SEQLENS].status == "right" and takes_query_lengths(plan.form):
+    newest = replace(plan.kernel, version=None)  # the caller's other devices keep the releases that it pins
+    if newest.can(Feature.QUERY_SEQLENS) and takes_query_lengths(plan.form):
         return f"{message}. From onnxruntime 1.32, --ort-version 1.32 lifts this"
     return message
 

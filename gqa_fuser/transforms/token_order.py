@@ -20,7 +20,7 @@ from gqa_fuser.analysis.signature import BATCH, NEW
 from gqa_fuser.analysis.size import Atom
 from gqa_fuser.decompositions.inlining import MASK_WIDTH
 from gqa_fuser.emit.guards import ViolationCounts, after_guards
-from gqa_fuser.emit.mask_conventions import SpareRoomInputs, StepInputs, inputs_for
+from gqa_fuser.emit.mask_conventions import SpareRoomInputs, StepInputs, inputs_for, trusts_mask
 from gqa_fuser.errors import UsageError
 from gqa_fuser.graph.assertion import Assertions, guard_name
 from gqa_fuser.graph.build import Argument, Builder
@@ -59,6 +59,7 @@ class TokenOrder(ABC):
         given = (builder, facts, scope, facts.past(scope), facts.signature.mask is not None)
         is_unfused_counting = facts.fusion is not None and facts.fusion.counts_mask
         self.inputs = SpareRoomInputs(*given) if is_unfused_counting else inputs_for(form, *given)
+        self.inputs.trusts_mask = trusts_mask(facts)
         self.names: dict[Tensor, str] = {}  # what stands for each of the model's tensors inside the region
         self.moves: set[str] = set()  # the results of the nodes that read-back has to take out
         self.layers: dict[FusedLayer, FusedLayer] = {}  # the new annotations of the layers that were changed

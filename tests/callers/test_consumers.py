@@ -1,5 +1,6 @@
 """With a layout, all that its consumer can do is exact or raises."""
 
+import itertools
 import json
 import shutil
 
@@ -135,4 +136,27 @@ def test_genai_pays_for_no_call_that_it_cannot_make(tmp_path):
     report, _ = packaged(FIXTURES / "optimum-llama", tmp_path, eos_token_id=NO_END)
     assert [node.output[1] for node in gqa_nodes(onnx.load(report.output))] == ["present.0.key", "present.1.key"]
     unenforced = {each.code for each in report.restrictions if not each.enforced}
-    assert {"cache_history", "spare_slots"} <= unenforced <= set(report.kept_by_consumer)
+    assert {"cache_history", "spare_slots", "mask_width", "positions"} <= unenforced <= set(report.kept_by_consumer)
+
+
+def test_a_pad_token_in_a_prompt_is_a_token_in_the_engine_too(tmp_path):
+    """The Engine gives it position 0 and a 1 in the mask. The kernel counts it, as the Generator does."""
+    packaged(FIXTURES / "optimum-llama", tmp_path, eos_token_id=NO_END, pad_token_id=0)
+    prompts = [[5, 17, 0, 9, 41], [23, 0, 7]]
+    assert served(tmp_path, prompts, 4) == [plain_tokens(fixture("optimum-llama"), each, 4) for each in prompts]
+    with pytest.raises(Exception, match=r"\[right_padding\]"):  # to the Generator, this row is all padding
+        genai_tokens(tmp_path, [[5, 17], [0]], 4)
+
+
+def test_genais_guard_stops_every_mask_whose_new_tokens_are_not_in_one_piece(tmp_path):
+    report, _ = packaged(build(), tmp_path, eos_token_id=(2,))
+    loop = Loop(report.output)
+    for new, columns in itertools.product((1, 3, 5), itertools.product("01", repeat=5)):
+        row = "".join(columns)
+        is_misplaced = row[0] == "0" or "0" in row.rstrip("0")[-new:]
+        try:
+            loop.start(1, 8).step([list(map(int, row))], new)
+            error = ""
+        except Exception as raised:
+            error = str(raised)
+        assert ("[right_padding]" in error) == is_misplaced, (row, new)

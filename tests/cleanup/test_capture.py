@@ -55,8 +55,9 @@ def test_a_genai_folder_still_raises_on_other_padding(tmp_path):
         name: outcome(fixture("optimum-llama"), open_session(report.output), steps) for name, steps in SCENARIOS.items()
     }
     assert {name for name, each in found.items() if each == "right_padding"} == {"left-padded", "gap-in-prompt"}
+    del found["restarted-positions"]  # genai has no way to ask for those
     assert "WRONG" not in found.values()
-    assert {each.code: each.enforced for each in report.restrictions}["counted_mask"] is False
+    assert {each.code for each in report.restrictions if not each.enforced} >= {"counted_mask", "positions"}
 
 
 def test_what_a_captured_graph_cannot_check_is_listed():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
-from gqa_fuser.analysis.derive import derive
+from gqa_fuser.analysis.derive import derive, derive_rewritten
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.shapes import ENDLESS
 from gqa_fuser.analysis.signature import StateKind
@@ -27,6 +27,7 @@ from gqa_fuser.layouts.genai.interface import DrivenModel
 from gqa_fuser.layouts.genai.providers import ADVICE_TO_ALLOW_GUARDS
 from gqa_fuser.layouts.job import LayoutJob
 from gqa_fuser.lower import restrictions
+from gqa_fuser.lower.host_copy import with_one_host_copy
 from gqa_fuser.lower.release_gates import layers_by_scope
 from gqa_fuser.report import Restriction
 from gqa_fuser.runtime.session import small_session
@@ -87,6 +88,8 @@ class BatchPolicy:
         for scope, layers in layers_by_scope(facts).items():
             shims.guard(layers, [(restriction, self.rule.count_faults(ViolationCounts(shims.inputs(scope))))])
         guarded = shims.finish(replace(own, restrictions=(*own.restrictions, restriction)))
+        if job.settings.kernel.has_integers_on_device:
+            guarded = with_one_host_copy(derive_rewritten(guarded, facts))
         return guarded, (restriction,)
 
 
@@ -180,7 +183,7 @@ def _pad_tokens(pad_token: int) -> Callable[[ViolationCounts], str]:
 
 
 def _gaps(counts: ViolationCounts) -> str:
-    return counts.total(counts.rises_b1())
+    return counts.any(counts.tokens_after_zeros_bt())
 
 
 def _gaps_beyond(window: int) -> Callable[[ViolationCounts], str]:

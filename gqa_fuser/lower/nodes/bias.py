@@ -53,7 +53,7 @@ def _shifted(inputs: StepInputs, bias_bhst: str) -> str:
     b = inputs.b
     is_later_st = b.op("Less", inputs.distance_st, 0)
     earlier_bhst = b.op("Where", is_later_st, b.number(-np.inf, TensorProto.FLOAT), bias_bhst)
-    best_bhs1 = b.along("ReduceMax", earlier_bhst, [-1], keepdims=1)
+    best_bhs1 = inputs.largest(earlier_bhst, -1)
     sees_some_bhs1 = b.op("Greater", best_bhs1, b.number(_SEES_NOTHING, TensorProto.FLOAT))
     return b.op("Sub", bias_bhst, b.op("Where", sees_some_bhs1, best_bhs1, b.number(0, TensorProto.FLOAT)))
 

@@ -34,6 +34,7 @@ from gqa_fuser.lower.plan import Plan
 from gqa_fuser.lower.restrictions import restrictions_of
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.runtime.gqa import Gqa, Lengths
+from gqa_fuser.runtime.targets import CUDA
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,10 @@ def emit(evaluator: Evaluator, plans: Sequence[Plan], clear_padding: bool) -> Em
         past = plan.block.past
         if (scope, past) not in emitters:
             inputs = inputs_for(plan.form, builders[scope], facts, scope, past, from_mask)
+            inputs.trusts_mask = plan.trusts_mask
+            inputs.avoids_cudnn = plan.kernel.target is CUDA
             emitters[scope, past] = _Emitter(evaluator.for_past(past), inputs, store, clear_padding)
         outputs.append(emitters[scope, past].layer(plan))
-    for emitter in emitters.values():
-        emitter.finish()
     rebuild_sizes(facts, builders, [plan.block for plan in plans], from_mask)
     additions = {scope: builder.finish() for scope, builder in builders.items() if builder.taken_over}
     model = splice(index, additions, store.tensors)
@@ -106,9 +107,6 @@ class _Emitter:
         name = block.label if block.existing else f"{block.label}/GroupQueryAttention"
         gqa.write(self._b, [output, *presents], name)
         return output
-
-    def finish(self) -> None:
-        self._assertions.finish()
 
     def _with_operands(self, plan: Plan, absorbed: Absorbed | None) -> Gqa[str]:
         block = plan.block
@@ -207,8 +205,7 @@ class _Emitter:
     def _total(self, plan: Plan, extent: Extent) -> str:
         """The total_sequence_length input. It is the mask's width for providers that read it on the host."""
         b = self._b
-        keeps_the_width = plan.block.counts_mask and plan.caller.is_unknown  # the presents are then as long as before
-        if plan.form.counted and not plan.kernel.has_integers_on_device and not keeps_the_width:
+        if plan.totals_the_longest_row:
             return self._inputs.as_int32(b.along("Squeeze", self._inputs.reach, [0]))
         return b.cast(b.along("Squeeze", extent.total, [0]), TensorProto.INT32)
 

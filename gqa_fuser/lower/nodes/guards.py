@@ -13,11 +13,7 @@ def guarded(
     assertions: Assertions, tensor: str, restrictions: Iterable[RestrictionRule], faults: GuardConditions
 ) -> str:
     """The tensor, after the guard of each of these restrictions that is to have one."""
-    # A bias may be computed from an earlier layer's output, which would have to wait for its own guards.
-    copies_once = faults.plan.kernel.has_integers_on_device and faults.bias_bhst is None
     for restriction in restrictions:
         if restriction.count_faults and restriction.is_guarded(faults.plan):
-            count = restriction.count_faults(faults)
-            count = assertions.on_host(count) if copies_once else count
-            tensor = assertions.check(tensor, count, restriction.guard_name(faults.plan))
+            tensor = assertions.check(tensor, restriction.count_faults(faults), restriction.guard_name(faults.plan))
     return tensor

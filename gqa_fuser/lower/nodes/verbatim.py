@@ -40,7 +40,7 @@ class VerbatimBias:
 
     @functools.cached_property
     def best_bhs1(self) -> str:
-        return self._b.along("ReduceMax", self.own_bhsk, [3], keepdims=1)
+        return self._inputs.largest(self.own_bhsk, 3)
 
     @functools.cached_property
     def sees_some_bhs1(self) -> str:
@@ -70,7 +70,7 @@ class VerbatimBias:
         """The mean of the values with each token's best bias. With no blind token, one key stands in for all."""
         b = self._b
         block = self._block
-        blind = b.op("ReduceMax", self._inputs.ones(b.op("Not", self.sees_some_bhs1)), keepdims=0)
+        blind = b.op("Sign", b.op("ReduceSum", self._inputs.ones(b.op("Not", self.sees_some_bhs1)), keepdims=0))
         count = b.op("Add", b.op("Mul", b.op("Sub", self._extent.keys, 1), blind), 1)
         bias_bhsk = b.op("Slice", self.own_bhsk, [0], count, [3])
         is_finite_bhs1 = b.op("Greater", self.best_bhs1, b.number(-np.inf, _FLOAT))
