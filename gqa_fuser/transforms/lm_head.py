@@ -70,11 +70,41 @@ def _head(facts: Facts, results: tuple[Tensor, ...], tokens: Size) -> Head:
             raise Refuse(Code.NO_MATCH, f"'{node.label}' takes its scale from all tokens")
         if node is None or node.scope is not results[0].scope or node.op not in _ELEMENTWISE | _LINEAR:
             raise Refuse(Code.NO_MATCH, f"'{tensor.name}' does not come from a product, a bias or a softcap")
+        if integer_product := _integer_product(facts, node, tokens):
+            nodes += integer_product
+            tensor = nodes[-1].required(0)
+            break
         _require_constants_alike_for_all_tokens(facts, node)
         nodes.append(node)
         tensor = _activation(facts, node)
     _require_by_token(facts, tensor, tokens)
     return Head(tensor, tuple(in_order(nodes)), results)
+
+
+def _integer_product(facts: Facts, scaling: Node, tokens: Size) -> list[Node]:
+    """The nodes, last first, of quantize(x / m) @ weight * m with m = max(abs(x)). Empty if `scaling` ends no such."""
+    product = _first_inputs(scaling, ("Mul", MS + "MatMulIntegerToFloat", "QuantizeLinear", "Div"))
+    largest = _first_inputs(scaling.required(1).producer, ("ReduceMax", "Abs")) if product else []
+    if not largest or product[-1].inputs != (largest[-1].required(0), largest[0].output):
+        return []
+    if any(facts.data_inputs(node) != [node.required(0)] for node in (*product[1:-1], *largest)):
+        return []
+    nodes = [*product, *largest]
+    for node in nodes:
+        _require_by_token(facts, node.output, tokens)
+        _require_constants_alike_for_all_tokens(facts, node)
+    return nodes if all(node.scope is scaling.scope for node in nodes) else []
+
+
+def _first_inputs(node: Node | None, ops: Sequence[str]) -> list[Node]:
+    """The node, the producer of its first input and so on, if they have these operators. Otherwise none."""
+    chain = []
+    for op in ops:
+        if node is None or node.op != op:
+            return []
+        chain.append(node)
+        node = node.required(0).producer
+    return chain
 
 
 def _require_by_token(facts: Facts, tensor: Tensor, tokens: Size) -> None:
