@@ -21,7 +21,7 @@ from gqa_fuser.decompositions.quantized_cache import QuantizedCache
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.fusion import NAMESPACE, Trait
 from gqa_fuser.graph.index import Node, Tensor, in_order
-from gqa_fuser.runtime.gqa import Gqa, Lengths, beyond_the_schema
+from gqa_fuser.runtime.gqa import AFTER_SOFTMAX, Gqa, Lengths, beyond_the_schema
 
 
 def is_borrowing(facts: Facts, gqa: Gqa[Tensor]) -> bool:
@@ -37,7 +37,7 @@ def _shared_presents(facts: Facts, node: Node) -> tuple[Tensor | None, ...] | No
     gqa = Gqa.read(node)
     if is_borrowing(facts, gqa):
         return gqa.past_key, gqa.past_value
-    is_a_copy = not any(present and (present.consumers or present.is_output) for present in node.outputs[1:])
+    is_a_copy = not any(present and (present.consumers or present.is_output) for present in node.outputs[1:3])
     if node not in facts.fused.layers or not is_a_copy or gqa.past_key is None or not facts.is_data(gqa.past_key):
         return None
     alike = [each for each in facts.fused.layers if each.scope is node.scope and each.inputs[3:5] == node.inputs[3:5]]
@@ -68,6 +68,8 @@ def read_gqa(e: Decomposition, reader: LengthsReader) -> ExistingGqa:
     if counted.compact and not is_compact:
         raise e.refuse(f"lengths for compacted tokens, which only the metadata entry '{NAMESPACE}' could explain")
     lengths = Lengths.TOKENS if is_compact else counted.lengths  # without a past, they look like those of all slots
+    if lengths is Lengths.TOKENS:  # its weights have no column for a padded token
+        e.gives_only(3)
     return ExistingGqa.of(e.node, lengths, record, counted.binary)
 
 
@@ -99,7 +101,7 @@ def require_readable(e: Decomposition) -> None:
     for what, present in unreadable.items():
         if present:
             raise e.refuse(what)
-    e.gives_only(3)
+    e.gives_only(4 if gqa.qk_output == AFTER_SOFTMAX else 3)
 
 
 def _is_a_plain_window(e: Decomposition, gqa: Gqa[Tensor], is_ours: bool) -> bool:
@@ -151,7 +153,10 @@ class GqaDecomposer:
             cache = QuantizedCache(e)
             key, value = cache.dequantized(key, gqa.k_scale), cache.dequantized(value, gqa.v_scale)
         given = Heads(query_bhsd, key, value, heads=gqa.num_heads, kv_heads=gqa.kv_num_heads, size=self._size)
-        e.finish(e.merge_heads(self._attend(given)), *presents)
+        context = e.merge_heads(self._attend(given))
+        e.finish(
+            context, *presents, *([e.weights()] if any(e.node.outputs[3:]) and gqa.qk_output == AFTER_SOFTMAX else [])
+        )
 
     def _attend(self, given: Heads) -> str:
         return self._e.attend(given, self._biases(), self._sinks())

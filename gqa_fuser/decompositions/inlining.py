@@ -181,12 +181,14 @@ class InlinedWithOperators(InlinedDecomposition):
         return self.b.concat([self.b.along("Unsqueeze", size, [0]) for size in sizes], axis=0)
 
     def _context(self, given: Heads, biases: Sequence[Bias], sinks: str) -> str:
-        """Uses the Attention operator, except for sinks, which it lacks, and a softcap, on whose place runtimes differ.
+        """Uses the Attention operator, except with sinks, a softcap or the weights as an output.
+
+        It lacks the first, and runtimes differ on the others.
 
         It is given float32, since softmax_precision does not keep the product of queries and keys from overflowing.
         """
         b = self.b
-        if sinks or self.node.get("softcap"):
+        if sinks or self.node.get("softcap") or self.node.get("qk_output"):
             return super()._context(given, biases, sinks)
         mask = self._mask(biases)
         if mask and self._distance_st is None:  # onnxruntime does not broadcast a mask over the queries

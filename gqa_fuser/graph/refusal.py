@@ -56,7 +56,7 @@ ADVICE = {
     Code.HEAD_MAPPING: "Reorder the query heads before exporting, so that neighbouring heads share a KV head.",
     Code.SHARED_KV: "Export with a cache of its own for each layer.",
     Code.CACHE_UPDATE: "Export with a cache that holds the keys after rotary, as attention reads them.",
-    Code.WEIGHTS_USED: "Export without attention weights as outputs (output_attentions=False).",
+    Code.WEIGHTS_USED: "Export without that use of the scores or weights, as output_attentions=False does.",
     Code.SCORE_FUNCTION: "Only a scale, a softcap, additive masks and sinks fit the operator. Export without the rest.",
     Code.LAYOUT: "Export with dynamic batch and sequence axes. If the model has them, report it as a fault.",
     Code.NO_TOKENS: "Export the decoder alone, with token ids or embeddings as an input. Leave an encoder as it is.",

@@ -296,6 +296,7 @@ class AttentionBlock:
     store: tuple[object, ...] = ()  # equal for layers that attend to the same keys and values
     products: frozenset[Node] = frozenset()  # the layer's two matrix products: query with keys, and weights with values
     other_readers: frozenset[Node] = frozenset()  # the products of other layers that read its cache
+    weights: tuple[Tensor, ...] = ()  # its attention weights in the memory order bhst, where the model outputs them
     is_kv_reader: bool = False  # KV sharing: it attends to the keys and values of an earlier layer
     has_kv_readers: bool = False
     leak: str | None = None  # how a later node may read its padded tokens

@@ -77,8 +77,6 @@ def lift_layer(context: Context, softmax: Node, verbatim: bool = False) -> Atten
     scoring = Product.of_scores(context, scores.product)
     mixing = Product.of_context(context, scores.context_product, scores.weights)
     core = _Core(softmax, scores, scoring, mixing)
-    _require_self_attention(context, core)
-
     heads = _count_heads(context, core)
 
     refusals: list[Refuse] = []
@@ -96,14 +94,6 @@ def _most_telling(refusals: list[Refuse]) -> Refuse:
         if refuse.code not in VAGUE_CODES:
             return refuse
     return refusals[0]
-
-
-def _require_self_attention(context: Context, core: _Core) -> None:
-    tokens = context.signature.tokens
-    if tokens is None:
-        raise Refuse(Code.NO_TOKENS, "no input holds a batch of tokens or embeddings")
-    if tokens not in context.facts.reads(core.scoring.right.tensor):
-        raise Refuse(Code.CROSS_ATTENTION, "the keys come from another input than the tokens")
 
 
 def _value_size(context: Context, core: _Core) -> int:
@@ -191,6 +181,8 @@ def _lift(context: Context, core: _Core, rows: Rows, verbatim: bool) -> Attentio
     output = read_output(context, core.mixing, rows, mask, dtype)
     if not 0 < np.float32(scale) < np.inf:
         raise Refuse(Code.SCORE_FUNCTION, f"the scores are scaled by {scale}")
+    if scores.shown and not rows.heads_first:
+        raise Refuse(Code.WEIGHTS_USED, f"the weights '{scores.shown[0].name}' are an output, with tokens before heads")
     sinks = read_sinks(context, scores.sinks, rows) if scores.sinks else None
     upstream = _Upstream((), None) if operands.latent else _read_upstream(context, pair, value, head_size)
     keys = (pair.key.tensor, value.tensor) if operands.latent else (pair.key.tensor,)
@@ -224,6 +216,7 @@ def _lift(context: Context, core: _Core, rows: Rows, verbatim: bool) -> Attentio
         store=operands.store,
         products=frozenset({core.scoring.node, core.mixing.node}),
         other_readers=operands.other_readers,
+        weights=scores.shown,
     )
 
 

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import RESHAPES
 from gqa_fuser.graph.refusal import Code, Refuse
+from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.ir.block import HIDDEN
 from gqa_fuser.lift.context import Context, fill_value
-from gqa_fuser.lift.product import is_product_of_activations
+from gqa_fuser.lift.product import Product, is_product_of_activations
 from gqa_fuser.lift.sinks import appends_sinks, drops_sinks
 from gqa_fuser.probe.audited import leaves_of, overridable
 
@@ -23,6 +24,7 @@ _logger = logging.getLogger(__name__)
 
 _LAST_AXIS_IS_DEFAULT_FROM_OPSET = 13
 
+_LAYOUT = RESHAPES | {"Transpose", "Concat"}
 REPLACING = frozenset({"Where", "Max", "Clip"})  # these put a constant in the place of some scores
 
 
@@ -40,6 +42,7 @@ class Scores:
     weights: Tensor  # as the context product reads them
     context_product: Node
     nodes: tuple[Node, ...]  # from `product` up to, but without, `context_product`
+    shown: tuple[Tensor, ...]  # the tensors among them that hold the weights, and go into outputs of the model
 
 
 def read_scores(context: Context, softmax: Node) -> Scores:
@@ -48,10 +51,11 @@ def read_scores(context: Context, softmax: Node) -> Scores:
         raise Refuse(Code.OPERATOR_FORM if softmax.proto.domain else Code.SCORE_FUNCTION, found)
     _require_last_axis(context, softmax)
     logits = follow_logits(context, softmax)
+    _require_self_attention(context, logits.product)
     function = read_score_function(context, logits)
     weights = follow_weights(context, softmax, has_sinks=logits.sinks is not None)
     nodes = (logits.product, *logits.steps, *logits.tail, softmax, *weights.nodes)
-    _require_no_other_use(context, nodes, weights.product)
+    shown = _shown_weights(context, nodes, weights)
     _logger.debug(
         "scores: from '%s' to '%s', scale %g, softcap %s",
         logits.product.label,
@@ -70,6 +74,7 @@ def read_scores(context: Context, softmax: Node) -> Scores:
         weights=weights.tensor,
         context_product=weights.product,
         nodes=nodes,
+        shown=shown,
     )
 
 
@@ -80,17 +85,50 @@ def _require_last_axis(context: Context, softmax: Node) -> None:
         raise Refuse(Code.SCORE_FUNCTION, "the Softmax is not over the last axis")
 
 
-def _require_no_other_use(context: Context, nodes: tuple[Node, ...], context_product: Node) -> None:
-    """Refuse if anything else reads the scores or the weights, since the operator outputs neither."""
-    own = {*nodes, context_product}
-    for node in nodes:
-        tensor = node.output
+def _require_self_attention(context: Context, product: Node) -> None:
+    tokens = context.signature.tokens
+    if tokens is None:
+        raise Refuse(Code.NO_TOKENS, "no input holds a batch of tokens or embeddings")
+    if tokens not in context.facts.reads(Product.of_scores(context, product).right.tensor):
+        raise Refuse(Code.CROSS_ATTENTION, "the keys come from another input than the tokens")
+
+
+def _shown_weights(context: Context, nodes: tuple[Node, ...], weights: AttentionWeights) -> tuple[Tensor, ...]:
+    """The weights that the model outputs, which the operator can give too. Refuses any other use of them or the scores.
+
+    A node that computed on from the weights could mix in those of padded tokens, which the operator does not keep.
+    """
+    own = {*nodes, weights.product}
+    shown = []
+    for tensor in (node.output for node in nodes):
         others = [user for user in context.users(tensor) if user not in own]
-        if others:
-            found = f"the scores or weights '{tensor.name}' are also read by '{others[0].label}'"
-            raise Refuse(Code.WEIGHTS_USED, found)
-        if tensor.is_output:
-            raise Refuse(Code.WEIGHTS_USED, f"the scores or weights '{tensor.name}' are also an output")
+        if not others and not tensor.is_output:
+            continue
+        if tensor not in weights.final:
+            use = f"read by '{others[0].label}'" if others else "an output"
+            raise Refuse(Code.WEIGHTS_USED, f"the scores '{tensor.name}' are also {use}")
+        for reader in (*others, *_readers_outside(context, tensor)):
+            if not _only_shows(context, reader):
+                raise Refuse(Code.WEIGHTS_USED, f"the weights '{tensor.name}' are also read by '{reader.label}'")
+        shown.append(tensor)
+    return tuple(shown)
+
+
+def _readers_outside(context: Context, tensor: Tensor) -> list[Node]:
+    """If the tensor is a result of a branch, the nodes that read it after the If."""
+    owner = tensor.scope.owner
+    results = zip(tensor.scope.outputs, owner.outputs, strict=False) if owner else ()
+    outside = [outer for inner, outer in results if inner is tensor and outer]
+    return [node for outer in outside for node in (*context.users(outer), *_readers_outside(context, outer))]
+
+
+def _only_shows(context: Context, reader: Node) -> bool:
+    """True if the node, and all that follows from it, only lays its input out for the model's outputs."""
+
+    def readers(node: Node) -> list[Node]:
+        return [*context.users(node.output), *_readers_outside(context, node.output)] if node.op in _LAYOUT else []
+
+    return all(node.op in _LAYOUT for node in reachable([reader], readers))
 
 
 @dataclass(frozen=True)
@@ -260,17 +298,20 @@ class AttentionWeights:
     nodes: tuple[Node, ...]
     tensor: Tensor
     product: Node
+    final: frozenset[Tensor]  # those on the way that have one weight for each key, and none for the sinks
 
 
 def follow_weights(context: Context, softmax: Node, has_sinks: bool) -> AttentionWeights:
     """Walk on from the Softmax to a product of two activations. The column of the sinks must be dropped before it."""
     tensor = softmax.output
     nodes: list[Node] = []
+    final: set[Tensor] = set()
     while True:
-        users = context.users(tensor)
+        final |= set() if has_sinks else {tensor}
+        users = sorted(context.users(tensor), key=lambda user: _only_shows(context, user))
         products = [user for user in users if is_product_of_activations(context, user)]
         if products and not has_sinks:
-            return AttentionWeights(tuple(nodes), tensor, products[0])
+            return AttentionWeights(tuple(nodes), tensor, products[0], frozenset(final))
         node = _next_step(users)
         nan_test = _nan_test(context, node, tensor)
         if nan_test:

@@ -19,6 +19,8 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
         raise Refuse(Code.PADDING_LEAK, block.leak)
     if block.pads_values:
         _require_gain(block, settings)
+    if block.weights:
+        _require_weights_output(block, settings)
     verbatim = block.mask.verbatim
     if verbatim and is_non_causal(block, signature.new) and not settings.has(Feature.NON_CAUSAL):
         needs = _causal_0(settings)
@@ -32,6 +34,20 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
         found = "a 0 in the mask does not hide a token, as --layout and --last-token-logits take it to"
         raise Refuse(Code.MASK_INPUT, found)
     return block
+
+
+def _require_weights_output(block: AttentionBlock, settings: Settings) -> None:
+    """Raises Refuse unless the operator's fourth output would be the weights that the model outputs."""
+    has_own_cache = block.cache_kind in (None, StateKind.GROWING) and not (block.is_kv_reader or block.has_kv_readers)
+    obstacles = {
+        "its cache is not the operator's": not has_own_cache or block.latent or block.pads_values,
+        "the operator does not keep those of a token that sees no key": block.mask.verbatim and block.mask.bias,
+    }
+    if not settings.kernel.can(Feature.WEIGHTS_OUTPUT):
+        obstacles[settings.kernel.why_not(Feature.WEIGHTS_OUTPUT)] = True
+    for obstacle, holds in obstacles.items():
+        if holds:
+            raise Refuse(Code.WEIGHTS_USED, f"the weights '{block.weights[0].name}' are an output, and {obstacle}")
 
 
 def is_non_causal(block: AttentionBlock, new: Size) -> bool:

@@ -23,7 +23,7 @@ from gqa_fuser.lower.longrope import AngleChange
 from gqa_fuser.lower.mask_choice import choose_reading, is_non_causal
 from gqa_fuser.options import Padding
 from gqa_fuser.report import Form
-from gqa_fuser.runtime.gqa import WINDOW_INCLUDES_SELF, Gqa, Lengths, has_old_window, window_size
+from gqa_fuser.runtime.gqa import AFTER_SOFTMAX, WINDOW_INCLUDES_SELF, Gqa, Lengths, has_old_window, window_size
 from gqa_fuser.runtime.kernel import Kernel
 from gqa_fuser.runtime.releases import Version, enforceable
 from gqa_fuser.runtime.targets import CPU, FEATURES, Feature
@@ -226,6 +226,9 @@ class _Planner:
 
     def _choose_padding(self) -> Padding:
         bias = self._block.mask.bias
+        if self._block.weights and bias is None and self._block.mask.padded and self._settings.padding != "any":
+            self._notes.append("padding is any: the weights that the model outputs have a column for each padded token")
+            return "any"
         if bias is None or self._plain:
             return "any" if self._block.mask.verbatim else self._settings.padding
         if self._settings.padding != "any":
@@ -253,6 +256,7 @@ class _Planner:
             scale=0.0 if has_usual_scale else float(block.scale),
             softcap=block.softcap or 0.0,
             local_window_size=window_size(keys, old_window=False),
+            qk_output=AFTER_SOFTMAX if block.weights else 0,
             causal=int(not is_non_causal(block, self._signature.new)),
         )
 
@@ -299,6 +303,8 @@ class _Planner:
             raise Refuse(Code.CACHE_UPDATE, "the operator does not have that cache to itself")
         if any(side.state and side.state.dtype != block.dtype for side in block.caches):
             raise Refuse(Code.CACHE_UPDATE, "the cache has another type than the layer")
+        if block.weights:
+            raise Refuse(Code.WEIGHTS_USED, "the weights that the model outputs have a column for every token")
         if self._operator.local_window_size <= 0:
             raise Refuse(Code.TARGET_FEATURE, "a window that skips padding needs --padding compact or right")
         operator = replace(self._operator, sliding_window_cache=1)

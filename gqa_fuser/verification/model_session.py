@@ -213,7 +213,7 @@ def compact_presents(facts: Facts) -> set[Tensor]:
 
 def presents_of(layers: Sequence[Node]) -> set[Tensor]:
     """The outputs that are made of these GroupQueryAttention nodes' presents."""
-    found = [present for node in layers for present in node.outputs[1:] if present]
+    found = [present for node in layers for present in node.outputs[1:3] if present]
     for tensor in found:
         readers = [node for node in tensor.consumers if node.op in MOVES and node.original.op != GQA]
         found += [output for node in readers for output in node.outputs if output and output not in found]

@@ -16,6 +16,13 @@ from gqa_fuser import Options
 from gqa_fuser.graph.refusal import ADVICE
 
 PLAIN = Variant(layers=2)
+SHOWN = replace(PLAIN, twist="weights_output")
+
+
+def with_summed_weights(model):
+    summed = add_node(model, "ReduceSum", "weights", np.array([2]))
+    model.graph.output.append(helper.make_tensor_value_info(summed, TensorProto.FLOAT, None))
+    return model
 
 
 def twisted(twist):
@@ -200,7 +207,7 @@ NEAR_MISSES = [
     ("head_mapping", twisted("tiled_heads")),
     ("shared_kv", edited(None, with_another_reader_of_the_cache)),
     ("cache_update", twisted("raw_cache")),
-    ("weights_used", twisted("weights_output")),
+    ("weights_used", lambda: (build(SHOWN), with_summed_weights(build(SHOWN)))),
     ("score_function", twisted("relu_scores")),
     ("score_function", edited(None, softmax_over_heads)),
     ("layout", edited(None, with_values_from_another_batch_row)),

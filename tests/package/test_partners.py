@@ -18,11 +18,11 @@ def appending(padding, **options):
     return Options(padding=padding, shared_buffer=True, **options)
 
 
-def expose_the_weights(path, layers=1):
+def expose_the_scores(path, layers=1):
     """This keeps the first layers from being fused."""
     model = onnx.load(path)
     for softmax in [node for node in model.graph.node if node.op_type == "Softmax"][:layers]:
-        model.graph.output.append(onnx.helper.make_tensor_value_info(softmax.output[0], onnx.TensorProto.FLOAT, None))
+        model.graph.output.append(onnx.helper.make_tensor_value_info(softmax.input[0], onnx.TensorProto.FLOAT, None))
     onnx.save(model, path)
 
 
@@ -53,7 +53,7 @@ def test_a_pair_generates_as_before(padding, pads, pair, tmp_path):
 
 @pytest.mark.parametrize("odd", ["prefill.onnx", "decode.onnx"])
 def test_both_are_left_if_one_cannot_follow(odd, pair, tmp_path):
-    expose_the_weights(pair / odd)
+    expose_the_scores(pair / odd)
     report = gqa_fuser.fuse(pair, tmp_path / "out", Options(verify=False)).report
     assert [graph.status for graph in report.graphs] == ["left", "left"] and not (tmp_path / "out").exists()
     assert sorted(layer.refusal.code for layer in report.layers) == ["cache_partner"] * 3 + ["weights_used"]
@@ -61,7 +61,7 @@ def test_both_are_left_if_one_cannot_follow(odd, pair, tmp_path):
 
 
 def test_a_merged_decoder_needs_no_partner(whisper, tmp_path):
-    expose_the_weights(whisper / "decoder_with_past_model.onnx")
+    expose_the_scores(whisper / "decoder_with_past_model.onnx")
     report = gqa_fuser.fuse(whisper, tmp_path / "out", Options(verify=False)).report
     assert [graph.status for graph in report.graphs] == ["left", "rewritten", "left", "copied"] and not report.ok
     before, after = contents(whisper), contents(tmp_path / "out")
@@ -70,11 +70,11 @@ def test_a_merged_decoder_needs_no_partner(whisper, tmp_path):
 
 def test_other_precisions_and_whole_decoders_are_no_partners(pair, tmp_path):
     shutil.copy(pair / "decode.onnx", pair / "decode_q4.onnx")
-    expose_the_weights(pair / "decode_q4.onnx")
+    expose_the_scores(pair / "decode_q4.onnx")
     (pair / "draft").mkdir()
     shutil.copy(fixture("optimum-llama"), pair / "draft/model.onnx")
     shutil.copy(pair / "draft/model.onnx", pair / "draft/other.onnx")
-    expose_the_weights(pair / "draft/other.onnx")
+    expose_the_scores(pair / "draft/other.onnx")
     report = gqa_fuser.inspect(pair)
     assert {graph.status for graph in report.graphs} == {"rewritten"} and report.fused == 8
 
@@ -98,7 +98,7 @@ def test_a_graph_for_later_steps_finds_its_partner_under_any_name(name, pair):
     (pair / "decode.onnx").rename(pair / name)
     right = appending("right", only=("*",))
     assert gqa_fuser.inspect(pair, right).ok
-    expose_the_weights(pair / "prefill.onnx")
+    expose_the_scores(pair / "prefill.onnx")
     assert gqa_fuser.inspect(pair, right).fused == 3  # the prompt's other layer still has the guard
     assert gqa_fuser.inspect(pair, appending("compact", only=("*",))).fused == 1
     report = gqa_fuser.inspect(pair, appending("right", only=(name,)))
@@ -131,7 +131,7 @@ def test_a_right_padded_prompt_has_the_originals_cache(pair):
 
 def test_a_partner_that_stays_unfused_must_be_right_on_the_target(pair):
     decode, webgpu = pair / "decode.onnx", Options(target="webgpu")
-    expose_the_weights(pair / "prefill.onnx", layers=2)
+    expose_the_scores(pair / "prefill.onnx", layers=2)
     assert gqa_fuser.inspect(decode, webgpu).ok
     onnx.save(with_two_ands(onnx.load(pair / "prefill.onnx")), pair / "prefill.onnx")
     assert "an And" in gqa_fuser.inspect(decode, webgpu).layers[0].refusal.found
@@ -145,6 +145,6 @@ def test_a_pair_can_skip_the_padding(pair, tmp_path):
 
 
 def test_without_a_mask_no_cache_has_gaps(whisper):
-    expose_the_weights(whisper / "decoder_model.onnx", layers=4)
+    expose_the_scores(whisper / "decoder_model.onnx", layers=4)
     report = gqa_fuser.inspect(whisper / "decoder_with_past_model.onnx", Options(padding="right"))
     assert report.ok

@@ -58,7 +58,9 @@ def _grouped_attention(call: Call) -> list[TensorInfo]:
     size = floordiv(width, heads_in_width)
     appended = new if gqa.is_packed else call[1].dims[1]  # 0 in a layer that reads another layer's KV cache
     stored = floordiv(size, 2) if gqa.packs_its_cache else size
-    return _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, appended, (stored, stored))
+    found = _attention_facts(call, (batch, new, gqa.num_heads * size), gqa.kv_num_heads, appended, (stored, stored))
+    context, keys, _ = found
+    return [*found, TensorInfo(context.dtype, (batch, gqa.num_heads, new, keys.dims[2]))]  # and the weights
 
 
 @rule("Attention")

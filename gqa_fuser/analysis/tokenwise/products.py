@@ -113,9 +113,14 @@ def gqa_rule(visit: Visit) -> list[Affected]:
             raise unsafe("takes the tokens in another order")
     results = [marked(visit.marks(0))]
     rows = None if signature.batch == 1 else Place(0, 1, signature.batch)
-    for present in visit.node.outputs[1:]:
+    for present in visit.node.outputs[1:3]:
         # With no cache, a present serves only the tokens that see no key, and those are padding.
         is_kept = present is not None and (present.is_output or bool(signature.caches))
         slots = Place(_TIME, 1, visit.facts[present].dims[_TIME]) if present and is_kept else None
         results.append(marked([Mark(Span.LATEST, rows, slots)] if slots else []))
+    if any(visit.node.outputs[3:]):  # the weights, as [batch, heads, new, keys]
+        if visit.marks(0) == {PICKED}:
+            raise unsafe("outputs the attention weights of every token")
+        queries = [Mark(Span.LATEST, rows, Place(_TIME, 1, signature.new))]
+        results.append(marked(queries if 0 in visit.positions else []))
     return results

@@ -25,6 +25,7 @@ from gqa_fuser.lower.nodes.guards import guarded
 from gqa_fuser.lower.nodes.latent import Absorbed
 from gqa_fuser.lower.nodes.pack import build_qkv
 from gqa_fuser.lower.nodes.rotary import Rotaries
+from gqa_fuser.lower.nodes.shown_weights import weights_outputs
 from gqa_fuser.lower.nodes.sizes import rebuild_sizes
 from gqa_fuser.lower.nodes.store import SharedConstants
 from gqa_fuser.lower.nodes.verbatim import VerbatimBias
@@ -105,7 +106,7 @@ class _Emitter:
         result = absorbed.context(result) if absorbed else self._without_padded_values(block, result)
         output = self._context(plan, output, result)
         name = block.label if block.existing else f"{block.label}/GroupQueryAttention"
-        gqa.write(self._b, [output, *presents], name)
+        gqa.write(self._b, [output, *presents, *weights_outputs(self._inputs, block)], name)
         return output
 
     def _with_operands(self, plan: Plan, absorbed: Absorbed | None) -> Gqa[str]:
