@@ -336,11 +336,13 @@ class VerifyReport(_Report):
     scenarios: tuple[Scenario, ...]
     graphs: tuple[Graph, ...] = ()
     loss: Loss | None = None  # set if the loss was asked for. `tolerance` is then the largest divergence, or 0 for any
+    inconclusive: str | None = None  # why the scenarios that did agree show too little
 
     @property
     def ok(self) -> bool:
         statuses = {scenario.status for scenario in self.scenarios}
-        return "ok" in statuses and not statuses & {"wrong", "failed"} and all(graph.ok for graph in self.graphs)
+        agree = "ok" in statuses and not statuses & {"wrong", "failed"} and not self.inconclusive
+        return agree and all(graph.ok for graph in self.graphs)
 
 
 @dataclass(frozen=True)

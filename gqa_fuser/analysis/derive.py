@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gqa_fuser.analysis import cache_lengths
+from gqa_fuser.analysis.agreements import per_token_axes
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.given_roles import as_recorded, check_stated
 from gqa_fuser.analysis.inference import Facts
@@ -53,7 +54,8 @@ def derive(
     found = replace(found, front=find_front(facts))
     if found.front:
         facts = Facts(index, with_sizes(found, cache_lengths.group_caches(found), given), optimistic=optimistic)
-    found = cache_lengths.with_trimming(found, facts)
+    per_token = {tensor: axis for tensor, axis in per_token_axes(facts).items() if given.get(tensor) is not Role.STATE}
+    found = cache_lengths.with_trimming(found, facts).with_per_token(per_token)
     signature = with_sizes(found, cache_lengths.group_caches(found), given)
     if signature != facts.signature:
         facts = Facts(index, signature, optimistic=optimistic)

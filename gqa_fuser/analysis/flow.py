@@ -126,6 +126,8 @@ class Flow:
             return
         result = self._result(node, reads, self._joined(reads))
         self._origins |= dict.fromkeys(filter(None, node.outputs), result)
+        if node.op == "DynamicQuantizeLinear":  # its scale and its zero point hold nothing of any one token
+            self._origins |= dict.fromkeys(filter(None, node.outputs[1:]), Origins(result.depends))
 
     def _joined(self, tensors: Iterable[Tensor]) -> Origins:
         joined = _NOTHING

@@ -51,6 +51,7 @@ def with_sizes(found: FoundRoles, groups: Sequence[Group], stated: Mapping[Tenso
         known[found.tokens] = {0: batch, 1: tokens}
     for state in found.states:
         known[state.input] = _state_axes(state, found, batch, lengths) | _convolved_axes(state, found, new)
+    known |= {tensor: {axis: tokens} for tensor, axis in found.per_token.items()}
     total = past + new if _counts_every_token(found, groups) else None
     keys = total if total is not None else _capacity(found)
     for tensor, role in found.roles.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnx import TensorProto
@@ -38,6 +38,12 @@ class FoundRoles:
     scored: frozenset[Tensor]  # the inputs that go directly into the scores of self-attention
     likely: frozenset[Tensor]  # inputs whose role rests on their sizes, or those of their tables
     front: Size = 0  # see `Signature`. It takes shapes to tell
+    per_token: Mapping[Tensor, int] = field(default_factory=dict)  # the token axis of inputs whose role is unknown
+
+    def with_per_token(self, axes: Mapping[Tensor, int]) -> FoundRoles:
+        """An input with an entry for each new token is no state, even if an output looks like it."""
+        states = [state for state in self.states if state.input not in axes]
+        return replace(self, roles={**self.roles, **dict.fromkeys(axes, Role.UNKNOWN)}, states=states, per_token=axes)
 
 
 def find_roles(index: Index, flow: Flow, given: Mapping[Tensor, Role]) -> FoundRoles:

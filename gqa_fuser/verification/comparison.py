@@ -57,6 +57,7 @@ _FAR = 4200  # past the most common window and LongRoPE's switch
 _FAR_ELEMENTS = 2**28  # of the whole cache
 _SHORT_WINDOW = 100  # the long generation outgrows one up to this size
 _PAST_THE_WINDOW = 8
+_NO_REFERENCE = "the original"  # starts the detail of a scenario that is skipped for its sake
 
 
 def compare_models(
@@ -72,7 +73,18 @@ def compare_models(
         raise InputError(
             f"The CPU provider cannot load {comparison.before.name}, so there is nothing to compare with: {error}"
         ) from error
-    return VerifyReport(provider, comparison.measure.tolerance, comparison.measure.name, results)
+    measure = comparison.measure
+    return VerifyReport(provider, measure.tolerance, measure.name, results, inconclusive=why_inconclusive(results))
+
+
+def why_inconclusive(results: Sequence[Scenario]) -> str | None:
+    """A reason if the original gave no reference in most scenarios, not counting the odd ones."""
+    odd = {scenario.name for scenario in ODD_SCENARIOS}
+    ordinary = [each for each in results if each.name not in odd]
+    skipped = [each for each in ordinary if each.status == "skipped" and each.detail.startswith(_NO_REFERENCE)]
+    if 2 * len(skipped) <= len(ordinary):
+        return None
+    return f"the original does not run {len(skipped)} of {len(ordinary)} ordinary scenarios"
 
 
 class Comparison:
@@ -183,8 +195,8 @@ class Comparison:
         try:
             run = self._run_original(scenario)
         except (CannotRun, TooLarge) as error:
-            return Scenario(scenario.name, "skipped", detail=f"the original does not run it: {error}")
-        return run if run.is_finite else Scenario(scenario.name, "skipped", detail="the original gives NaN")
+            return Scenario(scenario.name, "skipped", detail=f"{_NO_REFERENCE} does not run it: {error}")
+        return run if run.is_finite else Scenario(scenario.name, "skipped", detail=f"{_NO_REFERENCE} gives NaN")
 
     def _run_original(self, scenario: ScenarioSpec) -> RunOutputs:
         runner = self.before.runner

@@ -124,6 +124,8 @@ class ModelSession:
             return self._tokens(step.shape(info.dims), tokens_bs, is_embedded=info.dtype in FLOATS)
         if role is Role.SCORE_MASK and tensor not in self.signature.scored:
             return _score_mask(step, step.shape(info.dims), is_additive=info.dtype in FLOATS)
+        if info.dtype in FLOATS and role is Role.UNKNOWN and self._token_axis(tensor) == 1:
+            return self._tokens(step.shape(info.dims), tokens_bs, is_embedded=True)
         if info.dtype in FLOATS and role not in (*_MASKS, Role.POSITIONS):
             shape = step.shape(info.shape or ())
             return np.broadcast_to(np.random.default_rng(0).normal(0, _SPREAD, shape[1:]), shape)
@@ -134,7 +136,7 @@ class ModelSession:
         tokens_bs = tokens_bs[:, tokens_bs.shape[1] - shape[1] :]
         if is_embedded:
             table: Array = np.random.default_rng(0).normal(0, _SPREAD, (VOCABULARY, *channels))
-            return table[tokens_bs]
+            return table[tokens_bs % VOCABULARY]
         codebooks = np.arange(np.prod(channels, dtype=int)).reshape(channels)
         return np.asarray(np.add.outer(tokens_bs, codebooks) % self.vocabulary)
 

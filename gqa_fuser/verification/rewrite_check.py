@@ -19,7 +19,7 @@ from gqa_fuser.graph.refusal import Code, Refuse, attempt
 from gqa_fuser.options import Progress
 from gqa_fuser.report import Scenario
 from gqa_fuser.runtime.session import small_session
-from gqa_fuser.verification.comparison import Comparison, is_rounded, rounds_activations
+from gqa_fuser.verification.comparison import Comparison, is_rounded, rounds_activations, why_inconclusive
 from gqa_fuser.verification.distance import ROUNDING_MARGIN
 from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.reduced_model import is_large, reduced_model
@@ -104,6 +104,8 @@ def check_whole(
         errors = [scenario.error for scenario in scenarios if scenario.error is not None]
         if not errors:
             raise Refuse(Code.NO_MATCH, scenarios[0].detail)
+        if reason := why_inconclusive(scenarios):
+            raise Refuse(Code.NO_MATCH, reason)
         subject = "a copy of the whole model with narrow weights" if narrow else "the whole model"
         return Compared(scenarios, f"{subject} agrees to {max(errors):.1e} in {len(errors)} scenarios")
     return Compared((), f"the whole model was NOT compared: {outcome.reason}")

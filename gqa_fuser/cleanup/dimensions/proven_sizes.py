@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from gqa_fuser.analysis.agreements import summed_together
 from gqa_fuser.analysis.declarations import Dim, declarations
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import State, StateKind, length_symbol
-from gqa_fuser.analysis.size import Size, symbol, symbols
+from gqa_fuser.analysis.size import Size, substitute, symbol, symbols
 from gqa_fuser.analysis.tensor_info import TensorInfo
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.functions import unique
@@ -21,10 +22,32 @@ _NARROWS_CACHES = "kvCacheQuantizationBits"
 
 
 def proven_facts(facts: Facts) -> Facts:
-    """Infer shapes again, with a fresh symbol for each input axis whose size was only assumed."""
-    signature = facts.signature
+    """Infer shapes again, with a fresh symbol for each input axis whose size was only assumed, and is not proven."""
     own = _OwnSizes(facts)
-    infos = {tensor: own.info(tensor) for tensor in signature.infos}
+    infos = {tensor: own.info(tensor) for tensor in facts.signature.infos}
+    proven = _with_inputs(facts, infos)
+    equal = _equal_symbols(proven)
+    return _with_inputs(facts, {tensor: info.given(equal) for tensor, info in infos.items()}) if equal else proven
+
+
+def _equal_symbols(facts: Facts) -> dict[str, Size]:
+    """Each symbol that a product proves equal to one that an earlier input axis has, with that one."""
+    signature = facts.signature
+    sizes = [size for info in signature.infos.values() for size in info.shape or () if size is not None]
+    sizes = [signature.batch, signature.new, signature.past, *sizes]
+    known = {name: size for size in sizes for name in symbols(size) if size == symbol(name)}
+    equal: dict[str, Size] = {}
+    for one, other in summed_together(facts):
+        difference = substitute(one - other, equal)
+        names = [name for name in known if name in symbols(difference)]
+        if len(names) == 2 and difference in (known[names[0]] - known[names[1]], known[names[1]] - known[names[0]]):
+            step = {names[1]: known[names[0]]}
+            equal = {name: substitute(size, step) for name, size in equal.items()} | step
+    return equal
+
+
+def _with_inputs(facts: Facts, infos: dict[Tensor, TensorInfo]) -> Facts:
+    signature = facts.signature
     states = tuple(_with_length(state, infos[state.input]) for state in signature.states)
     return Facts(facts.index, replace(signature, infos=infos, states=states), optimistic=False)
 

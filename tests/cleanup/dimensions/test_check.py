@@ -181,10 +181,6 @@ def test_a_repaired_model_declares_the_shapes_that_it_has(name, tmp_path, capfd)
             feeds, names = after.feeds(step), [output.name for output in after.session.get_outputs()]
             arrays = feeds | dict(zip(names, after.session.run(names, feeds), strict=True))
             sizes = {B: batch, S: new, P: total - new, T: total, f"{S} + {P}": total, "total_sequence_length": total}
-            for own in {
-                declared[tensor][2] for tensor in feeds if name == "dynamo-llama-anon" and feeds[tensor].ndim == 4
-            }:
-                sizes |= {own: total - new, f"{own} + {S}": total}
             for tensor, array in arrays.items():
                 assert list(array.shape) == [sizes.get(dim, dim) for dim in declared[tensor]], tensor
             np.testing.assert_allclose(after.run(step), before.run(step), atol=2e-2 if "fp16" in name else 1e-4)

@@ -43,6 +43,12 @@ def test_lengths_that_are_only_assumed_equal_keep_their_names(rewrite):
     assert written["present.1.key"][2] == "other + sequence_length"
 
 
+def test_values_that_a_product_proves_as_long_as_the_keys_get_their_name():
+    result = gqa_fuser.dims(fixture("dynamo-llama-anon"))
+    lengths = [shape[2] for shape in shapes(result.model).values() if len(shape) == 4]
+    assert set(lengths) == {"past_sequence_length", "past_sequence_length + sequence_length"}
+
+
 def test_lengths_that_a_guard_makes_equal_get_one_name():
     result = gqa_fuser.fuse(two_lengths())
     assert "cache_lengths" in {each.code for each in result.report.restrictions if each.enforced}
