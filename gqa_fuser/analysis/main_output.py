@@ -16,6 +16,7 @@ from gqa_fuser.graph.ops import CASTS, MATRIX_PRODUCTS, SCATTERS
 # What may lie between a head's product and the logits: a bias, a scale, a softcap, dequantization or banned tokens.
 _AFTER_HEAD = CASTS | SCATTERS | {"Identity", "Reshape", "Add", "Sub", "Mul", "Div", "Tanh", "Where", "Clip"}
 _WEIGHT_WRAPPERS = CASTS | {"Identity", "Transpose", "DequantizeLinear"}
+_UNPACKING = _WEIGHT_WRAPPERS | {"Reshape", "Mul", "Sub", "Gather"}  # from blocks of bytes to their values
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,17 @@ def find_main_output(index: Index, flow: Flow, presents: Collection[Tensor | Non
 
 
 def weight_behind(tensor: Tensor) -> TensorProto | None:
+    """The stored form of a weight. If that is blocks of bytes, its first axis still counts the rows."""
     while tensor.producer and tensor.producer.op in _WEIGHT_WRAPPERS:
         tensor = tensor.producer.required(0)
-    return tensor.weight
+    return _bytes_behind(tensor) if tensor.weight is None else tensor.weight
+
+
+def _bytes_behind(tensor: Tensor) -> TensorProto | None:
+    while (node := tensor.producer) and node.op in _UNPACKING:
+        tensor = node.required(1 if node.op == "Gather" else 0)  # a Gather looks each byte up in a table
+    stored = tensor.weight
+    return stored if stored is not None and stored.data_type == TensorProto.UINT8 and len(stored.dims) == 3 else None
 
 
 def _vocabularies(flow: Flow) -> set[int]:

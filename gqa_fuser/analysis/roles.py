@@ -266,8 +266,9 @@ class _Finder:
             return False
         table = weight_behind(node.required(0))
         indices = node.required(1)
-        is_counted = indices.stored is None and not self._flow[indices].plain
-        return table is not None and len(table.dims) == 2 and is_counted
+        # Indices that come from a table's rows, as the bytes of a quantized embedding do, count nothing.
+        is_counted = indices.stored is None and not (self._flow[indices].plain or self._flow[indices].rows)
+        return table is not None and (len(table.dims) == 2 or table.data_type == TensorProto.UINT8) and is_counted
 
     def _is_angle(self, tensor: Tensor) -> bool:
         """True if the input becomes an angle, or selects rows that multiply what was projected before."""

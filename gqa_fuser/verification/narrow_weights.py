@@ -24,6 +24,7 @@ TABLE_ROWS = 128  # more than any token or position in the scenarios that a narr
 _RANK = 4
 _GAIN = 0.5  # of A. Below 1, rounding errors die out from layer to layer
 _BITS_IN_A_BYTE = 8
+_SMALL_TABLE = 2048  # bytes
 
 
 class Narrower:
@@ -125,8 +126,10 @@ class Narrower:
         """
         source = _before_transposing(node.required(0))
         is_turned = source is not node.input(0)
+        wrapper = None if is_turned else _row_wrapper(source)
+        source = wrapper.required(0) if wrapper else source
         stored = _stored(source)
-        if stored is None or len(stored.dims) != 2 or stored.dims[1 if is_turned else 0] <= TABLE_ROWS:
+        if stored is None or not _is_table(stored) or stored.dims[1 if is_turned else 0] <= TABLE_ROWS:
             return
         if is_turned and (node.op != "Gather" or not is_plain(stored.data_type)):
             return
@@ -138,6 +141,8 @@ class Narrower:
             table = b.op("Transpose", self._first_columns(source, stored.dims[0], TABLE_ROWS), perm=[1, 0])
         else:
             table = self.first_rows(source)
+        if wrapper:
+            table = b.op("Reshape", table, [TABLE_ROWS, -1]) if wrapper.op == "Reshape" else b.copy(wrapper, [table])
         _replace(b, node, [table, rows, *map(self.first_rows, node.inputs[2:])])
 
     def _embeddings(self, b: Builder, node: Node) -> None:
@@ -182,6 +187,24 @@ def _before_transposing(matrix: Tensor) -> Tensor:
     if node and node.op == "Transpose" and node.get("perm", [1, 0]) == [1, 0]:
         return node.required(0)
     return matrix
+
+
+def _is_table(stored: TensorProto) -> bool:
+    """True for a matrix, and for one whose rows are blocks of bytes, unless it is as small as a table of all bytes."""
+    if (raw_size(stored) or 0) <= _SMALL_TABLE:
+        return False
+    return len(stored.dims) == 2 or (len(stored.dims) == 3 and stored.data_type == TensorProto.UINT8)
+
+
+def _row_wrapper(table: Tensor) -> Node | None:
+    """The node that makes the table from a constant, row by row: a Cast, or a Reshape that joins blocks."""
+    node = table.producer
+    stored = _stored(node.input(0)) if node else None
+    if node is None or stored is None or not stored.dims:
+        return None
+    shape = _stored(node.input(1)) if node.op == "Reshape" else None
+    joins = shape is not None and table.scope.index.model.weights.array(shape).tolist() == [stored.dims[0], -1]
+    return node if joins or node.op == "Cast" else None
 
 
 def _stored(tensor: Tensor | None) -> TensorProto | None:
