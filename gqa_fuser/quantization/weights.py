@@ -153,7 +153,7 @@ class WeightsPass(LossyRewrite):
             return text
         if why_not := self.samples.why_uncalibrated:
             return f"{text}. Their scales are not calibrated, since {why_not}"
-        return f"{text}. Their scales are calibrated on {self.samples.calibration.tokens} tokens"
+        return f"{text}. Their scales are calibrated on {self.samples.calibration.basis}"
 
     def _still_float(self) -> str:
         share = sum(count for _, count in self._float_weights) / self._count

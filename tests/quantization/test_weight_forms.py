@@ -10,6 +10,9 @@ from support.small_graphs import distance, feeds, float_count, small_graph, summ
 
 import gqa_fuser
 from gqa_fuser import InputError, Options
+from gqa_fuser.analysis.derive import derive
+from gqa_fuser.files.read import load
+from gqa_fuser.verification.reduced_model import reduced_model
 
 # Each has its nodes, the shapes of its weights, and how many MatMulNBits nodes it gets.
 FORMS = {
@@ -212,3 +215,13 @@ def test_a_table_whose_head_is_excluded_is_not_stored_twice():
     model.graph.node[-1].name = "head"
     result = quantized(model, exclude=("head",)).model
     assert [each.name for each in result.graph.initializer if each.name.startswith("w")] == ["w"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_quantized_embedding_can_be_made_narrow(target):
+    """The checks of a large model run such a copy, so that their memory does not grow with it."""
+    model = small_graph(EMBEDDING, {"w": (4096, 64)}, "int64[batch, tokens] ids")
+    result = quantized(model, precision="int4", target=target).model
+    narrow = reduced_model(derive(load(result)), narrow=True)
+    assert len(narrow) < result.ByteSize() / 8
+    assert distance(model, onnx.load_from_string(narrow), {"ids": np.array([[0, 127]])}) < 0.12

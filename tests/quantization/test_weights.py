@@ -196,3 +196,12 @@ def test_a_merged_decoder_in_half_precision_runs_as_it_is_written(order, tmp_pat
     model = onnx.load(source)
     assert gqa_fuser.verify(fixture("optimum116-llama-merged"), model, lossy=True, max_divergence=0.02).ok
     assert not any(attributes(node).get("accuracy_level") for node in all_nodes(model.graph))
+
+
+def test_a_table_that_is_unpacked_at_load_still_shows_which_input_has_the_positions(tmp_path):
+    first = gqa_fuser.fuse(fixture("optimum-gpt_neo"), tmp_path / "first.onnx", Options(precision="int4")).report.output
+    again = gqa_fuser.fuse(first, tmp_path / "again.onnx", Options(packed_qkv=False)).report.output
+    assert gqa_fuser.verify(first, again).ok
+    report = gqa_fuser.fuse(again, tmp_path / "genai", Options(layout="genai", eos_token_id=NO_END, max_positions=999))
+    assert json.loads((tmp_path / "genai/genai_config.json").read_text())["model"]["context_length"] == 160
+    assert report.report.ok
