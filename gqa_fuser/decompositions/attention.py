@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from gqa_fuser.decompositions.decomposition import Bias, Decomposition, Heads, Visible
+from gqa_fuser.decompositions.integers import integer_product
 from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Tensor
 
@@ -84,22 +85,25 @@ def decompose_multi_head_attention(e: Decomposition) -> None:
         size=e.fixed(node.required(0), -1) // max(heads, 1),
     )
     past_length = e.length(node.input(6), 2) if node.input(6) else 0
-    biases = _contrib_biases(e, past_length, mask=node.input(4), bias=node.input(5))
+    biases = _contrib_biases(e, given, past_length, mask=node.input(4), bias=node.input(5))
     e.finish(e.merge_heads(e.attend(given, biases)), given.key, given.value)
 
 
 def _with_bias_by_head(e: Decomposition, heads: int) -> list[str]:
-    """MultiHeadAttention's query, key and value, each with its bias added and its heads first."""
+    """MultiHeadAttention's query, key and value, each with its bias added and its heads first.
+
+    Keys and values that have their heads first already come from a cache, and get no bias.
+    """
     tensors = [tensor for tensor in e.node.inputs[:3] if tensor]
     bias = e.node.input(3)
     ranks = [len(e.dims(tensor)) for tensor in tensors]
-    if ranks != [3, 3, 3] and (ranks != [3, 4, 4] or bias):
+    if ranks not in ([3, 3, 3], [3, 4, 4]):
         raise e.refuse("packed inputs")
     operands = []
     start = 0
     for tensor, rank in zip(tensors, ranks, strict=True):
         end = start + e.fixed(tensor, -1)
-        x = e.b.op("Add", tensor, e.b.slice(bias, start, end)) if bias else tensor.name
+        x = e.b.op("Add", tensor, e.b.slice(bias, start, end)) if bias and rank == 3 else tensor.name
         operands.append(e.split_heads(x, heads) if rank == 3 else x)
         start = end
     return operands
@@ -112,19 +116,34 @@ def decompose_projecting_attention(e: Decomposition) -> None:
     defaults = {"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": 0}
     e.understands(6, (*_CONTRIB_ATTRIBUTES, "qkv_hidden_sizes"), defaults)
     e.gives_only(2)
-    heads = node.get("num_heads", 1)
     packed = b.op("MatMul", node.input(0), node.input(1))
+    _attend_packed(e, packed, past=node.input(4), bias=node.input(5), mask=node.input(3))
+
+
+def decompose_quantized_attention(e: Decomposition) -> None:
+    """QAttention: the same, with projections on integers."""
+    e.understands(9, _CONTRIB_ATTRIBUTES, {"do_rotary": 0, "past_present_share_buffer": 0})
+    x, weights, _, x_scale, scales, mask, x_zero, zeros, past = map(e.node.input, range(9))
+    _attend_packed(e, integer_product(e, (x, x_scale, x_zero), (weights, scales, zeros)), past, None, mask)
+
+
+def _attend_packed(
+    e: Decomposition, packed: str, past: Tensor | None, bias: Tensor | None, mask: Tensor | None
+) -> None:
+    """Finish a node whose first three inputs are the tokens, the projections and their bias, from its product."""
+    b = e.b
+    node = e.node
+    heads = node.get("num_heads", 1)
     if node.input(2):
         packed = b.op("Add", packed, node.input(2))
     third = e.fixed(node.required(1), 1) // 3
     widths = node.get("qkv_hidden_sizes", [third, third, third])
     query, key, value = (e.split_heads(part, heads) for part in b.split(packed, widths))
-    past = node.input(4)
     past_key = b.op("Gather", past, 0, axis=0) if past else None
     past_value = b.op("Gather", past, 1, axis=0) if past else None
     given = Heads(query, e.append(past_key, key), e.append(past_value, value), heads, heads, widths[0] // max(heads, 1))
     past_length = e.length(past, 3) if past else 0
-    biases = _contrib_biases(e, past_length, mask=node.input(3), bias=node.input(5))
+    biases = _contrib_biases(e, given, past_length, mask, bias)
     present = b.concat([b.along("Unsqueeze", each, [0]) for each in (given.key, given.value)], axis=0)
     e.finish(e.merge_heads(e.attend(given, biases)), present)
 
@@ -135,14 +154,45 @@ def _distance(e: Decomposition, given: Heads, past_bgpd: Argument) -> str:
     return e.distance(first, e.length(given.query, 2), e.length(given.key, 2))
 
 
-def _contrib_biases(e: Decomposition, past_length: Argument, mask: Tensor | None, bias: Tensor | None) -> list[Bias]:
+def _contrib_biases(
+    e: Decomposition, given: Heads, past_length: Argument, mask: Tensor | None, bias: Tensor | None
+) -> list[Bias]:
     biases: list[Bias] = []
     if e.node.get("unidirectional"):
         new = e.length(e.node.required(0), 1)
         biases.append(e.causal(e.distance(past_length, new, e.b.op("Add", past_length, new))))
     if mask:
         hidden = e.node.get("mask_filter_value", _CONTRIB_HIDDEN)
-        biases.append(e.hide(e.key_padding(mask, hides_negatives=True).name, hidden))
+        biases.append(e.hide(_visible_keys(e, given, past_length, mask), hidden))
     if bias:
         biases.append(bias)
     return biases
+
+
+def _visible_keys(e: Decomposition, given: Heads, past_length: Argument, mask: Tensor) -> str:
+    """What a mask shows, for any of its forms. Lifting reads only those that have an entry for each key."""
+    rank = len(e.dims(mask))
+    if rank not in (1, 4) or e.is_for_lifting:
+        return e.key_padding(mask, hides_negatives=True).name
+    b = e.b
+    total = e.length(given.key, 2)
+    if rank == 1:
+        return _within_lengths(e, mask, b.op("Range", 0, total, 1))
+    # [batch, 1, most tokens, most tokens], of which the step uses a part.
+    first, end = (b.along("Unsqueeze", size, [0]) for size in (past_length, total))
+    part = b.op("Slice", mask, b.concat([first, b.argument([0])], 0), b.concat([end, end], 0), [2, 3])
+    return b.op("Greater", part, b.number(0, e.facts[mask].dtype))
+
+
+def _within_lengths(e: Decomposition, mask: Tensor, keys_t: str) -> str:
+    """A mask of one axis begins with each row's end. If it has two entries for each row, the starts follow."""
+    b = e.b
+    lengths = b.cast(mask, TensorProto.INT64)
+    if e.facts[mask].dims == (e.facts[e.node.required(0)].shape or ())[:1]:
+        return b.op("Less", keys_t, b.op("Reshape", lengths, [-1, 1, 1, 1]))
+    batch = e.length(e.node.required(0), 0)
+    rows_b111 = b.op("Reshape", b.op("Range", 0, batch, 1), [-1, 1, 1, 1])
+    has_starts = b.cast(b.op("Equal", e.length(mask, 0), b.op("Mul", batch, 2)), TensorProto.INT64)
+    ends = b.op("Gather", lengths, rows_b111)
+    starts = b.op("Mul", b.op("Gather", lengths, b.op("Add", rows_b111, b.op("Mul", batch, has_starts))), has_starts)
+    return b.op("And", b.op("Less", keys_t, ends), b.op("Not", b.op("Less", keys_t, starts)))

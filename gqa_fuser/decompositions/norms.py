@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from gqa_fuser.decompositions.decomposition import Decomposition
+from gqa_fuser.graph.build import Argument
 from gqa_fuser.graph.index import Tensor
 
 LAYER_NORM_SINCE = 17  # before this opset, LayerNormalization is onnxruntime's own
@@ -20,8 +21,8 @@ _FLOAT = TensorProto.FLOAT
 class _Norm:
     x: str
     dtype: int  # of x. The result has that of the weight
-    weight: Tensor
-    shift: Tensor | None
+    weight: Tensor | str  # a name stands for a new float32 tensor
+    shift: Argument
     axis: int  # the first that is reduced, counted from the end
     epsilon: float
     is_centred: bool
@@ -54,6 +55,11 @@ def decompose_skip_layer_norm(e: Decomposition) -> None:
     _expand_skip(e, shift=e.node.input(3), bias=e.node.input(4), is_centred=True)
 
 
+def layer_norm(e: Decomposition, x: str, weight: str, shift: str, epsilon: float) -> str:
+    """LayerNormalization over the last axis, of float32 tensors."""
+    return _normed(e, _Norm(x, _FLOAT, weight, shift, -1, epsilon, is_centred=True)).result
+
+
 def _read(e: Decomposition, is_centred: bool) -> _Norm:
     node = e.node
     e.understands(3 if is_centred else 2, ("axis", "epsilon"), {"stash_type": _FLOAT})
@@ -81,7 +87,7 @@ def _expand_skip(e: Decomposition, shift: Tensor | None, bias: Tensor | None, is
 def _normed(e: Decomposition, norm: _Norm) -> _Normed:
     """Builds every output of a norm. The builder later drops the nodes of those that are not used."""
     b = e.b
-    dtype = e.facts[norm.weight].dtype or e.dtype
+    dtype = _FLOAT if isinstance(norm.weight, str) else e.facts[norm.weight].dtype or e.dtype
     if TensorProto.DOUBLE in (norm.dtype, dtype):
         raise e.refuse("float64 values")
     axes = list(range(norm.axis, 0))
@@ -102,6 +108,7 @@ def _normed(e: Decomposition, norm: _Norm) -> _Normed:
 def _by_operator(e: Decomposition, norm: _Norm) -> str | None:
     """The result in one node, where the opset has one for it."""
     if not norm.is_centred:
+        assert isinstance(norm.weight, Tensor)
         return e.rms_norm(norm.x, norm.weight, norm.epsilon) if norm.axis == -1 else None
     if e.b.opset < LAYER_NORM_SINCE:
         return None

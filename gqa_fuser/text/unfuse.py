@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from gqa_fuser.report import Graph, LeftNode, UnfuseReport
+from gqa_fuser.text.final_run import final_run_text, not_run_remarks, where_it_ran
 from gqa_fuser.text.formatting import field, first_and_others, graph_table, plural, sections, written_line
 from gqa_fuser.text.restrictions import restriction_remarks
 from gqa_fuser.text.summary import Remark, fitted, graph_rows, largest_error, naming_graphs, verified, wrapped
@@ -31,7 +32,8 @@ def unfuse_summary(report: UnfuseReport) -> list[str]:
 def _verification(changed: Mapping[str, UnfuseReport]) -> Iterator[Remark]:
     error = largest_error(scenario for each in changed.values() for scenario in each.scenarios)
     if error is not None:
-        yield verified("the result", error)
+        yield verified("the result", error, where_it_ran(changed.values()))
+    yield from not_run_remarks(changed)
     gaps = [(name, each.verification or "NO (--no-verify)") for name, each in changed.items() if not each.verified]
     yield from (Remark(f"Verified: {text}.") for text in naming_graphs(gaps, len(changed)))
 
@@ -83,6 +85,7 @@ def _details(report: UnfuseReport) -> Iterator[str]:
         return
     yield from field("Nodes", [f"{report.nodes_before:,} -> {report.nodes_after:,}, in opset {report.opset}"])
     yield from field("Verified", [report.verification or "no, as --no-verify asks"])
+    yield from field("Run", [final_run_text(report.final_run)] if report.final_run else [])
     yield from field("Needs", (each.message for each in report.restrictions if each.enforced))
     yield from field("Not checked", (each.message for each in report.restrictions if not each.enforced))
     yield from field("Warning", report.warnings)

@@ -15,7 +15,6 @@ from gqa_fuser.decompositions.export_formula import ExportFormulas, has_adapters
 from gqa_fuser.decompositions.gqa import decompose_gqa
 from gqa_fuser.decompositions.gqa_lengths import LengthsReader
 from gqa_fuser.decompositions.inlining import (
-    DECOMPOSITIONS,
     MASK_WIDTH,
     OPERATORS_SINCE,
     InlinedDecomposition,
@@ -38,12 +37,14 @@ from gqa_fuser.options import Progress
 from gqa_fuser.probe.evaluate import Evaluator
 from gqa_fuser.runtime.attention_ops import is_attention_op
 from gqa_fuser.unfusing.layers import InlinedGqa, InlinedGqaWithOperators, Layers
+from gqa_fuser.unfusing.operators import OPERATORS
 from gqa_fuser.unfusing.opset import raise_node, require_raisable
+from gqa_fuser.unfusing.weights import holds_weights
 
 
 @dataclass(frozen=True)
 class Rewritten:
-    model: Model | None  # None if no node could be replaced
+    model: Model  # the one given, if no node was replaced and the opset stays
     replaced: tuple[Node, ...]
     grouped: tuple[ExistingGqa, ...]  # those of them that were GroupQueryAttention
     left: dict[Node, str]  # with the reason
@@ -59,11 +60,13 @@ def rewrite(
 ) -> Rewritten:
     """Replaces the fused operators. GroupQueryAttention goes from all layers or none, since they share one caller.
 
+    Those that hold quantized weights are left to the next step.
     `staying` has the reasons for which such nodes were left in another reading of the same model.
     """
     model = facts.index.model
     require_raisable(model, opset)
-    nodes = [node for node in facts.index.nodes() if _is_fused(node, model.opset)]
+    nodes = [node for node in facts.index.nodes() if not is_standard(node.proto, model.opset)]
+    nodes = [node for node in nodes if not holds_weights(facts, node)]
     found = why_only_counted(facts)
     reasons = {node.label: reason for node, reason in (staying or {}).items()}
     left = {node: why for node in nodes if node.op == GQA and (why := found or reasons.get(node.label))}
@@ -74,12 +77,15 @@ def rewrite(
         rewriter = _Rewriter(facts, config, opset, keeps_guards)
         rewriter.spell_all([node for node in nodes if node not in left], progress)
     replaced = tuple(node for node in nodes if node not in left)
-    return Rewritten(rewriter.finish() if replaced else None, replaced, tuple(rewriter.grouped), left)
+    result = rewriter.finish() if replaced or opset != model.opset else model
+    return Rewritten(result, replaced, tuple(rewriter.grouped), left)
 
 
-def _is_fused(node: Node, opset: int) -> bool:
-    is_ours_to_spell = node.op in DECOMPOSITIONS or is_attention_op(node)
-    return is_ours_to_spell and not is_standard(node.proto, opset)
+def with_only(facts: Facts, nodes: Sequence[Node]) -> Model:
+    """The model with just these nodes decomposed, none of which is GroupQueryAttention."""
+    rewriter = _Rewriter(facts, Config(), facts.index.model.opset, keeps_guards=True)
+    rewriter.spell_all(nodes, lambda stage, done, total: None)
+    return rewriter.finish()
 
 
 def _require_growing_cache(e: Decomposition) -> None:
@@ -122,15 +128,15 @@ class _Rewriter:
         return left
 
     def _spell(self, node: Node) -> None:
-        if node.op != GQA and node.op not in DECOMPOSITIONS:
-            raise Refuse(Code.OPERATOR_FORM, f"{node.proto.op_type} has no spelling in standard operators")
+        if node.op != GQA and node.op not in OPERATORS:
+            raise Refuse(Code.OPERATOR_FORM, f"gqa-fuser has no decomposition of {node.proto.op_type}")
         # Sizes and masks are only known outside loops, and only attention needs them.
         require_editable(node.scope if is_attention_op(node) else self._facts.index.main)
         inputs = self._inputs[node.scope]
         inputs.b.name_under(node.proto.name or node.output.name)
         has_operators = self._opset >= OPERATORS_SINCE
         if node.op != GQA:
-            DECOMPOSITIONS[node.op](
+            OPERATORS[node.op](
                 (InlinedWithOperators if has_operators else InlinedDecomposition)(inputs, node, self._read)
             )
             return

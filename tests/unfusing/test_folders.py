@@ -41,10 +41,10 @@ def test_every_graph_of_a_folder_is_unfused_or_copied(published, tmp_path):
     assert {graph.name: (graph.status, graph.ok) for graph in report.graphs} == {
         "model.onnx": ("rewritten", True),
         "more/encoder.onnx": ("copied", True),
-        "more/model_q4.onnx": ("rewritten", False),
+        "more/model_q4.onnx": ("rewritten", True),
     }
-    assert report.replaced["com.microsoft.GroupQueryAttention"] == 4 and report.verified and not report.ok
-    assert report.remaining == {"com.microsoft.MatMulNBits": 11} and report.folder == str(out)
+    assert report.replaced["com.microsoft.GroupQueryAttention"] == 4 and report.verified and report.ok
+    assert report.replaced["com.microsoft.MatMulNBits"] == 11 and report.folder == str(out)
     before, after = files(published), files(out)
     assert after.keys() == before.keys()
     assert all(after[name] == before[name] for name in ("notes.txt", "config.json", "more/encoder.onnx"))
@@ -54,7 +54,7 @@ def test_every_graph_of_a_folder_is_unfused_or_copied(published, tmp_path):
 
 def test_only_chooses_graphs(published, tmp_path):
     done = command("unfuse", published, "-o", out := tmp_path / "out", "--only", "*_q4.onnx")
-    assert done.returncode == 3 and "11 com.microsoft.MatMulNBits" in done.stdout
+    assert done.returncode == 0 and "Only standard operators remain" in done.stdout
     assert "copied, since --only leaves it out" in done.stdout and done.stdout.endswith(f"Wrote {out}\n")
     before = files(published)
     assert [name for name, content in files(out).items() if content != before[name]] == ["more/model_q4.onnx"]

@@ -131,7 +131,7 @@ def test_a_model_that_cannot_be_compared_is_a_finding():
         (fused("FusedMatMul", ["h", "x"], transBatchA=1, transBatchB=1, transB=1), "the attribute transBatchA"),
         (fused("SimplifiedLayerNormalization", ["h", "scale"], domain="", stash_type=11), "the attribute stash_type"),
         (fused("Attention", ["h", "packed", "packed_bias"], num_heads=2, do_rotary=1), "the attribute do_rotary"),
-        (fused("DecoderMaskedMultiHeadAttention", ["h", "x", "h"], num_heads=2), "has no spelling"),
+        (fused("DecoderMaskedMultiHeadAttention", ["h", "x", "h"], num_heads=2), "has no decomposition"),
     ],
     ids=lambda each: getattr(each, "op_type", ""),
 )

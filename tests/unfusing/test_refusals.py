@@ -110,12 +110,8 @@ def test_experts_remain_and_the_layers_after_them_are_unfused():
 
     redirect(model, next(node for node in model.graph.node if "down_proj" in node.name).output[0], experts)
     report = gqa_fuser.unfuse(model).report
-    assert report.verified and not report.left and report.remaining == {"com.microsoft.MoE": 1}
-
-
-def test_quantized_products_remain_and_are_listed():
-    report = gqa_fuser.unfuse(fixture("genai-llama-int4")).report
-    assert report.verified and not report.ok and report.remaining == {"com.microsoft.MatMulNBits": 11}
+    assert report.verified and not report.ok and report.remaining == {"com.microsoft.MoE": 1}
+    assert [each.reason for each in report.left] == ["gqa-fuser has no decomposition of MoE"]
 
 
 @pytest.mark.parametrize(
