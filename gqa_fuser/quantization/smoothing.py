@@ -26,7 +26,9 @@ from gqa_fuser.quantization.readers import value_readers
 from gqa_fuser.quantization.samples import ByTensor, Channels
 from gqa_fuser.quantization.views import with_values
 
-_QUIETEST = 0.1  # relative to the median channel, since one that calibration saw silent may be loud on other input
+# Relative to the median channel. An input that calibration saw silent may be loud on other samples.
+_QUIETEST_INPUT = 0.1
+_QUIETEST_WEIGHTS = 1e-3
 _WORTH_A_NODE = 1.5  # the gain from which a division that cannot be folded is made
 
 # The positions of each norm's weight and bias.
@@ -59,8 +61,8 @@ class Smoothing:
         for matrices, readers in _groups(products):
             if any(self._products[node].is_input_transposed for nodes in readers.values() for node in nodes):
                 continue  # calibration and the folds take the last axis for the channels
-            inputs_k = _loudness([seen.squares for x in readers if (seen := channels.get(x))])
-            weights_k = None if inputs_k is None else _loudness(self._squares(matrices))
+            inputs_k = _loudness([seen.squares for x in readers if (seen := channels.get(x))], _QUIETEST_INPUT)
+            weights_k = None if inputs_k is None else _loudness(self._squares(matrices), _QUIETEST_WEIGHTS)
             if inputs_k is not None and weights_k is not None:
                 self._smooth(matrices, readers, inputs_k, weights_k)
 
@@ -159,9 +161,9 @@ def _groups(products: Mapping[Matrix, Sequence[Product]]) -> Iterator[tuple[list
         yield group, readers
 
 
-def _loudness(squares: Sequence[Array]) -> Array | None:
+def _loudness(squares: Sequence[Array], least: float) -> Array | None:
     """Each channel's root mean square over the median channel's, from sums of squares. None if they tell nothing."""
     roots_k = np.sqrt(np.sum(squares, axis=0))
     if not (np.isfinite(roots_k).all() and roots_k.any()):
         return None
-    return np.asarray(np.maximum(roots_k / np.median(roots_k[roots_k > 0]), _QUIETEST))
+    return np.asarray(np.maximum(roots_k / np.median(roots_k[roots_k > 0]), least))
