@@ -146,13 +146,14 @@ def sharing_beside(path: Path | None, own: CachePorts) -> CacheSharing:
 def with_other_types(ports: Mapping[str, CachePorts], halves: Mapping[str, HalfPorts]) -> list[str]:
     """The graphs whose cache has become half, and has to stay float32 after all because a partner's did.
 
-    `halves` has each graph that was written, in one precision.
+    `halves` has each graph that was written, in one precision. Any other has the types that it had.
     """
     again = []
     for group in groups(ports):
-        pairs = [(a, b) for a, b in itertools.permutations(group & halves.keys(), 2) if ports[a].fills(ports[b])]
-        if any(halves[filler].gives != halves[later].takes for filler, later in pairs):
-            again += [name for name in sorted(group) if name in halves and any(halves[name])]
+        own = {name: halves.get(name, HalfPorts(0, 0)) for name in group if name in halves or not ports[name].is_half}
+        pairs = [(a, b) for a, b in itertools.permutations(own, 2) if ports[a].fills(ports[b])]
+        if any(own[filler].gives != own[later].takes for filler, later in pairs):
+            again += [name for name in sorted(own) if any(own[name]) and not ports[name].is_half]
     return again
 
 

@@ -14,7 +14,7 @@ from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import NothingToConvert
 from gqa_fuser.ir.settings import CacheSharing, Settings
 from gqa_fuser.quantization import half_summary
-from gqa_fuser.quantization.half_attention import AttentionPlan, describe, is_outside, plan_attention
+from gqa_fuser.quantization.half_attention import AttentionPlan, describe, is_outside, kept_wide, plan_attention
 from gqa_fuser.quantization.half_constants import Constants
 from gqa_fuser.quantization.half_convert import HalfConverter
 from gqa_fuser.quantization.half_interface import Interface, find_interface, sources_of
@@ -23,6 +23,8 @@ from gqa_fuser.quantization.half_plan import HalfPlan, Limits
 from gqa_fuser.quantization.half_ranges import Ranges
 from gqa_fuser.quantization.lossy import LossyRewrite
 from gqa_fuser.runtime.operators import type_name
+from gqa_fuser.runtime.releases import OLDEST, parse_version
+from gqa_fuser.runtime.targets import Feature
 
 _FLOAT = TensorProto.FLOAT
 _ON_INTEGERS = MS + "MatMulIntegerToFloat"
@@ -63,9 +65,7 @@ class HalfPass(LossyRewrite):
         attention = plan_attention(facts, layers, ends.caches, ranges, settings)
         halves, wide_ends = self._split(ends, attention, ranges)
         interface = {tensor for tensors in halves.values() for tensor in tensors}
-        constants = Constants(facts.index.model.weights, self._dtype)
-        # Beside quantized weights, --exclude names what is not to be quantized, and that has the type of the rest.
-        limits = Limits(self._kernels, constants, ranges, () if settings.weight_bits else settings.options.exclude)
+        limits = self._limits(ranges)
         plan = HalfPlan(facts, limits, interface, attention)
         name = type_name(self._dtype)
         self._summary = (
@@ -74,7 +74,14 @@ class HalfPass(LossyRewrite):
             *wide_ends,
             *half_summary.of_nodes(plan.wide, ranges, self._kernels.kernel.target.name, name),
         )
-        return HalfConverter(facts, plan, constants, self._dtype, self.accuracy_level).convert(interface)
+        return HalfConverter(facts, plan, limits.constants, self._dtype, self.accuracy_level).convert(interface)
+
+    def _limits(self, ranges: Ranges | None) -> Limits:
+        settings, model = self.settings, self.decoder.model
+        release = settings.options.ort_version or self.decoder.fusion.oldest_onnxruntime
+        oldest = settings.kernel.at(parse_version(release) if release else OLDEST)
+        constants = Constants(model.weights, self._dtype)
+        return Limits(self._kernels, constants, ranges, kept_wide(settings), not oldest.can(Feature.HALF_SKIP_NORM))
 
     def _ranges(self) -> Ranges | None:
         """None for bfloat16, which has the range of float32. All precisions of one graph share them."""

@@ -92,8 +92,7 @@ def _why_wide(
     if caches and settings.cache_sharing is CacheSharing.KEEPS_TYPE:
         return "a graph that shares it has float32. Convert both together, by giving their folder"
     has_float32 = settings.kernel.can(Feature.FLOAT32)
-    globs = () if settings.weight_bits else settings.options.exclude
-    if has_float32 and layers and all(is_excluded(globs, node) for node in layers):
+    if has_float32 and layers and all(is_excluded(kept_wide(settings), node) for node in layers):
         return "--exclude names every layer"
     if ranges is None:
         return None
@@ -106,6 +105,11 @@ def _why_wide(
             if not is_fused and source.producer and is_outside(source, ranges):
                 return f"'{cache.name}' {describe(ranges.room(source))}"
     return None
+
+
+def kept_wide(settings: Settings) -> Sequence[str]:
+    """The globs of --exclude. Beside quantized weights they name what is not quantized, which is half like the rest."""
+    return () if settings.weight_bits else settings.options.exclude
 
 
 def is_outside(tensor: Tensor, ranges: Ranges) -> bool:

@@ -7,6 +7,7 @@ there each channel's magnitude is followed through the graph. An operator with n
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,7 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.signature import Role
 from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import CASTS, GQA, MOVES, MS, ROTARY, SKIP_RMS_NORM
+from gqa_fuser.graph.ops import CASTS, GQA, MOVES, MS, ROTARY, SCATTERS, SKIP_RMS_NORM
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.runtime.gqa import Gqa
 
@@ -26,6 +27,7 @@ _ROTATION = 2.0  # |x cos + y sin| over the larger of |x| and |y|, with room for
 _SAME_ROWS = CASTS | {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand"}  # if the width is kept
 _SHRINKING = {"Neg", "Abs", "Relu", "Gelu", "HardSwish", "Mish", MS + "Gelu", MS + "FastGelu", MS + "QuickGelu"}
 _WITHIN_ONE = {"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Cos", "Sin", "Sign"}
+_WITHIN_ONE_MORE = {"Floor", "Ceil", "Round", "Softplus", "Sqrt"}  # than the magnitude of their input
 _CHOOSING = MOVES | {"Where", "Max", "Min", "Clip", "Pad", "Trilu", "TopK", "GatherElements", "GatherND", "Compress"}
 _AVERAGING = {"ReduceMean", "ReduceMax", "ReduceMin", "AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"}
 _NORMS = {"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"}
@@ -101,13 +103,14 @@ class Bounds:
             return self._skip_norm(node)
         if self._facts[node.output].dtype not in FLOATS:
             return []
-        if node.op in _CHOOSING:
+        if node.op in ("Split", "Slice") and (parts := self._channels_of_parts(node)):
+            return parts
+        if node.op in _CHOOSING or (node.op in SCATTERS and node.get("reduction", b"none") == b"none"):
             return [self._chosen(node)] * (len(node.outputs) if node.op == "Split" else 1)
         return [self._result(node)]
 
     def _result(self, node: Node) -> Bound:
         op = node.op
-        first = self[node.input(0)] if op not in _WITHIN_ONE else _at_most(1)
         rules: dict[str, Callable[[Node], Bound]] = {
             **dict.fromkeys(("Add", "Sub", MS + "BiasGelu"), self._sum),
             **dict.fromkeys(("MatMul", "Gemm"), self._product),
@@ -118,21 +121,36 @@ class Bounds:
         }
         if op in rules:
             return rules[op](node)
-        if op in _WITHIN_ONE or op in _SHRINKING:
-            return _at_most(first.peaks + self[node.input(1)].peaks)  # FastGelu may have a bias
-        if op in _AVERAGING:
-            return _at_most(first.peak)
-        if op in ROTARY:
-            return _at_most(_ROTATION * first.peak)
         if op in _NORMS and self._is_last_axis(node.get("axis", -1), node.output):
             return self._normed(node.output, node.input(1), node.input(2))
         if op == "Softmax":
             return replace(_at_most(1), sums_to_one=self._is_last_axis(node.get("axis", -1), node.output))
-        if op == "Pow" and (exponent := self._facts.scalar(node.required(1)) or 0) >= 1:
-            return _at_most(first.peaks**exponent)
         if op == "ConstantOfShape":
             return _at_most(abs(self._facts.filling(node)))
-        return self._unknown
+        return _at_most(1) if op in _WITHIN_ONE else self._function(node)
+
+    def _function(self, node: Node) -> Bound:
+        """For an operator whose results are limited by the magnitudes of its first input."""
+        op, x = node.op, node.input(0)
+        if op in _SHRINKING:
+            return _at_most(self[x].peaks + self[node.input(1)].peaks)  # FastGelu may have a bias
+        if op in _WITHIN_ONE_MORE:
+            return _at_most(self[x].peaks + 1)
+        if op == "Pow" and (exponent := self._facts.scalar(node.required(1)) or 0) >= 1:
+            return _at_most(self[x].peaks ** exponent)
+        if op == "ReduceSum" and (count := self._terms_of(node)):
+            return _at_most(self._sum_of(count, self[x].peak))
+        if op in _AVERAGING:
+            return _at_most(self[x].peak)
+        return _at_most(_ROTATION * self[x].peak) if op in ROTARY else self._unknown
+
+    def _terms_of(self, reduction: Node) -> int | None:
+        """How many values go into each result, if that is a fixed number."""
+        before, after = (self._facts[tensor].shape for tensor in (reduction.required(0), reduction.output))
+        if before is None or after is None or None in before:
+            return None
+        reduced = list((Counter(before) - Counter(after)).elements())
+        return math.prod(reduced) if all(isinstance(size, int) for size in reduced) else None
 
     def _width(self, tensor: Tensor) -> int | None:
         *_, last = (None, *(self._facts[tensor].shape or ()))
@@ -156,6 +174,20 @@ class Bounds:
         weights = [each for each in floats if each.peak]
         sums_to_one = node.op in ("Where", "Slice") and len(weights) == 1 and weights[0].sums_to_one
         return replace(_at_most(peak), sums_to_one=sums_to_one)
+
+    def _channels_of_parts(self, node: Node) -> list[Bound] | None:
+        """For a node that cuts the last axis, as after a packed projection. Each part keeps its own channels' peaks."""
+        source = node.required(0)
+        peaks = self[source].peaks
+        if peaks.size == 1:
+            return None
+        if node.op == "Split":
+            widths = [(tensor and self._width(tensor)) or 0 for tensor in node.outputs]
+            is_known = all(widths) and self._is_last_axis(node.get("axis", 0), source)
+            return list(map(_at_most, np.split(peaks, np.cumsum(widths)[:-1]))) if is_known else None
+        cuts = [cut for axis, *cut in self._facts.slices(node) if self._is_last_axis(axis, source)]
+        is_known = len(cuts) == 1 and all(isinstance(each, int) for each in cuts[0])
+        return [_at_most(peaks[slice(*cuts[0])])] if is_known else None
 
     def _sum(self, node: Node) -> Bound:
         first, second = sorted((self[node.input(0)], self[node.input(1)]), key=lambda each: each.gain is None)

@@ -58,6 +58,7 @@ class Limits:
     constants: Constants
     ranges: Ranges | None  # None if the half type has float32's range
     exclude: Sequence[str]
+    squares_in_half: bool  # some release that the model names adds up a fused norm's squares in its own type
 
 
 class HalfPlan:
@@ -213,7 +214,7 @@ class HalfPlan:
         if outside:
             return Reason(Cause.RANGE, max(outside))
         if self._limits.ranges:
-            inner = _largest_inside(node, [each for each in data if self.is_float(each)], self._limits.ranges)
+            inner = _largest_inside(node, [each for each in data if self.is_float(each)], self._limits)
             if inner.is_too_large:
                 return Reason(Cause.RANGE, inner.found)
             rooms += [] if inner.is_proven else [inner]
@@ -248,18 +249,20 @@ class HalfPlan:
             self.nodes.add(node)
 
 
-def _largest_inside(node: Node, operands: Sequence[Tensor], ranges: Ranges) -> Room:
+def _largest_inside(node: Node, operands: Sequence[Tensor], limits: Limits) -> Room:
     """The room that a fused operator needs for what it computes on the way, in the type of its operands.
 
-    The kernels of a norm with a residual add up the mean square so, on CUDA, and onnxruntime makes such a norm from an
-    Add and a plain one. That mean also covers the sum of the two operands, which may be no output.
+    A norm with a residual has their sum, which may be no output. Older CUDA kernels keep its mean square in that type
+    too, and onnxruntime makes such a norm of an Add and a plain one.
     """
+    ranges = limits.ranges
+    assert ranges
     if node.op.endswith("Normalization"):
-        rooms = [ranges.root_mean_square(tensor) for tensor in operands]
+        rooms = [ranges.root_mean_square(tensor) for tensor in operands if limits.squares_in_half]
         peaks = [ranges.room(tensor) for tensor in operands]
         needed = max(sum(room.needed for room in rooms) ** 2, sum(room.needed for room in peaks))
         found = max(sum(room.found for room in rooms) ** 2, sum(room.found for room in peaks))
-        return Room(found, needed, all(room.is_proven for room in rooms))
+        return Room(found, needed, all(room.is_proven for room in (*rooms, *peaks)))
     if node.op in _HEADS and node.input(1):
         parts = [ranges.sampled_channels(tensor) for tensor in node.inputs[:2]]
         heads = [node.get(name, 1) for name in _HEADS[node.op]]

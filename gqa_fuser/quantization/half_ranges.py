@@ -10,6 +10,8 @@ import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.analysis.signature import StateKind
+from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
@@ -93,7 +95,12 @@ class Ranges:
             with attempt("to measure the activations") as outcome:
                 samples.observe(filter(self._is_activation, self._tensors.values()), self._see)
             self.why_unmeasured = f"the model does not run here ({outcome.reason})" if outcome.refused else None
-        self.is_noise = not self.why_unmeasured and getattr(samples, "is_noise", False)
+        # Random token ids still select real embeddings. Noise in place of an image or an encoder's states shows little.
+        own = {state.input for state in exact.signature.states if state.kind is not StateKind.CROSS}
+        takes_floats = any(
+            exact.is_data(each) and exact[each].dtype in FLOATS for each in {*exact.index.main.inputs} - own
+        )
+        self.is_noise = takes_floats and not self.why_unmeasured and samples.is_noise
 
     def _is_activation(self, tensor: Tensor) -> bool:
         """False for what is computed from weights alone, which may be as large as they are."""
