@@ -18,7 +18,7 @@ from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.weights import LARGE, Array, Weights, numpy_type
 from gqa_fuser.quantization.blocks import SMALLEST_BLOCK
 from gqa_fuser.quantization.exclusion import is_excluded
-from gqa_fuser.quantization.other_constants import Constants, Kind, Left
+from gqa_fuser.quantization.other_constants import Constants, Kind, Left, are_scales
 from gqa_fuser.quantization.products import Product, product_of
 from gqa_fuser.quantization.views import Matrix, view_of, with_values
 
@@ -78,6 +78,8 @@ class ModelWeights:
             return None
         table = view_of(self._facts, node.required(0))
         if table is None or len(table.shape) != 2 or table.shape[1] < SMALLEST_BLOCK:
+            return None
+        if are_scales(self._facts, node.output):
             return None
         return table if math.prod(table.shape) * numpy_type(table.dtype).itemsize >= LARGE else None
 

@@ -10,10 +10,12 @@ import math
 from collections.abc import Container, Sequence
 from enum import Enum
 
+from onnx import TensorProto
+
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import MOVES, MS, ROTARY
+from gqa_fuser.graph.ops import MOVES, MS, RESHAPES, ROTARY
 from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import LARGE, raw_size
 from gqa_fuser.quantization.exclusion import is_excluded
@@ -29,6 +31,7 @@ _WEIGHT_SLOTS: dict[str, tuple[int, ...] | None] = {
     "Einsum": None,
     MS + "MoE": (2, 4, 6),
 }
+_QUANTIZED = ("DequantizeLinear", MS + "MatMulNBits", MS + "GatherBlockQuantized", MS + "QMoE")
 _TABLE_SLOTS = {MS + "EmbedLayerNormalization": (2, 3, 4)}
 
 
@@ -47,9 +50,28 @@ class Left(Enum):
     OVERRIDABLE = "that a caller can override"
     SMALL = "in norms, biases and other small tensors"
     ROTARY = "in rotary tables, whose length --max-positions sets"
+    SCALES = "in the scales of weights that were quantized before"
     EXTREME = "in tables with extreme values"
     TOO_LARGE = "that have no quantized kernel and are too large to unpack at load"
     OTHER = "in constants that need their precision, such as masks and angles"
+
+
+def are_scales(facts: Facts, tensor: Tensor) -> bool:
+    """True if the tensor holds the scales of quantized weights: an operator takes it so, or it multiplies integers."""
+
+    def reshaped(tensor: Tensor) -> list[Tensor]:
+        return [node.output for node in tensor.consumers if node.op in RESHAPES and node.input(0) is tensor]
+
+    def sources(tensor: Tensor) -> list[Tensor]:
+        node = tensor.producer
+        return node.reads if node and node.op in ("Cast", "Sub", "Gather") else []
+
+    readers = [node for each in reachable([tensor], reshaped) for node in each.consumers]
+    factors = [each for node in readers if node.op == "Mul" for each in reachable(node.reads, sources)]
+    return any(node.op in _QUANTIZED for node in readers) or any(
+        each.constant is not None and each.constant.data_type in (TensorProto.UINT8, TensorProto.INT8)
+        for each in factors
+    )
 
 
 class Constants:
@@ -77,6 +99,8 @@ class Constants:
             return Left.EXCLUDED
         if any(node.original.op in (*ROTARY, MS + "GroupQueryAttention") for node, _ in ends):
             return Left.ROTARY
+        if any(are_scales(self._facts, tensor) for _, tensor in ends):
+            return Left.SCALES
         kinds = {self._use(node, tensor) for node, tensor in ends}
         if None in kinds or is_output or stored.data_type not in WEIGHT_TYPES:
             return Left.OTHER

@@ -225,3 +225,12 @@ def test_a_quantized_embedding_can_be_made_narrow(target):
     narrow = reduced_model(derive(load(result)), narrow=True)
     assert len(narrow) < result.ByteSize() / 8
     assert distance(model, onnx.load_from_string(narrow), {"ids": np.array([[0, 127]])}) < 0.12
+
+
+def test_a_second_run_leaves_the_scales_of_the_first():
+    nodes = "e = Gather(w, ids) p = MatMul(e, v) y = MatMul(p, u)"
+    model = small_graph(nodes, {"w": (50, 512), "v": (512, 512), "u": (512, 32)}, "int64[batch, tokens] ids")
+    first = quantized(model, exclude=("u",)).model
+    second = quantized(first, precision="int4")
+    assert all(each in second.model.graph.initializer for each in first.graph.initializer if each.name != "u")
+    assert "16,384 weights have 4 bits" in summary(second) and "8,992 in the scales of weights" in summary(second)
