@@ -54,7 +54,7 @@ GENAI = Caller(
         *("batch_chunk", "graph_capture", "growing_cache", "prompt_positions", "token_inputs"),
     ),
     # genai makes these inputs itself. The other guards stay, for an odd prompt or an edited config.
-    unguarded=("binary_mask", "mask_width", "cache_lengths", "positions"),
+    unguarded=("binary_mask", "mask_width", "cache_lengths", "positions", "max_positions"),
 )
 TRANSFORMERS_JS = Caller(
     "transformers.js",

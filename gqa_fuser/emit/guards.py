@@ -58,7 +58,7 @@ class ViolationCounts:
 
     def tokens_after_zeros_bt(self) -> str:
         """For each zero of the mask, the number of tokens that follow it in its row. For each token, 0."""
-        return self.both(self.zeros_bt(), self.inputs.ones_after(self.inputs.ones_bt))
+        return self.both(self.zeros_bt(), self.inputs.remaining_bt)
 
     def zeros_at_the_end(self) -> str:
         b = self.inputs.b

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Literal
 
 from onnx import TensorProto
 
@@ -193,15 +194,17 @@ class StepInputs:
         """The place of each row's last unpadded token, once the new tokens of all rows lie end to end."""
         b = self.b
         ones_bs = b.op("Slice", self.ones_bt, b.op("Neg", self.size(self.signature.new)), [ENDLESS], [1])
-        return b.op("Add", self.row_starts_b1, self._last_column_b1(self.ones_after(ones_bs)))
+        later_bs = b.op("CumSum", ones_bs, 1, exclusive=1, reverse=1)
+        return b.op("Add", self.row_starts_b1, self._count_positive_b1(later_bs))
 
-    def ones_after(self, ones_bt: str) -> str:
-        """For each entry, the number of ones that follow it in its row."""
-        return self.b.op("CumSum", ones_bt, 1, exclusive=1, reverse=1)
+    def _count_positive_b1(self, counts_bt: str) -> str:
+        """Of sums from a row's end, this finds the last token. A ReduceMax would need cuDNN."""
+        return self.b.along("ReduceSum", self.b.op("Sign", counts_bt), [1], keepdims=1)
 
-    def _last_column_b1(self, later_bt: str) -> str:
-        """The index of each row's last 1, or 0. It is the number of entries that a 1 follows, and needs no cuDNN."""
-        return self.b.along("ReduceSum", self.b.op("Sign", later_bt), [1], keepdims=1)
+    @property
+    def remaining_bt(self) -> str:
+        """The number of unpadded tokens from each column on."""
+        return self.b.op("CumSum", self.ones_bt, 1, reverse=1)
 
     @functools.cached_property
     def seen_bt(self) -> str:
@@ -234,6 +237,7 @@ class StepInputs:
 
 
 _INT32 = TensorProto.INT32
+_INTEGER_EXTREMES_SINCE = 12  # the opset from which Min and Max take integers
 
 
 def inputs_for(form: Form | None, b: Builder, facts: Facts, scope: Scope, past: Size, from_mask: bool) -> StepInputs:
@@ -256,14 +260,14 @@ class SpareRoomInputs(StepInputs):
     @functools.cached_property
     def ends_b1(self) -> str:
         """For each row of the mask, the number of columns up to its last token."""
-        return self._end_at(self._last_column_b1(self.ones_after(self.ones_bt)))
+        return self._beside_new("max", self._count_positive_b1(self.remaining_bt))
 
-    def _end_at(self, last: str) -> str:
-        """The number of columns up to this one. A padded first prompt has a column for each new token."""
-        b = self.b
-        ends = b.op("Add", last, 1)
+    def _beside_new(self, function: Literal["min", "max"], counts: str) -> str:
+        """The smaller or the larger of each count and the number of new tokens."""
         new = self.size(self.signature.new)
-        return b.op("Where", b.op("Less", ends, new), new, ends)
+        if self.b.opset < _INTEGER_EXTREMES_SINCE:
+            return self._function(function, counts, new)
+        return self.b.op(function.capitalize(), counts, new)
 
     @property
     def _slots_bs(self) -> str:
@@ -275,16 +279,15 @@ class SpareRoomInputs(StepInputs):
     @property
     def reach(self) -> str:
         b = self.b
-        later_t = b.along("ReduceSum", self.ones_after(self.ones_bt), [0], keepdims=0)
-        return self._end_at(b.op("ReduceSum", b.op("Sign", later_t), keepdims=0))
+        used = b.op("ReduceSum", b.op("Sign", b.along("ReduceSum", self.remaining_bt, [0], keepdims=0)), keepdims=0)
+        return self._beside_new("max", used)
 
     @property
     def last_token_b1(self) -> str:
         """After a past, a row's last token is the last of its new ones."""
         b = self.b
-        last_b1 = self._last_column_b1(self.ones_after(self.ones_bt))
-        latest = self.size(self.signature.new - 1)
-        return b.op("Add", self.row_starts_b1, b.op("Where", b.op("Less", last_b1, latest), last_b1, latest))
+        used_b1 = self._beside_new("min", self._count_positive_b1(self.remaining_bt))
+        return b.op("Add", b.op("Sub", self.row_starts_b1, 1), used_b1)
 
     def positions_bs(self, kind: Positions, padded: bool) -> str:
         """The positions of the new tokens. Given ones stay as they are, so that they do not depend on the mask."""

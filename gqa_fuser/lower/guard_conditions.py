@@ -133,7 +133,7 @@ class GuardConditions(ViolationCounts):
         """
         inputs = self.inputs
         b = inputs.b
-        is_new_bt = b.op("Less", inputs.ones_after(inputs.ones_bt), self.new)
+        is_new_bt = b.op("Less", inputs.remaining_bt, self.new)
         faults_bt = b.op("Where", is_new_bt, self.tokens_after_zeros_bt(), 0)
         return self.total(self.either(faults_bt, b.slice(self.zeros_bt(), 0, 1)))
 

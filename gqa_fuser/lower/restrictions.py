@@ -17,7 +17,7 @@ from gqa_fuser.lower.guard_conditions import GuardConditions
 from gqa_fuser.lower.plan import History, Plan, takes_query_lengths
 from gqa_fuser.probe.step import Step
 from gqa_fuser.runtime.gqa import Lengths
-from gqa_fuser.runtime.targets import Feature
+from gqa_fuser.runtime.targets import CPU, Feature
 from gqa_fuser.verification.odd_feeds import Oddity, is_odd
 from gqa_fuser.verification.scenarios import Risk
 
@@ -341,11 +341,17 @@ def _table_message(plan: Plan) -> str:
     return f"positions must be from 0 to {rows - 1}. Fuse the original with a larger --max-positions"
 
 
+def _checks_the_tables_end(plan: Plan) -> bool:
+    """True unless the caller keeps within the table, and the kernel itself is known to raise past its end."""
+    return plan.caller.needs_guard("max_positions") or not (plan.form.do_rotary and plan.kernel.target is CPU)
+
+
 MAX_POSITIONS = RestrictionRule(
     code="max_positions",
     message=_table_message,
     applies=lambda plan: plan.form.max_positions is not None,
     count_faults=GuardConditions.positions_past_the_table,
+    is_checked=_checks_the_tables_end,
     trips=lambda step, bounds: max(step.total, step.positions.max() + 1) > (bounds.max_positions or 0),
 )
 

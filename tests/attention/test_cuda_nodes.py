@@ -29,7 +29,7 @@ def for_cuda(source, folder, **options):
         (LLAMA, {"shared_buffer": True, "padding": "right"}, 43, 1),
         (LLAMA, {"shared_buffer": True}, 59, 1),
         (LLAMA, {}, 87, 1),
-        ("optimum-mistral", GENAI, 41, 1),
+        ("optimum-mistral", GENAI, 39, 1),
     ],
 )
 def test_the_launches_and_copies_of_two_layers(name, options, launches, copies, tmp_path):

@@ -160,3 +160,18 @@ def test_genais_guard_stops_every_mask_whose_new_tokens_are_not_in_one_piece(tmp
         except Exception as raised:
             error = str(raised)
         assert ("[right_padding]" in error) == is_misplaced, (row, new)
+
+
+@pytest.mark.parametrize(("do_rotary", "message"), [(True, "cos_cache"), (False, r"\[max_positions\]")])
+def test_a_context_that_was_raised_in_the_config_fails_at_the_tables_end(do_rotary, message, tmp_path):
+    packaged(FIXTURES / "optimum-llama", tmp_path, eos_token_id=NO_END, do_rotary=do_rotary, max_positions=256)
+    edited(tmp_path, {"model.context_length": 512})
+    with pytest.raises(Exception, match=message):
+        generated(tmp_path, [5] * 255, 4)
+
+
+def test_a_plain_session_keeps_the_guards_that_genai_does_not_need(tmp_path):
+    folder = copy_of("genai08-llama-mha-fp32-cuda", tmp_path / "in")
+    edited(folder, {"model.decoder.session_options.provider_options": []})
+    enforced = {each.code for each in gqa_fuser.fuse(folder, tmp_path / "out").report.restrictions if each.enforced}
+    assert {"mask_width", "positions", "max_positions"} <= enforced
