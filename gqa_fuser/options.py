@@ -143,7 +143,7 @@ class Options:
     )
     calibration: Annotated[
         str | None,
-        OptionHelp("Calibrate on this text, and not on text that the model samples.", Group.QUANTIZATION, "FILE"),
+        OptionHelp("Calibrate on this text, or on the real inputs in this .npz.", Group.QUANTIZATION, "FILE"),
     ] = None
     guard: Annotated[
         bool, OptionHelp("Add nodes that raise on input that the fused model would get wrong.", Group.STEPS)
