@@ -5,13 +5,12 @@ Usage: integer_products.py [prompts] [decode] [ragged] [loss]. The loss is measu
 
 from __future__ import annotations
 
-import math
 import sys
 import tempfile
 from pathlib import Path
 
 from common import FUSER, exported, print_table, quietly
-from model_speed import LAST, RAGGED, SHARED, timed
+from model_speed import LAST, RAGGED, SHARED, row, timed
 from precision import PROSE, megabytes
 
 BUILDERS = ("builder", "builder-int4")
@@ -33,15 +32,6 @@ def model(name: str, scratch: Path) -> Path:
     if not folder.exists():
         quietly(*FUSER, "fuse", exported("smollm2").parent, "-o", folder, "--no-verify", *FORMS[name])
     return folder / "model.onnx"
-
-
-def row(title: str, timings: list, peers: tuple[str, ...]) -> list[str]:
-    """Each model with its faster kind of cache, and its speed over that of the fastest of `peers`."""
-    best: dict[str, float] = {}
-    for timing in timings:
-        best[timing.model] = min(best.get(timing.model, math.inf), timing.median_ms or math.inf)
-    peer = min(best[name] for name in peers)
-    return [title, *(f"{ms:,.1f} ms, {peer / ms:.2f}x" for ms in best.values())]
 
 
 def prompts(scratch: Path) -> None:

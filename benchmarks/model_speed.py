@@ -65,12 +65,12 @@ def timed(models: dict[str, Path], repeats: int, **workloads: object) -> list:
     return [replace(timing, model=names[timing.model]) for timing in middles]
 
 
-def row(title: str, timings: list) -> list[str]:
-    """Each model with its faster kind of cache, over the faster of the builder's graphs that give the last logits."""
+def row(title: str, timings: list, peers: tuple[str, ...] = ("builder", "builder-gate-up")) -> list[str]:
+    """Each model with its faster kind of cache, over the fastest peer. The builder's graphs give the last logits."""
     best: dict[str, float] = {}
     for timing in timings:
         best[timing.model] = min(best.get(timing.model, math.inf), timing.median_ms or math.inf)
-    peer = min(ms for name, ms in best.items() if name in ("builder", "builder-gate-up"))
+    peer = min(ms for name, ms in best.items() if name in peers)
     return [title, *(f"{ms:,.1f} ms, {peer / ms:.2f}x" for ms in best.values())]
 
 

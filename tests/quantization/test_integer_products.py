@@ -1,18 +1,21 @@
 """`--precision w8a8`: its arithmetic on one product, and what it composes with."""
 
+import os
 import pickle
 import platform
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support import all_nodes, fixture, folder_fixture, op_counts, require, run
-from support.consumers import genai_tokens, plain_tokens
+from support.consumers import genai_tokens, greedy_tokens, plain_tokens
 from support.decoder import Decoder, Step, open_session
 from support.genai import NO_END, PROMPTS, packaged
+from support.remote_session import Runtime
 
 import gqa_fuser
 from gqa_fuser import Options, UsageError
@@ -219,3 +222,13 @@ def test_usage_errors(name, options, message):
 def test_it_is_not_converted_to_half_precision():
     with pytest.raises(UsageError, match="needs float32"):
         w8a8(w8a8(LLAMA).model, precision="fp16")
+
+
+@pytest.mark.parametrize("release", ["1.22.1", "1.23.2"])
+def test_an_older_release_gives_the_same_tokens(release, tmp_path):
+    package = Path(os.environ.get("GQA_FUSER_OLD_ORT", ""), release)
+    require(package.is_dir(), f"onnxruntime {release} in GQA_FUSER_OLD_ORT")
+    output = w8a8(LLAMA, tmp_path / "out").report.output
+    with Runtime(PYTHONPATH=package) as old:
+        assert old.call("version") == release
+        assert greedy_tokens(old.open(output), PROMPTS[0], 8) == plain_tokens(output, PROMPTS[0], 8)
