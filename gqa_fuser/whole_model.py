@@ -24,7 +24,8 @@ from gqa_fuser.quantization.half_advice import overflow_advice
 from gqa_fuser.quantization.samples import Samples, samples_of
 from gqa_fuser.report import PassReport, Scenario, VerifyReport
 from gqa_fuser.runtime.session import CPU, CannotRun
-from gqa_fuser.verification.generator import continues
+from gqa_fuser.verification.generator import continues, most_tokens
+from gqa_fuser.verification.loss import Reference
 from gqa_fuser.verification.reduced_model import is_large
 from gqa_fuser.verification.rewrite_check import EarlyRun, check_whole
 from gqa_fuser.verification.samples.drafts import is_noise
@@ -106,23 +107,37 @@ class LossPass(Pass):
         return decoder.reporting(warnings=(*warnings, f"The loss was NOT measured: {outcome.reason}."))
 
 
-def measure_graph(original: Model, other: Model, prompts: Path | None, most: float | None) -> VerifyReport:
-    """Measure the loss of one model against another, both on the CPU."""
-    before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
-    if len({_token_interface(before), _token_interface(after)}) > 1:
-        raise UsageError("The models do not take the same kind of tokens, so they cannot be compared.")
-    if continues(before) and not continues(after):
-        raise UsageError("The second model cannot continue from its own cache as the first does.")
-    sampler = Sampler.for_loss(before, after, Config.beside(original.path), prompts, lambda stage, done, total: None)
-    try:
-        loss = sampler.reference().loss(after)
-    except CannotRun as error:
-        raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
-    if math.isinf(loss.divergence):
-        scenario = Scenario("divergence", "failed", detail="a model gives NaN or infinity")
-        return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,))
-    scenario = Scenario("divergence", "ok" if most is None or loss.divergence <= most else "wrong", loss.divergence)
-    return VerifyReport(CPU, most or 0.0, loss.measure, (scenario,), loss=loss)
+class LossMeter:
+    """Measures one model against another, both on the CPU. Several precisions of one original share its run."""
+
+    def __init__(self, prompts: Path | None, most: float | None) -> None:
+        self._prompts = prompts
+        self._most = most
+        self._references: dict[tuple[Path | None, int], Reference] = {}  # only the last is kept
+
+    def __call__(self, original: Model, other: Model) -> VerifyReport:
+        before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
+        if len({_token_interface(before), _token_interface(after)}) > 1:
+            raise UsageError("The models do not take the same kind of tokens, so they cannot be compared.")
+        if continues(before) and not continues(after):
+            raise UsageError("The second model cannot continue from its own cache as the first does.")
+        try:
+            loss = self._reference(before, original.path, most_tokens(after)).loss(after)
+        except CannotRun as error:
+            raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
+        limit = self._most or 0.0
+        if math.isinf(loss.divergence):
+            scenario = Scenario("divergence", "failed", detail="a model gives NaN or infinity")
+            return VerifyReport(CPU, limit, loss.measure, (scenario,))
+        scenario = Scenario("divergence", "wrong" if 0 < limit < loss.divergence else "ok", loss.divergence)
+        return VerifyReport(CPU, limit, loss.measure, (scenario,), loss=loss)
+
+    def _reference(self, original: Facts, path: Path | None, longest: int) -> Reference:
+        if path is None or (path, longest) not in self._references:
+            self._references.clear()
+            sampler = Sampler.for_loss(original, Config.beside(path), self._prompts, longest)
+            self._references[path, longest] = sampler.reference()
+        return self._references[path, longest]
 
 
 def _token_interface(facts: Facts) -> tuple[Size | None, ...] | None:

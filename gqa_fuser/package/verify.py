@@ -1,4 +1,4 @@
-"""`verify` on two packages: compare each graph of the original with the graph of that name in the other."""
+"""`verify` on two packages: compare each graph of the original with its counterparts in the other."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from gqa_fuser.files.locate import top_models
 from gqa_fuser.files.read import Source, load
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
+from gqa_fuser.layouts.dtypes import DTYPES, Dtype, split_name
+from gqa_fuser.layouts.transformers_js import loaded_in_place_of
 from gqa_fuser.options import Progress
 from gqa_fuser.package.package import Package, find_package, naming
 from gqa_fuser.package.reports import named_scenarios
 from gqa_fuser.report import Graph, Scenario, VerifyReport
-from gqa_fuser.whole_model import measure_graph
+from gqa_fuser.whole_model import LossMeter
 
 Compare = Callable[[Model, Model], VerifyReport]
 
@@ -34,7 +36,7 @@ def by_outputs(provider: str, progress: Progress) -> Compare:
 
 
 def by_loss(prompts: Path | None, max_divergence: float | None) -> Compare:
-    return functools.partial(measure_graph, prompts=prompts, most=max_divergence)
+    return LossMeter(prompts, max_divergence)
 
 
 def open_both(original: Source, fused: Source, only: Sequence[str]) -> tuple[Package, Package]:
@@ -58,9 +60,12 @@ def _path(source: Source) -> Path | None:
 
 def verify_packages(before: Package, after: Package, provider: str, compare: Compare) -> VerifyReport:
     if before.folder and after.folder:
-        pairs = {name: (source, _counterpart(name, after)) for name, source in before.sources.items()}
-        return _total([_graph(name, *pair, compare) for name, pair in pairs.items()], provider)
+        graphs = [graph for name in before.sources for graph in _compared(name, before, after, compare)]
+        missing = (_graph(name, source, None, compare) for name, source in before.sources.items())
+        return _total(graphs or list(missing), provider)
     ((name, original),) = _narrowed(before, after).sources.items()
+    if after.folder and len(_counterparts(name, before, after, compare)) > 1:
+        return _total(_compared(name, before, after, compare), provider)
     fused = _narrowed(after, before).first
     if before.folder or after.folder:
         return _total([_graph(name, original, fused, compare)], provider)
@@ -68,10 +73,43 @@ def verify_packages(before: Package, after: Package, provider: str, compare: Com
     return replace(report, graphs=(Graph(name, "compared", report.ok),))
 
 
-def _counterpart(name: str, package: Package) -> Source | None:
-    """The graph of that name, which a layout may have moved into an `onnx` subfolder."""
-    moved = posixpath.join(posixpath.dirname(name), "onnx", posixpath.basename(name))
-    return package.sources.get(name) or package.sources.get(moved)
+def _compared(name: str, before: Package, after: Package, compare: Compare) -> list[Graph]:
+    """A graph's comparison with each counterpart. One that a folder for transformers.js leaves out has none."""
+    found = _counterparts(name, before, after, compare)
+    stem, dtype = split_name(name)
+    stems = {split_name(other)[0] for other in after.sources if posixpath.dirname(other) == _web_folder(name)}
+    if not found and loaded_in_place_of(stem, stems) and any(split_name(each)[1] != dtype for each in after.sources):
+        return []
+    if len(found) > 1:
+        return [_graph(other, before.sources[name], after.sources[other], compare) for other in found]
+    return [_graph(name, before.sources[name], after.sources[found[0]] if found else None, compare)]
+
+
+def _counterparts(name: str, before: Package, after: Package, compare: Compare) -> list[str]:
+    """The graph of that name, which a layout may have moved into an `onnx` subfolder.
+
+    If there is none, or a loss is measured, each other precision of it counts too, unless the original has that one.
+    """
+    places = (posixpath.dirname(name), _web_folder(name))
+    namesakes = [each for place in places if (each := posixpath.join(place, posixpath.basename(name))) in after.sources]
+    if namesakes and not isinstance(compare, LossMeter):
+        return namesakes[:1]
+    stem, dtype = split_name(name)
+
+    def precisions(package: Package) -> dict[str, Dtype]:
+        beside = [other for other in package.sources if posixpath.dirname(other) in places]
+        return {other: split_name(other)[1] for other in beside if split_name(other)[0] == stem}
+
+    own = precisions(before).values()
+    is_source = dtype == min(own, key=DTYPES.index, default=dtype)  # new ones come from the most precise
+    return namesakes[:1] + [
+        other for other, each in precisions(after).items() if is_source and each not in (*own, dtype)
+    ]
+
+
+def _web_folder(name: str) -> str:
+    folder = posixpath.dirname(name)
+    return folder if posixpath.basename(folder) == "onnx" else posixpath.join(folder, "onnx")
 
 
 def _narrowed(package: Package, single: Package) -> Package:

@@ -139,7 +139,7 @@ class Samples:
                 raise UsageError("--calibration cannot be used, since --no-calibrate is given.")
             return Calibration(why_not="--no-calibrate is given")
         try:
-            samples = self._sampler.calibration(must_be_text=True)
+            samples = self._sampler.calibration(may_keep=True)
             if samples.text == "random" or (NOISE in samples.made_up and samples.text != "given"):
                 return Calibration(why_not=f"it would see only {' and '.join(samples.made_up)}{_GIVE_REAL}")
             return self._calibrate(samples)

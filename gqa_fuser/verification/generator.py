@@ -15,6 +15,7 @@ from gqa_fuser.analysis.main_output import find_main_output
 from gqa_fuser.analysis.signature import Role, StateKind
 from gqa_fuser.analysis.tensor_info import FLOATS, HALVES, INTEGERS
 from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.probe.step import Step
 from gqa_fuser.runtime.session import CannotLoad, CannotRun
@@ -85,17 +86,23 @@ def predicts_tokens(facts: Facts) -> bool:
         return False
     presents = [state.output for state in facts.signature.states]
     main = find_main_output(facts.index, Flow(facts.index), presents)
-    return main.head is not None and main.width != 1
+    # Without a cache or an encoder, a head that is not as wide as the vocabulary gives labels or an embedding.
+    is_other = takes_ids(facts) and not (facts.signature.states or encoder_inputs(facts))
+    return main.head is not None and main.width != 1 and not (is_other and 0 < main.width < vocabulary(facts))
+
+
+def most_tokens(facts: Facts) -> int:
+    """The longest row that the graph's caches and its guards allow."""
+    record = facts.fusion
+    capacities = [state.length for state in facts.signature.static.values() if isinstance(state.length, int)]
+    guarded = (record.max_positions, record.angle_change) if record else ()
+    return min([MAX_POSITIONS, *capacities, *filter(None, guarded)])
 
 
 def fitted(facts: Facts, length: int) -> int:
     """The nearest number of tokens that the graph takes."""
-    signature = facts.signature
-    record = facts.fusion
-    capacities = [state.length for state in signature.static.values() if isinstance(state.length, int)]
-    limits = (record.max_positions, record.angle_change) if record else ()  # a guard raises past these
-    length = min([length, *capacities, *filter(None, limits)])
-    return signature.new if isinstance(signature.new, int) and not continues(facts) else length
+    new = facts.signature.new
+    return new if isinstance(new, int) and not continues(facts) else min(length, most_tokens(facts))
 
 
 def vocabulary(facts: Facts) -> int:

@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from support import fixture, folder_fixture, gqa_nodes
+from support.partners import graph, normal, tower, with_graphs
 
 import gqa_fuser
 from gqa_fuser import UsageError
@@ -51,3 +52,34 @@ def test_every_graph_of_a_folder(tmp_path):
 def test_models_that_take_other_tokens():
     with pytest.raises(UsageError, match="same kind of tokens"):
         gqa_fuser.verify(LLAMA, fixture("dynamo-llama-embeds"), lossy=True)
+
+
+def test_the_worst_of_an_encoders_outputs_counts():
+    text = """both (float[batch, 3, 8, 64] pixels, float[batch, 64] other)
+        => (float[batch, 3, 8, 64] main, float[batch, 16] second) {
+        main = MatMul(pixels, first_weight)
+        second = MatMul(other, second_weight)
+    }"""
+    exact, scaled = (graph(text, first_weight=normal(64, 64), second_weight=normal(64, 16) * by) for by in (1, 1.5))
+    loss = gqa_fuser.verify(exact, scaled, lossy=True).loss
+    assert loss.divergence == pytest.approx(0.5, 1e-4) and loss.made_up == ("drawn images", "noise")
+
+
+def test_each_precision_of_a_graph_is_measured(tmp_path):
+    names = ("decoder_model", "decoder_model_merged", "encoder_model")
+    export = with_graphs(tmp_path / "export", **dict.fromkeys(names, tower(32)))
+    (web := tmp_path / "web").mkdir()
+    written = {
+        "decoder_model_merged_q4": tower(32),
+        "encoder_model": tower(32),
+        "encoder_model_q4": shuffled(tower(32)),
+    }
+    with_graphs(web / "onnx", **written)
+    report = gqa_fuser.verify(export, web, lossy=True, max_divergence=0.1)
+    assert [(graph.name, graph.ok) for graph in report.graphs] == [
+        ("decoder_model_merged.onnx", True),
+        ("onnx/encoder_model.onnx", True),
+        ("onnx/encoder_model_q4.onnx", False),
+    ]
+    (web / "onnx/decoder_model_merged_q4.onnx").unlink()
+    assert [graph.status for graph in gqa_fuser.verify(export, web).graphs] == ["missing", "missing", "copied"]

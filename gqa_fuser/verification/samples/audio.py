@@ -35,7 +35,7 @@ def fitted(wave: Array, length: int) -> Array:
 def log_mel(wave: Array, rate: int, bands: int, frames: int) -> Array:
     """The decimal logarithm of the power in each band, as [bands, frames]. Silence fills the frames after the wave."""
     hop, width = max(rate // FRAMES_A_SECOND, 1), max(rate // _WINDOWS_A_SECOND, 2)
-    padded = np.pad(fitted(wave, frames * hop), width // 2)
+    padded = np.pad(fitted(wave, frames * hop), width // 2, mode="reflect")
     windows = np.lib.stride_tricks.sliding_window_view(padded, width)[::hop][:frames]
     power = np.square(np.abs(np.fft.rfft(windows * np.hanning(width + 1)[:-1])))
     logarithms = np.log10(np.maximum(_mel_filters(rate, width, bands) @ power.T, 1e-10))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,51 +23,15 @@ from gqa_fuser.verification.generator import (
     is_for_later_steps,
     vocabulary,
 )
-from gqa_fuser.verification.samples.given import Arrays, row_count, rows_of
+from gqa_fuser.verification.samples.drafts import IMAGE, Draft
 from gqa_fuser.verification.samples.partners import Partners
 from gqa_fuser.verification.samples.prompts import OPEN
 from gqa_fuser.verification.staged_session import Values
-
-IMAGE = -2  # in place of a token whose embedding is one of an image's features
 
 _LATER_STEPS = 48  # the most that a graph for one token takes after a prompt's graph
 _LOADING_STEPS = 4  # and the most if each step loads its weights again
 _COOL = 0.5  # the temperature of a translation or a transcript, which in real use is not sampled freely
 _ENOUGH_ENDED = 0.75  # the share of rows at whose end the others are cut off
-
-
-@dataclass(frozen=True)
-class Draft:
-    """Some rows of input, in a form that suits each graph of a model. Every array has the rows on its first axis."""
-
-    ids: Array | None = None  # [rows, tokens], where some may be OPEN or IMAGE
-    given: Arrays = field(default_factory=dict)  # by the name of the input
-    encoder_mask: Array | None = None  # [rows, the encoder's tokens], if the model has an encoder
-    features: Array | None = None  # [rows, IMAGE tokens, channels]
-    counted: Sequence[range] = ()  # see `Batch`
-
-    @property
-    def row_count(self) -> int:
-        return len(self.ids) if self.ids is not None else row_count(self.given) or 1
-
-    def rows(self, rows: Array) -> Draft:
-        ids, mask, features = (
-            None if each is None else each[rows] for each in (self.ids, self.encoder_mask, self.features)
-        )
-        counted = [self.counted[row] for row in rows] if self.counted else ()
-        return Draft(ids, rows_of(self.given, rows), mask, features, counted)
-
-    def up_to(self, length: int) -> Draft:
-        return replace(self, ids=None if self.ids is None else self.ids[:, :length])
-
-    def in_rows_for(self, facts: Facts) -> Iterator[Draft]:
-        """The draft in parts that have as many rows as the graph takes. The last repeats some if need be."""
-        size, count = facts.signature.batch, self.row_count
-        if not isinstance(size, int) or size == count or (self.ids is None and row_count(self.given) is None):
-            yield self
-            return
-        for first in range(0, count, size):
-            yield self.rows(np.arange(first, first + size) % count)
 
 
 class Ensemble:
@@ -90,7 +54,7 @@ class Ensemble:
     def batches(self, drafts: Sequence[Draft]) -> list[Batch]:
         """The graph's own input for these drafts. A graph for later steps gets the caches of the prompt's graph."""
         facts, first = self._facts, self._partners.first
-        drafts = [part for draft in drafts for part in draft.in_rows_for(facts)]
+        drafts = [part for draft in drafts for part in draft.in_rows_of(facts.signature.batch)]
         steps = _LATER_STEPS if self._keeps else _LOADING_STEPS
         if first is facts:
             are_cut = is_for_later_steps(facts) and not self._keeps
@@ -178,7 +142,7 @@ class Ensemble:
         """The logits of the token at this place. `runs` carries the caches of each part from one call to the next."""
         first, later = self._partners.first, self._partners.later
         logits = []
-        for number, part in enumerate(draft.in_rows_for(self._facts)):
+        for number, part in enumerate(draft.in_rows_of(self._facts.signature.batch)):
             if number == len(runs):
                 runs.append(None)
             earlier = runs[number]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from gqa_fuser.graph.weights import Array
 from gqa_fuser.verification.generator import encoder_inputs, fits, vocabulary
 
 Arrays = Mapping[str, Array]
+Rows = Literal["all", "first", "last"]
 
 _MIB = 2**20
 _MOST_TEXT_BYTES = 16 * _MIB
@@ -97,21 +99,16 @@ def _array(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Arr
     return array
 
 
-def split_rows(arrays: Arrays) -> tuple[Arrays, Arrays]:
-    """The first rows of these arrays, divided into those for calibration and those for the loss.
+def chosen_rows(arrays: Arrays, rows: Rows) -> dict[str, Array]:
+    """The first rows of these arrays: all, or those for calibration, or the last few, which are for the loss.
 
-    Both get all of a single row, and of arrays whose first axes differ, such as an image's patches and its grid.
+    A single row is not divided, and nor are arrays whose first axes differ, such as an image's patches and its grid.
     """
-    rows = row_count(arrays)
-    if rows is None or rows == 1:
-        return arrays, arrays
-    rows = min(rows, _MOST_ROWS)
-    first = rows - max(rows // _HELD_OUT, 1)
-    return rows_of(arrays, slice(first)), rows_of(arrays, slice(first, rows))
-
-
-def first_rows(arrays: Arrays) -> Arrays:
-    return rows_of(arrays, slice(_MOST_ROWS)) if row_count(arrays) else arrays
+    count = min(row_count(arrays) or 1, _MOST_ROWS)
+    if count == 1:
+        return dict(arrays)
+    first = count - max(count // _HELD_OUT, 1)
+    return rows_of(arrays, {"all": slice(count), "first": slice(first), "last": slice(first, count)}[rows])
 
 
 def row_count(arrays: Arrays) -> int | None:

@@ -90,12 +90,11 @@ class Partners:
             is_source = not other.signature.states and not encoder_inputs(other) and _multiplies(other)
             return is_source and _gives(other, [self.first[tensor].shape for tensor in self.encoded])
 
-        # Where a vision tower is as wide as a text encoder, its features go into that encoder.
-        return (
-            (self.find(lambda other: bool(other.signature.tokens) and is_it(other)) or self.find(is_it))
-            if self.encoded
-            else None
-        )
+        found = self.find(is_it) if self.encoded else None
+        if found and not found.signature.tokens and not takes_ids(self.facts):
+            # In a model whose graphs take embeddings, a tower may feed a text encoder of the same width.
+            return self.find(lambda other: bool(other.signature.tokens) and is_it(other)) or found
+        return found
 
     @cached_property
     def embedder(self) -> Facts | None:

@@ -16,6 +16,10 @@ class Passages:
     written: tuple[Passage, ...]
     spoken: tuple[str, ...]  # the sentences that speech.npz has
 
+    @property
+    def texts(self) -> list[str]:
+        return [text for each in self.written for text in (each.question, each.text) if text] + list(self.spoken)
+
 
 CALIBRATION = Passages(
     written=(

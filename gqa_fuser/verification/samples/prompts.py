@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,11 +12,13 @@ from gqa_fuser.files.config import Config, number, truth
 from gqa_fuser.files.json_file import entry
 from gqa_fuser.files.tokenizer import Tokenizer, has_tokenizer, named_tokens, token_id
 from gqa_fuser.verification.samples.chat_template import chat_prompt, find_chat_template
+from gqa_fuser.verification.samples.passages import CALIBRATION, HELD_OUT
 
 T = TypeVar("T")
 
 OPEN = -1  # in place of a token that the model is to sample
 _MOST_SPECIALS = 63
+_MOST_UNKNOWN = 0.5  # one token that makes up this share of a text stands for all that the tokenizer does not know
 _PROBE = "a"  # any text that is a token by itself
 
 
@@ -32,8 +35,14 @@ class Prompts:
 
     @cached_property
     def has_text(self) -> bool:
-        """True if there is a tokenizer that works, and gives tokens that the graph has."""
-        return has_tokenizer(self._config) and bool(self._unless_broken(lambda: self.ids(_PROBE)))
+        """True if there is a tokenizer that knows the passages, as one for proteins does not, and suits the graph."""
+        ids = self._unless_broken(self._of_all_passages) if has_tokenizer(self._config) else None
+        return bool(ids) and max(Counter(ids).values()) < len(ids or ()) * _MOST_UNKNOWN
+
+    def _of_all_passages(self) -> list[int]:
+        texts = [text for each in (CALIBRATION, HELD_OUT) for text in each.texts] + self.tasks
+        pair = self.known(self.tokenizer.encode(_PROBE, _PROBE).ids)
+        return pair + [token for text in texts for token in self.ids(text, marked=True)]
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -55,7 +64,7 @@ class Prompts:
         if not self.has_text:
             return []
         bare, marked = self.ids(_PROBE), self.ids(_PROBE, marked=True)
-        return marked[: marked.index(bare[0])] if bare[0] in marked else []
+        return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
 
     @cached_property
     def start(self) -> list[int]:
@@ -65,6 +74,12 @@ class Prompts:
     @cached_property
     def ends(self) -> list[int]:
         return self._configured("eos_token_id") or self._named("eos_token")
+
+    @property
+    def longest(self) -> int | None:
+        """The most tokens that the files allow in a row. A table of learned positions ends there."""
+        of_tokenizer = Config(entries=self._read("tokenizer_config.json")).count("model_max_length")
+        return min(filter(None, (self._config.max_positions, of_tokenizer)), default=None)
 
     @cached_property
     def image_token(self) -> int | None:

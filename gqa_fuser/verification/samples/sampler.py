@@ -17,11 +17,12 @@ from gqa_fuser.files.tokenizer import has_tokenizer, require_tokenizer
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.options import Progress
 from gqa_fuser.runtime.session import CannotRun
-from gqa_fuser.verification.generator import Batch, cross_caches, encoder_inputs, fitted, takes_ids
+from gqa_fuser.verification.generator import Batch, cross_caches, encoder_inputs, gives_one_token, takes_ids
 from gqa_fuser.verification.loss import Reference, SampleSet
-from gqa_fuser.verification.samples.drafts import Drafter, Drafts, Request
-from gqa_fuser.verification.samples.ensemble import Draft, Ensemble
-from gqa_fuser.verification.samples.given import first_rows, holds_arrays, read_arrays, read_lines, split_rows
+from gqa_fuser.verification.samples.drafter import Drafter
+from gqa_fuser.verification.samples.drafts import Draft, Drafts, Request
+from gqa_fuser.verification.samples.ensemble import Ensemble
+from gqa_fuser.verification.samples.given import holds_arrays, read_arrays, read_lines
 from gqa_fuser.verification.samples.partners import Partners
 from gqa_fuser.verification.samples.prompts import OPEN
 
@@ -48,14 +49,17 @@ class Sampler:
         self._problems: list[str] = []
         self._ensemble: Ensemble | None = None
         self._drawn: _Drawn | None = None
-        self.keeps = given is not None or facts.index.model.weight_bytes <= _MOST_KEPT_BYTES
+        # Only the model itself can answer what the user gives its encoder.
+        answers = given is not None and bool(encoder_inputs(facts) or cross_caches(facts))
+        self.keeps = answers or facts.index.model.weight_bytes <= _MOST_KEPT_BYTES
 
     @staticmethod
-    def for_loss(exact: Facts, other: Facts, config: Config, given: Path | None, progress: Progress) -> Sampler:
-        """One whose `reference` has all that is given, in rows that the other model can take too."""
-        sampler = Sampler(exact, config, given, progress)
+    def for_loss(facts: Facts, config: Config, given: Path | None, longest: int) -> Sampler:
+        """One whose `reference` has all that is given, in rows of at most `longest` tokens."""
+        sampler = Sampler(facts, config, given, lambda stage, done, total: None)
         sampler._is_for_loss = True
-        sampler._longest = fitted(other, MAX_POSITIONS) if other.fusion else MAX_POSITIONS
+        sampler._longest = longest
+        sampler.keeps |= given is not None
         return sampler
 
     @property
@@ -63,10 +67,15 @@ class Sampler:
         """Why the samples so far are less like real inputs than they could be."""
         return list(dict.fromkeys(self._problems))
 
-    def calibration(self, must_be_text: bool = False) -> SampleSet:
-        """With `must_be_text`, even a large model samples, if that is the only way to get more than random tokens."""
-        if must_be_text and not self.keeps and takes_ids(self._facts) and not has_tokenizer(self._config):
-            self.keeps, self._drawn = True, None
+    def calibration(self, may_keep: bool = False) -> SampleSet:
+        """With `may_keep`, even a large model is held in memory, if it needs many steps to be calibrated well.
+
+        It does if it has to sample for want of a tokenizer, or if its head sees only one token a step.
+        """
+        if may_keep and not self.keeps and self._partners.later:
+            has_text = self._given is not None or has_tokenizer(self._config)
+            if gives_one_token(self._facts) or (takes_ids(self._facts) and not has_text):
+                self.keeps, self._drawn = True, None
         return self._samples().calibration
 
     def specials(self) -> Sequence[Batch]:
@@ -99,7 +108,7 @@ class Sampler:
     def _draw(self, partners: Partners) -> _Drawn:
         drafter = Drafter(partners, self._config, self._problems, self.keeps, self._longest)
         parts = [drafter.draft(request) for request in self._requests()]
-        if self._given and not drafter.has_used_given and not holds_arrays(self._given):
+        if self._given and not drafter.has_read_lines and not holds_arrays(self._given):
             self._require_a_reader(self._given)
         self._ensemble = ensemble = Ensemble(partners, self.keeps)
         parts = self._sampled(ensemble, parts, drafter)
@@ -121,8 +130,9 @@ class Sampler:
             return replace(calibration, lines=lines), held_out
         arrays = read_arrays(path)
         self._require_inputs(list(arrays), path)
-        first, second = ({}, first_rows(arrays)) if self._is_for_loss else split_rows(arrays)
-        return replace(calibration, arrays=first), replace(held_out, arrays=second)
+        if self._is_for_loss:
+            return calibration, replace(held_out, arrays=arrays)
+        return replace(calibration, arrays=arrays, rows="first"), replace(held_out, arrays=arrays, rows="last")
 
     def _sampled(self, ensemble: Ensemble, parts: Sequence[Drafts], drafter: Drafter) -> list[Drafts]:
         """Both parts with their OPEN tokens filled in. Rows of plain text go together, which halves the steps."""
@@ -130,7 +140,7 @@ class Sampler:
         def sampled(draft: Draft, seed: int) -> Draft:
             if draft.ids is None or OPEN not in draft.ids:
                 return draft
-            return ensemble.sampled(draft, drafter.prompts.ends, seed, partial(self._progress, "Sampling"))
+            return ensemble.sampled(draft, drafter.texts.prompts.ends, seed, partial(self._progress, "Sampling"))
 
         drafts = [list(part.drafts) for part in parts]
         first, second = (each[0] for each in drafts)
@@ -161,10 +171,10 @@ class Sampler:
 
 def _of_specials(model: Draft, drafter: Drafter) -> list[Draft]:
     """The first row of this draft, with the special tokens after its first one."""
-    if model.ids is None or not drafter.takes_text or not drafter.prompts.specials:
+    if model.ids is None or not drafter.texts.are_ids or not drafter.texts.prompts.specials:
         return []
     row = model.rows(np.array([0]))
     assert row.ids is not None
-    specials = drafter.prompts.specials[: row.ids.shape[1] - 1]
+    specials = drafter.texts.prompts.specials[: row.ids.shape[1] - 1]
     row.ids[0, 1 : 1 + len(specials)] = specials
     return [row]
