@@ -11,6 +11,7 @@ import argparse
 import itertools
 import logging
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -29,7 +30,7 @@ from support.web_page import Page
 SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16": "_q4f16"}
 UNUSED = ("decoder_model", "decoder_with_past_model")  # transformers.js loads the merged decoder
 SENTENCE = "The old house by the river has a red door."
-LATER_TOKENS = 8
+TOKENS = 8
 LEAST_SECONDS = 6  # of rounds for each dtype. Chromium optimizes the runtime's code while it runs
 
 
@@ -114,12 +115,13 @@ def reference(name: str, ours: Path, dtypes: list[str]) -> Path:
 class Timed:
     megabytes: float = 0
     first_ms: float = float("inf")  # up to the first token, or the embedding
-    whole_ms: float = float("inf")
+    token_ms: float = float("inf")  # for each later one
     answer: object = None
 
-    @property
-    def token_ms(self) -> float:
-        return (self.whole_ms - self.first_ms) / LATER_TOKENS
+    def add(self, page: Page) -> None:
+        self.first_ms = min(self.first_ms, page.ms, *page.token_ms)
+        steps = [later - earlier for earlier, later in itertools.pairwise(page.token_ms)]
+        self.token_ms = min(self.token_ms, statistics.median(steps or [self.token_ms]))
 
 
 def timed(page: Page, job: Job, given: object, folders: list[Path], dtype: str, rounds: int) -> list[Timed]:
@@ -133,11 +135,8 @@ def timed(page: Page, job: Job, given: object, folders: list[Path], dtype: str, 
         end = time.monotonic() + LEAST_SECONDS
         for _ in itertools.takewhile(lambda done: done < rounds or time.monotonic() < end, itertools.count()):
             for model, result in zip(models, results, strict=True):
-                if job.generates:
-                    result.answer = model(given, dict.fromkeys(("min_new_tokens", "max_new_tokens"), LATER_TOKENS + 1))
-                    result.whole_ms = min(result.whole_ms, page.ms)
-                model(given, 1)
-                result.first_ms = min(result.first_ms, page.ms)
+                result.answer = model(given, {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS})
+                result.add(page)
     page.reload()
     return results
 

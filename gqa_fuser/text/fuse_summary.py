@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from gqa_fuser.report import FuseReport, Graph, InspectReport, Loss, Placement
 from gqa_fuser.text.bench import bench_lines, speed_ups
@@ -24,16 +25,15 @@ from gqa_fuser.text.layers import (
     renamed_dimensions,
 )
 from gqa_fuser.text.model_files import (
-    LOSSY_PASSES,
     dtype_remarks,
     has_several_precisions,
     output_of,
     precision_table,
-    size_change,
+    size_remarks,
 )
 from gqa_fuser.text.restrictions import restriction_remarks
 from gqa_fuser.text.summary import Remark, fitted, graph_rows, largest_error, naming_graphs, verified, wrapped
-from gqa_fuser.text.verify import loss_text
+from gqa_fuser.text.verify import loss_text, made_up_text
 
 _MIB = 2**20
 _INNER_PASSES = ("lean", "compaction", "logic")  # what they say changes nothing for a user of the model
@@ -43,7 +43,7 @@ _Reports = Mapping[str, FuseReport]
 def fuse_summary(report: FuseReport) -> list[str]:
     own = _own_reports(report)
     written = {name: each for name, each in own.items() if None not in (each.nodes_after, report.nodes_after)}
-    remarks = [*_verification(written), *_loss(written), *_size(report), *dtype_remarks(report)]
+    remarks = [*_verification(written), *_loss(report, written), *size_remarks(report), *dtype_remarks(report)]
     tail = [written_line(output_of(report))]
     if report.bench and len(report.bench.load_seconds) == 2:
         remarks.append(Remark(f"Speed-up: {speed_ups(report.bench)}."))
@@ -107,14 +107,6 @@ def _omitted(graphs: Sequence[Graph]) -> Iterator[tuple[str, str]]:
         yield first_and_others([graph.name for graph in omitted]), f"omitted{why}"
 
 
-def _size(report: FuseReport) -> Iterator[Remark]:
-    if has_several_precisions(report) or not report.files:
-        return
-    text = f"Size: {size_change(report.files)}."
-    if any(step.name in LOSSY_PASSES for file in report.files for step in file.passes):
-        yield Remark(text)
-
-
 def _inspect_head(report: InspectReport) -> list[str]:
     if len(report.graphs) > 1:
         kept = [(graph.name, _plan(graph)) for graph in report.graphs if graph.status != "omitted"]
@@ -172,18 +164,31 @@ def _verification(written: _Reports) -> Iterator[Remark]:
     yield from not_run_remarks(written)
 
 
-def _loss(written: _Reports) -> Iterator[Remark]:
-    """The largest loss of any graph. In a folder, each graph's row has its own."""
-    losses = [report.loss for report in written.values() if report.loss]
+def _loss(report: FuseReport, written: _Reports) -> Iterator[Remark]:
+    """The largest loss of any graph, for tokens if some graph predicts them. In a folder, each row has its own."""
+    if has_several_precisions(report):  # whose table has the figures
+        yield from _made_up([file.loss for file in report.files if file.loss])
+        return
+    losses = [each.loss for each in written.values() if each.loss]
     if losses:
-        label = "Largest loss" if len(losses) > 1 else "Loss"
-        loss = max(losses, key=lambda each: each.divergence)
+        loss = max(losses, key=lambda each: (each.measure == "KL divergence", each.divergence))
+        label = "Largest loss" if sum(each.measure == loss.measure for each in losses) > 1 else "Loss"
+        loss = replace(loss, made_up=_stand_ins(losses))
         yield Remark(f"{label}: {_loss_figures(loss)}.", f"{label}: {loss_text(loss)}.")
+
+
+def _made_up(losses: Sequence[Loss]) -> Iterator[Remark]:
+    if stand_ins := _stand_ins(losses):
+        yield Remark(f"The losses are on made-up inputs ({', '.join(stand_ins)}).")
+
+
+def _stand_ins(losses: Sequence[Loss]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each for loss in losses for each in loss.made_up))
 
 
 def _loss_figures(loss: Loss) -> str:
     agreement = f", top-1 agreement {loss.agreement:.1%}" if loss.measure == "KL divergence" else ""
-    return f"{loss.measure} {loss.divergence:.2g}{agreement}{', on random tokens' if loss.text == 'random' else ''}"
+    return f"{loss.measure} {loss.divergence:.2g}{agreement}{made_up_text(loss)}"
 
 
 def _terms(report: FuseReport) -> Iterator[Remark]:

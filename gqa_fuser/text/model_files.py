@@ -12,6 +12,7 @@ from gqa_fuser.text.summary import Remark
 
 LOSSY_PASSES = ("weights", "kv_cache", "precision")
 _UNITS = ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"))
+_NOTABLE_SHARE = 0.02  # of the weights. In float32 beside 4 bits, that is an eighth of the file
 _DEVICES = {"wasm": "wasm", "webgpu": "WebGPU", "cpu": "Node"}
 
 
@@ -40,6 +41,26 @@ def _input_size(files: Sequence[ModelFile]) -> int | None:
 def size_change(files: Sequence[ModelFile]) -> str:
     before, after = _input_size(files), size_text(sum(file.size for file in files))
     return after if before is None else f"{size_text(before)} became {after}"
+
+
+def size_remarks(report: FuseReport) -> Iterator[Remark]:
+    """What a lossy option has made of the size, and why the weights that are still float have stayed so."""
+    is_table = has_several_precisions(report)
+    files = [file for file in report.files if file.dtype == "q4" or not is_table]
+    steps = [step for file in files for step in file.passes if step.name in LOSSY_PASSES]
+    reasons = sum((Counter(dict(step.float_weights)) for step in steps), Counter[str]())
+    size = f"Size: {size_change(files)}"
+    if not reasons:
+        yield from [Remark(f"{size}.")] if steps and not is_table else []
+        return
+    share = reasons.total() / sum(step.weights for step in steps)
+    brief = f"{'In q4,' if is_table else size + ', and'} {share:.1%} of the weights stay float"
+    ((reason, count),) = reasons.most_common(1)
+    fuller = f"{brief}: {'' if count == reasons.total() else 'chiefly '}those {reason}."
+    if is_table:
+        yield Remark(fuller if share > _NOTABLE_SHARE else "", fuller)
+    else:
+        yield Remark(fuller if share > _NOTABLE_SHARE else f"{brief}.", fuller, f"{size}.")
 
 
 def precision_table(report: FuseReport) -> list[str]:

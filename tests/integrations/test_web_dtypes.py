@@ -1,4 +1,4 @@
-"""Every file of --precision all runs in transformers.js on each device, and gives what it gives in onnxruntime."""
+"""Every file of --precision all runs in transformers.js on each device, and gives there what it gives in Node."""
 
 import functools
 
@@ -11,9 +11,9 @@ from support.web_page import Page
 
 import gqa_fuser
 from gqa_fuser import Options
+from gqa_fuser.layouts.dtypes import split_name
 
 pytestmark = pytest.mark.xdist_group("web dtypes")
-SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16": "_q4f16"}
 DEFAULTS = {"wasm": "q8", "webgpu": "fp32", "cpu": "fp32"}
 # The relative error against float32, which these random weights make large in 4 bits, and that between two devices.
 LOSSES = {"fp32": 1e-3, "fp16": 0.01, "q8": 0.1, "q4": 0.5, "q4f16": 0.5}
@@ -53,10 +53,11 @@ def results(request, page, tmp_path_factory):
 
     @functools.cache
     def run(device, dtype):
+        named = None if dtype == DEFAULTS[device] else dtype  # the folder has to choose each device's default
         if device == "cpu":
-            return np.array(transformers_js_task(folder, task, given, dtype=dtype, **options), float)
-        found = page.run(folder, task, given, dtype=dtype, device=None if device == "wasm" else device, **options)
-        assert all(name.endswith(f"{SUFFIXES[dtype or DEFAULTS[device]]}.onnx") for name in page.opened)
+            return np.array(transformers_js_task(folder, task, given, dtype=named, **options), float)
+        found = page.run(folder, task, given, dtype=named, device=None if device == "wasm" else device, **options)
+        assert page.opened and {split_name(name)[1].name for name in page.opened} == {dtype}
         return np.array(found, float)
 
     return run
@@ -67,7 +68,7 @@ def error(found, expected):
 
 
 @pytest.mark.parametrize("device", DEFAULTS)
-@pytest.mark.parametrize("dtype", SUFFIXES)
+@pytest.mark.parametrize("dtype", LOSSES)
 def test_each_dtype_runs_on_each_device(results, page, device, dtype):
     if device == "webgpu" and dtype.endswith("16") and not page.has_webgpu_float16:
         with pytest.raises(WebError, match=r"f(p)?16"):  # tests/runtimes has float16 on an adapter that takes it
@@ -75,8 +76,3 @@ def test_each_dtype_runs_on_each_device(results, page, device, dtype):
         return
     assert error(results(device, dtype), results("cpu", "fp32")) <= LOSSES[dtype]
     assert error(results(device, dtype), results("cpu", dtype)) <= min(LOSSES[dtype], BETWEEN_DEVICES)
-
-
-@pytest.mark.parametrize("device", DEFAULTS)
-def test_no_options_give_the_default(results, device):
-    assert error(results(device, None), results(device, DEFAULTS[device])) < 1e-6

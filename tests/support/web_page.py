@@ -64,6 +64,7 @@ class Page(contextlib.AbstractContextManager):
         require(chromium(), "Chromium")
         self._roots = {"/modules/": Path(node_packages(), "node_modules"), "/": WEB}
         self.ms = None  # of the last command, as the page has timed it
+        self.token_ms = []  # from its start to each token that it generated
         with contextlib.ExitStack() as stack:
             self._server = server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), _Handler))
             server.requests, server.answers, server.fetched, server.find = queue.Queue(), queue.Queue(), [], self._find
@@ -126,7 +127,7 @@ class Page(contextlib.AbstractContextManager):
         if "error" in answer:
             self.reload()
             raise WebError(answer["error"])
-        self.ms = answer.get("ms")
+        self.ms, self.token_ms = answer.get("ms"), answer.get("token_ms")
         return answer.get("value")
 
     def _answer(self):

@@ -1,7 +1,16 @@
 // What the tests ask of transformers.js, in Node and in a page. Each task loads a folder with the options that it is
 // given and no others, and returns the model with a function that runs it on `given` for `count` tokens.
+
+// When `generate` was given its prompt, and when it chose each token.
+export const tokenTimes = [];
+const streamer = { put: () => tokenTimes.push(performance.now()), end() {} };
+
 // `count` may also be the settings of `generate` itself.
-const greedy = (count) => ({ do_sample: false, ...(Number.isInteger(count) ? { max_new_tokens: count } : count) });
+const greedy = (count) => ({
+  do_sample: false,
+  streamer,
+  ...(Number.isInteger(count) ? { max_new_tokens: count } : count),
+});
 
 export function tasksOf(library) {
   const { AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, RawImage, Tensor } = library;
