@@ -75,10 +75,8 @@ def plan_attention(
     why = _trouble(misfits[0], ranges)
     if has_float32:
         return AttentionPlan(why)
-    remedy = (
-        "Leave out --no-calibrate" if not _is_measured(misfits[0], ranges) and not settings.options.calibrate else ""
-    )
-    remedy = f"{remedy or 'Choose another --target'}{bfloat16_advice(settings)}"
+    was_not_run = not (settings.options.calibrate or _is_measured(misfits[0], ranges))
+    remedy = ("Leave out --no-calibrate" if was_not_run else "Choose another --target") + bfloat16_advice(settings)
     raise UsageError(
         f"The model cannot be given float16: {why}. It cannot be rescaled in this graph, and attention has no "
         f"float32 kernel on {settings.kernel.target.name}. {remedy}."

@@ -19,6 +19,7 @@ from gqa_fuser.quantization.exclusion import is_excluded
 from gqa_fuser.quantization.half_attention import AttentionPlan, largest_score
 from gqa_fuser.quantization.half_constants import Constants, Fit
 from gqa_fuser.quantization.half_kernels import HalfKernels
+from gqa_fuser.quantization.half_norms import wide_tail
 from gqa_fuser.quantization.half_ranges import Ranges, Room
 from gqa_fuser.runtime.gqa import Gqa
 
@@ -39,6 +40,7 @@ class Cause(Enum):
     WEIGHT = auto()  # it reads a weight that is outside that range
     UNPROVEN = auto()
     KERNEL = auto()
+    UNTYPED = auto()  # it reads or gives a tensor whose type is not known
     EXCLUDED = auto()
     LOOP = auto()
     BY_DESIGN = auto()  # a sum, a count, a mask, or the attention of a float32 cache
@@ -85,6 +87,7 @@ class HalfPlan:
         self._rooms = self._find_rooms(nodes)
         for node in nodes:
             self._follow(node)
+        self._keep_norms_in_one_type()
         for node in sorted(nodes, key=_after_its_readers):
             self._narrow_if_wanted(node)
 
@@ -196,11 +199,21 @@ class HalfPlan:
         is_count = self._is_count(node, data) or not any(map(self.is_float, node.reads))
         if is_huge or is_sum or is_count or not self._sums.isdisjoint(data):
             return Reason(Cause.BY_DESIGN)
+        if not all(self._facts[tensor].dtype for tensor in (*node.inputs, *node.outputs) if tensor):
+            return Reason(Cause.UNTYPED)
         if not (kernels.has_half_form(node) and kernels.has_half_kernel(node)):
             return Reason(Cause.KERNEL)
         if any(map(self._is_unfit, node.value_reads)):
             return Reason(Cause.WEIGHT)
         return self._why_out_of_range(node, data)
+
+    def _keep_norms_in_one_type(self) -> None:
+        for node in [node for node in self.wide if node.op in ("Div", "Mul")]:
+            others = [tensor for tensor in node.reads if tensor not in self._sums]
+            is_norm = len(others) == 1 < len(node.reads) and self._is_data(others[0])
+            for later in wide_tail(node, others[0], self.nodes, self.wanted_by) if is_norm else ():
+                self.nodes.discard(later)
+                self.wide.setdefault(later, Reason(Cause.BY_DESIGN))
 
     def _is_count(self, node: Node, data: Sequence[Tensor]) -> bool:
         """Half precision does not hold every integer above 2,048, or above 256 in bfloat16."""

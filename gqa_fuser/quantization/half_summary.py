@@ -16,6 +16,7 @@ _BRIEFLY = {
     Cause.WEIGHT: "for range",
     Cause.UNPROVEN: "of unknown range",
     Cause.KERNEL: "with no kernel",
+    Cause.UNTYPED: "of unknown type",
     Cause.EXCLUDED: "excluded",
     Cause.LOOP: "in loops",
 }
@@ -63,6 +64,8 @@ def _because(cause: Cause, own: Mapping[Node, Reason], ranges: Ranges | None, ta
     if cause is Cause.KERNEL:
         operators = sorted({node.proto.op_type for node in own})
         return f"for want of a {dtype} kernel on {target}: {_listed(operators)}"
+    if cause is Cause.UNTYPED:
+        return f"since the types of their tensors are not known, from '{first}' on"
     if cause is Cause.UNPROVEN:
         assert ranges
         noise = "its samples are made up. Give real inputs with --calibration"

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import fixture, folder_fixture, having
+from support import cuda, fixture, folder_fixture, having
 from support.decoder import open_session
 from support.judge import judge
 from support.overflowing import cache_types, summary, weights_of, wide_products
@@ -207,6 +207,14 @@ def test_a_node_with_no_narrow_kernel_stays_wide(operator, attributes, options, 
     result = gqa_fuser.fuse(one_graph(nodes, [TOKENS], weights), options=options)
     assert types_of(result.model, operator) == {dtype} and FLOAT not in types_of(result.model, "Gather")
     assert ("with no kernel" in summary(result.report)) == (dtype == FLOAT)
+
+
+@pytest.mark.parametrize(("name", "exclude"), [("optimum-gpt_oss", []), ("optimum-llama", ["*o_proj*", "*.0/Add"])])
+def test_cuda_loads_a_bfloat16_norm_whose_input_is_wide(name, exclude, tmp_path):
+    cuda.variables()
+    options = Options(precision="bf16", target="cuda", exclude=exclude, verify=False)
+    gqa_fuser.fuse(fixture(name), path := tmp_path / "half.onnx", options)
+    assert cuda.open_session(path)
 
 
 @pytest.mark.parametrize("glob", ["*lm_head*", "onnx::MatMul_803"])
