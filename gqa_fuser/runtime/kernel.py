@@ -14,9 +14,20 @@ from gqa_fuser.options import Options
 from gqa_fuser.report import Target
 from gqa_fuser.runtime.operators import Placement, Use, place
 from gqa_fuser.runtime.releases import OLDEST, Version, parse_version, show
-from gqa_fuser.runtime.targets import CPU, FEATURES, INTEGERS_ON_DEVICE, JSEP, PORTABLE, PROVIDERS, TARGETS, Feature
+from gqa_fuser.runtime.targets import (
+    CPU,
+    FEATURES,
+    INTEGERS_ON_DEVICE,
+    JSEP,
+    PORTABLE,
+    PROVIDERS,
+    TARGETS,
+    WEBGPU,
+    Feature,
+)
 
 BLOCK_SIZES = (16, 32, 64, 128, 256)
+WASM = "wasm"
 _CONTRIB_OPSET = 18  # any standard opset will do for an operator of another domain
 
 _EFFECTS = {
@@ -37,6 +48,11 @@ class Kernel:
     target: Target
     version: Version | None
     devices: tuple[Kernel, ...] = ()
+    in_browser: bool = False  # its CPU provider is that of onnxruntime-web's default build, which has fewer kernels
+
+    @property
+    def name(self) -> str:
+        return WASM if self.in_browser and self.target is CPU else self.target.name
 
     def at(self, version: Version) -> Kernel:
         """The same kernel in that release. A device that is pinned to an older release keeps it."""
@@ -75,7 +91,8 @@ class Kernel:
 
     def placements(self, use: Use) -> list[Placement]:
         """Where the node goes in each session that the target stands for. The other devices are left out."""
-        return [place(use, providers, self.version) for providers in PROVIDERS[self.target.name]]
+        sessions = PROVIDERS[self.target.name]
+        return [place(use, (*own, WASM if self.in_browser else "cpu"), self.version) for own in sessions]
 
     def takes(self, use: Use) -> bool:
         """True if the node loads and computes the right values here and on each device, if need be on the CPU."""
@@ -107,12 +124,19 @@ class Kernel:
 def kernel_for(options: Options, caller: Caller) -> Kernel:
     """The target in its release, with every device that the caller may choose."""
     target = find_target(options.target)
-    devices = tuple(Kernel(find_target(name), parse_version(release)) for name, release in caller.devices)
-    # a web page may load either of the two WebGPU kernels
-    if devices and any(target is each for each in (JSEP, PORTABLE)):
-        devices = (Kernel(PORTABLE, None),)
-    kernel = Kernel(target, None, devices)
+    pinned = [Kernel(find_target(name), parse_version(release)) for name, release in caller.devices]
+    kernel = Kernel(target, None, tuple(each for device in pinned for each in _devices_behind(device, target)))
     return kernel.at(parse_version(options.ort_version)) if options.ort_version else kernel
+
+
+def _devices_behind(device: Kernel, target: Target) -> list[Kernel]:
+    """A consumer's WebGPU is that of a browser, which may run the model on wasm instead."""
+    if device.target is not WEBGPU:
+        return [device]
+    wasm = Kernel(CPU, device.version, in_browser=True)
+    if target is JSEP or target is PORTABLE:  # a web page may load either of the two WebGPU kernels
+        return [Kernel(PORTABLE, None, in_browser=True), wasm]
+    return [replace(device, in_browser=True), wasm]
 
 
 def find_target(name: str | None) -> Target:

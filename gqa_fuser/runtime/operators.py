@@ -36,7 +36,7 @@ class Use:
 
     def widened(self) -> Use:
         """The same node with float32 in place of float16."""
-        wide = {TensorProto.FLOAT16: TensorProto.FLOAT}
+        wide: dict[int, int] = {TensorProto.FLOAT16: TensorProto.FLOAT}
         slots = {slot: wide.get(dtype, dtype) for slot, dtype in self.slots.items()}
         return replace(self, dtype=wide.get(self.dtype, self.dtype), slots=slots)
 
@@ -129,9 +129,10 @@ class Provider:
         (_, surveyed), *lines = _lines_of(name)
         for op, *columns in lines:
             self._lines.setdefault(op, []).append(columns)
+        self.operators = self._lines.keys()
         self._surveyed = _Releases.parse(surveyed)
         self._limits: dict[str, list[Limit]] = {}
-        for provider, op, releases, effect, _, *conditions in _lines_of(LIMITS):
+        for provider, op, releases, effect, _, *conditions in _limit_lines():
             if provider == name:
                 wanted = dict(condition.split("=") for condition in conditions)
                 limit = Limit(_Releases.parse(releases), effect, wanted)  # type: ignore[arg-type]
@@ -170,13 +171,14 @@ def place(use: Use, providers: Sequence[str], release: Version | None) -> Placem
     # If none takes a float16 node, it is put between casts and goes to the CPU.
     for name, each in [*((name, use) for name in providers), (providers[-1], use.widened())]:
         if provider(name).has_kernel(each, release):
-            return Placement(name, frozenset(limit.effect for limit in provider(name).limits(each, release)))
+            limits = (limit for form in (use, each) for limit in provider(name).limits(form, release))
+            return Placement(name, frozenset(limit.effect for limit in limits))
     return Placement(None) if _is_replaced(use) else Placement(None, frozenset({"no_kernel"}))
 
 
 def _is_replaced(use: Use) -> bool:
-    """True if ONNX defines the operator by others, which then run in its place. Few of those take bfloat16."""
-    if use.op in ("Constant", "CastLike"):
+    """True if the node is removed, or ONNX defines it by others that run in its place. Few of those take bfloat16."""
+    if use.op in ("Constant", "CastLike", "Dropout"):
         return True
     if use.dtype == TensorProto.BFLOAT16 or not defs.has(use.op, use.opset):
         return False
@@ -187,6 +189,22 @@ def _is_replaced(use: Use) -> bool:
 @functools.cache
 def provider(name: str) -> Provider:
     return Provider(name)
+
+
+def is_listed(op: str) -> bool:
+    """False for an operator that no provider has in any release, such as a custom one. Nothing is known of those."""
+    return any(op in provider(name).operators for name in ("cpu", "cuda"))
+
+
+@functools.cache
+def has_limits(op: str) -> bool:
+    """True if more than its types may decide whether a node of the operator runs."""
+    return any(op == limited for _, limited, *_ in _limit_lines())
+
+
+@functools.cache
+def _limit_lines() -> list[list[str]]:
+    return list(_lines_of(LIMITS))
 
 
 def _lines_of(name: str) -> Iterator[list[str]]:

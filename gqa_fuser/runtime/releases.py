@@ -9,6 +9,7 @@ from gqa_fuser.errors import UsageError
 Version = tuple[int, int]
 
 OLDEST: Version = (1, 20)  # the oldest release that has been tested
+RELEASES: tuple[Version, ...] = tuple((1, minor) for minor in range(20, 33))  # those that the operator table has
 # The newest IR version and opset that each release loads.
 _LOADS = {
     (1, 20): (10, 21),

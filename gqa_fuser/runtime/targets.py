@@ -391,16 +391,16 @@ PORTABLE = Target(
 )
 
 TARGETS = (CPU, CUDA, DML, TRT_RTX, WEBGPU, JSEP, PORTABLE)
-# The sessions that each target stands for. Each is a list of the operator table's providers, in the order in which they
-# are offered a node. TensorRT-RTX has no list of kernels, so it is held to those of the other provider for its GPUs.
-PROVIDERS = {
-    CPU.name: [("cpu",)],
-    CUDA.name: [("cuda", "cpu")],
-    DML.name: [("dml", "cpu")],
-    TRT_RTX.name: [("cuda", "cpu")],
-    WEBGPU.name: [("webgpu", "cpu")],
-    JSEP.name: [("cpu",)],
-    PORTABLE.name: [("cpu",), ("webgpu", "cpu")],
+# The sessions that each target stands for. Each has the operator table's providers that are offered a node before the
+# CPU's. TensorRT-RTX has no list of kernels, so it is held to those of the other provider for its GPUs.
+PROVIDERS: dict[str, list[tuple[str, ...]]] = {
+    CPU.name: [()],
+    CUDA.name: [("cuda",)],
+    DML.name: [("dml",)],
+    TRT_RTX.name: [("cuda",)],
+    WEBGPU.name: [("webgpu",)],
+    JSEP.name: [("jsep",)],
+    PORTABLE.name: [(), ("webgpu",), ("jsep",)],
 }
 # These compute with int64 on the device, so a value that sets a shape has to be copied back. The others leave it to the
 # CPU provider.

@@ -114,14 +114,17 @@ class Browser(contextlib.AbstractContextManager):
 
     def open(self, path):
         if self._spoiled:
-            self.call("reload")
-            self._start()
+            self.reload()
         model = onnx.load(path, load_external_data=False)
         entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
         external = sorted({entry.value for entry in entries if entry.key == "location"})
         self._server.files |= {f"/model/{name}": path.parent / name for name in (path.name, *external)}
         self.call("load", model=path.name, external=external)
         return WebSession(self, model.graph)
+
+    def reload(self):
+        self.call("reload")
+        self._start()
 
     def call(self, command, **arguments):
         self._server.requests.put({"command": command, **arguments})
