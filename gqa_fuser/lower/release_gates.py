@@ -23,6 +23,7 @@ from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import numpy_type
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.passes import Pass
+from gqa_fuser.lower.declared_presents import with_declared_presents
 from gqa_fuser.runtime.fused_nodes import gqa_nodes
 from gqa_fuser.runtime.gqa import WINDOW_INCLUDES_SELF, Gqa, most_inputs
 from gqa_fuser.runtime.releases import Version, enforceable, oldest_loader, parse_version
@@ -44,7 +45,8 @@ _PROBE_SIZE = 16  # of its one head
 
 class ReleaseGatesPass(Pass):
     def run(self) -> Decoder:
-        return self.decoder.rewritten_as(_with_runtime_guards(self.decoder.facts, self.settings.caller))
+        model = _with_runtime_guards(self.decoder.facts, self.settings.caller)
+        return self.decoder.rewritten_as(with_declared_presents(model, self.decoder.facts))
 
 
 def _with_runtime_guards(facts: Facts, caller: Caller) -> Model:
