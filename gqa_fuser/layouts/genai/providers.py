@@ -15,7 +15,7 @@ from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.layouts.genai.existing_config import decoder_of
 from gqa_fuser.layouts.genai.json_values import CONFIG, Warn, section
-from gqa_fuser.runtime.targets import STATIC_SHAPE_SWITCHES
+from gqa_fuser.runtime.targets import DML, STATIC_SHAPE_SWITCHES
 
 _ProviderOptions = dict[str, dict[str, Any]]  # by the provider's name
 
@@ -32,6 +32,10 @@ _ON_BY_DEFAULT = "dml"
 NO_BEAMS_WITH_STATIC_SHAPES = "a beam search does not share buffers, which graph capture needs"
 ADVICE_TO_ALLOW_GUARDS = "Use another --target, or --no-graph-capture."
 _TURNED_OFF = "Graph capture is turned off"
+_ALWAYS_CAPTURES = (
+    "The folder needs onnxruntime-genai 0.15 or later. Earlier releases always capture the graph on DirectML, and this "
+    "one cannot be captured."
+)
 
 
 def listed_providers(decoder: dict[str, Any]) -> list[_ProviderOptions]:
@@ -103,22 +107,30 @@ def drop_table_offset(decoder: dict[str, Any]) -> None:
 
 def keeping_static_shapes(decoder: Decoder, settings: Settings, run: Callable[[Decoder, Settings], T], warn: Warn) -> T:
     """Call `run`. If the model uses graph capture and no option says otherwise, try to keep that first."""
-    if not (settings.leaves_shapes_open and _is_captured(decoder, settings)):
-        return run(decoder, settings)
-    try:
-        return run(decoder, settings.with_static_shapes())
-    except NeedsDynamicShapes as error:
-        warn(f"{_TURNED_OFF}: {error.reason}.")
-    return run(decoder.afresh(), settings)
+    if settings.leaves_shapes_open and _is_captured(decoder, settings):
+        try:
+            return run(decoder, settings.with_static_shapes())
+        except NeedsDynamicShapes as error:
+            warn(f"{_TURNED_OFF}: {error.reason}.")
+        decoder = decoder.afresh()
+    if settings.options.layout == "genai" and settings.kernel.target is DML and not settings.static_shapes:
+        warn(_ALWAYS_CAPTURES)
+    return run(decoder, settings)
 
 
 def _is_captured(decoder: Decoder, settings: Settings) -> bool:
-    """True if the model's annotations, or the config of a genai folder, turn graph capture on for this target."""
+    """True if the model's annotations, or genai with the folder's config, turn graph capture on for this target."""
     target = settings.kernel.target.name
     if decoder.fusion.static_shapes and decoder.fusion.target == target:
         return True
-    config = settings.config.read(CONFIG) if settings.options.layout == "genai" else None
-    return config is not None and _is_on(decoder_of(config), target)
+    if settings.options.layout != "genai":
+        return False
+    config = settings.config.read(CONFIG)
+    own = decoder_of(config) if config is not None else {}
+    if target not in accelerators(listed_providers(own)):
+        # Capture takes no guards, so it is not chosen if the model may have another caller than genai.
+        return target == _ON_BY_DEFAULT and not settings.caller.is_unknown
+    return _is_on(own, target)
 
 
 def _is_on(decoder: dict[str, Any], target: str) -> bool:
