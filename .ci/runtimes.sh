@@ -8,11 +8,12 @@ export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 ORT_DISABLE_TELEMETRY=1
 export GALLIVM_PERF=nopt # compiling shaders takes longer than running them
 
 runtimes_system() {
-    command -v chromium >/dev/null && dpkg -s libvulkan1 >/dev/null 2>&1 && return
+    command -v chromium >/dev/null && command -v valgrind >/dev/null && dpkg -s libvulkan1 >/dev/null 2>&1 && return
     local sudo=""
     [ "$(id -u)" = 0 ] || sudo=sudo
     $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium libvulkan1 >/dev/null
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        chromium libvulkan1 valgrind >/dev/null
 }
 
 # Only the browser's files, without the package's dependencies.
@@ -32,14 +33,16 @@ for runtimes_version in 1.21.1 1.31.1; do
     runtimes_web "$runtimes_version" &
     runtimes_jobs+=($!)
 done
-for runtimes_version in 1.20.2 1.32.0; do
+# The oldest, the first that captures opset 23, the first without cuDNN, and the newest.
+for runtimes_version in 1.20.2 1.24.4 1.28.0 1.32.0; do
     python tests/support/cuda/build.py "$GQA_FUSER_DRY_CUDA/$runtimes_version" "$runtimes_version" &
     runtimes_jobs+=($!)
 done
 
-pip install --quiet --no-compile "onnxruntime==1.32.*" onnxruntime-ep-webgpu==0.4.0
-for runtimes_version in 1.22.1 1.23.2; do
-    pip install --quiet --no-compile --no-deps --target "$GQA_FUSER_OLD_ORT/$runtimes_version" \
+pip install --quiet --no-compile "onnxruntime==1.32.*" onnxruntime-ep-webgpu==0.5.0
+# Each release that a report can name as its oldest.
+for runtimes_version in 1.20.1 1.21.1 1.22.1 1.23.2 1.24.4 1.25.1 1.26.0 1.27.0 1.28.0 1.29.0 1.30.0 1.31.1; do
+    uv pip install --quiet --no-deps --target "$GQA_FUSER_OLD_ORT/$runtimes_version" \
         "onnxruntime==$runtimes_version"
 done
 

@@ -24,9 +24,12 @@ class Runtime(contextlib.AbstractContextManager):
     """The onnxruntime that these environment variables lead to. It holds one model at a time."""
 
     def __init__(self, **variables):
-        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        self._environment = os.environ | {name: str(value) for name, value in variables.items()}
+        self._start()
+
+    def _start(self):
         words = [sys.executable, "-P", __file__]
-        self._process = subprocess.Popen(words, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process = subprocess.Popen(words, env=self._environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def __exit__(self, *details):
         self._process.__exit__(*details)
@@ -34,13 +37,18 @@ class Runtime(contextlib.AbstractContextManager):
     def call(self, method, *arguments):
         pickle.dump((method, arguments), self._process.stdin)
         self._process.stdin.flush()
-        error, value = pickle.load(self._process.stdout)
+        try:
+            error, value = pickle.load(self._process.stdout)
+        except EOFError:
+            error = f"the process ended with {self._process.wait()}"
+            self._start()  # for the next test
         if error:
             raise RemoteError(error)
         return value
 
-    def open(self, path, provider=CPU, **provider_options):
-        return RemoteSession(self, *self.call("open", str(path), provider, provider_options))
+    def open(self, path, provider=CPU, folds=True, **provider_options):
+        """Without `folds` there are no optimizers, so that nodes on constants reach their kernels."""
+        return RemoteSession(self, *self.call("open", str(path), provider, folds, provider_options))
 
 
 class RemoteSession:
@@ -59,7 +67,10 @@ class RemoteSession:
         return self.runtime.call("run", names, feeds)
 
     def run_bound(self, feeds, shared, times=1):
-        """Every output by name, with all tensors on the device and each present in `shared` in its past's buffer."""
+        """Every output by name, with all tensors on the device and each present in `shared` in its past's buffer.
+
+        Under graph capture, only a step that is run several `times` is recorded and replayed.
+        """
         return self.runtime.call("run_bound", feeds, shared, times)
 
 
@@ -74,9 +85,11 @@ class _Host:
     def version(self):
         return self._ort.__version__
 
-    def open(self, path, provider, provider_options):
+    def open(self, path, provider, folds, provider_options):
         options = self._ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
+        if not folds:
+            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = self._ort.InferenceSession(
             path, options, providers=[(provider, provider_options)], enable_fallback=False
         )
@@ -100,9 +113,11 @@ class _Host:
                 binding.bind_ortvalue_output(name, values[shared[name]])
             else:
                 binding.bind_output(name, self._device)
+        options = self._ort.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", "0" if times > 1 else "-1")
         for _ in range(times):
             before = self._counters()
-            self._session.run_with_iobinding(binding)
+            self._session.run_with_iobinding(binding, options)
             self._counts = {name: count - before[name] for name, count in self._counters().items()}
         return {name: self._on_host(value) for name, value in zip(names, binding.get_outputs(), strict=True)}
 

@@ -16,6 +16,7 @@ from support.decoder import Decoder, script
 from support.remote_session import CUDA, Runtime
 
 OLDEST, NEWEST = "1.20.2", "1.32.0"
+FIRST_WITHOUT_CUDNN = "1.28.0"  # earlier releases link it, and get a stand-in for it too
 
 
 def variables(release=NEWEST):
@@ -32,9 +33,9 @@ def _runtime(release):
     return runtime
 
 
-def open_session(path, release=NEWEST, capture=False):
+def open_session(path, release=NEWEST, capture=False, folds=True):
     """It lasts until the next is opened in that release. With `capture`, it fails unless the graph can be captured."""
-    return _runtime(release).open(path, CUDA, enable_cuda_graph=int(capture))
+    return _runtime(release).open(path, CUDA, folds, enable_cuda_graph=int(capture))
 
 
 def decode_step(path, release=NEWEST):
