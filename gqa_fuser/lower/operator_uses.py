@@ -57,13 +57,19 @@ def _attributes(node: Node) -> dict[str, object]:
         found["padded"] = int(node.get("K", 0) % (node.get("block_size") or 1) != 0)
     if node.op == "Pow":
         found["in_rms_norm"] = int(_starts_rms_norm(node))
+    if node.op == "LayerNormalization":
+        found["after_add"] = int(_comes_from(node, "Add"))
     return found
+
+
+def _comes_from(node: Node, op: str) -> bool:
+    producer = node.required(0).producer
+    return producer is not None and producer.op == op
 
 
 def _starts_rms_norm(power: Node) -> bool:
     """True if the mean of its result is taken, and its base is not a difference, as it is in a LayerNorm."""
-    base = power.required(0).producer
-    return any(each.op == "ReduceMean" for each in power.output.consumers) and not (base and base.op == "Sub")
+    return any(each.op == "ReduceMean" for each in power.output.consumers) and not _comes_from(power, "Sub")
 
 
 def on_device(facts: Facts) -> set[Node]:

@@ -1,7 +1,8 @@
 """What each execution provider's kernel does. This file is data; `Kernel` reads it.
 
 `run` entries were executed against a reference, WebGPU's on software adapters. `read` entries come from
-onnxruntime's source, or from what onnxruntime-genai's model builder emits.
+onnxruntime's source, or from what onnxruntime-genai's model builder emits. `dry` entries were read, and then loaded and
+launched by the real CUDA provider over stand-in libraries, which shows nothing about values.
 """
 
 from __future__ import annotations
@@ -110,6 +111,7 @@ FEATURES = {
 }
 
 _run = partial(Support, evidence="run")
+_dry = partial(Support, evidence="dry")
 _read = partial(Support, evidence="read")
 
 
@@ -164,26 +166,30 @@ CUDA = Target(
     "NVIDIA GPUs",
     _table(
         _read("right"),
-        float32=_read("error"),
+        **dict.fromkeys(("operator", "float16", "bfloat16", "packed_qkv", "window", "softcap"), _dry("right")),
+        **dict.fromkeys(("do_rotary", "do_rotary_padded", "do_rotary_interleaved", "do_rotary_partial"), _dry("right")),
+        **dict.fromkeys(("growing_cache", "shared_buffer", "graph_capture", "captured_window"), _dry("right")),
+        **dict.fromkeys(("weights_4_bits", "skip_norm", "activations"), _dry("right")),
+        float32=_dry("error"),
         rotary_node=_read("wrong"),
         rotary_node_partial=_read("wrong"),
         position_ids=_read("right", since="1.25", before="unknown"),
         attention_bias=_read("unknown", since="1.29"),
-        head_sink=_read("right", since="1.23"),
-        qk_norm=_read("right", since="1.28"),
+        head_sink=_dry("right", since="1.23"),
+        qk_norm=_dry("right", since="1.28"),
         weights_output=_read("error"),
-        query_seqlens=_read("right", since="1.32"),
+        query_seqlens=_dry("right", since="1.32"),
         non_causal=_read("right", since="1.32"),
         batch_chunk=_read("error"),
-        window_cache=_read("right", since="1.32", before="unknown"),
+        window_cache=_dry("right", since="1.32", before="unknown"),
         window_cache_bias=_read("error"),
-        quantized_cache=_read("right", since="1.32", before="unknown"),
-        borrowed=_read("right", since="1.32", before="unknown"),
-        borrowed_window=_read("right", since="1.32", before="unknown"),
+        quantized_cache=_dry("right", since="1.32", before="unknown"),
+        borrowed=_dry("right", since="1.32", before="unknown"),
+        borrowed_window=_dry("right", since="1.32", before="unknown"),
         borrowed_no_present=_read("right", since="1.32", before="unknown"),
         quantized_cache_4_bits=_read("error"),
-        weights_8_bits=_read("right", since="1.23", before="unknown"),
-        quantized_table=_read("right", since="1.24", before="unknown"),
+        weights_8_bits=_dry("right", since="1.23", before="unknown"),
+        quantized_table=_dry("right", since="1.24", before="unknown"),
         half_skip_norm=_read("right", since="1.28", before="wrong"),
         stretched_and=_read("unknown"),
         half_shared=_read("unknown"),
@@ -306,8 +312,8 @@ WEBGPU = Target(
         captured_window=_run("ignored"),
         stretched_and=_run("wrong"),
         quantized_cache_4_bits=_run("error"),
-        weights_8_bits=_run("right", since="1.32", before="unknown"),
-        quantized_table=_run("right", since="1.32", before="unknown"),
+        weights_8_bits=_run("right", since="1.31", before="unknown"),
+        quantized_table=_run("right", since="1.31", before="unknown"),
         half_shared=_read("unknown"),
     ),
     padding="any",
@@ -354,15 +360,18 @@ JSEP = Target(
         graph_capture=_read("unknown"),
         captured_window=_read("unknown"),
         quantized_cache_4_bits=_read("unknown"),
-        weights_4_bits=_read("right"),
-        weights_8_bits=_read("unknown"),
+        weights_4_bits=_run("right"),
+        weights_8_bits=_run("error"),
         quantized_table=_read("unknown"),
         half_shared=_read("unknown"),
     ),
     padding="compact",
     packed_qkv=False,
     do_rotary=False,
-    notes=("No form of the operator is right on JSEP 1.20.",),
+    notes=(
+        "No form of the operator is right on JSEP 1.20.",
+        "MatMulNBits is wrong with blocks of 64 or more, and with a padded last block.",
+    ),
 )
 
 PORTABLE = Target(

@@ -12,7 +12,6 @@ from support.decoder import Decoder, Step, script
 from support.recent import RECENT, Driver, one_token
 from support.remote_session import Runtime
 
-CAPACITY = 32  # of a buffer that past and present share
 PROMPT = 12  # tokens, which is more than the fixtures' window
 
 
@@ -37,14 +36,14 @@ def cpu_runtime(release=None):
     return runtime
 
 
-def last_logits(name, session, batch=1, shares_buffers=False, fixed_mask=False):
+def last_logits(name, session, batch=1, capacity=0, fixed_mask=False):
     """Those of a prompt and of two more steps, [steps, batch, vocabulary]. `name` is the fixture that the model is of.
 
-    The session is a remote one, or else a plain one that does not share buffers. With a fixed mask the last step is run
+    With a capacity, past and present share a buffer, which takes a remote session. With a fixed mask the last step is run
     twice, so that a provider can record and replay it.
     """
     driver = Driver(session, RECENT[name]) if name in RECENT else Decoder(session, MANIFEST[name]["head_dim"])
-    driver.reset(batch, CAPACITY * shares_buffers)
+    driver.reset(batch, capacity)
     caches = dict(zip(driver.presents, (past.name for past in driver.pasts), strict=False))
     carried = caches | {each["output"]: state for state, each in RECENT.get(name, {}).get("states", {}).items()}
     steps = script(np.ones((batch, PROMPT), np.int64), [1, 1] if caches else [])
@@ -52,11 +51,9 @@ def last_logits(name, session, batch=1, shares_buffers=False, fixed_mask=False):
         steps = [one_token(steps[0], place) for place in range(3)]
     logits = []
     for step in steps:
-        spare = CAPACITY - step.mask.shape[1] if fixed_mask else 0
+        spare = capacity - step.mask.shape[1] if fixed_mask else 0
         feeds = driver.feeds(Step(step.tokens, np.pad(step.mask, [(0, 0), (0, spare)]), step.positions))
-        outputs = _outputs(
-            session, feeds, caches if shares_buffers else {}, 2 if fixed_mask and step is steps[-1] else 1
-        )
+        outputs = _outputs(session, feeds, caches if capacity else {}, 2 if fixed_mask and step is steps[-1] else 1)
         driver.cache |= {state: outputs[output] for output, state in carried.items()}
         driver.seen += step.tokens.shape[1]
         logits.append(outputs[driver.logits][:, -1].astype(np.float32))

@@ -16,6 +16,8 @@ BY_HAND = [
     # The optimizer fuses a float16 RMS norm after it has put casts around the nodes, and then fails to load the model.
     # That takes two norms and a user's settings. tests/runtimes/test_releases.py has such a model.
     "cpu Pow 1.23-1.27 error run type=float16 in_rms_norm=1",
+    # The optimizer makes SkipLayerNormalization of the two, whose schema had no bfloat16. It is in test_matrix.py.
+    "cuda LayerNormalization 1.20-1.23 error dry type=bfloat16 after_add=1",
 ]
 
 
@@ -48,7 +50,7 @@ def widest_conditions(failing, passing):
         if any(meets(probe, each) for each in found):
             continue
         conditions = {name: (value,) for name, value in probe.items()}
-        for name in probe:
+        for name in reversed(probe):
             rest = {other: values for other, values in conditions.items() if other != name}
             values = dict.fromkeys(each[name] for each in failing if meets(each, rest))
             safe = tuple(value for value in values if is_safe(rest | {name: (value,)}))

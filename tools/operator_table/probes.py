@@ -17,6 +17,7 @@ OPSET = 18  # the newest for which every surveyed release of each provider has i
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 NUMBERS = (*FLOATS, TensorProto.INT32, TensorProto.INT64)
 BLOCK_SIZES = (16, 32, 64, 128, 256)
+TOLERANCE = 0.03  # which allows for bfloat16, and for activations in 8 bits
 
 ON_FLOATS = """Ceil Cos Erf Exp Floor HardSigmoid LeakyRelu Log LogSoftmax Reciprocal Round Sigmoid Sin Softmax Softplus
     Sqrt Tanh com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu"""
@@ -149,12 +150,12 @@ def quantized_weights(dtype):
         calls = [[numbers(dtype, 1, tokens, width), packed, scales.ravel()] for tokens in (8, 1)]
         chosen = {"bits": bits, "block_size": block_size, "accuracy_level": level}
         attributes = chosen | {"K": width, "N": rows}
-        yield Probe(MS + "MatMulNBits", calls, [dtype], attributes, chosen | {"padded": padded}, tolerance=0.1)
+        yield Probe(MS + "MatMulNBits", calls, [dtype], attributes, chosen | {"padded": padded}, tolerance=TOLERANCE)
     for bits, block_size in itertools.product((4, 8), BLOCK_SIZES):
         packed, scales = packed_weights(dtype, rows, 512 // block_size, block_size, bits)
         calls = [[packed.reshape(rows, -1), integers([1, 3]), scales]]
         chosen = {"bits": bits, "block_size": block_size}
-        yield Probe(MS + "GatherBlockQuantized", calls, [dtype], chosen, chosen, tolerance=0.1)
+        yield Probe(MS + "GatherBlockQuantized", calls, [dtype], chosen, chosen, tolerance=TOLERANCE)
     # The operator's first form has a type of 4 bits, and no `bits`.
     table = numbers(TensorProto.INT4, rows, 64)
     calls = [[table, integers([1, 3]), numbers(dtype, rows, 2)]]
