@@ -100,14 +100,14 @@ class Narrower:
         _replace(b, node, [x, small, *node.inputs[2:]])
 
     def _blocked_product(self, b: Builder, node: Node) -> None:
-        """Narrow a MatMulNBits. It keeps as many blocks as fill one byte of zero points."""
+        """Narrow a MatMulNBits. It keeps as many blocks as fill one byte of zero points, and loses any g_idx."""
         bits = node.get("bits", 4)
         rows = node.get("N")
         blocks = _BITS_IN_A_BYTE // bits
         count = blocks * node.get("block_size")
-        _, weight, scales, zeros, groups = (node.input(slot) for slot in range(5))
+        _, weight, scales, zeros = (node.input(slot) for slot in range(4))
         stored_scales = _stored(scales)
-        if groups or node.get("K") <= count or stored_scales is None or _stored(weight) is None:
+        if node.get("K") <= count or stored_scales is None or _stored(weight) is None:
             return
         stored_zeros = _stored(zeros)
         are_packed = stored_zeros is not None and stored_zeros.data_type == TensorProto.UINT8
@@ -117,7 +117,21 @@ class Narrower:
             self._first_columns(scales, rows, blocks),
             self._first_columns(zeros, rows, 1 if are_packed else blocks),
         ]
-        _replace(b, node, [*inputs, *node.inputs[4:]], K=count)
+        _replace(b, node, [*inputs, None, *node.inputs[5:]], K=count)
+
+    def _coded_product(self, b: Builder, node: Node) -> None:
+        """Narrow a MatMulBnb4. It keeps its first blocks, one for each output."""
+        rows, count = node.get("N"), node.get("block_size")
+        stored_scales = _stored(node.input(2))
+        if node.get("K") <= count or stored_scales is None or _stored(node.input(1)) is None:
+            return
+        x = self._mixed(b, node.required(0), node.get("K"), count, stored_scales.data_type)
+        _replace(
+            b,
+            node,
+            [x, self.first_rows(node.input(1), rows * count // 2), self.first_rows(node.input(2), rows)],
+            K=count,
+        )
 
     def _lookup(self, b: Builder, node: Node) -> None:
         """Narrow a lookup to the first rows of its table.
@@ -169,6 +183,7 @@ class Narrower:
         MS + "DynamicQuantizeMatMul": _product,
         MS + "FusedGemm": _product,
         MS + "FusedMatMul": _product,
+        MS + "MatMulBnb4": _coded_product,
         MS + "MatMulIntegerToFloat": _product,
         MS + "MatMulNBits": _blocked_product,
         MS + "QAttention": _product,
