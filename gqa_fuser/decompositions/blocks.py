@@ -85,8 +85,12 @@ class _Format:
         return math.ceil(count * self.bits / BITS_IN_A_BYTE)
 
     @property
+    def padded(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
     def row_bytes(self) -> int:
-        return self.bytes_for(self.blocks * self.block_size)
+        return self.bytes_for(self.padded)
 
 
 def decompose_blocked_product(e: Decomposition, new: NewWeights) -> Rows:
@@ -103,6 +107,7 @@ def decompose_blocked_product(e: Decomposition, new: NewWeights) -> Rows:
     if zeros:
         _require_size(e, zeros, count * (form.bytes_for(form.blocks) if has_whole_zeros else form.blocks))
     axes = {tensor.name: 0 for tensor in (weights, scales, zeros, bias) if tensor}
+    x: Argument = node.required(0)
     if e.b.opset < BLOCKS_SINCE or groups or not has_whole_zeros:
         matrix_kn = _transposed(e.b, _by_arithmetic(e, form))
     else:
@@ -116,7 +121,9 @@ def decompose_blocked_product(e: Decomposition, new: NewWeights) -> Rows:
             operands = [_transposed(e.b, each) if is_direct else each for each in _unpacked_operands(e, form)]
         matrix = e.b.op("DequantizeLinear", *operands, axis=0 if is_direct else 1, block_size=form.block_size)
         matrix_kn = matrix if is_direct else _transposed(e.b, matrix)
-    product = e.b.op("MatMul", node.required(0), matrix_kn)
+        if form.padded > form.width:  # the last block stays whole, since OpenVINO takes no other
+            x = e.b.op("Pad", x, [0, form.padded - form.width], None, [-1])
+    product = e.b.op("MatMul", x, matrix_kn)
     e.finish(e.b.op("Add", product, bias) if bias else product)
     return Rows(count, axes)
 
@@ -169,7 +176,7 @@ def _stored_anew(e: Decomposition, new: NewWeights, form: _Format, transposed: b
     zeros = node.input(3)
     by_block = (node.get("N"), form.blocks)
     operands = [
-        new.add(node.required(1), packing.integer_matrix, (by_block[0], form.width), transposed, form.bits, not zeros),
+        new.add(node.required(1), packing.integer_matrix, (by_block[0], form.padded), transposed, form.bits, not zeros),
         new.add(node.required(2), packing.float_matrix, by_block, transposed),
     ]
     return (
@@ -186,7 +193,7 @@ def _unpacked_operands(e: Decomposition, form: _Format) -> list[str]:
     zeros = node.input(3)
     packed = b.op("Reshape", node.required(1), [-1, form.row_bytes])
     operands = [
-        _unpacked(b, packed, (2, form.row_bytes), form.bits, form.width, centred=not zeros),
+        _unpacked(b, packed, (2, form.row_bytes), form.bits, form.padded, centred=not zeros),
         b.op("Reshape", node.required(2), [-1, form.blocks]),
     ]
     return [*operands, _zero_points(b, zeros, form)] if zeros else operands
@@ -219,7 +226,6 @@ def _by_arithmetic(e: Decomposition, form: _Format) -> str:
     b = e.b
     node = e.node
     zeros, groups = node.input(3), node.input(4)
-    padded = form.blocks * form.block_size
     packed = b.op("Reshape", node.required(1), [-1, form.row_bytes])
     scales_ng = b.convert(b.op("Reshape", node.required(2), [-1, form.blocks]), e.dtype, _FLOAT)
     zeros_ng = None
@@ -228,15 +234,15 @@ def _by_arithmetic(e: Decomposition, form: _Format) -> str:
         zeros_ng = b.cast(
             _zero_points(b, zeros, form) if is_packed else b.op("Reshape", zeros, [-1, form.blocks]), _FLOAT
         )
-    integers_nk = _unpacked(b, packed, (2, form.row_bytes), form.bits, form.width if groups else padded, not zeros)
+    integers_nk = _unpacked(b, packed, (2, form.row_bytes), form.bits, form.width if groups else form.padded, not zeros)
     if groups:
         groups_k = b.slice(groups, 0, form.width)
         matrix_nk = _scaled(b, integers_nk, zeros_ng, scales_ng, lambda each: b.op("Gather", each, groups_k, axis=1))
     else:
         blocks = b.op("Reshape", integers_nk, [0, form.blocks, form.block_size])
         scaled = _scaled(b, blocks, zeros_ng, scales_ng, lambda each: b.along("Unsqueeze", each, [2]))
-        matrix_nk = b.op("Reshape", scaled, [0, padded])
-        matrix_nk = matrix_nk if padded == form.width else b.slice(matrix_nk, 0, form.width)
+        matrix_nk = b.op("Reshape", scaled, [0, form.padded])
+        matrix_nk = matrix_nk if form.padded == form.width else b.slice(matrix_nk, 0, form.width)
     return b.convert(matrix_nk, _FLOAT, e.dtype)
 
 

@@ -69,7 +69,9 @@ def _columns_of(store: Weights, tensor: TensorProto, rows: int) -> Iterator[Arra
     columns = math.prod(tensor.dims) // rows
     step = max(_STRIP // (rows * numpy_type(tensor.data_type).itemsize), 1)
     for first in range(0, columns, step):
-        yield np.concatenate([part[:, first : first + step].T.copy() for part in rows_of(store, tensor, rows)], axis=1)
+        strip = np.concatenate([part[:, first : first + step].copy() for part in rows_of(store, tensor, rows)])
+        for part in np.array_split(strip, min(math.ceil(strip.nbytes / _PIECE), strip.shape[1]), axis=1):
+            yield np.ascontiguousarray(part.T)
 
 
 def as_bytes(dtype: int, parts: Iterable[Array]) -> Iterator[bytes]:

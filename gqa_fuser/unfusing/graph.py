@@ -30,7 +30,13 @@ from gqa_fuser.unfusing.check import check
 from gqa_fuser.unfusing.operators import NO_CPU_KERNEL
 from gqa_fuser.unfusing.rewrite import Rewritten, rewrite, with_only
 from gqa_fuser.unfusing.weights import Dequantized, dequantize
-from gqa_fuser.unfusing.weights_check import check_weights, describe, without_rounding
+from gqa_fuser.unfusing.weights_check import (
+    WRONG_ON_THE_CPU,
+    check_weights,
+    describe,
+    is_wrong_on_the_cpu,
+    without_rounding,
+)
 from gqa_fuser.verification.reduced_model import is_large, runnable_copy
 
 
@@ -73,6 +79,7 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
     # A provider's options size the cache only for GroupQueryAttention.
     repaired = repair(standard.rewritten_as(dequantized.model).facts, Config() if rewritten.grouped else config)
     unfused = repaired.model
+    is_corrected = any(is_wrong_on_the_cpu(standard.facts, node) for node in dequantized.replaced)
     report = replace(
         report,
         opset=unfused.opset,
@@ -80,7 +87,7 @@ def unfuse_graph(model: Model, job: UnfuseJob) -> tuple[Model, UnfuseReport]:
         remaining=non_standard(unfused),
         nodes_after=unfused.node_count,
         restrictions=decomposed.restrictions,
-        warnings=tuple(differences.warnings(rewritten.grouped)),
+        warnings=(*differences.warnings(rewritten.grouped), *([WRONG_ON_THE_CPU] if is_corrected else [])),
         dims=repaired.findings,
     )
     if not job.verify:
@@ -125,7 +132,9 @@ def _verified(report: UnfuseReport, first: _Decomposed, second: Dequantized, pro
     """Compare the whole models, hold each quantized operator against its kernel, and run the result."""
     standard = first.standard
     result = standard.rewritten_as(second.model)
-    is_split = bool(second.replaced) and (is_large(first.given.model) or is_large(result.model))
+    is_narrow = bool(second.replaced) and (is_large(first.given.model) or is_large(result.model))
+    # The whole is then compared as it was before the second step.
+    is_split = is_narrow or WRONG_ON_THE_CPU in report.warnings
     without_kernel = [node for node in first.given.facts.index.nodes() if node.op in NO_CPU_KERNEL]
     reference = (
         first.given.rewritten_as(with_only(first.given.facts, without_kernel)) if without_kernel else first.given
@@ -148,7 +157,7 @@ def _verified(report: UnfuseReport, first: _Decomposed, second: Dequantized, pro
         findings.append(describe(weights))
     progress("Running the result", 0, 1)
     # Narrow weights are made from the operators, and not from their decompositions.
-    narrow = dequantize(standard.rewritten_as(runnable_copy(standard.facts, False)).facts).model if is_split else None
+    narrow = dequantize(standard.rewritten_as(runnable_copy(standard.facts, False)).facts).model if is_narrow else None
     run = run_on_cpu(result.facts, first.given.facts, narrow)
     return replace(report, verified=is_verified, verification="; ".join(findings), scenarios=scenarios, final_run=run)
 

@@ -20,7 +20,7 @@ from gqa_fuser.decompositions.blocks import Rows
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.index import Index, Node, Tensor, in_order
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.ops import LOOKUPS
+from gqa_fuser.graph.ops import LOOKUPS, MS
 from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.graph.weights import Array, Weights, graphs_in, numpy_type
 from gqa_fuser.options import Progress
@@ -30,6 +30,11 @@ from gqa_fuser.unfusing.operators import INTEGER_PRODUCTS
 from gqa_fuser.unfusing.weights import Dequantized
 from gqa_fuser.verification.reduced_model import widened
 
+WRONG_ON_THE_CPU = (
+    "onnxruntime's CPU provider ignores the zero points of a MatMulNBits that has g_idx, so the input can be wrong "
+    "there. The result applies them, as the operator's definition says."
+)
+_ZERO_POINTS, _GROUPS = 3, 4  # among the inputs of MatMulNBits
 _NAME = "quantized weights"  # of the scenario
 _SAMPLE = 2**18  # stored elements of one tensor
 _FEWEST_ROWS = 16
@@ -50,6 +55,13 @@ def _clear_accuracy_level(node: NodeProto) -> bool:
     for level in levels:
         level.i = 0
     return bool(levels)
+
+
+def is_wrong_on_the_cpu(facts: Facts, node: Node) -> bool:
+    """True for a MatMulNBits with g_idx and packed zero points. The CPU kernel takes 8 for each of those."""
+    zeros = node.input(_ZERO_POINTS)
+    has_packed_zeros = zeros is not None and facts[zeros].dtype == TensorProto.UINT8
+    return node.op == MS + "MatMulNBits" and node.input(_GROUPS) is not None and has_packed_zeros
 
 
 def check_weights(before: Facts, dequantized: Dequantized, progress: Progress) -> Scenario:
@@ -179,7 +191,20 @@ class _Trial:
         _clear_accuracy_level(node)
         for attribute in (each for each in node.attribute if each.name == "N"):
             attribute.i = attribute.i * len(self._chosen) // self._rows.count
-        return self._run([node], self._constants)
+        constants = list(self._constants)
+        if is_wrong_on_the_cpu(self._facts, self._node):
+            constants.append(self._float_zero_points())
+            node.input[_ZERO_POINTS] = constants[-1].name
+        return self._run([node], constants)
+
+    def _float_zero_points(self) -> TensorProto:
+        """The same zero points in the operator's other form, which the kernel gets right."""
+        node = self._node
+        name = node.required(_ZERO_POINTS).name
+        operands = self._feeds | {each.name: numpy_helper.to_array(each) for each in self._constants}
+        zeros_ng = packing.unpack(operands[name].reshape(len(self._chosen), -1), node.get("bits", 4))
+        blocks = math.ceil(node.get("K") / node.get("block_size"))
+        return numpy_helper.from_array(zeros_ng[:, :blocks].astype(np.float32), f"{name}/float")
 
     def of_the_result(self, output: Tensor) -> Array:
         """`output` is the node's output in the new model."""
