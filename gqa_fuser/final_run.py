@@ -20,6 +20,7 @@ from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.settings import Settings
+from gqa_fuser.lower.kernels import require_kernels
 from gqa_fuser.probe.step import Step
 from gqa_fuser.report import FinalRun, FuseReport, RunWeights
 from gqa_fuser.runtime.releases import parse_version, show
@@ -40,7 +41,9 @@ def with_final_run(
     if not settings.options.verify or original is None or model is original.index.model:
         return report
     settings.progress("Running the result", 0, 1)
-    return replace(report, final_run=_final_run(derive(model, remembered=settings.options.roles), original, settings))
+    facts = derive(model, remembered=settings.options.roles)
+    require_kernels(facts, original, settings)  # in every release and on every device, where the run has one of each
+    return replace(report, final_run=_final_run(facts, original, settings))
 
 
 def _final_run(facts: Facts, original: Facts, settings: Settings) -> FinalRun:

@@ -80,6 +80,6 @@ def _require_gain(block: AttentionBlock, settings: Settings) -> None:
 
 def _causal_0(settings: Settings) -> str:
     kernel = settings.kernel
-    if kernel.target.features[Feature.NON_CAUSAL].status != "right":
+    if any(each.target.features[Feature.NON_CAUSAL].status != "right" for each in (kernel, *kernel.devices)):
         return f"That takes causal=0, and {kernel.why_not(Feature.NON_CAUSAL)}"
     return f"That takes causal=0, which needs --ort-version {show(kernel.since(Feature.NON_CAUSAL))} or later"

@@ -13,7 +13,8 @@ _STATUS_WORDS = {"right": "yes", "unknown": "?", "error": "error"}  # a silent f
 def targets_lines(report: TargetsReport) -> Iterator[str]:
     yield from table(target_rows(report))
     yield ""
-    yield "IGNORED and WRONG give a wrong result with no error. (read) was taken from source code; the rest was run."
+    yield "IGNORED and WRONG give a wrong result with no error. (read) was taken from source code."
+    yield "(dry) was also loaded and launched with no GPU, so no value was checked. The rest was run."
     yield ""
     for target in report.targets:
         yield from field(target.name, [target.description, *target.notes])
@@ -33,6 +34,6 @@ def _support_text(support: Support) -> str:
     text = _STATUS_WORDS.get(support.status, support.status.upper())
     if support.since:
         text += f" {support.since}+"
-    if support.evidence == "read":
-        text += " (read)"
+    if support.evidence != "run":
+        text += f" ({support.evidence})"
     return text
