@@ -21,11 +21,11 @@ from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.lower.kernels import require_kernels
-from gqa_fuser.probe.step import Step
 from gqa_fuser.report import FinalRun, FuseReport, RunWeights
 from gqa_fuser.runtime.releases import parse_version, show
 from gqa_fuser.runtime.session import CPU, INSTALLED, can_start
 from gqa_fuser.verification.model_session import ModelSession, takes_one_token
+from gqa_fuser.verification.one_run import made_up_outputs
 from gqa_fuser.verification.reduced_model import is_large, is_small_enough, runnable_copy, widened
 from gqa_fuser.verification.scenarios import ScenarioSpec
 from gqa_fuser.verification.staged_session import StagedSession
@@ -34,11 +34,9 @@ _PROMPT_AND_STEP = ScenarioSpec("prompt and step", ("11111",), (1,))
 _NOT_FINITE = "it gives NaN or infinity"
 
 
-def with_final_run(
-    model: Model, report: FuseReport, settings: Settings, *, original: Facts | None = None
-) -> FuseReport:
+def with_final_run(model: Model, report: FuseReport, settings: Settings, *, original: Facts) -> FuseReport:
     """The report, with where the model ran. Raises VerificationError if the input runs and the model does not."""
-    if not settings.options.verify or original is None or model is original.index.model:
+    if not settings.options.verify or model is original.index.model:
         return report
     settings.progress("Running the result", 0, 1)
     facts = derive(model, remembered=settings.options.roles)
@@ -127,8 +125,8 @@ class _Run:
             model.open(self.provider, copy=copy)
         assert model.session
         if self.facts.signature.tokens is None:
-            outputs = model.run(model.feeds(Step.plain(1, 1, 0), np.zeros((1, 1), np.int64), {}), shared=False)
-            return not any(np.isnan(each.astype(np.float32)).any() for each in outputs.values() if _is_numeric(each))
+            outputs = made_up_outputs(model.session, self.facts, self.facts, in_float32)
+            return not any(np.isnan(each).any() for each in outputs)
         fusion = self.facts.fusion
         shared = model.needs_buffers or (self.shares_buffers and fusion is not None and fusion.shared_buffer)
         if self.one_by_one or takes_one_token(self.facts):
@@ -137,10 +135,6 @@ class _Run:
         if fusion and fusion.static_shapes:
             scenario = replace(scenario, masks="fixed")
         return model.runner.run_scenario(model.fitted(scenario)).is_finite
-
-
-def _is_numeric(output: object) -> bool:
-    return isinstance(output, np.ndarray) and output.dtype.kind != "O"
 
 
 class _Unbound(StagedSession):

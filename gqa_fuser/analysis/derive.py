@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gqa_fuser.analysis import cache_lengths
 from gqa_fuser.analysis.agreements import per_token_axes
+from gqa_fuser.analysis.entry import with_entry
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.given_roles import as_recorded, check_stated
 from gqa_fuser.analysis.inference import Facts
@@ -63,7 +64,8 @@ def derive(
     if meetings:
         signature = with_sizes(found, cache_lengths.group_caches(found, meetings), given)
         facts = Facts(index, signature, optimistic=optimistic)
-    return facts
+    signature = with_entry(facts, flow)
+    return Facts(index, signature, optimistic=optimistic) if signature.entry else facts
 
 
 def derive_rewritten(model: Model, before: Facts) -> Facts:
@@ -96,6 +98,7 @@ def derive_rewritten(model: Model, before: Facts) -> Facts:
         masks=tuple(replace(mask, input=own(mask.input)) for mask in old.masks),
         tokens=own(old.tokens) if old.tokens else None,
         logits=own(old.logits),
+        entry=index.main.tensors.get(old.entry.name) if old.entry else None,
     )
     return Facts(index, signature, optimistic=True)
 

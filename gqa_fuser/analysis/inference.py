@@ -121,6 +121,7 @@ class Facts:
 
     def infer(self, nodes: Iterable[Node]) -> None:
         """Add the facts of these nodes' outputs."""
+        entry = self.signature.entry
         for node in nodes:
             results = self._results(node)
             bits = 0
@@ -130,6 +131,9 @@ class Facts:
                 if output:
                     self._infos[output] = results[position] if position < len(results) else _UNKNOWN
                     self._reads[output] = bits
+            if entry and entry in node.outputs:
+                sizes = (self.signature.batch, self.signature.new)
+                self._infos[entry] = TensorInfo(self[entry].dtype, (*sizes, (self[entry].shape or (None,))[-1]))
             if node.op == "Concat" and node.input(0):
                 self._correct_cache(node.required(0), node.output)
             elif node.op in ATTENTION:

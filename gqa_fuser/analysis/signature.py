@@ -90,6 +90,13 @@ class Signature:
     new: Size  # as the layers see them, with the `front`
     past: Size  # the length of the first growing cache, which is the one that the mask belongs to
     front: Size = 0  # the rows that the model puts before the tokens' own
+    # In a graph that takes no tokens, the inner tensor [batch, new, channels] that its attention layers start from.
+    entry: Tensor | None = None
+
+    @property
+    def token_source(self) -> Tensor | None:
+        """The tensor that has the batch and the new tokens on its first axes."""
+        return self.tokens or self.entry
 
     @property
     def total(self) -> Size:

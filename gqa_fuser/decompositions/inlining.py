@@ -73,7 +73,7 @@ class InlinedDecomposition(Decomposition):
         if (
             size is None
             or self._is_a_window(tensor)
-            or self.facts.signature.tokens is None
+            or self.facts.signature.token_source is None
             or not self._inputs.can_build([size])
         ):
             return super().length(tensor, axis)

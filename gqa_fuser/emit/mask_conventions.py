@@ -106,7 +106,7 @@ class StepInputs:
         if atom.function:
             return self._function(atom.function, *map(self.size, atom.arguments))
         if atom.name in (BATCH, NEW):
-            return self.axis(self.signature.tokens, 0 if atom.name == BATCH else 1)
+            return self.axis(self.signature.token_source, 0 if atom.name == BATCH else 1)
         if atom.name in symbols(self.signature.front):
             own = symbol(atom.name)
             tensor, info = next(each for each in self.signature.infos.items() if own in (each[1].shape or ()))

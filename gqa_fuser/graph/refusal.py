@@ -48,8 +48,8 @@ VAGUE_CODES = (Code.LAYOUT, Code.PROBE_FAILED, Code.NO_MATCH)
 
 
 ADVICE = {
-    Code.NOT_CAUSAL: "Name a release that has causal=0 with --ort-version, or leave the layer to another optimizer.",
-    Code.MASK_INPUT: "Or export with a 2-D attention_mask in which 0 is padding, so that the graph builds the rest.",
+    Code.NOT_CAUSAL: "Leave the layer to another optimizer.",
+    Code.MASK_INPUT: "Export with a 2-D attention_mask in which 0 is padding, so that the graph builds the rest.",
     Code.CROSS_ATTENTION: "Nothing to do: only self-attention can become GroupQueryAttention.",
     Code.LATENT_ATTENTION: "Export with a latent cache, or with values as wide as the keys.",
     Code.HEAD_SIZE: "The kernels need a head size that is a multiple of 8. Pad the heads before exporting.",
@@ -70,10 +70,8 @@ ADVICE = {
     Code.IN_LOOP: "Export one decoding step, without the generation loop.",
     Code.PRECISION: "Convert the model to float32, float16 or bfloat16.",
     Code.OLD_OPSET: "Export with opset 14 or later, or convert the model with onnx.version_converter.",
-    Code.TARGET_FEATURE: (
-        "Choose another --target, or a newer --ort-version. `gqa-fuser targets` lists what each can do."
-    ),
-    Code.CACHE_PARTNER: "Give the whole folder, or choose this graph alone with --only and --padding any.",
+    Code.TARGET_FEATURE: "`gqa-fuser targets` lists what each target can do.",
+    Code.CACHE_PARTNER: "Fuse the graphs together, as one folder, or in a form that keeps the cache's layout.",
 }
 
 

@@ -170,6 +170,20 @@ class Verbatim:
     plain: Mask | None  # the equivalent mask when nothing is padded, for a target that takes no bias
     why_not: str = "a token can attend to later tokens"  # the reason to report if the mask is not causal
 
+    @staticmethod
+    def without_a_mask(dtype: int) -> Verbatim:
+        return Verbatim(
+            causal=False,
+            from_input=None,
+            has_width=False,
+            hides_zeros=True,
+            blind=blind_below(dtype),
+            averages=False,
+            floors=False,
+            plain=None,
+            why_not="no mask hides later tokens from earlier ones",
+        )
+
 
 @dataclass(frozen=True)
 class Mask:

@@ -86,6 +86,13 @@ class Settings:
         return self.kernel.version is not None and self.kernel.at(enforceable(self.kernel.version)).can(feature)
 
     @property
+    def takes_non_causal(self) -> bool:
+        """True if causal=0 may be written. An encoder can skip its padding only so, which is worth a later release."""
+        feature = Feature.NON_CAUSAL
+        is_open = self.kernel.version is None and self.kernel.can(feature)
+        return self.has(feature) or (self.options.skip_padding and is_open and Kernel(CPU, INSTALLED).can(feature))
+
+    @property
     def static_shapes(self) -> bool:
         """True if the provider replays one recorded step. The mask then has a fixed width, and no size is computed."""
         return bool(self.options.graph_capture)

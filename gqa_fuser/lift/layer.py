@@ -71,9 +71,19 @@ class _Upstream:
 def lift_layer(context: Context, softmax: Node, verbatim: bool = False) -> AttentionBlock:
     """Recognise context = softmax(scale * rope(query) . keys + mask) . values, or raise `Refuse`."""
     _logger.debug("reading the layer at '%s'", softmax.label)
-    if context.signature.tokens is None:
-        refuse_encoder(context, softmax)
+    if context.signature.tokens:
+        return _lift_layer(context, softmax, verbatim)
+    with attempt(f"'{softmax.label}' as the layer of an encoder") as outcome:
+        return _lift_layer(context, softmax, verbatim)
+    assert outcome.refused
+    refuse_encoder(context, softmax, outcome.refused)
+    raise outcome.refused
+
+
+def _lift_layer(context: Context, softmax: Node, verbatim: bool) -> AttentionBlock:
     scores = read_scores(context, softmax)
+    if context.signature.entry and scores.biasing:
+        raise Refuse(Code.NO_TOKENS, "no input holds the tokens that its mask or bias belongs to")
     scoring = Product.of_scores(context, scores.product)
     mixing = Product.of_context(context, scores.context_product, scores.weights)
     core = _Core(softmax, scores, scoring, mixing)
@@ -268,13 +278,13 @@ def _as_before_fusion(mask: Mask, existing: ExistingGqa) -> Mask:
     )
 
 
-def refuse_encoder(context: Context, softmax: Node) -> None:
-    """In a model without a token input, such as an image encoder, raise `not_causal` if a token sees later ones."""
+def refuse_encoder(context: Context, softmax: Node, refused: Refuse) -> None:
+    """For a refused layer of a model without a token input, raise `not_causal` if a token sees later ones."""
     sees_later = False
     with attempt(f"the bias of '{softmax.label}', in a model without tokens"):
         sees_later = _first_query_sees_second_key(context, softmax)
     if sees_later:
-        raise Refuse(Code.NOT_CAUSAL, "no mask hides later tokens from earlier ones")
+        raise Refuse(Code.NOT_CAUSAL, f"no mask hides later tokens from earlier ones, and {refused.found}")
 
 
 def _first_query_sees_second_key(context: Context, softmax: Node) -> bool:

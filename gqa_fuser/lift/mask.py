@@ -84,6 +84,8 @@ def _window_of(context: Context, trimmed: State) -> int | None:
 
 
 def _classify(context: Context, scores: Scores, rows: Rows, dtype: int, demands: _CacheDemands) -> Mask:
+    if context.signature.entry and not scores.biasing:  # there is nothing to probe, and thousands of tokens
+        return _as_verbatim(context, scores, rows, Verbatim.without_a_mask(dtype))
     own = VerbatimProbe(context, scores, rows, demands.is_static)
     if demands.verbatim or own.score_mask:
         return _as_verbatim(context, scores, rows, own.read(dtype, demands.window))

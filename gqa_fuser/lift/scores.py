@@ -87,9 +87,9 @@ def _require_last_axis(context: Context, softmax: Node) -> None:
 
 def _require_self_attention(context: Context, product: Node) -> None:
     tokens = context.signature.tokens
-    if tokens is None:
+    if context.signature.token_source is None:
         raise Refuse(Code.NO_TOKENS, "no input holds a batch of tokens or embeddings")
-    if tokens not in context.facts.reads(Product.of_scores(context, product).right.tensor):
+    if tokens and tokens not in context.facts.reads(Product.of_scores(context, product).right.tensor):
         raise Refuse(Code.CROSS_ATTENTION, "the keys come from another input than the tokens")
 
 

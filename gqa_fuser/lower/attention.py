@@ -33,6 +33,7 @@ from gqa_fuser.lower.model_plan import fit_together, restoring_refusals
 from gqa_fuser.lower.nodes.emit import emit
 from gqa_fuser.lower.plan import Plan, plan_layer
 from gqa_fuser.lower.recording import is_kept, layer_record
+from gqa_fuser.lower.remedies import remedy
 from gqa_fuser.lower.restrictions import PADDED_BATCH, restrictions_of, without_repeats
 from gqa_fuser.lower.short_masks import short_masks
 from gqa_fuser.probe.evaluate import Evaluator
@@ -53,6 +54,7 @@ class AttentionPass(Rewrite):
         self._evaluator = decoder.evaluator
         self._plans: dict[int, Plan] = {}  # by the layer's index
         self._verification: str | None = None
+        self._remedies: dict[str, str | None] = {}  # by what a refusal has found
         self._as_fused = AsFused.of(decoder).analysis
         lifted = decoder.layers
         earlier = self._earlier = self._as_fused.model.fusion
@@ -120,6 +122,9 @@ class AttentionPass(Rewrite):
         if isinstance(plan, Refuse):
             _logger.debug("layer '%s' is left [%s]: %s", block.label, plan.code, plan.found)
             refusal = with_role_advice(self._facts, anchor, plan)
+            if plan.found not in self._remedies:  # layers are mostly refused alike
+                self._remedies[plan.found] = remedy(block, self._facts.signature, self._settings)
+            refusal = replace(refusal, advice=self._remedies[plan.found] or refusal.advice)
             attention = None if plan.code in _UNDESCRIBED else describe.describe(block)
             return Layer(index, block.label, "refused", attention, refusal=refusal)
         self._plans[index] = plan

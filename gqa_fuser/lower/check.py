@@ -46,6 +46,8 @@ _FAR_ELEMENTS = 2**21  # of repeated keys, in the run on a long cache
 _FAR_CACHE = 4200  # past the most common window and LongRoPE's switch
 _FAR_POSITION = 40000
 _FAR_STEPS = 2  # the tokens that a far scenario adds to its cache
+# An encoder of sound or images has no cache, padding or positions to vary, and may have thousands of tokens.
+_OF_AN_ENCODER = (ScenarioSpec("one row", ("1" * 11,), ()), ScenarioSpec("two rows", ("1" * 6,) * 2, ()))
 _SHORT_PAST = 5  # for a layer whose cache the caller has to extend
 
 
@@ -122,6 +124,9 @@ class LayerVerifier:
         return _Pair(plan, before, after, [*layer_risks(owner), *layer_risks(plan)])
 
     def _scenarios(self, plan: Plan) -> Iterator[ScenarioSpec]:
+        if plan.signature.entry:
+            yield from _OF_AN_ENCODER
+            return
         # What an original with such lengths does with a gap cannot be shown by running its rows alone.
         skips_gaps = plan.block.lengths is Lengths.TOKENS and _may_count_padding(plan.block)
         for scenario in (*SCENARIOS, *_far_scenarios(plan)):

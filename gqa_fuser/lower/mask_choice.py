@@ -7,7 +7,6 @@ from gqa_fuser.analysis.size import Size
 from gqa_fuser.graph.refusal import Code, Refuse
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.settings import Settings
-from gqa_fuser.runtime.releases import show
 from gqa_fuser.runtime.targets import Feature
 
 
@@ -19,10 +18,8 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
         raise Refuse(Code.PADDING_LEAK, block.leak)
     if block.pads_values:
         _require_gain(block, settings)
-    if block.weights:
-        _require_weights_output(block, settings)
     verbatim = block.mask.verbatim
-    if verbatim and is_non_causal(block, signature.new) and not settings.has(Feature.NON_CAUSAL):
+    if verbatim and is_non_causal(block, signature.new) and not settings.takes_non_causal:
         needs = _causal_0(settings)
         if verbatim.from_input:
             found = f"the mask or bias comes from the input '{verbatim.from_input}', so it need not be causal. {needs}"
@@ -33,6 +30,8 @@ def choose_reading(block: AttentionBlock, signature: Signature, settings: Settin
     if verbatim and not verbatim.hides_zeros and settings.reads_padding:
         found = "a 0 in the mask does not hide a token, as --layout and --last-token-logits take it to"
         raise Refuse(Code.MASK_INPUT, found)
+    if block.weights:
+        _require_weights_output(block, settings)
     return block
 
 
@@ -60,7 +59,7 @@ def _fallback_is_better(
 ) -> bool:
     """True if the fallback is to be written. It is exact where the block has a guard, but it needs a bias."""
     takes_a_bias = settings.padding == "any" or (block.mask.bias and settings.kernel.can(Feature.ATTENTION_BIAS))
-    if not takes_a_bias or (is_non_causal(fallback, signature.new) and not settings.has(Feature.NON_CAUSAL)):
+    if not takes_a_bias or (is_non_causal(fallback, signature.new) and not settings.takes_non_causal):
         return False
     if block.mask.single_token or block.mask.opened_by:
         return True
@@ -80,6 +79,6 @@ def _require_gain(block: AttentionBlock, settings: Settings) -> None:
 
 def _causal_0(settings: Settings) -> str:
     kernel = settings.kernel
-    if any(each.target.features[Feature.NON_CAUSAL].status != "right" for each in (kernel, *kernel.devices)):
-        return f"That takes causal=0, and {kernel.why_not(Feature.NON_CAUSAL)}"
-    return f"That takes causal=0, which needs --ort-version {show(kernel.since(Feature.NON_CAUSAL))} or later"
+    if kernel.can(Feature.NON_CAUSAL):
+        return "That takes causal=0, which is written only for a named release"
+    return f"That takes causal=0, and {kernel.why_not(Feature.NON_CAUSAL)}"

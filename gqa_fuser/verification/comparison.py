@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -23,8 +23,10 @@ from gqa_fuser.report import Scenario, VerifyReport
 from gqa_fuser.runtime.gqa import Gqa
 from gqa_fuser.runtime.session import CPU, CannotLoad, CannotRun
 from gqa_fuser.verification import distance
+from gqa_fuser.verification.distance import Measure
 from gqa_fuser.verification.model_session import LOGITS, ModelSession, takes_one_token
 from gqa_fuser.verification.odd_feeds import Oddity, is_possible
+from gqa_fuser.verification.one_run import compare_one_run, made_up_outputs
 from gqa_fuser.verification.runner import RunOutputs
 from gqa_fuser.verification.scenarios import (
     LONG,
@@ -38,15 +40,6 @@ from gqa_fuser.verification.scenarios import (
     expectation,
     far_scenario,
 )
-
-
-@dataclass(frozen=True)
-class Measure:
-    tolerance: float
-    quantile: float
-    name: str
-    most_other_ids: float  # the share of a token's integers that may differ, since near ties change places
-
 
 _EXACT = Measure(5e-4, 1.0, "largest error of any token", 0.25)
 # In half precision, or with quantized activations, one rounding that falls the other way moves a few tokens a lot.
@@ -64,6 +57,8 @@ def compare_models(
     original: Facts, fused: Facts, risks: Sequence[Risk] | None, provider: str, progress: Progress
 ) -> VerifyReport:
     """Compare two models with their own weights. The original runs on the CPU provider, and the other on `provider`."""
+    if original.signature.tokens is None and fused.signature.tokens is None:
+        return _compare_without_tokens(original, fused, provider)
     comparison = Comparison(ModelSession(original), ModelSession(fused), risks, progress)
     scenarios = [*SCENARIOS, *SPARE_ROOM_SCENARIOS, LONG, *comparison.far_scenarios(_FAR_ELEMENTS), *ODD_SCENARIOS]
     scenarios = comparison.runnable_scenarios(scenarios)
@@ -75,6 +70,22 @@ def compare_models(
         ) from error
     measure = comparison.measure
     return VerifyReport(provider, measure.tolerance, measure.name, results, inconclusive=why_inconclusive(results))
+
+
+def _compare_without_tokens(original: Facts, fused: Facts, provider: str) -> VerifyReport:
+    def outputs(facts: Facts, provider: str) -> list[Array]:
+        model = ModelSession(facts, needs_tokens=False)
+        model.open(provider)
+        assert model.session
+        return made_up_outputs(model.session, facts, original, widened=False)
+
+    measure = measure_for(original, fused)
+    scenario = compare_one_run(lambda: outputs(original, CPU), lambda: outputs(fused, provider), measure)
+    return VerifyReport(provider, measure.tolerance, measure.name, (scenario,))
+
+
+def measure_for(*models: Facts) -> Measure:
+    return _ROUNDED if any(map(is_rounded, models)) else _EXACT
 
 
 def why_inconclusive(results: Sequence[Scenario]) -> str | None:
@@ -110,7 +121,7 @@ class Comparison:
 
     @cached_property
     def measure(self) -> Measure:
-        return _ROUNDED if is_rounded(self.before.facts) or is_rounded(self.after.facts) else _EXACT
+        return measure_for(self.before.facts, self.after.facts)
 
     def far_scenarios(self, most_elements: int) -> list[ScenarioSpec]:
         """Scenarios that decode after a long cache of random values, of which none has more than that many elements."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,14 @@ _INCOMPARABLE = np.array([np.inf])
 ROUNDING_MARGIN = 4  # an error counts as rounding up to so many times what rounding was seen to do
 _TINY = 1e-30
 _BANNED = 1e9  # a value of this size stands for infinity, and would make any error look small
+
+
+@dataclass(frozen=True)
+class Measure:
+    tolerance: float
+    quantile: float
+    name: str
+    most_other_ids: float  # the share of a token's integers that may differ, since near ties change places
 
 
 def errors(expected: RunOutputs, found: RunOutputs) -> Iterator[tuple[str, Array]]:

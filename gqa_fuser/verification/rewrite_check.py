@@ -16,12 +16,14 @@ from dataclasses import dataclass, replace
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import VerificationError
 from gqa_fuser.graph.refusal import Code, Refuse, attempt
+from gqa_fuser.graph.weights import Array
 from gqa_fuser.options import Progress
 from gqa_fuser.report import Scenario
 from gqa_fuser.runtime.session import small_session
-from gqa_fuser.verification.comparison import Comparison, is_rounded, rounds_activations, why_inconclusive
+from gqa_fuser.verification.comparison import Comparison, is_rounded, measure_for, rounds_activations, why_inconclusive
 from gqa_fuser.verification.distance import ROUNDING_MARGIN
 from gqa_fuser.verification.model_session import ModelSession
+from gqa_fuser.verification.one_run import compare_one_run, made_up_outputs
 from gqa_fuser.verification.reduced_model import is_large, reduced_model
 from gqa_fuser.verification.scenarios import LONG, ODD_SCENARIOS, SCENARIOS, SPARE_ROOM_SCENARIOS, Risk, ScenarioSpec
 
@@ -107,7 +109,8 @@ def check_whole(
         if reason := why_inconclusive(scenarios):
             raise Refuse(Code.NO_MATCH, reason)
         subject = "a copy of the whole model with narrow weights" if narrow else "the whole model"
-        return Compared(scenarios, f"{subject} agrees to {max(errors):.1e} in {len(errors)} scenarios")
+        where = f"in {len(errors)} scenarios" if original.signature.tokens else "on made-up inputs"
+        return Compared(scenarios, f"{subject} agrees to {max(errors):.1e} {where}")
     return Compared((), f"the whole model was NOT compared: {outcome.reason}")
 
 
@@ -141,6 +144,8 @@ def _compare(
     for node in original.index.nodes():
         if node.proto.op_type.startswith(_RANDOM):
             raise Refuse(Code.NO_MATCH, f"'{node.label}' draws random numbers")
+    if original.signature.tokens is None:
+        return (_compare_one_run(original, rewritten, narrow, jitter),)
     comparison = kind(_session(original, narrow), _session(rewritten, narrow), risks, progress)
     scenarios = _runnable(comparison, [*SCENARIOS, *SPARE_ROOM_SCENARIOS], narrow)
 
@@ -154,6 +159,14 @@ def _compare(
         model.session = small_session(reduced_model(rewritten, narrow, jitter))
 
     return comparison.run(scenarios, open_original, open_rewritten)
+
+
+def _compare_one_run(original: Facts, rewritten: Facts, narrow: bool, jitter: float) -> Scenario:
+    def outputs(facts: Facts, jitter: float) -> list[Array]:
+        return made_up_outputs(small_session(reduced_model(facts, narrow, jitter)), facts, original, widened=True)
+
+    measure = measure_for(original, rewritten)
+    return compare_one_run(lambda: outputs(original, 0), lambda: outputs(rewritten, jitter), measure)
 
 
 def _session(facts: Facts, narrow: bool) -> ModelSession:

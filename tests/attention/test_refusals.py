@@ -1,5 +1,6 @@
 """Each refusal has a near miss: a model that fuses, and one change to it that stops the fusion."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from support.synthetic import Spelling, Variant, build, save
 import gqa_fuser
 from gqa_fuser import Options
 from gqa_fuser.graph.refusal import ADVICE
+from gqa_fuser.options import declared_options
 
 PLAIN = Variant(layers=2)
 SHOWN = replace(PLAIN, twist="weights_output")
@@ -242,7 +244,52 @@ def test_one_change_stops_the_fusion(code, pair):
     # A layer that is left may read the padded tokens of an earlier one, which is then left too.
     assert refusals[-1].code == code and {refusal.code for refusal in refusals} <= {code, "padding_leak"}
     names = {node.name for node in all_nodes(changed.graph)}
-    assert all(r.node in names and r.found and r.advice == ADVICE[r.code] for r in refusals)
+    assert all(r.node in names and r.found for r in refusals)
+    assert all(r.advice == ADVICE[r.code] or r.advice.startswith("It fuses") for r in refusals)
+
+
+ASKED = [
+    Options(),
+    Options(ort_version="1.22"),
+    Options(ort_version="1.32", pad_values=True),
+    Options(target="webgpu", ort_version="1.32"),
+    Options(target="webgpu-jsep", pad_values=False),
+]
+
+
+def followed(advice, options):
+    """The options that the advice leads to, if it promises anything."""
+    if release := re.fullmatch(r"It fuses (?:with --ort-version|for onnxruntime) ([\d.]+)(?: or later)?\.", advice):
+        return [replace(options, ort_version=release[1])]
+    targets = re.fullmatch(r"It fuses for the targets? (.*)\.", advice)
+    return [replace(options, target=name) for name in targets[1].split(", ")] if targets else []
+
+
+@pytest.mark.parametrize(("code", "pair"), NEAR_MISSES, ids=[code for code, _ in NEAR_MISSES])
+def test_advice_names_no_option_that_was_given_or_would_not_help(code, pair):
+    _, changed = pair()
+    for options in ASKED:
+        given = [
+            field.flag for field in declared_options() if getattr(options, field.name) not in (None, field.default)
+        ]
+        for layer in gqa_fuser.inspect(changed, options).layers:
+            advice = layer.refusal.advice if layer.refusal else ""
+            assert not any(flag in advice for flag in given)
+            assert "--" not in advice or followed(advice, options) or "--role" in advice
+            assert "--ort-version" not in (layer.refusal.found if layer.refusal else "")
+            for other in followed(advice, options):
+                refusal = gqa_fuser.inspect(changed, other).layers[layer.index].refusal
+                assert refusal is None
+
+
+def test_the_advice_for_an_encoder_names_the_release_only_where_that_helps():
+    def advice(**options):
+        return gqa_fuser.inspect(fixture("optimum-bert"), Options(**options)).layers[0].refusal.advice
+
+    assert advice() == "It fuses with --ort-version 1.30."
+    assert advice(ort_version="1.24") == "It fuses for onnxruntime 1.30 or later."
+    assert advice(target="webgpu") == ADVICE["not_causal"]
+    assert advice(target="webgpu", ort_version="1.32") == "It fuses for the target cpu."
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ class DimensionNames:
         signature = facts.signature
         if signature.tokens and not signature.caches:
             self.meaning.setdefault(name(PAST), sympy.Integer(0))
-        if not _has_attention(facts):
+        if not _has_attention(facts) or not (signature.tokens or signature.states):
             self._keep_own_names()
         if self._names_the_total(signature):
             self._called[to_sympy(signature.total)] = name(TOTAL)

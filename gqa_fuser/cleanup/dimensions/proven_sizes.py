@@ -49,7 +49,7 @@ def _equal_symbols(facts: Facts) -> dict[str, Size]:
 def _with_inputs(facts: Facts, infos: dict[Tensor, TensorInfo]) -> Facts:
     signature = facts.signature
     states = tuple(_with_length(state, infos[state.input]) for state in signature.states)
-    return Facts(facts.index, replace(signature, infos=infos, states=states), optimistic=False)
+    return Facts(facts.index, replace(signature, infos=infos, states=states, entry=None), optimistic=False)
 
 
 def provider_sized_axes(facts: Facts, config: Config) -> Axes:
