@@ -134,6 +134,8 @@ class _Run:
         scenario = replace(_PROMPT_AND_STEP, shared=shared)
         if fusion and fusion.static_shapes:
             scenario = replace(scenario, masks="fixed")
+        if model.fitted(scenario).cached:  # it starts after a past, where a batch may be held to one token
+            scenario = replace(scenario, prompt=("1",))
         return model.runner.run_scenario(model.fitted(scenario)).is_finite
 
 

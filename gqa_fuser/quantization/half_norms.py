@@ -35,8 +35,9 @@ def wide_tail(
 
 def _tail(normed: Tensor) -> Iterator[Node]:
     for op in ("Cast", "Mul", "Add"):
-        node, *others = normed.consumers or [None]
-        has_a_constant = node and (op == "Cast" or any(each.stored is not None for each in node.reads))
-        if node and not others and node.op == op and has_a_constant:
+        if len(normed.consumers) != 1:
+            return
+        (node,) = normed.consumers
+        if node.op == op and (op == "Cast" or any(each.stored is not None for each in node.reads)):
             yield node
             normed = node.output

@@ -71,7 +71,8 @@ def precision_table(report: FuseReport) -> list[str]:
     columns = [[file for file in files if file.dtype == dtype] for dtype in dtypes]
     before = _input_size(files)
     label = "size" if before is None else f"size, from {size_text(before)}"
-    rows = [["dtype", *dtypes], [label, *(size_text(sum(file.size for file in own)) for own in columns)]]
+    sizes = [size_text(sum(file.size for file in own)) for own in columns]
+    rows: list[list[object]] = [["dtype", *dtypes], [label, *sizes]]
     for measure in sorted({file.loss.measure for file in files if file.loss}):
         losses = [[f.loss.divergence for f in own if f.loss and f.loss.measure == measure] for own in columns]
         rows.append([measure, *(f"{max(own):.2g}" if own else "-" for own in losses)])

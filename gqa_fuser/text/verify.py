@@ -47,8 +47,8 @@ def verify_lines(report: VerifyReport) -> Iterator[str]:
     verdict = "The models agree" if report.ok else "The models were NOT shown to agree"
     tolerance = f"tolerance {report.tolerance:.0e}: {report.metric}, relative to the largest value"
     yield f"{verdict} on {report.provider} ({tolerance})."
-    own = [report, *(graph.report for graph in report.graphs if isinstance(graph.report, VerifyReport))]
-    for reason in dict.fromkeys(each.inconclusive for each in own if each.inconclusive):
+    reports = [report, *(graph.report for graph in report.graphs if isinstance(graph.report, VerifyReport))]
+    for reason in dict.fromkeys(each.inconclusive for each in reports if each.inconclusive):
         yield f"Too little was compared: {reason}. `inspect --verbose` shows what each input is taken for."
     if any(scenario.status == "wrong" for scenario in report.scenarios):
         yield "If one is quantized or converted, --lossy measures how far apart they are."

@@ -136,7 +136,7 @@ class ModelSession:
         tokens_bs = tokens_bs[:, tokens_bs.shape[1] - shape[1] :]
         if is_embedded:
             table: Array = np.random.default_rng(0).normal(0, _SPREAD, (VOCABULARY, *channels))
-            return table[tokens_bs % VOCABULARY]
+            return np.asarray(table[tokens_bs % VOCABULARY])
         codebooks = np.arange(np.prod(channels, dtype=int)).reshape(channels)
         return np.asarray(np.add.outer(tokens_bs, codebooks) % self.vocabulary)
 

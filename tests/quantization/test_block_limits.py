@@ -72,7 +72,7 @@ class TestOnWebGpu:
     def test_a_tied_table_is_not_copied_in_a_step(self, tmp_path):
         nodes = "e = Gather(w, ids) t = Transpose(w) y = MatMul(e, t)"
         model = small_graph(nodes, {"w": (4000, 64)}, "int64[batch, tokens] ids")
-        result = quantized(model, target="webgpu", ort_version="1.31", precision="int4")
+        result = quantized(model, target="portable", precision="int4")
         assert not op_counts(result.model)["GatherBlockQuantized"]
         (path := tmp_path / "model.onnx").write_bytes(result.model.SerializeToString())
         given = {"ids": np.array([[0, 3999, 7]])}

@@ -39,8 +39,8 @@ def cpu_runtime(release=None):
 def last_logits(name, session, batch=1, capacity=0, fixed_mask=False):
     """Those of a prompt and of two more steps, [steps, batch, vocabulary]. `name` is the fixture that the model is of.
 
-    With a capacity, past and present share a buffer, which takes a remote session. With a fixed mask the last step is run
-    twice, so that a provider can record and replay it.
+    With a capacity, past and present share a buffer, which takes a remote session. With a fixed mask the last step is
+    run twice, so that a provider can record and replay it.
     """
     driver = Driver(session, RECENT[name]) if name in RECENT else Decoder(session, MANIFEST[name]["head_dim"])
     driver.reset(batch, capacity)

@@ -115,7 +115,7 @@ def test_values_that_the_input_rejects_too_are_no_fault():
 def test_each_graph_of_a_folder_is_run(tmp_path):
     source = folder_fixture("optimum-whisper")
     report = gqa_fuser.fuse(source, tmp_path, Options(precision="int8")).report
-    assert [graph.report.final_run for graph in report.graphs] == [FinalRun(CPU)] * 3
+    assert [graph.report.final_run for graph in report.graphs] == [FinalRun(CPU)] * 4
 
 
 def test_no_verify_leaves_the_run_out(monkeypatch):
