@@ -84,6 +84,7 @@ class _Run:
         self._ports: dict[str, CachePorts] = {}
         self._keep_their_type: set[str] = set()  # the graphs whose cache has to stay float32 for a partner's sake
         self._excluded: set[str] = set()  # the globs of --exclude that have matched
+        self._unpadded: set[str] = set()  # the graphs of a folder that take no mask, and so have no padding to skip
         self.visits: dict[str, Visit] = {}
 
     @property
@@ -120,6 +121,7 @@ class _Run:
         decoder = Decoder.given(model, options.roles)
         self._ports[name] = CachePorts.of(decoder.facts)
         self._ranks[name] = rank(decoder.facts.signature, model.path)
+        options = self._skipping_where_it_can(name, decoder, options)
         self._excluded |= exclusion.matching(options.exclude, decoder.facts.index)
         if len(self._ranks) == len(self._package.sources):
             exclusion.require_matched(options.exclude, self._excluded)
@@ -134,6 +136,15 @@ class _Run:
             return self._fuse(name, decoder, self._settings_of(name, decoder, settings), None if is_fused else blank)
         except UsageError as error:
             return Visit(blank, reason=str(error), is_misfit=True)
+
+    def _skipping_where_it_can(self, name: str, decoder: Decoder, options: Options) -> Options:
+        """In a folder, --skip-padding is for the graphs that take a mask. The others are fused as without it."""
+        if not (options.skip_padding and self._package.folder and decoder.facts.signature.mask is None):
+            return options
+        self._unpadded.add(name)
+        if len(self._unpadded) == len(self._package.sources):
+            raise UsageError("--skip-padding needs a mask, and no graph of the folder takes one. Leave it out.")
+        return replace(options, skip_padding=False)
 
     def _inspect(self, decoder: Decoder, settings: Settings) -> Visit:
         report = pipeline.inspect_graph(decoder, settings)

@@ -1,5 +1,7 @@
 """Encoders of sound and images take no tokens. Their layers fuse like any other, where the target has causal=0."""
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +11,7 @@ from support.decoder import open_session
 from support.edits import add_node
 
 import gqa_fuser
-from gqa_fuser import Options, VerificationError
+from gqa_fuser import Options, UsageError, VerificationError
 from gqa_fuser.lower import plan
 from gqa_fuser.lower.check import LayerVerifier
 
@@ -103,3 +105,14 @@ def test_verify_tells_two_encoders_apart():
 def test_a_text_encoder_skips_its_padding_with_no_further_option():
     report = gqa_fuser.fuse(fixture("optimum-bert"), options=Options(skip_padding=True)).report
     assert report.ok and not report.warnings and report.oldest_onnxruntime == "1.30"
+
+
+def test_decoders_with_no_mask_stay_fused_beside_an_encoder_that_skips_its_padding(tmp_path):
+    source, options = tmp_path / "in", Options(skip_padding=True, verify=False)
+    shutil.copytree(folder_fixture("optimum-whisper"), source, ignore=shutil.ignore_patterns("*merged*"))
+    with pytest.raises(UsageError, match="no graph of the folder takes one"):
+        gqa_fuser.fuse(source, tmp_path / "out", options)
+    shutil.copy(fixture("optimum-bert"), source / "encoder_model.onnx")
+    report = gqa_fuser.fuse(source, tmp_path / "out", options).report
+    assert report.ok and [each.status for each in report.graphs] == ["rewritten"] * 3
+    assert "unpadded tokens only" in str(report)
