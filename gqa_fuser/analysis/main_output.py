@@ -106,12 +106,15 @@ def _activations(node: Node, flow: Flow) -> list[Tensor]:
         return []
     values = node.reads[1:] if node.op == "Where" else node.value_reads
     reads = [tensor for tensor in values if flow[tensor].depends]
-    # A dynamically quantized product is multiplied by its input's scale, which is an activation too.
+    # A dynamically quantized product is multiplied by the scale of its input or of each token: an activation too.
     return [tensor for tensor in reads if not _is_dynamic_scale(tensor)]
 
 
 def _is_dynamic_scale(tensor: Tensor) -> bool:
     node = tensor.producer
+    if node and node.op == "ReduceMax":
+        magnitudes = node.required(0).producer
+        return magnitudes is not None and magnitudes.op == "Abs"
     if node is None or node.op != "Mul":
         return False
     return any(each.producer and each.producer.op == "DynamicQuantizeLinear" for each in node.reads)

@@ -194,6 +194,11 @@ def test_it_can_be_fused_again_for_the_last_token(had_it):
     assert errors(last_logits(again.model, ids, mask), last_logits(first, ids, mask)).max() < 1e-5
 
 
+def test_its_cache_can_be_quantized_later_and_is_measured_on_its_own_text():
+    loss = gqa_fuser.fuse(w8a8(LLAMA).model, options=Options(kv_cache="int8")).report.loss
+    assert loss.measure == "KL divergence" and loss.divergence < 0.03 and not loss.made_up
+
+
 def test_a_head_whose_scale_is_of_all_tokens_is_not_moved(tmp_path):
     model, options = onnx.load_from_string(one_product(np.ones((64, 48)))), Options(last_token_logits=True)
     assert (
