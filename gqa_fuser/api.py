@@ -13,6 +13,7 @@ from gqa_fuser.files.locate import is_model_name
 from gqa_fuser.files.read import Source
 from gqa_fuser.garbage_collection import fewer_collections
 from gqa_fuser.options import Options, Progress
+from gqa_fuser.package.bench import contenders
 from gqa_fuser.package.dims import repair_package
 from gqa_fuser.package.fuse import check_options, fuse_package, inspect_package
 from gqa_fuser.package.package import open_package
@@ -166,10 +167,12 @@ def bench(
     only: Sequence[str] = (),
     batch: int | Sequence[int] = (),
     pad: timing.Side = "right",
+    tokens: int = timing.TOKENS,
 ) -> BenchReport:
     """Time one decode step after each of `contexts` tokens, and each of `prompts`, with a batch of 1.
 
-    `batch` adds one batch of prompts, padded on the side `pad`: their lengths, or the number of rows.
+    `batch` adds one batch of prompts, padded on the side `pad`: their lengths, or the number of rows. A folder
+    whose decoder works with other graphs, such as an encoder, also generates `tokens` tokens through all of them.
     """
     job = timing.BenchJob(
         contexts if contexts is timing.CONTEXTS else arguments.integers("contexts", contexts),
@@ -179,11 +182,12 @@ def bench(
         arguments.integer("rounds", rounds),
         arguments.string("provider", provider),
         arguments.integer("threads", threads),
+        arguments.integer("tokens", tokens),
     )
     only = arguments.strings("only", only)
     progress = arguments.progress(progress)
-    graphs: list[Source] = []
+    graphs: list[timing.Contender] = []
     for model in arguments.items("models", models):
         arguments.require_model("Each of models", model)
-        graphs += open_package(model, only).main_decoders()
+        graphs += contenders(open_package(model, only))
     return timing.bench(graphs, job, progress)

@@ -378,6 +378,20 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class GenerationTiming:
+    """Milliseconds for a generation through all the graphs of a folder; None, with a `detail`, if one cannot run it."""
+
+    model: str  # the decoder
+    prompt: int  # 0 if the input is sound or an image alone
+    tokens: int
+    median_ms: float | None
+    low_ms: float | None = None  # the quartiles
+    high_ms: float | None = None
+    graph_ms: dict[str, float] = dataclasses.field(default_factory=dict)  # the median of each graph's part
+    detail: str = ""
+
+
+@dataclass(frozen=True)
 class BenchReport(_Report):
     command: ClassVar[str] = "bench"
 
@@ -387,6 +401,7 @@ class BenchReport(_Report):
     timings: tuple[Timing, ...]
     file_bytes: dict[str, int | None] = dataclasses.field(default_factory=dict)  # None for a model in memory
     peak_bytes: dict[str, int | None] = dataclasses.field(default_factory=dict)  # None where it was not measured
+    generations: tuple[GenerationTiming, ...] = ()  # of the folders whose decoder works with other graphs
 
 
 @dataclass(frozen=True)

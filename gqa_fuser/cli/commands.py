@@ -276,6 +276,9 @@ def bench(
         Option(metavar="ROWS|N,N,...", help="Also time a ragged batch of prompts: its rows, or their lengths."),
     ] = None,
     pad: Annotated[str, Option(metavar="SIDE", help="Where that batch is padded: left or right.")] = "right",
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="Tokens that a folder's graphs generate together; 32 by default.")
+    ] = None,
     rounds: Annotated[int, Option(metavar="N", help="Timed runs of each.")] = 9,
     provider: Provider = "cpu",
     threads: Annotated[int, Option(metavar="N", help="Threads of each session; 0 leaves it to onnxruntime.")] = 0,
@@ -287,7 +290,7 @@ def bench(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Time prompt and decode steps of models side by side.
+    """Time models side by side: prompts, decode steps, and a folder's graphs together.
 
     Example: gqa-fuser bench export/ fused/ --context 128 --context 4096
     """
@@ -295,6 +298,8 @@ def bench(
     with running(context, as_json, debug) as progress:
         if batch is not None:
             lengths |= {"batch": _batch(batch), "pad": pad}
+        if tokens is not None:
+            lengths["tokens"] = tokens
         if plot_file:
             plot.check(plot_file, force)
         report = gqa_fuser.bench(

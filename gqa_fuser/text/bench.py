@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from gqa_fuser.report import BenchReport, Timing
+from gqa_fuser.report import BenchReport, GenerationTiming, Timing
 from gqa_fuser.text.formatting import cause, table
 
 _MB = 1e6
@@ -20,6 +20,9 @@ def bench_lines(report: BenchReport) -> Iterator[str]:
             rows.append((workload, timing.model, timing.cache, *_figures(timing, baseline_ms)))
     yield from table(rows)
     yield ""
+    if report.generations:
+        yield from _generation_lines(report.generations)
+        yield ""
     costs: list[tuple[str, ...]] = [("Model", "Load time", "File", "Peak memory")]
     for model, seconds in report.load_seconds.items():
         sizes = (report.file_bytes.get(model), report.peak_bytes.get(model))
@@ -29,8 +32,40 @@ def bench_lines(report: BenchReport) -> Iterator[str]:
     yield f"{report.provider}, onnxruntime {report.onnxruntime}"
 
 
+def _generation_lines(generations: Sequence[GenerationTiming]) -> Iterator[str]:
+    rows = [("All graphs together", "Model", "Median ms", "Quartiles", "Speed-up", "Share of the time")]
+    for (prompt, tokens), group in itertools.groupby(generations, lambda each: (each.prompt, each.tokens)):
+        timings = list(group)
+        baseline_ms = next((timing.median_ms for timing in timings if timing.median_ms), 0)
+        workload = f"{tokens} tokens after a prompt of {prompt}" if prompt else f"{tokens} tokens"
+        rows += [(workload, timing.model, *_generation_figures(timing, baseline_ms)) for timing in timings]
+    yield from table(rows)
+
+
+def _generation_figures(timing: GenerationTiming, baseline_ms: float) -> tuple[str, str, str, str]:
+    if not timing.median_ms:
+        return "-", "-", "-", cause(timing.detail)
+    total_ms = sum(timing.graph_ms.values())
+    shares = ", ".join(f"{graph} {ms / total_ms:.0%}" for graph, ms in timing.graph_ms.items())
+    quartiles = f"{timing.low_ms:.2f}-{timing.high_ms:.2f}"
+    return f"{timing.median_ms:.2f}", quartiles, f"{baseline_ms / timing.median_ms:.2f}x", shares
+
+
 def speed_ups(report: BenchReport) -> str:
-    """The second model's speed over the first's, in one clause. Each has the same kind of cache where it can."""
+    """The second model's speed over the first's. That of all the graphs leads, since it is what a user will see."""
+    first, _ = report.load_seconds
+    before = {each.prompt: each.median_ms for each in report.generations if each.model == first}
+    ratios = [
+        baseline_ms / each.median_ms
+        for each in report.generations
+        if each.model != first and each.median_ms and (baseline_ms := before.get(each.prompt))
+    ]
+    steps = _speed_ups_of_steps(report)
+    return f"all graphs together {_range(ratios)}; in the decoder alone, {steps}" if ratios else steps
+
+
+def _speed_ups_of_steps(report: BenchReport) -> str:
+    """Each model has the same kind of cache where it can."""
     first, _ = report.load_seconds
     before = {(_workload(each), each.cache): each.median_ms for each in report.timings if each.model == first}
     ratios: dict[str, list[float]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,17 +12,17 @@ import numpy as np
 
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.errors import InputError, UsageError
-from gqa_fuser.files.read import Source, load
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.options import Progress
 from gqa_fuser.probe.step import Step, TooLarge
-from gqa_fuser.report import BenchReport, Timing
+from gqa_fuser.report import BenchReport, GenerationTiming, Timing
 from gqa_fuser.runtime.releases import show
 from gqa_fuser.runtime.session import INSTALLED, CannotRun, provider_name
 from gqa_fuser.verification.context_length import context_of, past_a_table, past_known_bound
 from gqa_fuser.verification.model_session import ModelSession
 from gqa_fuser.verification.runner import VOCABULARY
+from gqa_fuser.verification.whole_generation import WholeGeneration
 
 _MEDIAN_AND_QUARTILES = (0.5, 0.25, 0.75)
 
@@ -35,6 +35,12 @@ class _Entry:
 
 
 @dataclass(frozen=True)
+class Contender:
+    decoder: Model
+    beside: Sequence[Model] = ()  # the other graphs of its folder, some of which may work with it
+
+
+@dataclass(frozen=True)
 class BenchJob:
     contexts: Sequence[int]
     prompts: Sequence[int]
@@ -43,14 +49,15 @@ class BenchJob:
     rounds: int
     provider: str
     threads: int
+    tokens: int
 
 
-def bench(models: Sequence[Source], job: BenchJob, progress: Progress) -> BenchReport:
+def bench(models: Sequence[Contender], job: BenchJob, progress: Progress) -> BenchReport:
     rows = [job.batch] if isinstance(job.batch, int) else job.batch
-    if not models or job.threads < 0 or min([*job.contexts, *job.prompts, *rows, job.rounds]) < 1:
-        raise UsageError("bench needs a model, and contexts, prompts, a batch and rounds of at least 1.")
+    if not models or job.threads < 0 or min([*job.contexts, *job.prompts, *rows, job.rounds, job.tokens]) < 1:
+        raise UsageError("bench needs a model, and contexts, prompts, a batch, tokens and rounds of at least 1.")
     provider = provider_name(job.provider)
-    entries, load_seconds = _opened(models, provider, job.threads)
+    entries, load_seconds = _opened([model.decoder for model in models], provider, job.threads)
     bound = min(filter(None, (context_of(entry.session.facts) for entry in entries)), default=None)
     planned = workloads(job.contexts, job.prompts, job.batch, job.side, bound)
     all_rounds = iter(range(len(planned) * job.rounds))
@@ -59,6 +66,18 @@ def bench(models: Sequence[Source], job: BenchJob, progress: Progress) -> BenchR
         progress("Timing", next(all_rounds), len(planned) * job.rounds)
 
     timings = {workload: _timed(entries, workload, job.rounds, next_round) for workload in dict.fromkeys(planned)}
+    decoders = {entry.name: entry.session for entry in entries}
+    open_session = functools.partial(ModelSession.open, provider=provider, threads=job.threads)
+    wholes = {
+        name: whole
+        for (name, decoder), model in zip(decoders.items(), models, strict=True)
+        if model.beside and (whole := WholeGeneration(decoder, model.beside, open_session)).has_partners
+    }
+    generations = [
+        timing
+        for prompt, tokens in _generation_lengths(wholes.values(), job, bound)
+        for timing in _timed_generations(wholes, prompt, tokens, job.rounds, progress)
+    ]
     progress("Measuring memory", 0, 1)
     return BenchReport(
         provider,
@@ -67,7 +86,43 @@ def bench(models: Sequence[Source], job: BenchJob, progress: Progress) -> BenchR
         tuple(timing for workload in planned for timing in timings[workload]),
         file_bytes={entry.name: _file_bytes(entry.session.facts.index.model) for entry in entries},
         peak_bytes=_peaks(entries, timings, job.threads),
+        generations=tuple(generations),
     )
+
+
+def _generation_lengths(wholes: Collection[WholeGeneration], job: BenchJob, bound: int | None) -> list[tuple[int, int]]:
+    """The prompt and the new tokens of each generation. The default lengths stay within `bound`."""
+    prompts, tokens = job.prompts or PROMPTS, job.tokens
+    if bound and tokens == TOKENS:
+        tokens = min(tokens, max(bound // 2, 1))
+    if bound and prompts is PROMPTS:
+        prompts = [min(prompt, max(bound - tokens, 1)) for prompt in prompts]
+    if not any(whole.takes_prompt for whole in wholes):
+        prompts = [0] * bool(wholes)
+    return [(prompt, tokens) for prompt in dict.fromkeys(prompts)]
+
+
+def _timed_generations(
+    wholes: Mapping[str, WholeGeneration], prompt: int, tokens: int, rounds: int, progress: Progress
+) -> list[GenerationTiming]:
+    """The first round loads the partners and warms them up, and does not count."""
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in wholes}
+    timings = {}
+    turns = list(wholes)
+    for done in range(1 + rounds):
+        progress("Timing all graphs together", done, 1 + rounds)
+        for name in [name for name in turns if name not in timings]:
+            try:
+                samples[name].append(wholes[name].run(prompt, tokens))
+            except (CannotRun, TooLarge) as error:
+                timings[name] = GenerationTiming(name, prompt, tokens, None, detail=str(error))
+        turns.reverse()
+    for name in wholes.keys() - timings.keys():
+        _, *runs = samples[name]
+        median, low, high = np.quantile([sum(run.values()) for run in runs], _MEDIAN_AND_QUARTILES).tolist()
+        by_graph = {graph: float(np.median([run[graph] for run in runs])) for graph in runs[0]}
+        timings[name] = GenerationTiming(name, prompt, tokens, median, low, high, by_graph)
+    return [timings[name] for name in wholes]
 
 
 def _file_bytes(model: Model) -> int | None:
@@ -88,10 +143,10 @@ def _peaks(entries: Sequence[_Entry], timings: Mapping[Workload, list[Timing]], 
     return peaks
 
 
-def _opened(models: Sequence[Source], provider: str, threads: int) -> tuple[list[_Entry], dict[str, float]]:
+def _opened(models: Sequence[Model], provider: str, threads: int) -> tuple[list[_Entry], dict[str, float]]:
     entries = []
     seconds: dict[str, float] = {}
-    for number, model in enumerate(map(load, models), 1):
+    for number, model in enumerate(models, 1):
         session = ModelSession(derive(model))
         name = session.name if model.path and session.name not in seconds else f"{session.name} ({number})"
         try:
@@ -199,6 +254,7 @@ Side = Literal["left", "right"]
 # A caller who passes other objects than these has asked for those lengths, whatever the models take.
 CONTEXTS = (128, 512, 2048)
 PROMPTS = (128,)
+TOKENS = 32  # that a folder's graphs generate together
 _MOST_ROWS = 4096
 
 

@@ -69,7 +69,7 @@ def flags():
 def fields(value, path=""):
     """The path and type of each value in a JSON document, other than null."""
     if isinstance(value, dict):
-        keyed_by_data = path.endswith(("load_seconds", "file_bytes", "peak_bytes", "renamed", "example"))
+        keyed_by_data = path.endswith(("load_seconds", "file_bytes", "peak_bytes", "graph_ms", "renamed", "example"))
         return {each for key, item in value.items() for each in fields(item, f"{path}.{'*' if keyed_by_data else key}")}
     if isinstance(value, list):
         return {f"{path}: list"}.union(*(fields(item, f"{path}[]") for item in value))
