@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -219,9 +219,9 @@ def _plan(given: Decoder, settings: Settings) -> InspectReport:
     return InspectReport(**vars(with_token_inputs(report, decoder.facts, settings.caller)))
 
 
-def packaged(job: LayoutJob) -> tuple[LaidOut, FuseReport]:
+def packaged(job: LayoutJob, layout: Callable[[LayoutJob], LaidOut] = lay_out) -> tuple[LaidOut, FuseReport]:
     """Lay the model out for its consumer, and add the layout's findings to the report."""
-    package = lay_out(job)
+    package = layout(job)
     destination = package.destination
     restrictions = tuple(dict.fromkeys((*job.report.restrictions, *package.restrictions)))
     keeps = {*job.report.kept_by_consumer, *package.keeps}

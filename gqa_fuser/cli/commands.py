@@ -136,7 +136,10 @@ def _next_step(report: FuseReport, source: Path) -> Iterator[str]:
     else:
         purpose = f"check it on a machine with {provider}"
         is_lossy = any(step.name in LOSSY_PASSES for step in report.passes)
-        words = ["verify", written if is_lossy else str(source), written, "--provider", provider]
+        pair = [written if is_lossy else str(source), written]
+        if any(step.name == "speech" for step in report.passes):  # no graph of the export has the decoder's inputs
+            pair = [str(report.output)] * 2
+        words = ["verify", *pair, "--provider", provider]
     yield f"Next, {purpose}: {printable(shlex.join(['gqa-fuser', *words]))}"
 
 

@@ -144,6 +144,19 @@ def without_outputs(model: Model, names: Collection[str]) -> Model:
     return model
 
 
+def pruned(model: Model, outputs: Collection[str] | None = None) -> Model:
+    """A copy with only these outputs, by default all, and only the nodes, weights and inputs that they need."""
+    model = model.copy()
+    graph = model.proto.graph
+    _keep(graph.output, [value for value in graph.output if outputs is None or value.name in outputs])
+    live = _LiveNodes([copy.deepcopy(node) for node in graph.node], {value.name for value in graph.output})
+    live.write_to(graph)
+    for field in (graph.input, graph.initializer):
+        _keep(field, [value for value in field if value.name in live.needed])
+    _drop_stale_value_info(graph, live.produced())
+    return model
+
+
 def displaced(scope: Scope, name: str) -> str:
     """What a tensor's old value is called once a new node has taken it over. An earlier edit may have left one too."""
     name += "/replaced"

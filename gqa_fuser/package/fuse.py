@@ -25,6 +25,7 @@ from gqa_fuser.package import cache_partners, precisions, reports
 from gqa_fuser.package.cache_partners import CachePorts, HalfPorts
 from gqa_fuser.package.finishing import Finishing, Visit
 from gqa_fuser.package.package import Package, Rank, StatedRoles, rank, roles_for
+from gqa_fuser.package.speech import fuse_speech
 from gqa_fuser.package.writer import FolderWriter, Writer, writing
 from gqa_fuser.pipeline import Exact, Result
 from gqa_fuser.quantization import exclusion
@@ -50,7 +51,11 @@ def fuse_package(
     package: Package, output: Path | None, options: Options, force: bool, progress: Progress
 ) -> Result[FuseReport]:
     if options.layout == "genai":
-        package = package.for_genai()
+        chosen = package.for_genai()
+        if not isinstance(chosen, Package):
+            assert output
+            return fuse_speech(package, chosen, output, options, force, progress)
+        package = chosen
     package = precisions.without_spare_graphs(package, options)
     with writing(package, output, force, options) as writer:
         run = _Run(package, options, progress, rewrites=True, writer=writer)

@@ -22,6 +22,7 @@ from gqa_fuser.files.locate import find_model, is_model_name, top_models
 from gqa_fuser.files.read import Source, load
 from gqa_fuser.graph.model import Model
 from gqa_fuser.layouts.genai.existing_config import is_named_decoder
+from gqa_fuser.layouts.genai.speech.export import SpeechExport, find_speech
 from gqa_fuser.options import Progress
 
 Rank = tuple[bool, ...]
@@ -77,8 +78,8 @@ class Package:
             raise InputError(f"No graph of {self.folder.root} takes a batch of tokens or embeddings. Give a decoder.")
         return [self.sources[name] for name, own in ranks.items() if own == max(ranks.values())]
 
-    def for_genai(self) -> Package:
-        """The package that `--layout genai` writes: one graph, unless a genai config says which is the decoder."""
+    def for_genai(self) -> Package | SpeechExport:
+        """What `--layout genai` writes: one graph or a speech model, unless a genai config names the decoder."""
         if self.folder is None:
             return self
         paths = [self.folder.root / name for name in self.sources]
@@ -88,6 +89,8 @@ class Package:
         if len(top) == 1 and top[0] in paths:
             return Package.of_one(top[0])
         if len(paths) > 1:
+            if speech := find_speech(dict(zip(self.sources, paths, strict=True))):
+                return speech
             raise UsageError(
                 f"--layout genai writes one decoder, and {self.folder.root} holds several graphs: "
                 f"{listing(list(self.sources))}. Choose one with --only, or leave --layout out."
@@ -153,7 +156,8 @@ def naming(graph: str) -> Iterator[None]:
         yield
     except GqaFuserError as error:
         advice = " To go on without this graph, choose the others with --only." if type(error) is InputError else ""
-        raise type(error)(f"{graph}: {error}{advice}") from error
+        kind = UsageError if isinstance(error, UsageError) else type(error)  # a subclass may word its own message
+        raise kind(f"{graph}: {error}{advice}") from error
 
 
 def rank(signature: Signature, path: Path | None) -> Rank:

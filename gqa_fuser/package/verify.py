@@ -21,6 +21,7 @@ from gqa_fuser.files.read import Source, load
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import graphs_in, is_stub, tensors_in
 from gqa_fuser.layouts.dtypes import DTYPES, Dtype, split_name
+from gqa_fuser.layouts.genai.speech.folder import DECODER, is_speech_folder
 from gqa_fuser.layouts.transformers_js import loaded_in_place_of
 from gqa_fuser.options import Progress
 from gqa_fuser.package.package import Package, find_package, naming
@@ -60,6 +61,7 @@ def _path(source: Source) -> Path | None:
 
 def verify_packages(before: Package, after: Package, provider: str, compare: Compare) -> VerifyReport:
     if before.folder and after.folder:
+        _require_same_parts(before.folder, after.folder)
         graphs = [graph for name in before.sources for graph in _compared(name, before, after, compare)]
         missing = (_graph(name, source, None, compare) for name, source in before.sources.items())
         return _total(graphs or list(missing), provider)
@@ -71,6 +73,14 @@ def verify_packages(before: Package, after: Package, provider: str, compare: Com
         return _total([_graph(name, original, fused, compare)], provider)
     report = compare(load(original), load(fused))
     return replace(report, graphs=(Graph(name, "compared", report.ok),))
+
+
+def _require_same_parts(before: Folder, after: Folder) -> None:
+    if set(before.graphs).isdisjoint(after.graphs) and DECODER in after.graphs and is_speech_folder(after.root):
+        raise UsageError(
+            f"{after.root} has the graphs that onnxruntime-genai runs, whose inputs and outputs are not the export's. "
+            f"`fuse` compares them with the export. To check one on a provider, give {after.root / DECODER} twice."
+        )
 
 
 def _compared(name: str, before: Package, after: Package, compare: Compare) -> list[Graph]:

@@ -11,6 +11,7 @@ from onnx import TensorProto
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.tensor_info import FLOATS
 from gqa_fuser.errors import InputError
+from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
@@ -102,7 +103,14 @@ def _counted(batch: Batch, row: int, last: int) -> slice:
 def _further_outputs(facts: Facts) -> list[str]:
     """The outputs that are embeddings too, such as a pooled one or that of a second tower. Caches have more axes."""
     outputs = [tensor for tensor in facts.index.main.outputs if tensor is not facts.signature.logits]
-    return [each.name for each in outputs if facts[each].dtype in FLOATS and len(facts[each].shape or ()) in (2, 3)]
+    floats = [each for each in outputs if facts[each].dtype in FLOATS]
+    return [each.name for each in floats if len(facts[each].shape or ()) in (2, 3) or _is_cross_cache(facts, each)]
+
+
+def _is_cross_cache(facts: Facts, output: Tensor) -> bool:
+    """True for the keys or values that an audio encoder gives its decoder. Attention weights are square."""
+    shape = facts[output].shape or ()
+    return facts.signature.tokens is None and len(shape) == 4 and shape[2] != shape[3]
 
 
 def _results(generator: Generator, batches: Sequence[Batch], names: Sequence[str]) -> dict[str, list[Array]]:

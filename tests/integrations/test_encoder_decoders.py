@@ -2,14 +2,17 @@
 
 import copy
 import filecmp
+import re
 import shutil
 
+import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from support import command, op_counts
 from support.consumers import arranged_for_transformers_js, optimum_seq2seq, transformers_js_task
-from support.recipes import Recipes
-from support.speech import RATE, speech, spoken
+from support.recipes import Recipes, chapters
+from support.speech import RATE, save_wave, speech, spoken
 from support.web_page import Page
 
 pytestmark = pytest.mark.xdist_group("recipes")
@@ -125,6 +128,38 @@ def test_transformers_js_gives_the_same_translations(t5, scratch):
     folders = for_transformers_js(t5.folder / "t5", scratch)
     before, after = (transformers_js_task(folder, "text_to_text", TEXTS, 16) for folder in folders)
     assert after == before and all(word in text for word, text in zip(WORDS, before, strict=True))
+
+
+def plain_transcript(export, samples):
+    """The export's greedy text, from transformers' features and onnxruntime alone."""
+    from transformers import AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(export)
+    features = processor(samples, sampling_rate=RATE).input_features
+    (states,) = ort.InferenceSession(export / "encoder_model.onnx").run(None, {"input_features": features})
+    decoder = ort.InferenceSession(export / "decoder_model.onnx")
+    prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    tokens = processor.tokenizer.convert_tokens_to_ids(prompt)
+    while tokens[-1] != processor.tokenizer.eos_token_id:
+        (logits,) = decoder.run(["logits"], {"input_ids": np.array([tokens]), "encoder_hidden_states": states})
+        tokens.append(int(logits[0, -1].argmax()))
+    return processor.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("options", ["", " --precision int4"])
+def test_genai_transcribes_a_file(whisper, scratch, options):
+    """The manual's recipe, with the export that is there already."""
+    save_wave(samples := spoken("The sun is very hot today."), scratch / "speech.wav")
+    (scratch / "whisper").symlink_to(export := whisper.folder / "whisper")
+    recipe = re.sub("optimum-cli .*\n", "", chapters()["Whisper in onnxruntime-genai"])
+    printed = Recipes(scratch).run_text(recipe.replace("--layout genai\n", f"--layout genai{options}\n"))
+    assert printed == plain_transcript(export, samples) + "\n" and "sun is very hot" in printed
+    assert ("MatMulNBits" in op_counts(onnx.load(scratch / "whisper-genai/encoder.onnx"))) == bool(options)
+
+
+def test_genai_gets_no_folder_of_t5(t5, scratch):
+    done = command("fuse", t5.folder / "t5", "-o", scratch / "genai", "--layout", "genai")
+    assert done.returncode == 2 and "built like Whisper" in done.stderr and not (scratch / "genai").exists()
 
 
 def for_the_browser(export, scratch, precision):

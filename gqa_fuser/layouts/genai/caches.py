@@ -28,7 +28,10 @@ _GROWING = "Export it with caches that keep every token"
 _OTHER_KINDS = {
     StateKind.TRIMMED: ("allocates each present as long as all tokens so far, and '{}' drops old ones", _GROWING),
     StateKind.STATIC: ("does not say where to write in a cache, and '{}' is written in place", _GROWING),
-    StateKind.CROSS: ("runs no encoder for a text decoder, and '{}' holds an encoder's output", "Export a decoder"),
+    StateKind.CROSS: (
+        "runs no encoder for a text decoder, and '{}' holds an encoder's output",
+        "For Whisper, give the whole folder with its encoder. Otherwise export a decoder",
+    ),
 }
 
 CACHE_NAMES = {

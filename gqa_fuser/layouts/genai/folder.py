@@ -59,10 +59,20 @@ _NO_IMAGES = {"image_token_id": -1, "video_token_id": -1, "vision_start_token_id
 
 
 def package(job: LayoutJob) -> LaidOut:
+    require_provider(job)
+    warnings: list[str] = []
+    return with_files(job, *configure(job, warnings.append), warnings)
+
+
+def require_provider(job: LayoutJob) -> None:
     if job.report.target not in PROVIDERS:
         raise UsageError(f"onnxruntime-genai does not run on {job.report.target}. Use --target webgpu.")
-    warnings: list[str] = []
-    model, settings, batches = configure(job, warnings.append)
+
+
+def with_files(
+    job: LayoutJob, model: Model, settings: ConfigJson, batches: BatchPolicy, warnings: list[str]
+) -> LaidOut:
+    """The decoder under its batch policy, with the config and the other files of its folder."""
     model, restrictions = batches.applied_to(model, job)
 
     extras = side_files(job.config.folder) | other_files(job.config)
@@ -117,13 +127,13 @@ def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, ConfigJson, BatchPol
     inputs = {usual: own for usual, own in interface.inputs.items() if usual in _FED_INPUTS}
     driven = DrivenModel(job, FedNames(inputs, interface.logits))
     driven.require_all_fed(interface.cache | hybrid.names)
-    _require_drivable(job, driven)
+    require_drivable(job, driven)
     model, patterns = _model_and_patterns(job, driven, interface, hybrid)
 
-    context = _new_context(job, driven)
+    context = new_context(job, driven)
     entries = {
         "context_length": context,
-        "decoder": _decoder(job, driven.fed, interface.layers, patterns, hybrid),
+        "decoder": decoder_entries(job, driven.fed, interface.layers, patterns, hybrid),
         **new_token_ids(job.config, job.options, driven.vocabulary, warn),
         "type": hybrid.type or generation_loop.GENERIC_TYPE,
         "vocab_size": driven.vocabulary,
@@ -133,14 +143,14 @@ def _new_folder(job: LayoutJob, warn: Warn) -> tuple[Model, ConfigJson, BatchPol
     if driven.has_planes:
         entries |= {"type": _PLANES_TYPE, **_NO_IMAGES}
     settings = {"model": entries, "search": new_search(job.config)}
-    return model, settings, _fit_to_form(job, driven, settings, windows_in(model), warn)
+    return model, settings, fit_to_form(job, driven, settings, windows_in(model), warn)
 
 
 def _update_folder(job: LayoutJob, settings: ConfigJson, warn: Warn) -> BatchPolicy:
     decoder = existing_config.decoder_of(settings)
 
     driven = DrivenModel(job, existing_config.configured_names(settings, job.facts))
-    _require_drivable(job, driven)
+    require_drivable(job, driven)
     generation_loop.check_engine(job, bool(settings.get("engine")), warn)
     generation_loop.require_configured_steps(job, settings)
 
@@ -157,7 +167,7 @@ def _update_folder(job: LayoutJob, settings: ConfigJson, warn: Warn) -> BatchPol
     existing_config.convert_sizes(decoder)
     update_token_ids(entries, job.options, driven.vocabulary, warn)
     convert_search(section(settings, "search"))
-    return _fit_to_form(job, driven, settings, windows_in(job.model), warn)
+    return fit_to_form(job, driven, settings, windows_in(job.model), warn)
 
 
 def _required_length(entries: dict[str, Any], key: str) -> int:
@@ -167,14 +177,13 @@ def _required_length(entries: dict[str, Any], key: str) -> int:
     return length
 
 
-def _require_drivable(job: LayoutJob, driven: DrivenModel) -> None:
+def require_drivable(job: LayoutJob, driven: DrivenModel) -> None:
     caches.require_open_caches(job.facts, driven)
     generation_loop.require_drivable_form(job, driven)
 
 
-def _model_and_patterns(
-    job: LayoutJob, driven: DrivenModel, interface: Interface, hybrid: RecurrentStates
-) -> tuple[Model, dict[str, str]]:
+def with_declared_sizes(job: LayoutJob, driven: DrivenModel, interface: Interface) -> Model:
+    """The model with the sizes from which genai allocates its caches, states and logits."""
     block = _first_cached(job)
     sizes = dict(caches.cache_sizes(job.facts, driven, interface, (block.kv_heads, block.head_size)))
     if job.options.kv_cache == "int4":  # the declared sizes are those of the packed cache already
@@ -182,7 +191,13 @@ def _model_and_patterns(
     sizes[interface.logits, 1] = 1 if driven.has_one_token else NEW
     for state in job.facts.signature.of_kind(StateKind.RECURRENT):
         sizes |= {(state.input.name, axis): size for axis, size in enumerate(job.facts[state.input].dims) if axis}
-    model = with_sizes(job.model, sizes)
+    return with_sizes(job.model, sizes)
+
+
+def _model_and_patterns(
+    job: LayoutJob, driven: DrivenModel, interface: Interface, hybrid: RecurrentStates
+) -> tuple[Model, dict[str, str]]:
+    model = with_declared_sizes(job, driven, interface)
     patterns = cache_patterns(interface, [value.name for value in model.proto.graph.input])
     if patterns is None or hybrid.names:
         return with_names(model, interface.cache | hybrid.names, job.facts.index.names), CACHE_NAMES
@@ -194,7 +209,7 @@ def _first_cached(job: LayoutJob) -> AttentionBlock:
     return next((block for block in job.blocks if block.has_past), job.blocks[0])
 
 
-def _new_context(job: LayoutJob, driven: DrivenModel) -> int:
+def new_context(job: LayoutJob, driven: DrivenModel) -> int:
     if not job.options.max_positions:
         job.config.require_readable()
     asked = job.options.max_positions or job.config.max_positions or job.report.max_positions or DEFAULT_POSITIONS
@@ -202,7 +217,7 @@ def _new_context(job: LayoutJob, driven: DrivenModel) -> int:
     return min(bound for bound in bounds if bound)
 
 
-def _decoder(
+def decoder_entries(
     job: LayoutJob, fed: FedNames, layers: int, patterns: dict[str, str], hybrid: RecurrentStates
 ) -> dict[str, Any]:
     block = _first_cached(job)
@@ -231,7 +246,7 @@ def _hidden_size(job: LayoutJob) -> int:
     return job.config.count("hidden_size") or block.heads * block.head_size
 
 
-def _fit_to_form(
+def fit_to_form(
     job: LayoutJob, driven: DrivenModel, settings: ConfigJson, windows: dict[str, int], warn: Warn
 ) -> BatchPolicy:
     """Set the entries that depend on the fused form, in a new config or an existing one."""

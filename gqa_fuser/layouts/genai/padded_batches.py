@@ -102,9 +102,9 @@ def batch_guard_sources(facts: Facts) -> list[Tensor]:
 
 def plan_batches(job: LayoutJob, driven: DrivenModel, pad_token: int | None, has_encoder: bool) -> BatchPolicy:
     """Choose the policy for padded batches. Raises UsageError if genai could break a restriction unchecked."""
-    rule = (
-        None if has_encoder else _needed_guard(job, driven, pad_token)
-    )  # with an encoder, the prompts are a few fixed tokens
+    # With an encoder, the prompts are a few fixed tokens. But Whisper has no mask, and may get text before them.
+    has_fixed_prompts = has_encoder and job.facts.signature.mask is not None
+    rule = None if has_fixed_prompts else _needed_guard(job, driven, pad_token)
     counts_padding = any(block.rotary and block.rotary.positions == "slots" for block in job.blocks)
     keeps = set() if counts_padding else {restrictions.POSITIONS.code}
     if is_guarded(job) or not job.options.guard:
