@@ -65,9 +65,9 @@ def test_a_causal_layer_needs_no_option_and_is_never_wrong_with_right_padding(na
 
 @pytest.mark.parametrize(("name", "code"), NOT_CAUSAL.items())
 def test_a_layer_that_is_not_causal_says_which_release_it_needs(name, code):
-    for options in (Options(), Options(ort_version="1.29")):
-        refusals = [layer.refusal for layer in gqa_fuser.inspect(recent(name), options).layers]
-        assert {each.code for each in refusals} == {code} and "--ort-version 1.30" in refusals[0].found
+    for release, advice in ((None, "--ort-version 1.30"), ("1.29", "onnxruntime 1.30 or later")):
+        refusals = [layer.refusal for layer in gqa_fuser.inspect(recent(name), Options(ort_version=release)).layers]
+        assert {each.code for each in refusals} == {code} and advice in refusals[0].advice
     assert gqa_fuser.inspect(recent(name), Options(ort_version="1.30")).oldest_onnxruntime == "1.30"
     (refused, *_) = gqa_fuser.inspect(recent(name), Options(target="webgpu", ort_version="1.32")).layers
     assert "webgpu in onnxruntime 1.32 rejects causal=0" in refused.refusal.found

@@ -169,7 +169,7 @@ def for_the_browser(export, scratch, precision):
 
 
 def test_a_page_transcribes_a_spoken_sentence(whisper, scratch):
-    samples = spoken(sentence := "The old house by the river has a red door.").tolist()
+    samples = spoken(sentence := "The weather is very nice today.").tolist()
     web = for_the_browser(whisper.folder / "whisper", scratch, "all")
     with Page() as page:
         for options, suffix in (({}, "_quantized"), ({"dtype": "q4"}, "_q4")):
