@@ -25,9 +25,11 @@ from gqa_fuser.graph.build import Builder
 from gqa_fuser.graph.index import Index, Node, Tensor
 from gqa_fuser.graph.traversal import reachable
 
+GUARD_PREFIX = "gqa-fuser guard "
+
 
 def guard_name(code: str, message: str) -> str:
-    return f"gqa-fuser guard [{code}]: {message}"
+    return f"{GUARD_PREFIX}[{code}]: {message}"
 
 
 class Assertions:

@@ -12,7 +12,7 @@ import numpy as np
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.tensor_info import HALVES
 from gqa_fuser.errors import InputError
-from gqa_fuser.graph.assertion import assertions_before
+from gqa_fuser.graph.assertion import GUARD_PREFIX, assertions_before
 from gqa_fuser.graph.fusion import Trait
 from gqa_fuser.graph.index import Node
 from gqa_fuser.graph.ops import MS
@@ -89,13 +89,20 @@ def measure_for(*models: Facts) -> Measure:
 
 
 def why_inconclusive(results: Sequence[Scenario]) -> str | None:
-    """A reason if the original gave no reference in most scenarios, not counting the odd ones."""
+    """A reason if the original gave no reference in most scenarios.
+
+    The odd ones do not count, and nor do those that a guard of the original rejects: it is known not to serve them.
+    """
     odd = {scenario.name for scenario in ODD_SCENARIOS}
-    ordinary = [each for each in results if each.name not in odd]
+    ordinary = [each for each in results if each.name not in odd and not _is_guarded_against(each)]
     skipped = [each for each in ordinary if each.status == "skipped" and each.detail.startswith(_NO_REFERENCE)]
     if 2 * len(skipped) <= len(ordinary):
         return None
     return f"the original does not run {len(skipped)} of {len(ordinary)} ordinary scenarios"
+
+
+def _is_guarded_against(scenario: Scenario) -> bool:
+    return scenario.status == "skipped" and GUARD_PREFIX in scenario.detail
 
 
 class Comparison:
