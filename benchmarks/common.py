@@ -14,6 +14,12 @@ ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "fixtures/recipes"
 STORE = Path(os.environ.get("GQA_FUSER_BENCHMARKS", ROOT / "build/benchmarks"))
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECKPOINTS = {
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "whisper-tiny": "openai/whisper-tiny",
+    "t5-small": "google-t5/t5-small",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+}
 # The builder's options, by the end of a model's name. Without prune_lm_head it gives every token's logits.
 BUILDS = {
     "": ["prune_lm_head=true"],
@@ -43,20 +49,44 @@ def environment(name: str) -> Path:
     return folder / "bin/python"
 
 
+def export_folder(name: str) -> Path:
+    """An export of CHECKPOINTS or of the recipes, or SmolLM2 from genai's model builder.
+
+    The builder's are named `builder[-360m][-int4][a key of BUILDS]`.
+    """
+    folder = STORE.absolute() / name
+    if any(folder.rglob("*.onnx")):
+        return folder
+    print(f"Making {folder}", file=sys.stderr)
+    if name.startswith("builder"):
+        checkpoint = CHECKPOINTS["smollm2-360m"] if "360m" in name else CHECKPOINT
+        build = name.removeprefix("builder").removeprefix("-360m").removeprefix("-int4")
+        words = ["-m", checkpoint, "-p", "int4" if "int4" in name else "fp32", "-e", "cpu", "-o", folder]
+        words += ["-c", STORE / "builder-cache", "--extra_options", "hf_token=false", *BUILDS[build]]
+        quietly(environment("current"), "-m", "onnxruntime_genai.models.builder", *words)
+    elif name == "smolvlm":
+        quietly(environment("current"), RECIPES / "export_smolvlm.py", folder)
+    elif name in CHECKPOINTS:
+        exporter = ["-m", "optimum.exporters.onnx", "--library-name", "transformers"]
+        quietly(environment("optimum"), *exporter, "--model", CHECKPOINTS[name], folder)
+    else:
+        quietly(environment("optimum"), RECIPES / "export_real.py", STORE, name)
+    return folder
+
+
 def exported(name: str) -> Path:
-    """A model of export_real.py, or `builder[-int4][a key of BUILDS]`: SmolLM2 from genai's model builder."""
-    folder = STORE / name
-    if not (folder / "model.onnx").exists():
+    """The graph of an export that has only one."""
+    return export_folder(name) / "model.onnx"
+
+
+def fused(name: str, *flags: str) -> Path:
+    """The folder that `fuse` writes for an export. It is kept: delete STORE/fused after a change to gqa-fuser."""
+    folder = STORE.absolute() / "fused" / "_".join([name, *(flag.lstrip("-") for flag in flags)])
+    if not folder.exists():
         print(f"Making {folder}", file=sys.stderr)
-        if name.startswith("builder"):
-            precision = "int4" if "int4" in name else "fp32"
-            extras = ["hf_token=false", *BUILDS[name.removeprefix("builder").removeprefix("-int4")]]
-            words = ["-m", CHECKPOINT, "-p", precision, "-e", "cpu", "-o", folder, "-c", STORE / "builder-cache"]
-            builder = ["-m", "onnxruntime_genai.models.builder"]
-            quietly(environment("current"), *builder, *words, "--extra_options", *extras)
-        else:
-            quietly(environment("optimum"), RECIPES / "export_real.py", STORE, name)
-    return folder / "model.onnx"
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        quietly(*FUSER, "fuse", export_folder(name), "-o", folder, *flags)
+    return folder
 
 
 class Usage(NamedTuple):

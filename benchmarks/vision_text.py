@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import FUSER, RECIPES, STORE, environment, quietly
+from common import FUSER, export_folder, quietly
 from support.consumers import transformers_js_task
 from support.picture import save_picture
 
@@ -19,18 +19,10 @@ QUESTION = "Describe the shapes in this image and their colors."
 COUNT = 64
 
 
-def exported_folder() -> Path:
-    folder = STORE.absolute() / "smolvlm"
-    if not (folder / "onnx/decoder_model_merged.onnx").exists():
-        print(f"Making {folder}", file=sys.stderr)
-        quietly(environment("current"), RECIPES / "export_smolvlm.py", folder)
-    return folder
-
-
 def main() -> None:
     if not (shutil.which("node") and os.environ.get("GQA_FUSER_TRANSFORMERS_JS")):
         sys.exit(__doc__)
-    export = exported_folder()
+    export = export_folder("smolvlm")
     with tempfile.TemporaryDirectory() as scratch:
         fused = Path(scratch, "fused")
         print(quietly(*FUSER, "fuse", export, "-o", fused), flush=True)
