@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from common import CHECKPOINT, FUSER, RECIPES, STORE, environment, print_table, quietly
+from common import STORE, export_folder, fused, print_table
 from support.browser import WebError
 from support.picture import save_picture
 from support.speech import spoken
@@ -31,12 +31,10 @@ SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16
 UNUSED = ("decoder_model", "decoder_with_past_model")  # transformers.js loads the merged decoder
 SENTENCE = "The old house by the river has a red door."
 TOKENS = 8
-LEAST_SECONDS = 6  # of rounds for each dtype. Chromium optimizes the runtime's code while it runs
 
 
 @dataclass(frozen=True)
 class Job:
-    checkpoint: str
     task: str  # of tests/support/web/tasks.mjs
     given: Callable[[Page, Path], object]  # from the page and a folder for files
     generates: bool = True
@@ -48,24 +46,12 @@ def picture(page: Page, folder: Path) -> object:
 
 
 JOBS = {
-    "smollm2": Job(CHECKPOINT, "chat", lambda *_: "What is the capital of France?"),
-    "whisper-tiny": Job("openai/whisper-tiny", "speech", lambda *_: spoken(SENTENCE).tolist()),
-    "t5-small": Job("google-t5/t5-small", "translation", lambda *_: f"translate English to German: {SENTENCE}"),
-    "minilm": Job("sentence-transformers/all-MiniLM-L6-v2", "embedding", lambda *_: [SENTENCE] * 8, generates=False),
-    "smolvlm": Job("HuggingFaceTB/SmolVLM-256M-Instruct", "image", picture),
+    "smollm2": Job("chat", lambda *_: "What is the capital of France?"),
+    "whisper-tiny": Job("speech", lambda *_: spoken(SENTENCE).tolist()),
+    "t5-small": Job("translation", lambda *_: f"translate English to German: {SENTENCE}"),
+    "minilm": Job("embedding", lambda *_: [SENTENCE] * 8, generates=False),
+    "smolvlm": Job("image", picture),
 }
-
-
-def exported(name: str) -> Path:
-    folder = STORE.absolute() / name
-    if not any(folder.rglob("*.onnx")):
-        print(f"Making {folder}", file=sys.stderr)
-        if name == "smolvlm":
-            quietly(environment("current"), RECIPES / "export_smolvlm.py", folder)
-        else:
-            exporter = ["-m", "optimum.exporters.onnx", "--library-name", "transformers"]
-            quietly(environment("optimum"), *exporter, "--model", JOBS[name].checkpoint, folder)
-    return folder
 
 
 def write_with_onnxruntime(source: Path, dtype: str, path: Path) -> None:
@@ -99,9 +85,9 @@ def reference(name: str, ours: Path, dtypes: list[str]) -> Path:
     """The folder from onnxruntime's tools. It is kept, and takes its configs from ours."""
     folder = STORE.absolute() / f"{name}-onnxruntime"
     shutil.copytree(ours, folder, ignore=shutil.ignore_patterns("onnx"), dirs_exist_ok=True)
-    shutil.copy(exported(name) / "config.json", folder)
+    shutil.copy(export_folder(name) / "config.json", folder)
     (folder / "onnx").mkdir(exist_ok=True)
-    for source in (path for path in exported(name).rglob("*.onnx") if path.stem not in UNUSED):
+    for source in (path for path in export_folder(name).rglob("*.onnx") if path.stem not in UNUSED):
         for dtype in dtypes:
             path = folder / f"onnx/{source.stem}{SUFFIXES[dtype]}.onnx"
             if not path.exists():
@@ -124,7 +110,9 @@ class Timed:
         self.token_ms = min(self.token_ms, statistics.median(steps or [self.token_ms]))
 
 
-def timed(page: Page, job: Job, given: object, folders: list[Path], dtype: str, rounds: int) -> list[Timed]:
+def timed(
+    page: Page, job: Job, given: object, folders: list[Path], dtype: str, asked: argparse.Namespace
+) -> list[Timed]:
     results = []
     models = []
     with ExitStack() as stack:
@@ -132,8 +120,8 @@ def timed(page: Page, job: Job, given: object, folders: list[Path], dtype: str, 
             models.append(stack.enter_context(page.load(folder, job.task, dtype=dtype)))
             files = [path for name in page.opened for path in folder.glob(f"onnx/{name}*")]
             results.append(Timed(sum(path.stat().st_size for path in files) / 1e6))
-        end = time.monotonic() + LEAST_SECONDS
-        for _ in itertools.takewhile(lambda done: done < rounds or time.monotonic() < end, itertools.count()):
+        end = time.monotonic() + asked.seconds
+        for _ in itertools.takewhile(lambda done: done < asked.rounds or time.monotonic() < end, itertools.count()):
             for model, result in zip(models, results, strict=True):
                 result.answer = model(given, {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS})
                 result.add(page)
@@ -149,24 +137,27 @@ def row(name: str, dtype: str, results: list[Timed]) -> list[object]:
     return [name, dtype, sizes, firsts, tokens, repr(results[0].answer) if JOBS[name].generates else "-"]
 
 
-def rows_of(name: str, dtypes: list[str], rounds: int) -> list[list[object]]:
+def published(name: str) -> Path:
+    return fused(name, "--layout", "transformers.js", "--precision", "all")
+
+
+def rows_of(name: str, asked: argparse.Namespace) -> list[list[object]]:
     job = JOBS[name]
+    ours = published(name)
+    theirs = reference(name, ours, asked.dtypes)
+    if asked.prepare:
+        return []
     rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        ours = Path(scratch, "web")
-        words = ["fuse", exported(name), "-o", ours, "--layout", "transformers.js", "--precision", "all"]
-        print(quietly(*FUSER, *words), flush=True)
-        theirs = reference(name, ours, dtypes)
-        with Page() as page:
-            given = job.given(page, Path(scratch))
-            for dtype in dtypes:
-                try:
-                    results = timed(page, job, given, [ours, theirs], dtype, rounds)
-                except WebError as error:  # if the fault is ours, it is raised again
-                    results = timed(page, job, given, [ours], dtype, rounds)
-                    print(f"The {dtype} file from onnxruntime's tools does not run: {error}"[:300], file=sys.stderr)
-                rows.append(row(name, dtype, results))
-                print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory() as scratch, Page() as page:
+        given = job.given(page, Path(scratch))
+        for dtype in asked.dtypes:
+            try:
+                results = timed(page, job, given, [ours, theirs], dtype, asked)
+            except WebError as error:  # if the fault is ours, it is raised again
+                results = timed(page, job, given, [ours], dtype, asked)
+                print(f"The {dtype} file from onnxruntime's tools does not run: {error}"[:300], file=sys.stderr)
+            rows.append(row(name, dtype, results))
+            print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     return rows
 
 
@@ -175,8 +166,13 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=JOBS, default=["smollm2", "whisper-tiny", "minilm"])
     parser.add_argument("--dtypes", nargs="+", choices=SUFFIXES, default=list(SUFFIXES))
     parser.add_argument("--rounds", type=int, default=2)
-    given = parser.parse_args()
-    rows = [each for name in given.models for each in rows_of(name, given.dtypes, given.rounds)]
+    # Chromium optimizes the runtime's code while it runs, so the first seconds are slow.
+    parser.add_argument("--seconds", type=float, default=6, help="of rounds for each dtype, if those take less")
+    parser.add_argument("--prepare", action="store_true", help="make the models, and time nothing")
+    asked = parser.parse_args()
+    rows = [each for name in asked.models for each in rows_of(name, asked)]
+    if not rows:
+        return
     print("Each pair is gqa-fuser / onnxruntime's tools.\n")
     print_table(["Model", "dtype", "MB", "First result, ms", "Later token, ms", "Our answer"], rows)
 

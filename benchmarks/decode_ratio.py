@@ -1,6 +1,6 @@
 """4-bit SmolLM2-135M for genai on the CPU: the speed of a decode step over the model builder's, side by side.
 
-Usage: decode_ratio.py [--threads N] [--samples N] [--past N] [--operators]
+Usage: decode_ratio.py [--threads N] [--samples N] [--past N] [--operators] [--prepare]
 
 With one thread it measures CPU time, which a busy machine disturbs less. `--operators` shows where a step's time goes.
 """
@@ -18,43 +18,25 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from common import FUSER, exported, print_table, quietly
+from common import exported, fused, print_table
+from steps import one_step
+from turns import session_options
 
 # Each with the builder's graph that gives the same logits.
 FORMS = {"builder-int4": ["--last-token-logits"], "builder-int4-all-logits": []}
 ROUNDS = 25
-CACHE_SIZES = (3, 64)  # KV heads, and the head size
 
 
 def opened(path: Path, threads: int, profile: Path | None = None) -> ort.InferenceSession:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or one's idle threads slow the other down
+    options = session_options(threads)
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, str(profile)
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def decode_step(session: ort.InferenceSession, past: int) -> Callable[[], None]:
-    """One token after `past`, with each present bound to its past as genai does."""
-    given = {"input_ids": [[7]], "attention_mask": [[1] * (past + 1)], "position_ids": [[past]]}
-    heads, size = CACHE_SIZES
-    binding = session.io_binding()
-    binding.bind_output("logits")
-    for each in session.get_inputs():
-        if each.name in given:
-            binding.bind_ortvalue_input(each.name, ort.OrtValue.ortvalue_from_numpy(np.array(given[each.name])))
-        else:
-            cache = ort.OrtValue.ortvalue_from_shape_and_type([1, heads, past + 1, size], np.float32)
-            cache.update_inplace(np.random.default_rng(0).standard_normal(cache.shape(), np.float32))
-            binding.bind_ortvalue_input(each.name, cache)
-            binding.bind_ortvalue_output(each.name.replace("past_key_values", "present"), cache)
-    return lambda: session.run_with_iobinding(binding)
-
-
 def in_turns(sessions: Sequence[ort.InferenceSession], past: int, clock: Callable[[], float]) -> list[float]:
     """The median milliseconds of each session's step."""
-    steps = [decode_step(session, past) for session in sessions]
+    steps = [one_step(session, [1], past) for session in sessions]
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(ROUNDS):
         for step, own in zip(steps, samples, strict=True):
@@ -99,17 +81,20 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=11)
     parser.add_argument("--past", type=int, default=128)
     parser.add_argument("--operators", action="store_true")
+    parser.add_argument("--prepare", action="store_true", help="make the models, and time nothing")
     asked = parser.parse_args()
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        for builder, flags in FORMS.items():
-            fused = Path(folder, builder)
-            lossy = ["--precision", "int4", "--no-calibrate", "--no-verify"]
-            quietly(*FUSER, "fuse", exported("smollm2").parent, "-o", fused, "--layout", "genai", *lossy, *flags)
-            pair = (exported(builder), fused / "model.onnx")
-            if asked.operators:
+    lossy = ["--layout", "genai", "--precision", "int4", "--no-calibrate"]
+    pairs = {
+        " ".join(flags) or "all logits": (exported(builder), fused("smollm2", *lossy, *flags) / "model.onnx")
+        for builder, flags in FORMS.items()
+    }
+    if asked.prepare:
+        return
+    if asked.operators:
+        with tempfile.TemporaryDirectory() as folder:
+            for pair in pairs.values():
                 operators(pair, asked, Path(folder))
-            rows.append([" ".join(flags) or "all logits", *ratios(pair, asked)])
+    rows = [[name, *ratios(pair, asked)] for name, pair in pairs.items()]
     print_table(["", "builder, ms", "fused, ms", "Speed", "Quartiles"], rows)
 
 

@@ -1,4 +1,4 @@
-"""For end_to_end.py: the ways in which people call a model. Each loads a folder, and gives a function for one request."""
+"""For end_to_end.py: the ways in which people call a model. Each loads a folder, and gives a function of a request."""
 
 from __future__ import annotations
 
@@ -73,7 +73,9 @@ def optimum(folder: Path, threads: int) -> Call:
 
 def sessions(folder: Path, threads: int) -> Call:
     """A greedy loop over InferenceSession.run, with a growing cache and the names that optimum gives."""
-    stems = ["model"] if (folder / "model.onnx").exists() else ["encoder_model", "decoder_model", "decoder_with_past_model"]
+    stems = (
+        ["model"] if (folder / "model.onnx").exists() else ["encoder_model", "decoder_model", "decoder_with_past_model"]
+    )
     graphs = [_Graph(folder / f"{stem}.onnx", threads) for stem in stems]
 
     def decoder_only(request: Request) -> None:
