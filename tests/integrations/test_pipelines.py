@@ -1,4 +1,4 @@
-"""The recipes of docs/integrations.md, as they are written there, each from its own install."""
+"""The recipes of docs/recipes.md and docs/integrations.md, as they are written, each from its own install."""
 
 import json
 import re
@@ -126,7 +126,7 @@ def test_the_export_with_torch(recipes):
 
 
 def test_a_folder_for_the_browser(recipes):
-    recipe, *_ = chapters()["transformers.js"].split("\n### ")
+    recipe = chapters()["transformers.js"]
     printed = recipes.run_text(recipe.replace("YOU/MODEL", str(web := recipes.folder / "web")))
     assert printed == transformers_js_task(web, "chat", "What is the capital of France?", 8, "q4") + "\n"
     assert printed.strip() and len(list(web.glob("onnx/*.onnx"))) == 5

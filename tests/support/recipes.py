@@ -1,4 +1,4 @@
-"""Runs the recipes of docs/integrations.md as they are written, each with only what it says to install."""
+"""Runs the manual's recipes as they are written, each with only what it says to install."""
 
 import re
 import shlex
@@ -23,7 +23,7 @@ def chapters():
 
 def sections():
     """The text of each recipe, by its title."""
-    return _by_heading(chapters()["Recipes"], "###")
+    return _by_heading((ROOT / "docs/recipes.md").read_text(), "##")
 
 
 def installed(text, tool):
