@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from support import ROOT, command, fixture, require, require_modules, run
+from support import ROOT, command, fixture, genai_speech, require, require_modules, run
 from support.compare import SCENARIOS, outcome, outcomes
 from support.consumers import genai_tokens, plain_tokens
 from support.decoder import Decoder, open_session, script, webgpu_device
@@ -165,6 +165,15 @@ def _genai_has_the_plugin():
     import onnxruntime_genai
 
     onnxruntime_genai.register_execution_provider_library("genai-webgpu", onnxruntime_ep_webgpu.get_library_path())
+
+
+@pytest.mark.usefixtures("_genai_has_the_plugin")
+@pytest.mark.parametrize(("precision", "most"), [(None, 1e-4), ("fp16", 0.1), ("int4", 0.4)])
+def test_genai_gives_whispers_logits(precision, most, tmp_path):
+    """In float16 the plugin is about 5% off on this decoder, with the layout or without. The CPU is 0.1% off."""
+    _, config = packaged(genai_speech.EXPORT, tmp_path, target="webgpu", precision=precision)
+    assert "webgpu" in config["model"]["encoder"]["session_options"]["provider_options"][0]
+    assert genai_speech.error_in_genai(tmp_path) < most
 
 
 @pytest.mark.usefixtures("_genai_has_the_plugin")
