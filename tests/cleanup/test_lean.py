@@ -226,10 +226,7 @@ def test_real_exports_keep_no_idle_node(name, norms, activation):
 def test_sizes_are_computed_once(tmp_path):
     options = Options(layout="genai", last_token_logits=True, guard=False)
     model = gqa_fuser.fuse(fixture("optimum-llama"), tmp_path / "out", options).model
-    assert sorted(node.input[0] for node in model.graph.node if node.op_type == "Shape") == [
-        "attention_mask",
-        "input_ids",
-    ]
+    assert [node.input[0] for node in model.graph.node if node.op_type == "Shape"] == ["input_ids"]
 
 
 def test_comparisons_with_other_strings_are_no_repeats():
