@@ -59,7 +59,7 @@ def download() -> Iterator[Checked]:
     sound = spoken(SENTENCE).tolist()
     for options in ({}, {"dtype": "fp32"}):
         before = asked("Xenova/whisper-tiny", original, "speech", sound, WORDS, **options)
-        after = asked("The same, fused", fused(original.name), "speech", sound, WORDS, **options)
+        after = asked("The same, fused", fused(original.name, verifies=True), "speech", sound, WORDS, **options)
         yield before, bool(before[-1])
         yield after, after[-1] == before[-1]
 

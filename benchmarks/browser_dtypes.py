@@ -138,7 +138,7 @@ def row(name: str, dtype: str, results: list[Timed]) -> list[object]:
 
 
 def published(name: str) -> Path:
-    return fused(name, "--layout", "transformers.js", "--precision", "all")
+    return fused(name, "--layout", "transformers.js", "--precision", "all", verifies=True)
 
 
 def rows_of(name: str, asked: argparse.Namespace) -> list[list[object]]:

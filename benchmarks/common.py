@@ -79,13 +79,13 @@ def exported(name: str) -> Path:
     return export_folder(name) / "model.onnx"
 
 
-def fused(name: str, *flags: str) -> Path:
+def fused(name: str, *flags: str, verifies: bool = False) -> Path:
     """The folder that `fuse` writes for an export. It is kept: delete STORE/fused after a change to gqa-fuser."""
     folder = STORE.absolute() / "fused" / "_".join([name, *(flag.lstrip("-") for flag in flags)])
     if not folder.exists():
         print(f"Making {folder}", file=sys.stderr)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        quietly(*FUSER, "fuse", export_folder(name), "-o", folder, *flags)
+        quietly(*FUSER, "fuse", export_folder(name), "-o", folder, *flags, *["--no-verify"] * (not verifies))
     return folder
 
 
