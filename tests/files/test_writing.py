@@ -14,11 +14,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import command, contents, fixture, gqa_nodes, having, require, save_external, verdicts
+from support import ROOT, command, contents, fixture, gqa_nodes, having, require, save_external, saving, verdicts
 
 import gqa_fuser
 from gqa_fuser import InputError, Options, OutputError, UsageError
-from gqa_fuser.files import read, serialize, write
+from gqa_fuser.files import read, serialize
 from gqa_fuser.files.config import Config
 from gqa_fuser.layouts import plain
 
@@ -95,8 +95,9 @@ INTERRUPTED = """
 import os, shutil, signal, sys
 from pathlib import Path
 from gqa_fuser.files.config import Config
-from gqa_fuser.files import read, write
+from gqa_fuser.files import read
 from gqa_fuser.layouts import plain
+from support.saving import save
 
 new, old, trials, name, number = *map(Path, sys.argv[1:5]), int(sys.argv[5])
 model, events = read.load(new), ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
@@ -111,7 +112,7 @@ for trial in range(1000):
                 os.kill(os.getpid(), number)
         sys.addaudithook(hook)
         try:
-            write.save(model, destination, force=True)
+            save(model, destination)
         except KeyboardInterrupt:
             os._exit(130)
         os._exit(0)
@@ -132,7 +133,8 @@ def test_a_signal_at_any_step_leaves_no_mixed_model_and_loses_nothing(number, na
     old, new, trials = tmp_path / "old", tmp_path / "new", tmp_path / "trials"
     gqa_fuser.fuse(export, old, Options(packed_qkv=False))
     gqa_fuser.fuse(export, new, RIGHT)
-    subprocess.run([sys.executable, "-c", INTERRUPTED, new, old, trials, name, str(int(number))], check=True)
+    arguments = [new, old, trials, name, str(int(number))]
+    subprocess.run([sys.executable, "-c", INTERRUPTED, *arguments], check=True, cwd=ROOT / "tests")
     found = [whole(out) for out in trials.glob("*/out") if (out / "model.onnx").exists()]
     assert len(found) > 5 and found.count(whole(old)) > 1 and found.count(whole(new)) > 1
     assert found.count(whole(old)) + found.count(whole(new)) == len(found)
@@ -162,7 +164,7 @@ def test_a_rename_that_fails_at_any_step_is_undone(has_other_files, export, tmp_
             return rename(source, target)
 
         monkeypatch.setattr(Path, "replace", unreliable)
-        write.save(model, plain.plain(model, out, Config.beside(model.path)), force=True)
+        saving.save(model, plain.plain(model, out, Config.beside(model.path)))
 
     for failing in range(6 if has_other_files else 3):
         if has_other_files:  # three files leave and three come

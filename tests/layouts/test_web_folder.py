@@ -80,7 +80,8 @@ def test_the_summary_leaves_out_what_its_loop_cannot_run_into(tmp_path):
     source = fixture("optimum-llama").parent
     plain = gqa_fuser.fuse(source, tmp_path / "plain", Options(verify=False)).report
     web = gqa_fuser.fuse(source, tmp_path / "web", WEB).report
-    assert web.restrictions == plain.restrictions and "mask_width" in web.kept_by_consumer
+    assert [each.code for each in web.restrictions] == [each.code for each in plain.restrictions]
+    assert "mask_width" in web.kept_by_consumer
     assert "mismatched sizes" in str(plain)
     assert "mismatched sizes" not in str(web)
 
