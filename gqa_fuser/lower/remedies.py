@@ -12,7 +12,7 @@ from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.settings import Settings
 from gqa_fuser.lower.plan import plan_layer
 from gqa_fuser.runtime.releases import parse_version
-from gqa_fuser.runtime.targets import TARGETS
+from gqa_fuser.runtime.targets import CPU, TARGETS
 
 # The releases in which some kernel has gained a feature, the oldest first.
 _RELEASES = sorted(
@@ -33,6 +33,19 @@ def remedy(block: AttentionBlock, signature: Signature, settings: Settings) -> s
     named = settings.kernel.version
     later = [each for each in _RELEASES if named is None or parse_version(each) > named]
     if release := next((each for each in later if plans(ort_version=each)), None):
-        return f"It fuses for onnxruntime {release} or later." if named else f"It fuses with --ort-version {release}."
+        if named:
+            return f"It fuses for onnxruntime {release} or later."
+        if _gains_only_on_padding(block, signature, settings) and plans(skip_padding=True):
+            return f"It fuses with --skip-padding. So it does with --ort-version {release}, but slows short texts down."
+        return f"It fuses with --ort-version {release}."
     others = [target.name for target in TARGETS if target is not settings.kernel.target and plans(target=target.name)]
     return f"It fuses for the target{'s' * (len(others) > 1)} {', '.join(others)}." if others else None
+
+
+def _gains_only_on_padding(block: AttentionBlock, signature: Signature, settings: Settings) -> bool:
+    """True for an encoder of padded text. With a bias and no cache to save, the CPU's kernel is slower than MatMuls."""
+    is_open = not isinstance(signature.batch, int) and not isinstance(signature.new, int)
+    mask, verbatim = signature.mask, block.mask.verbatim
+    is_by_token = mask is not None and signature.infos[mask].shape == (signature.batch, signature.total)
+    has_padding = is_by_token and verbatim is not None and verbatim.hides_zeros
+    return settings.kernel.target is CPU and not signature.states and is_open and has_padding

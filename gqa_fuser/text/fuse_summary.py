@@ -37,6 +37,7 @@ from gqa_fuser.text.verify import loss_text, made_up_text
 
 _MIB = 2**20
 _INNER_PASSES = ("lean", "compaction", "logic")  # what they say changes nothing for a user of the model
+_WITH_A_RELEASE = "It fuses with --ort-version"
 _Reports = Mapping[str, FuseReport]
 
 
@@ -53,7 +54,7 @@ def fuse_summary(report: FuseReport) -> list[str]:
         remarks += _terms(report)
     remarks += _findings(report, own)
     if written:
-        remarks += _changes(report, written)
+        remarks += [*_copied_encoders(report), *_changes(report, written)]
     precisions = precision_table(report) if has_several_precisions(report) else []
     return fitted([*_fuse_head(report), *precisions], remarks, tail, len(report.graphs))
 
@@ -216,6 +217,16 @@ def _findings(report: FuseReport, own: _Reports) -> Iterator[Remark]:
         texts = [(name, text) for name, each in own.items() for text in find(each)]
         yield from (Remark(f"{label}: {text}") for text in naming_graphs(texts, len(own)))
     yield from (Remark(f"Warning: {warning}") for warning in report.warnings)
+
+
+def _copied_encoders(report: FuseReport) -> Iterator[Remark]:
+    """An encoder of sound or images often takes most of its folder's time, and gains by fusion where it can be."""
+    for graph in report.graphs:
+        own = graph.report
+        if graph.status in ("copied", "converted") and isinstance(own, FuseReport) and is_encoder(own):
+            advice = {layer.refusal.advice for layer in own.layers if layer.refusal}
+            if len(advice) == 1 and (text := advice.pop()).startswith(_WITH_A_RELEASE):
+                yield Remark(fuller=f"{graph.name}{text.removeprefix('It')}")
 
 
 def _changes(report: FuseReport, written: _Reports) -> Iterator[Remark]:

@@ -261,6 +261,8 @@ def followed(advice, options):
     """The options that the advice leads to, if it promises anything."""
     if release := re.fullmatch(r"It fuses (?:with --ort-version|for onnxruntime) ([\d.]+)(?: or later)?\.", advice):
         return [replace(options, ort_version=release[1])]
+    if release := re.match(r"It fuses with --skip-padding\. So it does with --ort-version ([\d.]+),", advice):
+        return [replace(options, skip_padding=True), replace(options, ort_version=release[1])]
     targets = re.fullmatch(r"It fuses for the targets? (.*)\.", advice)
     return [replace(options, target=name) for name in targets[1].split(", ")] if targets else []
 
@@ -286,7 +288,8 @@ def test_the_advice_for_an_encoder_names_the_release_only_where_that_helps():
     def advice(**options):
         return gqa_fuser.inspect(fixture("optimum-bert"), Options(**options)).layers[0].refusal.advice
 
-    assert advice() == "It fuses with --ort-version 1.30."
+    assert advice() == "It fuses with --skip-padding. So it does with --ort-version 1.30, but slows short texts down."
+    assert gqa_fuser.fuse(fixture("optimum-bert"), options=Options(skip_padding=True)).report.ok
     assert advice(ort_version="1.24") == "It fuses for onnxruntime 1.30 or later."
     assert advice(target="webgpu") == ADVICE["not_causal"]
     assert advice(target="webgpu", ort_version="1.32") == "It fuses for the target cpu."

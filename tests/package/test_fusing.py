@@ -34,6 +34,7 @@ def test_whisper_takes_one_command(tmp_path):
     text = " ".join(done.stdout.split())
     assert "decoder_model_merged.onnx: fused 2 of 2 attention layers" in text
     assert "encoder_model.onnx: copied, since it is an encoder" in text and "Left unfused" not in text
+    assert "encoder_model.onnx fuses with --ort-version 1.30." in text
     assert "decoder_sequence_length -> sequence_length" in text and "batch_size -> 0" not in text
 
     report = gqa_fuser.verify(source, tmp_path / "out")
