@@ -17,6 +17,7 @@ from gqa_fuser.callers import declared_caller
 from gqa_fuser.cleanup.cse import CsePass
 from gqa_fuser.cleanup.dimensions.declarations import DimensionsPass
 from gqa_fuser.cleanup.norms.rewrite import NormsPass
+from gqa_fuser.cleanup.older_opset import OlderOpsetPass
 from gqa_fuser.cleanup.static_shapes import StaticShapesPass
 from gqa_fuser.cleanup.webgpu_and import WebGpuAndPass
 from gqa_fuser.decompositions.stacked_rotary import unstacked
@@ -63,6 +64,7 @@ PASSES: Sequence[type[Pass]] = (
     SkipPaddingPass,
     CompactionPass,
     WebGpuAndPass,
+    OlderOpsetPass,
     StaticShapesPass,
     DimensionsPass,  # while the operators still read the caches, whose sizes they prove
     CallerPass,

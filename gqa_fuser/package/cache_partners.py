@@ -165,8 +165,7 @@ def disagreements(ports: Mapping[str, CachePorts], reports: Mapping[str, FuseRep
     left: dict[str, str] = {}
     for group in groups(ports):
         for name, other in itertools.permutations(sorted(group), 2):
-            report = reports.get(name)
-            if report and not _agrees(report, other, ports, reports):
+            if reports.get(name) and not _agrees(name, other, ports, reports):
                 left.setdefault(name, _reason(other, reports))
     # Across families, leave only a graph with a compact cache that could be given one with gaps.
     final = {**reports, **dict.fromkeys(left)}
@@ -186,14 +185,19 @@ def _suits(filler: FuseReport, later: FuseReport) -> bool:
     return rejects_gaps or _compact_layers(filler) == _compact_layers(later)
 
 
-def _agrees(
-    report: FuseReport, other: str, ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]
-) -> bool:
+def _agrees(name: str, other: str, ports: Mapping[str, CachePorts], reports: Mapping[str, FuseReport | None]) -> bool:
+    report = reports[name]
+    assert report
     if other not in reports:  # --only leaves it out, so its cache stays as it is
         has_other_types = any(step.name == "kv_cache" for step in report.passes)
         return (True in _compact_layers(report)) == ports[other].is_compact and not has_other_types
     theirs = reports[other]
-    return theirs is not None and _compact_layers(theirs) == _compact_layers(report)
+    if theirs is None:
+        return False
+    layers = _compact_layers(theirs), _compact_layers(report)
+    # A graph that only gets a precision keeps its layout, so a partner that keeps its own may be fused.
+    keep_their_layout = not (theirs.fused and report.fused) and not any(map(any, layers))
+    return layers[0] == layers[1] or (keep_their_layout and not (ports[name].is_compact or ports[other].is_compact))
 
 
 def _compact_layers(report: FuseReport) -> list[bool | None]:

@@ -227,6 +227,8 @@ class Comparison:
             steps = [step for row in range(steps[0].batch) for _, step in alone(steps, row)] + steps[:1]
         expected = expectation(self._risks or (), steps)
         unguarded = Scenario(scenario.name, "skipped", detail=f"not guarded: {expected.unguarded}")
+        if expected.is_unsafe:
+            return unguarded
         if self.after.needs_buffers and scenario.oddity:
             return Scenario(scenario.name, "skipped", detail="there the model runs only with shared buffers")
         try:

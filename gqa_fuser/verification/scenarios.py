@@ -161,9 +161,11 @@ class Risk:
 class Expectation:
     may_raise: bool
     unguarded: str | None  # if it runs into such a restriction, that one's message. The result then means nothing
+    is_unsafe: bool  # nothing is sure to stop the step, on which an older kernel may reach outside its buffers
 
 
 def expectation(risks: Sequence[Risk], steps: Sequence[Step]) -> Expectation:
     tripped = [risk for risk in risks if any(map(risk.is_tripped_by, steps))]
     unguarded = next((risk.message for risk in tripped if not risk.enforced), None)
-    return Expectation(may_raise=bool(tripped), unguarded=unguarded)
+    is_unsafe = bool(tripped) and not any(risk.enforced for risk in tripped)
+    return Expectation(may_raise=bool(tripped), unguarded=unguarded, is_unsafe=is_unsafe)

@@ -212,7 +212,10 @@ def test_a_folder_for_the_library_with_one_graph_stays_one(tmp_path):
 
 def test_a_merged_decoder_by_itself_gets_the_name_of_a_whole_model(tmp_path):
     source = shutil.copytree(fixture("optimum116-llama-merged").parent, tmp_path / "in")
-    (source / "model.onnx").rename(source / "decoder_model_merged.onnx")
+    merged = onnx.load(source / "model.onnx")
+    merged.ir_version = 8  # optimum 1.16 gave it that of the installed onnx, which transformers.js does not load
+    onnx.save(merged, source / "decoder_model_merged.onnx")
+    (source / "model.onnx").unlink()
     shutil.copy(fixture("optimum-llama-nopast"), source / "decoder_model.onnx")
     assert not fused(source, tmp_path / "out", "int4", **WEB).warnings
     assert models(tmp_path / "out") == ["onnx/model_q4.onnx"]

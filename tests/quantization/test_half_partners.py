@@ -67,7 +67,7 @@ def test_both_become_half_whether_or_not_their_layers_fuse(unfused, split, tmp_p
     for name in unfused:
         expose_the_scores(split / name)
     report = fuse(split, out := tmp_path / "out")
-    assert bool(report.fused) == (not unfused)
+    assert bool(report.fused) == (LATER not in unfused)
     assert_it_generates(split, out / FIRST, out / LATER, HALF)
 
 

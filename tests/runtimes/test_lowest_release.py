@@ -45,7 +45,7 @@ def test_a_model_is_fused_verified_and_unfused(name, tmp_path):
     fused, unfused = tmp_path / "fused.onnx", tmp_path / "unfused.onnx"
     for arguments in (("fuse", fixture(name), "-o", fused), ("unfuse", fused, "-o", unfused)):
         code, report = with_the_lowest(*arguments)
-        assert code == 0 and report["max_error"] < 1e-4, report
+        assert code == 0 and max(each["error"] or 0 for each in report["scenarios"]) < 1e-4, report
     assert with_the_lowest("verify", fixture(name), unfused)[0] == 0
 
 
