@@ -94,6 +94,7 @@ _OPTION_CHECKS: dict[object, Callable[[str, Any], object]] = {
     bool: flag,
     bool | None: flag,
     int | None: integer,
+    float | None: number,
     tuple[str, ...]: strings,
     tuple[int, ...]: integers,
     Mapping[str, str]: string_map,

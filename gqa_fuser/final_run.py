@@ -15,6 +15,7 @@ import numpy as np
 from gqa_fuser.analysis.derive import derive
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import VerificationError
+from gqa_fuser.files.half_scales import with_half_scales
 from gqa_fuser.files.validate import require_valid_rewrite
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.refusal import attempt
@@ -122,7 +123,7 @@ class _Run:
         if self.weights == "staged":
             model.use(_Unbound(copy, keeps=False, optimizes=True), CPU)
         else:
-            model.open(self.provider, copy=copy)
+            model.open(self.provider, copy=with_half_scales(copy))
         assert model.session
         if self.facts.signature.tokens is None:
             outputs = made_up_outputs(model.session, self.facts, self.facts, in_float32)

@@ -128,6 +128,14 @@ class Options:
         bool, OptionHelp("Run all but attention on unpadded tokens only, for ragged batches.", Group.SPEED)
     ] = False
     lean: Annotated[bool, OptionHelp("Also fuse RMS norms and activations, and remove idle nodes.", Group.STEPS)] = True
+    bits: Annotated[
+        float | None,
+        OptionHelp(
+            "Spend this many bits a weight, scales included, on 4 and 8 bits. It implies --precision int4.",
+            Group.QUANTIZATION,
+            "B",
+        ),
+    ] = None
     block_size: Annotated[
         int | None,
         OptionHelp("How many quantized weights share a scale. It is 32 by default.", Group.QUANTIZATION, "N"),
@@ -159,6 +167,10 @@ class Options:
     pad_token_id: Annotated[
         int | None, OptionHelp("The token that genai pads a batch with.", Group.TOKEN_IDS, "ID")
     ] = None
+
+    def __post_init__(self) -> None:
+        if self.bits is not None and self.precision is None:
+            object.__setattr__(self, "precision", "int4")
 
 
 @dataclass(frozen=True)

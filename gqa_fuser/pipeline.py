@@ -24,7 +24,8 @@ from gqa_fuser.decompositions.stacked_rotary import unstacked
 from gqa_fuser.emit.shims import without_shims
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
-from gqa_fuser.files.record import with_record
+from gqa_fuser.files.half_scales import with_half_scales
+from gqa_fuser.files.serialize import as_stored
 from gqa_fuser.graph.model import Model
 from gqa_fuser.ir.block import AttentionBlock
 from gqa_fuser.ir.decoder import Decoder
@@ -43,6 +44,7 @@ from gqa_fuser.lower.release_gates import ReleaseGatesPass
 from gqa_fuser.lower.risks import model_risks
 from gqa_fuser.options import Options, Progress
 from gqa_fuser.quantization.activations import ActivationsPass
+from gqa_fuser.quantization.budget import BudgetPass
 from gqa_fuser.quantization.half import HalfPass
 from gqa_fuser.quantization.kv_cache import KvCachePass
 from gqa_fuser.quantization.weights import WeightsPass
@@ -71,6 +73,7 @@ PASSES: Sequence[type[Pass]] = (
     CsePass,
     ComparePass,
     ActivationsPass,
+    BudgetPass,
     WeightsPass,
     KvCachePass,
     HalfPass,
@@ -95,7 +98,7 @@ class Result(Generic[R]):
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
         """The model with all its weights, which are read from the input when this is first used."""
-        return with_record(self._model).whole()
+        return as_stored(self._model).whole()
 
 
 @dataclass(frozen=True)
@@ -200,7 +203,7 @@ def finish(exact: Exact, settings: Settings, may_stay_exact: bool = False) -> Fu
     is_restored = decoder.fusion.target == given_target and decoder.reference.model is not exact.given
     is_untouched = decoder.origin is None and not is_lossy
     model = exact.given if is_same and (is_restored or is_untouched) else decoder.model
-    report = replace(decoder.report, nodes_after=model.node_count)
+    report = replace(decoder.report, nodes_after=with_half_scales(model).node_count)
     return Fused(exact.original, settings, report, model, decoder.blocks, is_lossy)
 
 
@@ -234,7 +237,7 @@ def packaged(job: LayoutJob, layout: Callable[[LayoutJob], LaidOut] = lay_out) -
         consumer=package.consumer,
         restrictions=restrictions,
         kept_by_consumer=tuple(dict.fromkeys(each.code for each in restrictions if each.code in keeps)),
-        nodes_after=package.model.node_count,
+        nodes_after=with_half_scales(package.model).node_count,
         output=str(destination.root / destination.model),
     )
     return package, report

@@ -8,6 +8,7 @@ from dataclasses import replace
 from gqa_fuser.analysis.input_report import describe_inputs
 from gqa_fuser.decompositions.stacked_rotary import unstacked
 from gqa_fuser.emit.shims import without_shims
+from gqa_fuser.files.half_scales import with_half_scales
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.ir.decoder import CacheQuantization, Decoder, Origin
 from gqa_fuser.ir.settings import CACHE_FEATURES, Settings
@@ -33,7 +34,8 @@ def read_back(given: Decoder, settings: Settings) -> tuple[Decoder, Settings]:
         decoder = decoder.reread_as(whole, roles)
         settings = settings.with_options(last_token_logits=True)
     decoder = replace(decoder, origin=origin, is_changed=bool(cache) or decoder.analysis is not origin.reference)
-    return with_blank_report(decoder, settings).reporting(nodes_before=given.model.node_count), settings
+    stored = with_half_scales(given.model)
+    return with_blank_report(decoder, settings).reporting(nodes_before=stored.node_count), settings
 
 
 def with_blank_report(decoder: Decoder, settings: Settings) -> Decoder:

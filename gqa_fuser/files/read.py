@@ -15,6 +15,7 @@ from onnx import TensorProto
 
 from gqa_fuser.errors import InputError
 from gqa_fuser.files import wire
+from gqa_fuser.files.half_scales import with_plain_scales
 from gqa_fuser.files.locate import find_model, reject_lfs_pointer, reject_other_formats
 from gqa_fuser.files.record import has_record, read_record
 from gqa_fuser.files.repeated_constants import drop_repeated_constants
@@ -54,7 +55,7 @@ def load(source: Source) -> Model:
         )
     drop_repeated_constants(model)
     validate(model)
-    return read_record(model)
+    return read_record(with_plain_scales(model))
 
 
 def data_locations(path: Path) -> set[str]:

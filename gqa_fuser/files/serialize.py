@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from gqa_fuser.errors import OutputError
 from gqa_fuser.files import wire
+from gqa_fuser.files.half_scales import with_half_scales
 from gqa_fuser.files.record import with_record
 from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import LARGE, STUB_KEY, Blob, is_stub, tensors_in
@@ -21,6 +22,11 @@ _MAPPED = 2**20  # bytes from which a tensor is worth mapping into memory
 _MAPPED_ALIGNMENT = 2**16  # Windows maps files in units of 64 KiB, which covers every page size too
 _WORTH_MAPPING = 2**26  # bytes of a whole model
 _ALIGNMENT = 64  # a cache line, and the widest vector load
+
+
+def as_stored(model: Model) -> Model:
+    """The model as its file has it."""
+    return with_half_scales(with_record(model))
 
 
 def needs_data_file(model: Model, limit: int | None = None) -> bool:
@@ -38,7 +44,7 @@ def starts_faster_mapped(model: Model) -> bool:
 def data_sizes(model: Model, chunk_bytes: int | None) -> list[int]:
     """The size of each file that `write_data` would write."""
     sizes = [0]
-    for place in _places(model, model.proto, chunk_bytes):
+    for place in _places(model, with_half_scales(model).proto, chunk_bytes):
         sizes[place.chunk :] = [place.offset + place.size]
     return sizes
 
@@ -48,7 +54,7 @@ def chunk_names(first: str, count: int) -> list[str]:
 
 
 def write_inline(model: Model, path: Path) -> None:
-    buffer: bytes = with_record(model).proto.SerializeToString()
+    buffer: bytes = as_stored(model).proto.SerializeToString()
     marker = STUB_KEY.encode()
 
     def holds_stub(field: wire.Field) -> bool:
@@ -68,7 +74,7 @@ def write_inline(model: Model, path: Path) -> None:
 
 def write_data(model: Model, path: Path, chunk_bytes: int | None = None) -> onnx.ModelProto:
     """Write the weights to `path` and any further chunks, and return the model that refers to them by name."""
-    proto = with_record(model).copy().proto
+    proto = as_stored(model).copy().proto
     for tensor in filter(is_stub, tensors_in(proto)):
         if model.weights.blob(tensor).size < LARGE:
             model.weights.fill(tensor)

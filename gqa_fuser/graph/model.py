@@ -24,6 +24,7 @@ class Model:
     data_files: frozenset[Path] = field(default_factory=frozenset)
     fusion: Fusion | None = None  # None if gqa-fuser has not rewritten it
     fusion_in_metadata: Fusion | None = None  # what the record in `proto` says, which is stale after a pass
+    has_half_scales: bool = False  # its file stores MatMulNBits' scales as float16, where that changes no value
 
     @property
     def opset(self) -> int:

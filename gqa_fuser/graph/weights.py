@@ -93,29 +93,42 @@ class Computed:
 class Spooled:
     """Data that is too large to keep in memory, in a temporary file that goes when this does."""
 
-    def __init__(self, pieces: Iterable[bytes]) -> None:
-        try:
+    def __init__(self, pieces: Iterable[bytes] = ()) -> None:
+        with _writing():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, _discard, self._file)
-            self._file.writelines(pieces)
+        weakref.finalize(self, _discard, self._file)
+        self.size = 0
+        for piece in pieces:
+            self.append(piece)
+
+    def append(self, piece: bytes) -> Computed:
+        """Add data, and return the part that holds it."""
+        start = self.size
+        with _writing():
+            self._file.seek(start)
+            self.size += self._file.write(piece)
             self._file.flush()
-        except OSError as error:
-            raise OutputError(
-                f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with more room."
-            ) from error
-        self.size = self._file.tell()
+        end = self.size
+        return Computed(lambda: self.read()[start:end], end - start)
 
     def pieces(self) -> Iterator[bytes]:
         for done in range(0, self.size, _PIECE):
             self._file.seek(done)
             yield self._file.read(_PIECE)
 
-    def part(self, start: int, size: int) -> Computed:
-        return Computed(lambda: self.read()[start : start + size], size)
-
     def read(self) -> memoryview:
         """Map the data into memory, so that only the parts that are used take any."""
         return memoryview(mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ))
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with more room."
+        ) from error
 
 
 def _discard(file: IO[bytes]) -> None:

@@ -71,6 +71,7 @@ class Decoder:
     layers: Mapping[Node, AttentionBlock | Refusal] = field(default_factory=dict)  # lifted, and not yet lowered
     blocks: tuple[AttentionBlock, ...] = ()  # the layers that are fused, as the input had them
     exact: Analysis | None = None  # the model before the first lossy pass, once there has been one
+    all_tokens: Analysis | None = None  # the model before its last token was selected, if a pass has done that
     is_changed: bool = False  # some pass has changed how a value is computed
     report: FuseReport = _NO_REPORT
     refusal: FuseReport | None = None  # if no layer fuses: the report to give should the other passes not apply either

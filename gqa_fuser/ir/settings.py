@@ -26,6 +26,7 @@ BITS = {"int4": 4, "int8": 8}
 WEIGHT_FEATURES = {4: Feature.WEIGHTS_4_BITS, 8: Feature.WEIGHTS_8_BITS}
 CACHE_FEATURES = {4: Feature.QUANTIZED_CACHE_4_BITS, 8: Feature.QUANTIZED_CACHE}
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
+_MOST_BITS = 10  # 8, and a float32 scale for 16 weights
 _HALVES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _ROTARY_INSIDE = (Feature.DO_ROTARY, Feature.DO_ROTARY_PADDED)
 
@@ -161,6 +162,10 @@ class Settings:
         return self.options.last_token_logits or self.options.skip_padding or self.caller.reads_padding
 
     @property
+    def is_lossy(self) -> bool:
+        return bool(self.options.precision or self.cache_bits)
+
+    @property
     def weight_bits(self) -> int | None:
         """The bits of a weight, if products become MatMulNBits."""
         return None if self.has_integer_products else BITS.get(self.options.precision or "")
@@ -201,6 +206,10 @@ def _require_known_values(options: Options) -> None:
             raise UsageError(f"--{name.replace('_', '-')} is {', '.join(others)} or {last}, not '{value}'.")
     if options.max_positions is not None and not 0 < options.max_positions <= MAX_POSITIONS:
         raise UsageError(f"--max-positions must be from 1 to {MAX_POSITIONS:,}.")
+    if options.bits is not None and not 4 < options.bits <= _MOST_BITS:
+        raise UsageError(
+            f"--bits counts a weight's 4 or 8 bits and its share of a scale. It is over 4, and at most {_MOST_BITS}."
+        )
     if options.block_size not in (None, *_BLOCK_SIZES):
         raise UsageError(f"--block-size is one of {', '.join(map(str, _BLOCK_SIZES))}.")
 
@@ -265,9 +274,15 @@ def _conflicts(settings: Settings) -> Iterator[tuple[object, str | UsageError]]:
         f"--precision w8a8 is for the CPU, whose integer kernel it uses. On {kernel.target.name}, "
         "quantize the weights alone with --precision int4 or int8, if that target has them.",
     )
+    yield (
+        options.bits and options.precision != "int4",
+        f"--bits mixes 4 and 8 bits, so it cannot go with --precision {options.precision}. Leave that out.",
+    )
+    yield options.bits and not options.calibrate, "--bits has to run the model, which --no-calibrate rules out."
+    yield lacks(WEIGHT_FEATURES[8], options.bits, "--bits gives some matrices 8 bits, and", " Use --precision int4.")
     yield options.exclude and not options.precision, "--exclude needs --precision."
     yield (
-        options.calibration and not (options.precision or settings.cache_bits),
+        options.calibration and not settings.is_lossy,
         "--calibration needs --precision, or --kv-cache with int4 or int8.",
     )
     yield (

@@ -84,7 +84,7 @@ class _Integers(Encoding):
         self._integers = self.store("quantized", TensorProto.INT8, matrix.shape if is_tied else matrix.shape[::-1])
         self._scales = self.store("scales", _FLOAT, matrix.shape[:1])
 
-    def encode(self, values_nk: Array, squares_k: Array | None) -> Iterable[Array]:
+    def encode(self, values_nk: Array) -> Iterable[Array]:
         integers_nk, scales_n = quantize_rows(values_nk, self._factors_k)
         # The stored scales also turn an activation's integers into fractions of its token's largest value.
         return integers_nk if self._is_tied else integers_nk.T, scales_n / LARGEST

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
-import numpy as np
 from onnx import TensorProto
 
 from gqa_fuser.analysis.inference import Facts
+from gqa_fuser.files.half_scales import fit_float16
 from gqa_fuser.graph.build import Argument, Builder
 from gqa_fuser.graph.index import Node, Tensor
 from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.settings import WEIGHT_FEATURES
-from gqa_fuser.quantization.blocks import byte_values, packed_shape, quantize, zero_point
+from gqa_fuser.quantization.blocks import Inputs, byte_values, packed_shape, quantize, zero_point
 from gqa_fuser.quantization.encoding import Encoding
 from gqa_fuser.quantization.views import Matrix
 from gqa_fuser.runtime.targets import Feature
 
 _FLOAT = TensorProto.FLOAT
-# The range of a matrix's largest scale in which float16 loses nothing that matters of it or of the smaller ones.
-_HALF_SCALES = (2.0**-12, 2.0**15)
 
 
 @dataclass(frozen=True)
@@ -36,12 +35,19 @@ class Blocks(Encoding):
     """`main` builds in the main graph, so that the branches of an If share what is computed at load."""
 
     def __init__(
-        self, matrix: Matrix, form: BlockFormat, facts: Facts, main: Builder, level: Callable[[Node], int]
+        self,
+        matrix: Matrix,
+        form: BlockFormat,
+        facts: Facts,
+        main: Builder,
+        level: Callable[[Node], int],
+        inputs: Callable[[], Inputs] = Inputs,
     ) -> None:
         super().__init__(matrix, facts.index.names)
         self.form = form
         self._facts = facts
         self._accuracy_level = level
+        self._inputs = inputs
         self._main = main
         self._rows, self._width = matrix.shape
         self._is_padded = bool(self._width % form.size)
@@ -54,14 +60,19 @@ class Blocks(Encoding):
     def key(self) -> Hashable:
         return self.matrix, self.form
 
-    def encode(self, values_nk: Array, squares_k: Array | None) -> Iterable[Array]:
-        packed, scales = quantize(values_nk, squares_k, self.form.bits, self.form.size)
-        # MatMulNBits' scales keep the model's type. Behind a Cast, the CPU provider would prepack the weights without
-        # them in any session that does not fold constants, and give zeros or NaN with no error.
-        if not (self.form.multiplies or self.form.gathers):
-            lowest, highest = _HALF_SCALES
-            self.stubs[1].data_type = TensorProto.FLOAT16 if lowest <= np.abs(scales).max() <= highest else _FLOAT
+    def encode(self, values_nk: Array) -> Iterable[Array]:
+        packed, scales = quantize(values_nk, self._inputs(), self.form.bits, self.form.size, self._scales_type)
+        # MatMulNBits' scales keep the model's type until the file is written.
+        if not (self.form.multiplies or self.form.gathers) and fit_float16(scales):
+            self.stubs[1].data_type = TensorProto.FLOAT16
         return packed, scales
+
+    def stored_bits(self, is_half: bool) -> int:
+        """The size in the file, once the stubs have their data. `is_half` says that float32 is to become half."""
+        packed, scales = self.stubs
+        values = self._facts.index.model.weights.array(scales)
+        is_narrow = values.itemsize == 2 or is_half or (self.form.multiplies and fit_float16(values))
+        return 8 * math.prod(packed.dims) + values.size * (16 if is_narrow else 32)
 
     def product(self, b: Builder, node: Node, x: Argument, output: str) -> None:
         name = f"{node.label}/quantized"

@@ -9,15 +9,22 @@ from __future__ import annotations
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
+from onnx import TensorProto
 
-from gqa_fuser.graph.weights import Array
+from gqa_fuser.graph.weights import Array, numpy_type
+from gqa_fuser.quantization.error_feedback import Feedback
 
 SMALLEST_BLOCK = 16  # of MatMulNBits
 # The scales that are tried: each maps a block's largest weight this far beyond the lowest integer.
 _STRETCHES = {4: (0.0, -1.5, -1.0, -0.6, -0.3, 0.3, 0.6, 0.9, 1.3, 1.8), 8: (0.0,)}
 _PIECE = 2**17  # weights that are worked on at a time, so that they stay in the processor's cache
+_FEEDBACK_PIECE = 2**24  # with error feedback, which takes a step in Python for each channel of a piece
+# The range of a matrix's largest scale in which float16 loses nothing that matters of it or of the smaller ones.
+_HALF_SCALES = (2.0**-16, 2.0**15)
+_NO_SCALE = np.float32(2.0**100)
 _LEAST_IMPORTANCE = 1e-3  # relative to the median channel. It is not 0, since calibration sees few tokens
 
 
@@ -36,24 +43,53 @@ def byte_values(bits: int) -> Array:
     return np.asarray(stored - zero_point(bits), np.float32)
 
 
-def quantize(weights_nk: Array, importance_k: Array | None, bits: int, block_size: int) -> tuple[Array, Array]:
-    """Quantize a matrix to packed bytes and scales. `importance_k` is the cost of an error in each input channel."""
-    rows, width = weights_nk.shape
-    shape = packed_shape(rows, width, bits, block_size)
-    packed = np.empty(shape, np.uint8)
-    scales = np.empty(shape[:2], np.float32)
-    importance_bk = _in_blocks(_normalized(importance_k, width)[None], block_size)[0]
-    count = max(_PIECE // width, 1)
+@dataclass(frozen=True)
+class Inputs:
+    """What calibration has seen of the inputs of a matrix."""
 
-    def fill(first: int) -> None:
-        own = slice(first, first + count)
-        blocks_nbk = _in_blocks(weights_nk[own], block_size)
-        scales[own] = _best_scales(blocks_nbk, importance_bk, bits)
-        packed[own] = _packed(_whole_numbers(blocks_nbk, _reciprocal(scales[own]), bits), bits)
+    importance_k: Array | None = None  # the cost of an error in each channel
+    feedback: Feedback | None = None
+
+
+def quantize(weights_nk: Array, inputs: Inputs, bits: int, block_size: int, scales_type: int) -> tuple[Array, Array]:
+    """Quantize a matrix to packed bytes and float32 scales, which `scales_type` holds exactly.
+
+    In place of float32, that is float16 if the scales are in its range.
+    """
+    rows, width = weights_nk.shape
+    importance_bk = _in_blocks(_normalized(inputs.importance_k, width)[None], block_size)[0]
+
+    def search(own: slice) -> Array:
+        return _best_scales(_in_blocks(weights_nk[own], block_size), importance_bk, bits)
+
+    def nearest(own: slice) -> Array:
+        return _packed(_whole_numbers(_in_blocks(weights_nk[own], block_size), _reciprocal(scales_nb[own]), bits), bits)
+
+    def with_feedback(own: slice) -> Array:
+        assert inputs.feedback
+        # A block of zeros keeps them, since any error is as nothing beside this scale.
+        scales_bn = np.ascontiguousarray(np.where(_reciprocal(scales_nb[own]), scales_nb[own], _NO_SCALE).T)
+        limit = zero_point(bits)
+        numbers_nk = inputs.feedback.rounded(weights_nk[own], lambda k: scales_bn[k // block_size], -limit, limit - 1)
+        return _packed(_in_blocks(numbers_nk, block_size), bits)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, rows, count)))
-    return packed, scales
+        scales_nb = _as_stored(np.concatenate(list(pool.map(search, _pieces(rows, width, _PIECE)))), scales_type)
+        if inputs.feedback:  # whose products use all cores by themselves
+            return np.concatenate([with_feedback(own) for own in _pieces(rows, width, _FEEDBACK_PIECE)]), scales_nb
+        return np.concatenate(list(pool.map(nearest, _pieces(rows, width, _PIECE)))), scales_nb
+
+
+def _pieces(rows: int, width: int, weights: int) -> list[slice]:
+    count = max(weights // width, 1)
+    return [slice(first, first + count) for first in range(0, rows, count)]
+
+
+def _as_stored(scales: Array, dtype: int) -> Array:
+    lowest, highest = _HALF_SCALES
+    if dtype == TensorProto.FLOAT and lowest <= np.abs(scales).max() <= highest:
+        dtype = TensorProto.FLOAT16
+    return scales.astype(numpy_type(dtype)).astype(np.float32)
 
 
 def _normalized(importance_k: Array | None, width: int) -> Array:

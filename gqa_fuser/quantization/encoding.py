@@ -36,11 +36,8 @@ class Encoding(ABC):
         return name
 
     @abstractmethod
-    def encode(self, values_nk: Array, squares_k: Array | None) -> Iterable[Array]:
-        """The values of the stored tensors, whose stubs it may give a narrower type.
-
-        `squares_k` has each input channel's sum of squares, if it is known.
-        """
+    def encode(self, values_nk: Array) -> Iterable[Array]:
+        """The values of the stored tensors, whose stubs it may give a narrower type."""
 
     @abstractmethod
     def product(self, b: Builder, node: Node, x: Argument, output: str) -> None:

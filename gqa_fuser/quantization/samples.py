@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -17,6 +19,8 @@ from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
+from gqa_fuser.quantization.product_inputs import ProductInputs
+from gqa_fuser.quantization.twins import Twins
 from gqa_fuser.report import Loss
 from gqa_fuser.runtime.session import CannotRun
 from gqa_fuser.verification.generator import Batch, Generator, Run, gives_one_token, is_for_later_steps
@@ -28,8 +32,11 @@ from gqa_fuser.verification.staged_session import TensorKey, key_of
 
 T = TypeVar("T")
 See = Callable[[Tensor, Array], None]
+_Watched = dict[TensorKey, list[Tensor]]  # the tensors to watch, each with those that it is shown as
 
 _CACHE_RANK = 4
+_FEW_TOKENS = 192
+_MOST_ROWS = 10_000  # of one product's input. More would take memory, and add little
 _GIVE_REAL = ". --calibration takes real inputs"
 
 
@@ -76,24 +83,43 @@ class Calibration:
     basis: str = ""  # what the model was run on, such as "256 tokens"
     channels: ByTensor[Channels] = field(default_factory=ByTensor)  # of each activation that a weight multiplies
     caches: dict[str, Array] = field(default_factory=dict)  # by the name of the past, [rows, heads, tokens, size]
+    inputs: ProductInputs | None = None  # the rows of those activations, in place of the two above
     why_not: str | None = None  # if there are none
+
+    def rows_of(self, tensors: Iterable[Tensor]) -> Array | None:
+        return self.inputs.rows(map(key_of, tensors), _MOST_ROWS) if self.inputs else None
 
 
 def samples_of(decoder: Decoder, settings: Settings) -> Samples:
     """The `Samples` of the model as it was before any lossy pass. All passes get the same object."""
     exact = decoder.exact or decoder.analysis
-    return exact.shared(Samples, lambda: Samples(exact.facts, settings))
+    all_tokens = decoder.all_tokens
+    return exact.shared(Samples, lambda: Samples(exact.facts, settings, all_tokens.facts if all_tokens else None))
 
 
 class Samples:
-    """Runs the exact model on samples. Nothing is computed twice, and nothing depends on the precision."""
+    """Runs the exact model on samples. Nothing is computed twice, and nothing depends on the precision.
 
-    def __init__(self, exact: Facts, settings: Settings) -> None:
-        self._facts = exact
+    If the model selects its last token, `all_tokens` is its form before that, which shows every token in one step.
+    """
+
+    def __init__(self, exact: Facts, settings: Settings, all_tokens: Facts | None = None) -> None:
+        self._exact = exact
+        self.facts = all_tokens or exact  # the model that samples, calibrates and is the reference
         self._calibrates = settings.options.calibrate
         self._given = Path(settings.options.calibration) if settings.options.calibration else None
         self._progress = settings.progress
-        self._sampler = Sampler(exact, settings.config, self._given, settings.progress)
+        self._sampler = Sampler(self.facts, settings.config, self._given, settings.progress)
+
+    @cached_property
+    def twins(self) -> Twins:
+        """Leads from the exact model's nodes to those of `facts`."""
+        return Twins(self._exact, self.facts)
+
+    @property
+    def keeps(self) -> bool:
+        """True if the model is small enough to be in memory whole."""
+        return self._sampler.keeps
 
     @property
     def why_uncalibrated(self) -> str | None:
@@ -109,60 +135,113 @@ class Samples:
         """Sentences on what kept the samples from being more like real inputs."""
         return self._sampler.problems
 
+    @property
+    def short_batches(self) -> list[Batch]:
+        """A few hundred tokens of the calibration samples, for a measurement that is made many times."""
+        batches = self._sampler.calibration().batches
+        counts = list(accumulate(_tokens([batch]) or _FEW_TOKENS for batch in batches))
+        return [batch.first_rows(2 * _FEW_TOKENS) for batch in batches[: bisect_left(counts, _FEW_TOKENS) + 1]]
+
     def observe(self, tensors: Iterable[Tensor], see: See) -> None:
         """Run the exact model on the calibration samples and on its special tokens, and show `see` these tensors.
 
         They may be inputs, lie in a branch, or be those of an edited copy. One that the exact model lacks is never
         seen, and nor is a constant. Only a few values are in memory at a time. Raises CannotRun.
         """
-        self._run([*self._sampler.calibration().batches, *self._sampler.specials()], tensors, see)
+        batches = [*self._sampler.calibration().batches, *self._sampler.specials()]
+        self._run(self._exact, batches, {key_of(tensor): [tensor] for tensor in tensors}, see)
 
-    def _run(self, batches: Sequence[Batch], tensors: Iterable[Tensor], see: See) -> list[Run]:
-        facts = self._facts
-        watched = {key_of(tensor): tensor for tensor in tensors}
+    def _run(
+        self,
+        facts: Facts,
+        batches: Sequence[Batch],
+        watched: _Watched,
+        see: See,
+        caches: bool = False,
+        is_long: bool = False,
+    ) -> list[Run]:
+        """With `caches`, the runs end with their caches. Otherwise no output is kept, or computed without need."""
+
+        def watch(key: TensorKey, values: Array) -> None:
+            for tensor in watched[key]:
+                see(tensor, values)
+
         # One step shows every token to every node, unless the graph treats later steps or the last token apart.
-        needs_steps = bool(facts.signature.branch) or is_for_later_steps(facts) or gives_one_token(facts)
-        generator = Generator(
-            facts, needs_steps and self._sampler.keeps, watched, lambda key, values: see(watched[key], values)
+        needs_steps = (
+            bool(facts.signature.branch) or is_for_later_steps(facts) or (gives_one_token(facts) and not is_long)
         )
+        generator = Generator(facts, needs_steps and self.keeps, watched, watch)
         runs = [generator.start(batch) for batch in batches]
-        self._progress("Calibrating", 0, 1)
-        for _ in generator.steps(runs, None if needs_steps else 0):
+        progress = partial(self._progress, "Calibrating")
+        for _ in generator.steps(runs, None if needs_steps else 0, None if caches else (), progress):
             pass
         return runs
 
     @cached_property
+    def _product_inputs(self) -> _Watched:
+        """Each activation that a weight multiplies, by the tensor of `facts` that has its values."""
+        exact = self._exact
+        watched: _Watched = {}
+        for node in exact.index.nodes():
+            if node.op in ("MatMul", "Gemm") and not exact.is_data(node.required(1)):
+                for twin in self.twins.of(node)[:1]:
+                    tensors = watched.setdefault(key_of(twin.required(0)), [])
+                    tensors += [node.required(0)] * (node.required(0) not in tensors)
+        return watched
+
+    @cached_property
     def calibration(self) -> Calibration:
-        """The calibration statistics, which are empty if the model is not to be or cannot be calibrated."""
+        """The statistics of each channel, which are empty if the model is not to be or cannot be calibrated."""
+        return self._if_possible(self._calibrate)
+
+    @cached_property
+    def long_calibration(self) -> Calibration:
+        """The same for the rows of each product's input, of which error feedback needs thousands."""
+        return self._if_possible(self._calibrate_at_length)
+
+    def _if_possible(self, calibrate: Callable[[SampleSet], Calibration]) -> Calibration:
         if not self._calibrates:
             if self._given:
                 raise UsageError("--calibration cannot be used, since --no-calibrate is given.")
             return Calibration(why_not="--no-calibrate is given")
         try:
-            samples = self._sampler.calibration(may_keep=True)
+            samples = self._sampler.calibration(may_sample=True)
             if samples.text == "random" or (NOISE in samples.made_up and samples.text != "given"):
                 return Calibration(why_not=f"it would see only {' and '.join(samples.made_up)}{_GIVE_REAL}")
-            return self._calibrate(samples)
+            return calibrate(samples)
         except CannotRun as error:
             if self._given:
                 raise InputError(f"The model fails on the samples in {self._given}: {error}.") from error
             return Calibration(why_not=f"the model fails on the samples ({error}){_GIVE_REAL}")
 
     def _calibrate(self, samples: SampleSet) -> Calibration:
-        facts = self._facts
+        facts = self.facts
         channels: ByTensor[Channels] = ByTensor()
 
         def see(tensor: Tensor, values: Array) -> None:
             before, own = channels.get(tensor), Channels.of(values)
             channels[tensor] = before + own if before else own
 
-        products = [node for node in facts.index.nodes() if node.op in ("MatMul", "Gemm")]
-        inputs = [node.required(0) for node in products if not facts.is_data(node.required(1))]
-        runs = self._run(samples.batches, inputs, see)
+        runs = self._run(facts, samples.batches, self._product_inputs, see, caches=True)
         pasts = [past.name for past in facts.signature.buffers if len(facts[past].dims) == _CACHE_RANK]
         caches = {name: _joined([run.inputs[name] for run in runs]) for name in pasts}
-        tokens = sum(math.prod(batch.tokens.shape[:2]) for batch in samples.batches if batch.tokens is not None)
+        tokens = _tokens(samples.batches)
         return Calibration(tokens, _basis(samples, tokens), channels, caches)
+
+    def _calibrate_at_length(self, samples: SampleSet) -> Calibration:
+        inputs = ProductInputs()
+
+        def see(tensor: Tensor, values: Array) -> None:
+            inputs.add(key_of(tensor), values)
+
+        short, long = self._sampler.long_calibration()
+        if gives_one_token(self.facts):  # its head sees each token only in a step of its own
+            self._run(self.facts, short, self._product_inputs, see)
+            self._run(self.facts, long, self._product_inputs, see, is_long=True)
+        else:
+            self._run(self.facts, [*short, *long], self._product_inputs, see)
+        tokens = _tokens([*short, *long])
+        return Calibration(tokens, _basis(samples, tokens), inputs=inputs)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -176,11 +255,15 @@ class Samples:
         return reference.loss(lossy)
 
 
+def _tokens(batches: Sequence[Batch]) -> int:
+    return sum(math.prod(batch.tokens.shape[:2]) for batch in batches if batch.tokens is not None)
+
+
 def _basis(samples: SampleSet, tokens: int) -> str:
     made_up = " and ".join(samples.made_up)
     if not tokens:
         return made_up if samples.text != "given" else "the given inputs"
-    return f"{tokens} tokens" + (f", from {made_up}" if made_up else "")
+    return f"{tokens:,} tokens" + (f", from {made_up}" if made_up else "")
 
 
 def _joined(caches_bgtd: Sequence[Array]) -> Array:

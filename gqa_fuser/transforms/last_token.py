@@ -198,6 +198,11 @@ class LastTokenPass(TokenRegionPass[LastTokenOrder]):
             ) from refuse
         self.orders = [LastTokenOrder(facts, head, self.builder()) for head in heads]
 
+    def run(self) -> Decoder:
+        """Calibration needs what the last layers and the head do to every token."""
+        is_needed = self.orders and self.settings.is_lossy
+        return replace(super().run(), all_tokens=self.decoder.analysis if is_needed else None)
+
     def finished(self, model: Model, moves: int) -> Model:
         one = TensorShapeProto.Dimension(dim_value=1)
         return with_tokens_declared(model, [order.head for order in self.orders], one).annotated(selections=moves)

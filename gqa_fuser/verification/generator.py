@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
+from onnx import GraphProto, TensorProto, helper
 
 from gqa_fuser.analysis.flow import Flow
 from gqa_fuser.analysis.inference import Facts
@@ -22,7 +22,7 @@ from gqa_fuser.runtime.session import CannotLoad, CannotRun
 from gqa_fuser.verification.model_session import ModelSession, takes_one_token
 from gqa_fuser.verification.reduced_model import for_the_cpu, rounding_copy
 from gqa_fuser.verification.runner import VOCABULARY
-from gqa_fuser.verification.staged_session import StagedSession, TensorKey, Values, Watch
+from gqa_fuser.verification.staged_session import StagedSession, TensorKey, Tick, Values, Watch
 
 _LATER_TOKENS = 16  # of a row, go one at a time, so that the cache is measured too
 _STATES_RANK = 3  # [rows, tokens, channels]
@@ -36,6 +36,17 @@ class Batch:
     given: Mapping[str, Array] = field(default_factory=dict)  # other inputs, by name
     start: int = 0  # how many of the tokens are in the caches that are given
     counted: Sequence[range] = ()  # for each row, the tokens that a loss is to count, if not all
+
+    def first_rows(self, most_tokens: int) -> Batch:
+        """The batch with no more rows than have that many tokens, and at least one."""
+        if self.tokens is None:
+            return self
+        rows = max(most_tokens // self.tokens.shape[1], 1)
+        given = {
+            name: array[:rows] if array.shape[:1] == self.tokens.shape[:1] else array
+            for name, array in self.given.items()
+        }
+        return Batch(self.tokens[:rows], given, self.start, self.counted[:rows])
 
 
 def takes_ids(facts: Facts) -> bool:
@@ -124,7 +135,8 @@ class Generator:
     """Runs a graph on batches, and carries its cache from step to step.
 
     Without `keeps`, every step loads the weights again. With `as_written`, the model keeps its types and is optimized,
-    as it is for a user. `watch` is called with each of the `watched` tensors.
+    as it is for a user. `watch` is called with each of the `watched` tensors. `switches` are constants that each
+    run has to give instead.
     """
 
     def __init__(
@@ -134,12 +146,16 @@ class Generator:
         watched: Collection[TensorKey] = (),
         watch: Watch | None = None,
         as_written: bool = False,
+        switches: Collection[str] = (),
     ) -> None:
         self.facts = facts
         self.keeps = keeps
         self._as_written = as_written
         model = for_the_cpu(facts) if as_written else rounding_copy(facts)
-        self._open = partial(StagedSession, model, watched=watched, watch=watch, optimizes=as_written)
+        _make_inputs_of(switches, model.proto.graph)
+        self._open = partial(
+            StagedSession, model, watched=watched, watch=watch, optimizes=as_written, reuses=bool(switches)
+        )
         self._session = self._open(keeps)
         self._one_by_one = is_for_later_steps(facts)
         self._model = ModelSession(facts, widened=not as_written) if facts.signature.tokens else None
@@ -164,30 +180,43 @@ class Generator:
             return False
         return tensor not in signature.caches or state.shape[signature.time_axis(tensor)] == cached
 
-    def steps(self, runs: Sequence[Run], later: int | None = None) -> Iterator[tuple[int, Values]]:
+    def steps(
+        self,
+        runs: Sequence[Run],
+        later: int | None = None,
+        outputs: Collection[str] | None = None,
+        progress: Tick | None = None,
+    ) -> Iterator[tuple[int, Values]]:
         """Take each run to its end, and give its number and its outputs after each step.
 
         The last `later` tokens of a row go one at a time, if the graph allows. By default that depends on `keeps`.
+        If `outputs` are named, the last step gives no others, and so the runs cannot go on after it.
         """
         try:
-            yield from self._steps(runs, later)
+            yield from self._steps(runs, later, outputs, progress)
         except CannotLoad:
             raise
         except CannotRun:
-            if self._one_by_one or not continues(self.facts) or any(run.place for run in runs):
+            if self._one_by_one or not continues(self.facts):
                 raise
             # A trace may have fixed the most tokens of a step, as that of a chunked scan does, and no shape shows it.
             self._one_by_one = True
             self._session = self._session if self.keeps else self._open(True)
-            yield from self._steps(runs, later)
+            yield from self._steps(runs, later, outputs, progress)
 
-    def _steps(self, runs: Sequence[Run], later: int | None) -> Iterator[tuple[int, Values]]:
+    def _steps(
+        self, runs: Sequence[Run], later: int | None, wanted: Collection[str] | None, progress: Tick | None
+    ) -> Iterator[tuple[int, Values]]:
         plans = [self._ends(run, later) for run in runs]
-        for step in range(max(map(len, plans), default=0)):
+        count = max(map(len, plans), default=0)
+        for step in range(count):
             ends = {number: plan[step] for number, plan in enumerate(plans) if step < len(plan)}
             feeds = [self._feeds(runs[number], end) for number, end in ends.items()]
-            for (number, end), outputs in zip(ends.items(), self._session.run_all(feeds), strict=True):
-                runs[number].inputs |= self._next_states(outputs, is_first=not runs[number].place)
+            names = wanted if step == count - 1 else None
+            results = self._session.run_all(feeds, names, progress if step == 0 else None)
+            for (number, end), outputs in zip(ends.items(), results, strict=True):
+                if names is None:
+                    runs[number].inputs |= self._next_states(outputs, is_first=not runs[number].place)
                 runs[number].place = end
                 yield number, outputs
 
@@ -243,6 +272,12 @@ class Generator:
             is_widened = dtype in HALVES and not self._as_written
             typed[name] = np.asarray(array, numpy_type(TensorProto.FLOAT if is_widened else dtype), order="C")
         return typed
+
+
+def _make_inputs_of(constants: Collection[str], graph: GraphProto) -> None:
+    for place in reversed([place for place, each in enumerate(graph.initializer) if each.name in constants]):
+        constant = graph.initializer.pop(place)
+        graph.input.append(helper.make_tensor_value_info(constant.name, constant.data_type, constant.dims))
 
 
 def fits(facts: Facts, tensor: Tensor, shape: Sequence[int]) -> bool:

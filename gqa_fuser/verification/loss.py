@@ -17,9 +17,10 @@ from gqa_fuser.graph.refusal import attempt
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.report import Loss, LossText
 from gqa_fuser.runtime.session import CannotRun
-from gqa_fuser.verification.generator import Batch, Generator, continues, predicts_tokens
+from gqa_fuser.verification.generator import Batch, Generator, continues, gives_one_token, predicts_tokens
 
 _MAIN = ""  # the key of the main output, whatever each model calls it
+_SMALL_SHARE = 0.35  # of the exact model's weights. A session holds about twice its own
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Reference:
     results: Mapping[str, Sequence[Array]]  # by output and batch, as [rows, tokens, channels]
     are_distributions: bool
     keeps: bool  # whether a model may be in memory whole
+    exact_bytes: int  # of the exact model's weights
 
     @staticmethod
     def of(exact: Generator, samples: SampleSet) -> Reference:
@@ -48,14 +50,16 @@ class Reference:
         results = _results(exact, samples.batches, names)
         if any(np.isnan(each).any() for each in results[_MAIN]):
             raise CannotRun("the exact model gives NaN on the samples")
-        return Reference(samples, results, predicts, exact.keeps)
+        return Reference(samples, results, predicts, exact.keeps, facts.index.model.weight_bytes)
 
     def loss(self, other: Facts) -> Loss:
         """Measure another model against the reference. The divergence is infinite if that model gives NaN.
 
         Quantized weights in float16 have a kernel of their own, so that is run too, and the larger loss counts.
         """
-        losses = self._losses(Generator(other, self.keeps))
+        # One that gives only the last token's logits needs a step for each token, and may be small enough for that.
+        is_small = gives_one_token(other) and other.index.model.weight_bytes < self.exact_bytes * _SMALL_SHARE
+        losses = self._losses(Generator(other, self.keeps or is_small))
         products = [node for node in other.index.nodes() if node.op == MS + "MatMulNBits"]
         if self.keeps and any(other[node.output].dtype == TensorProto.FLOAT16 for node in products):
             with attempt("to run the model as it is written"):

@@ -11,12 +11,13 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
-from gqa_fuser.graph.weights import Array, is_plain, is_stub, raw_size, tensors_in
+from gqa_fuser.graph.weights import LARGE, Array, is_plain, is_stub, raw_size, tensors_in
 from gqa_fuser.runtime.session import CannotRun, Session, literal_session, model_session, small_session
 
 TensorKey = tuple[str, ...]
 Values = dict[str, Any]  # by name: arrays, and lists of arrays for sequences
 Watch = Callable[[TensorKey, Array], None]
+Tick = Callable[[int, int], None]  # is given the stages that are done, and their number
 _Dims = tuple[int | None, ...]
 
 _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
@@ -34,7 +35,8 @@ def key_of(tensor: Tensor) -> TensorKey:
 class StagedSession(Session):
     """Runs a model as a chain of sessions, each with some of its weights.
 
-    With `keeps`, each stage stays loaded for later runs. `watch` is called with each of the `watched` tensors.
+    With `keeps`, each stage stays loaded for later runs. `watch` is called with each of the `watched` tensors. With
+    `reuses`, a run that gives a stage the same inputs as the run before it gets the same arrays, without any work.
     """
 
     def __init__(
@@ -44,16 +46,22 @@ class StagedSession(Session):
         watched: Collection[TensorKey] = (),
         watch: Watch | None = None,
         optimizes: bool = False,
+        reuses: bool = False,
     ) -> None:
-        self._chain = _Chain(Index(model).main, _Plan(model, keeps, frozenset(watched), watch, optimizes))
+        self._chain = _Chain(Index(model).main, _Plan(model, keeps, frozenset(watched), watch, optimizes, reuses))
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Array]:
-        (results,) = self.run_all([feeds])
+        (results,) = self.run_all([feeds], outputs)
         return [results[name] for name in (results if outputs is None else outputs)]
 
-    def run_all(self, feeds: Sequence[Mapping[str, Any]]) -> list[Values]:
-        """The outputs for each of several feeds. All go through one stage before the next stage is loaded."""
-        return self._chain.run(feeds)
+    def run_all(
+        self, feeds: Sequence[Mapping[str, Any]], outputs: Collection[str] | None = None, progress: Tick | None = None
+    ) -> Iterator[Values]:
+        """These outputs for each of several feeds. All go through one stage before the next stage is loaded.
+
+        The last stage runs only as its results are taken, so that the logits of all need not be in memory at once.
+        """
+        return self._chain.run(feeds, outputs, progress)
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class _Plan:
     watched: frozenset[TensorKey]
     watch: Watch | None
     optimizes: bool
+    reuses: bool
 
     def watched_in(self, tensors: Collection[Tensor | None]) -> list[Tensor]:
         return [tensor for tensor in tensors if tensor and key_of(tensor) in self.watched] if self.watched else []
@@ -94,27 +103,30 @@ class _Chain:
         self._scope = scope
         self._plan = plan
         self._stages = list(_stages_of(scope, plan))
-        last_readers = {tensor: stage for stage in self._stages for tensor in stage.inputs}
-        self._freed_by: dict[_Stage | _Branches, list[str]] = {stage: [] for stage in self._stages}
-        for tensor in last_readers.keys() - set(scope.outputs):
-            self._freed_by[last_readers[tensor]].append(tensor.name)
+        self._last_readers = {tensor.name: stage for stage in self._stages for tensor in stage.inputs}
         self._watched_inputs = plan.watched_in(scope.inputs)
 
-    def run(self, feeds: Sequence[Mapping[str, Any]]) -> list[Values]:
+    def run(
+        self, feeds: Sequence[Mapping[str, Any]], outputs: Collection[str] | None, progress: Tick | None = None
+    ) -> Iterator[Values]:
+        wanted = [tensor for tensor in self._scope.outputs if outputs is None or tensor.name in outputs]
+        store = self._plan.model.weights
+        stored = {tensor.name: store.array(tensor.weight) for tensor in wanted if tensor.weight is not None}
+        names = {tensor.name for tensor in wanted}
         runs = [dict(each) for each in feeds]
         for values in runs:
             self._plan.show(self._watched_inputs, values)
-        for stage in self._stages:
-            stage.run(runs)
-            for values in runs:
-                for name in self._freed_by[stage]:
+        for done, stage in enumerate(self._stages):
+            if progress:
+                progress(done, len(self._stages))
+            read = {tensor.name for tensor in stage.inputs}
+            freed = [name for name in read - names if self._last_readers[name] is stage]
+            for values in stage.run(runs, names | self._last_readers.keys()):
+                for name in freed:
                     del values[name]
-        store = self._plan.model.weights
-        stored = {
-            tensor.name: store.array(tensor.weight) for tensor in self._scope.outputs if tensor.weight is not None
-        }
-        names = [tensor.name for tensor in self._scope.outputs]
-        return [{name: stored[name] if name in stored else values[name] for name in names} for values in runs]
+                if stage is self._stages[-1]:
+                    yield {tensor.name: (stored if tensor.name in stored else values)[tensor.name] for tensor in wanted}
+                    values.clear()
 
 
 def _size(tensor: Tensor) -> int:
@@ -129,12 +141,13 @@ def _stages_of(scope: Scope, plan: _Plan) -> Iterator[_Stage | _Branches]:
     declared = {value.name: value for value in scope.proto.value_info}
     nodes: list[Node] = []
     size = watches = 0
+    is_opened = False
     for node in scope.leaves():
         if node.op == "Constant" and node.output.constant is not None:
             continue
         own = sum(map(_size, node.reads))
         is_opened = plan.opens(node)
-        if nodes and (is_opened or watches >= _STAGE_WATCHES or (size and size + own > _STAGE_BYTES)):
+        if nodes and (is_opened or watches >= _STAGE_WATCHES or (size and own >= LARGE and size + own > _STAGE_BYTES)):
             yield _Stage(nodes, declared, plan)
             nodes = []
             size = watches = 0
@@ -144,7 +157,8 @@ def _stages_of(scope: Scope, plan: _Plan) -> Iterator[_Stage | _Branches]:
         nodes.append(node)
         size += own
         watches += len(plan.watched_in(node.outputs))
-    yield _Stage(nodes, declared, plan)
+    if not is_opened:
+        yield _Stage(nodes, declared, plan)
 
 
 class _Branches:
@@ -156,14 +170,23 @@ class _Branches:
         self._chains = {name: _Chain(body, plan) for name, body in node.bodies.items()}
         self.inputs = [tensor for tensor in dict.fromkeys(node.reads) if tensor.weight is None]
 
-    def run(self, runs: Sequence[Values]) -> None:
-        """Add the node's outputs to the values of each run."""
+    def run(self, runs: Sequence[Values], wanted: Collection[str]) -> Iterator[Values]:
+        """Add those of the node's outputs that are wanted to the values of each run, and then give these."""
+        watched = self._plan.watched_in(self._node.outputs)
+        branches = [self._branch(values) for values in runs]
+        results, names = {}, {}
         for name, chain in self._chains.items():
-            taking = [values for values in runs if self._branch(values) == name]
-            for values, results in zip(taking, chain.run(taking) if taking else (), strict=True):
-                for outer, inner in zip(self._node.outputs, self._node.bodies[name].outputs, strict=True):
-                    values.update({outer.name: results[inner.name]} if outer else {})
-                self._plan.show(self._plan.watched_in(self._node.outputs), values)
+            pairs = zip(self._node.outputs, self._node.bodies[name].outputs, strict=True)
+            names[name] = {
+                outer.name: inner.name for outer, inner in pairs if outer and (outer.name in wanted or outer in watched)
+            }
+            taking = [values for values, branch in zip(runs, branches, strict=True) if branch == name]
+            results[name] = chain.run(taking, names[name].values())
+        for values, branch in zip(runs, branches, strict=True):
+            found = next(results[branch])
+            values.update({outer: found[inner] for outer, inner in names[branch].items()})
+            self._plan.show(watched, values)
+            yield values
 
     def _branch(self, values: Values) -> str:
         condition = self._node.required(0)
@@ -185,24 +208,39 @@ class _Stage:
         self._declared = [declared[tensor.name] for tensor in made if tensor.name in declared]
         self._passed_on = [tensor.name for tensor in made if tensor.is_output or not own.issuperset(tensor.consumers)]
         self._watched = plan.watched_in(made)
-        self._outputs = list(dict.fromkeys([*self._passed_on, *(tensor.name for tensor in self._watched)]))
+        self._of_weights = set(self._weights)  # and what follows from them alone, such as a tied head's transpose
+        for node in nodes:
+            if all(tensor.name in self._of_weights for tensor in node.reads):
+                self._of_weights.update(node.proto.output)
         self._shapes: dict[str, _Dims | None] = {}  # what the loaded session declares of its inputs
         self._loaded: tuple[Session, dict[str, Array]] | None = None
 
-    def run(self, runs: Sequence[Values]) -> None:
-        """Add the tensors that later stages need to the values of each run."""
-        for values in runs if self._outputs else ():
+    def run(self, runs: Sequence[Values], wanted: Collection[str]) -> Iterator[Values]:
+        """Add the tensors that are wanted to the values of each run, and then give these."""
+        passed_on = [name for name in self._passed_on if name in wanted]
+        outputs = list(dict.fromkeys([*passed_on, *(tensor.name for tensor in self._watched)]))
+        before: Values | None = None
+        results: Values = {}
+        shared: Values = {}  # one copy for all runs
+        for values in runs:
             feeds = {tensor.name: values[tensor.name] for tensor in self.inputs}
-            if self._widens_shapes(feeds) or self._loaded is None:
-                self._loaded = None  # frees the weights before they are loaded again
-                self._loaded = self._load(feeds)
-            session, large = self._loaded
-            results = dict(zip(self._outputs, session.run(feeds | large, self._outputs), strict=True))
+            if outputs and not (before is not None and all(_is_same(feeds[name], before[name]) for name in feeds)):
+                results.clear()
+                results = self._results(feeds, outputs)
             self._plan.show(self._watched, results)
-            values.update({name: results[name] for name in self._passed_on})
-            del session, large, results
-        if not self._plan.keeps:
-            self._loaded = None
+            shared = shared or {name: results[name] for name in passed_on if name in self._of_weights}
+            values.update({name: results[name] for name in passed_on} | shared)
+            before = feeds if self._plan.reuses or not feeds else None
+            if values is runs[-1] and not self._plan.keeps:
+                self._loaded = None
+            yield values
+
+    def _results(self, feeds: Values, outputs: Sequence[str]) -> Values:
+        if self._widens_shapes(feeds) or self._loaded is None:
+            self._loaded = None  # frees the weights before they are loaded again
+            self._loaded = self._load(feeds)
+        session, large = self._loaded
+        return dict(zip(outputs, session.run(feeds | large, outputs), strict=True))
 
     def _widens_shapes(self, feeds: Values) -> bool:
         """Make the declared shapes cover these feeds too. True if that changes any.
@@ -234,6 +272,10 @@ class _Stage:
         serialized = proto.SerializeToString()
         del proto, graph
         return self._plan.session(serialized), large
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (isinstance(first, np.ndarray) and np.array_equal(first, second))
 
 
 def _empty_like(source: ModelProto) -> ModelProto:

@@ -34,13 +34,19 @@ _MOST_FEATURES = 256  # of a made-up image
 
 
 class Drafter:
-    """Drafts one graph's samples. If it `may_sample`, it leaves OPEN tokens for a model that can fill them."""
+    """Drafts one graph's samples. If it `may_sample`, it leaves OPEN tokens for a model that can fill them.
 
-    def __init__(self, partners: Partners, config: Config, problems: list[str], may_sample: bool, longest: int) -> None:
+    A model that is not kept in memory samples only where there is no text to give it, and then in few steps.
+    """
+
+    def __init__(
+        self, partners: Partners, config: Config, problems: list[str], longest: int, keeps: bool, may_sample: bool
+    ) -> None:
         self._partners = partners
         self._facts = partners.facts
         self._config = config
         self._problems = problems
+        self._keeps = keeps
         self._may_sample = may_sample
         self._longest = longest
         self._predicts = predicts_tokens(self._facts)
@@ -52,6 +58,8 @@ class Drafter:
         """True if the model is to sample. Without a cache, only a short answer is cheap enough for that."""
         if not self._may_sample or not self.texts.are_ids or not self._predicts or self._unknown_floats:
             return False
+        if not self._keeps:
+            return self._partners.later is not None and not (self.texts.prompts.has_text or self._partners.encoded)
         is_open = not isinstance(self._facts.signature.new, int) and not self._facts.signature.front
         return self._partners.later is not None or (is_open and bool(self._partners.encoded))
 
@@ -103,11 +111,11 @@ class Drafter:
         if texts.are_ids and request.lines:
             self.has_read_lines = True
             return texts.given_text(request)
-        if samples:
-            return self._with_images(Drafts([texts.openings(request)], "sampled"), request)
+        if samples and not (request.is_long and texts.prompts.has_text):
+            return self._with_images(Drafts([texts.openings(request, self._keeps)], "sampled"), request)
         if texts.are_ids and texts.prompts.has_text:
             return texts.passages(request)
-        ids = texts.random(request, _POOLED_ROWS if self._may_sample and not self._predicts else None)
+        ids = texts.random(request, _POOLED_ROWS if self._keeps and not self._predicts else None)
         is_embedded = self._facts.signature.having(Role.EMBEDDINGS) and not texts.are_ids
         return Drafts([Draft(ids)], "random", (NOISE if is_embedded else RANDOM_TOKENS,))
 
@@ -204,7 +212,7 @@ class Drafter:
     def _run_partner(self, partner: Facts, request: Request, most: int | None) -> tuple[Drafts, list[Values]]:
         """An encoder's or a tower's own samples, and its outputs for the first `most` of them."""
         partners = self._partners.of(partner)
-        drafter = Drafter(partners, self._config, self._problems, self._may_sample, self._longest)
+        drafter = Drafter(partners, self._config, self._problems, self._longest, self._keeps, self._may_sample)
         source = drafter.draft(request)
         self.has_read_lines |= drafter.has_read_lines
         return source, Ensemble(partners, keeps=False).outputs(source.drafts[:most])

@@ -13,7 +13,7 @@ from gqa_fuser.analysis.size import Size
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.report import LossText
 from gqa_fuser.verification.samples.given import Arrays, Rows, arrays_for, chosen_rows, row_count, rows_of
-from gqa_fuser.verification.samples.passages import CALIBRATION, HELD_OUT, Passages
+from gqa_fuser.verification.samples.passages import CALIBRATION, HELD_OUT, Passages, reading
 from gqa_fuser.verification.samples.signals import NOISE
 
 IMAGE = -2  # in place of a token whose embedding is one of an image's features
@@ -34,10 +34,11 @@ class Request:
     lines: Sequence[str] = ()
     arrays: Arrays = field(default_factory=dict)
     rows: Rows = "all"  # of those arrays
+    is_long: bool = False  # it asks for as many tokens as error feedback can use
 
     @property
     def passages(self) -> Passages:
-        return HELD_OUT if self.is_held_out else CALIBRATION
+        return HELD_OUT if self.is_held_out else reading() if self.is_long else CALIBRATION
 
     def given_to(self, facts: Facts) -> dict[str, Array]:
         """The arrays that are inputs of this graph. Raises InputError for one that the graph cannot take."""

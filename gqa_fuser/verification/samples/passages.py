@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import tomllib
 from dataclasses import dataclass
+from importlib import resources
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,13 @@ class Passages:
     @property
     def texts(self) -> list[str]:
         return [text for each in self.written for text in (each.question, each.text) if text] + list(self.spoken)
+
+
+@functools.cache
+def reading() -> Passages:
+    """Some 4,000 tokens more, for a calibration that needs them."""
+    entries = tomllib.loads((resources.files(__package__) / "reading.toml").read_text("utf-8"))["passage"]
+    return Passages(tuple(Passage(**entry) for entry in entries), spoken=())
 
 
 CALIBRATION = Passages(

@@ -13,11 +13,11 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import listing
-from gqa_fuser.files.tokenizer import has_tokenizer, require_tokenizer
+from gqa_fuser.files.tokenizer import require_tokenizer
 from gqa_fuser.graph.limits import MAX_POSITIONS
 from gqa_fuser.options import Progress
 from gqa_fuser.runtime.session import CannotRun
-from gqa_fuser.verification.generator import Batch, cross_caches, encoder_inputs, gives_one_token, takes_ids
+from gqa_fuser.verification.generator import Batch, cross_caches, encoder_inputs, takes_ids
 from gqa_fuser.verification.loss import Reference, SampleSet
 from gqa_fuser.verification.samples.drafter import Drafter
 from gqa_fuser.verification.samples.drafts import Draft, Drafts, Request
@@ -34,6 +34,7 @@ class _Drawn:
     calibration: SampleSet
     held_out: SampleSet
     specials: Sequence[Batch]
+    partners: Partners  # those that it runs with
 
 
 class Sampler:
@@ -46,6 +47,7 @@ class Sampler:
         self._progress = progress
         self._longest = MAX_POSITIONS
         self._is_for_loss = False
+        self._may_sample = False  # even if it is not kept
         self._problems: list[str] = []
         self._ensemble: Ensemble | None = None
         self._drawn: _Drawn | None = None
@@ -67,16 +69,28 @@ class Sampler:
         """Why the samples so far are less like real inputs than they could be."""
         return list(dict.fromkeys(self._problems))
 
-    def calibration(self, may_keep: bool = False) -> SampleSet:
-        """With `may_keep`, even a large model is held in memory, if it needs many steps to be calibrated well.
-
-        It does if it has to sample for want of a tokenizer, or if its head sees only one token a step.
-        """
-        if may_keep and not self.keeps and self._partners.later:
-            has_text = self._given is not None or has_tokenizer(self._config)
-            if gives_one_token(self._facts) or (takes_ids(self._facts) and not has_text):
-                self.keeps, self._drawn = True, None
+    def calibration(self, may_sample: bool = False) -> SampleSet:
+        """With `may_sample`, even a large model samples, if there is no tokenizer to give it text."""
+        if may_sample and not self._may_sample:
+            self._may_sample = True
+            if self._drawn and self._drawn.calibration.text == "random":
+                self._drawn = None
         return self._samples().calibration
+
+    def long_calibration(self) -> tuple[Sequence[Batch], Sequence[Batch]]:
+        """Thousands of tokens, where they can be had: those of `calibration` that still count, and the others."""
+        short = self.calibration(may_sample=True)
+        partners = self._samples().partners
+        drafter = self._drafter(partners)
+        is_given = short.text == "given"
+        has_more = drafter.texts.are_ids and (is_given or drafter.texts.prompts.has_text or self.keeps)
+        if not has_more or partners.encoded or (self._given and not is_given):
+            return short.batches, ()
+        ensemble = self._ensemble or Ensemble(partners, self.keeps)
+        drafts = drafter.draft(replace(self._requests()[0], is_long=True)).drafts
+        batches = ensemble.batches([self._filled(ensemble, draft, drafter, seed=2) for draft in drafts])
+        ensemble.free_partners()
+        return () if is_given else short.batches, batches
 
     def specials(self) -> Sequence[Batch]:
         """A row that has the start token and then the other special tokens, if the model has any."""
@@ -85,7 +99,7 @@ class Sampler:
     def reference(self) -> Reference:
         """What the graph gives on the samples that calibration has not seen. This frees its weights."""
         held_out = self._samples().held_out
-        ensemble, self._ensemble = self._ensemble or Ensemble(self._partners, self.keeps), None
+        ensemble, self._ensemble = self._ensemble or Ensemble(self._samples().partners, self.keeps), None
         return Reference.of(ensemble.generator(self._facts), held_out)
 
     @cached_property
@@ -106,7 +120,7 @@ class Sampler:
         return self._drawn
 
     def _draw(self, partners: Partners) -> _Drawn:
-        drafter = Drafter(partners, self._config, self._problems, self.keeps, self._longest)
+        drafter = self._drafter(partners)
         parts = [drafter.draft(request) for request in self._requests()]
         if self._given and not drafter.has_read_lines and not holds_arrays(self._given):
             self._require_a_reader(self._given)
@@ -115,7 +129,7 @@ class Sampler:
         calibration, held_out = (SampleSet(ensemble.batches(each.drafts), each.text, each.made_up) for each in parts)
         specials = ensemble.batches(_of_specials(parts[0].drafts[0], drafter))
         ensemble.free_partners()
-        return _Drawn(calibration, held_out, specials)
+        return _Drawn(calibration, held_out, specials, partners)
 
     def _requests(self) -> tuple[Request, Request]:
         path = self._given
@@ -134,21 +148,24 @@ class Sampler:
             return calibration, replace(held_out, arrays=arrays)
         return replace(calibration, arrays=arrays, rows="first"), replace(held_out, arrays=arrays, rows="last")
 
+    def _drafter(self, partners: Partners) -> Drafter:
+        may_sample = self.keeps or self._may_sample
+        return Drafter(partners, self._config, self._problems, self._longest, self.keeps, may_sample)
+
+    def _filled(self, ensemble: Ensemble, draft: Draft, drafter: Drafter, seed: int) -> Draft:
+        if draft.ids is None or OPEN not in draft.ids:
+            return draft
+        return ensemble.sampled(draft, drafter.texts.prompts.ends, seed, partial(self._progress, "Sampling"))
+
     def _sampled(self, ensemble: Ensemble, parts: Sequence[Drafts], drafter: Drafter) -> list[Drafts]:
         """Both parts with their OPEN tokens filled in. Rows of plain text go together, which halves the steps."""
-
-        def sampled(draft: Draft, seed: int) -> Draft:
-            if draft.ids is None or OPEN not in draft.ids:
-                return draft
-            return ensemble.sampled(draft, drafter.texts.prompts.ends, seed, partial(self._progress, "Sampling"))
-
         drafts = [list(part.drafts) for part in parts]
         first, second = (each[0] for each in drafts)
         if all(part.text == "sampled" for part in parts) and not first.given and not second.given:
-            both = sampled(Draft(np.concatenate([first.ids, second.ids])), 0)
+            both = self._filled(ensemble, Draft(np.concatenate([first.ids, second.ids])), drafter, 0)
             drafts[0][0], drafts[1][0] = map(both.rows, np.split(np.arange(both.row_count), 2))
         return [
-            replace(part, drafts=[sampled(draft, seed) for draft in own])
+            replace(part, drafts=[self._filled(ensemble, draft, drafter, seed) for draft in own])
             for seed, (part, own) in enumerate(zip(parts, drafts, strict=True))
         ]
 

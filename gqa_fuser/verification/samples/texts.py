@@ -24,7 +24,10 @@ _LENGTH = 64  # of a row of sampled text
 _LONGEST_PROMPT = 128  # of a longer one, such as a template with pages of instructions, the middle is left out
 _OPENING = 3  # tokens of a passage, from which the model goes on
 _REPLY = 20  # the fewest tokens that are sampled after a chat's prompt
-_MOST_GIVEN_TOKENS = 1024
+_MOST_GIVEN_TOKENS = {False: 1024, True: 8192}  # by whether the request is long
+_ROWS_TOGETHER = 16  # of the user's text
+_LONG_ROWS = 64  # of sampled text
+_LOADING_ROWS, _LOADING_LENGTH = 32, 16  # of sampled text, if each step has to load the weights again
 
 
 class Texts:
@@ -59,7 +62,7 @@ class Texts:
         if tokens is None:
             raise InputError(f"{request.path} has '{next(iter(given))}', but not '{ids_name}', which that goes with.")
         mask = given.pop(signature.mask.name, None) if signature.mask else None
-        drafts, left = [], _MOST_GIVEN_TOKENS
+        drafts, left = [], _MOST_GIVEN_TOKENS[request.is_long]
         for row in range(len(tokens)):
             places = np.flatnonzero(mask[row]) if mask is not None else np.arange(tokens.shape[1])
             places = np.resize(places, self.fitted(min(len(places), left)))
@@ -73,7 +76,7 @@ class Texts:
 
     def given_text(self, request: Request) -> Drafts:
         """Each line is a prompt. To calibrate a decoder, the lines are joined and cut into rows of one length."""
-        lines = list(self._tokenized(request.lines))
+        lines = list(self._tokenized(request.lines, _MOST_GIVEN_TOKENS[request.is_long]))
         if not lines:
             raise InputError(f"{request.path} has no text that the tokenizer knows.")
         tokens = [token for line in lines for token in line]
@@ -85,28 +88,32 @@ class Texts:
         ids = np.resize(tokens, (len(tokens) // length, length))
         start = self.prompts.added_start[:length]
         ids[:, : len(start)] = start
-        return Drafts([Draft(ids)], "given")
+        return Drafts(
+            [Draft(ids[first : first + _ROWS_TOGETHER]) for first in range(0, len(ids), _ROWS_TOGETHER)], "given"
+        )
 
-    def _tokenized(self, lines: Sequence[str]) -> Iterator[list[int]]:
-        left = _MOST_GIVEN_TOKENS
+    def _tokenized(self, lines: Sequence[str], left: int) -> Iterator[list[int]]:
         for line in lines:
             if ids := self.prompts.ids(line, marked=True)[:left]:
                 yield ids
             if not (left := left - len(ids)):
                 return
 
-    def openings(self, request: Request) -> Draft:
+    def openings(self, request: Request, keeps: bool) -> Draft:
         """Rows that begin as prompts do, and that the model is to finish: chats, and plain text."""
         prompts = self.prompts
-        random = np.random.default_rng(request.is_held_out)
+        random = np.random.default_rng(2 if request.is_long else request.is_held_out)
+        rows, wanted = (
+            (_LONG_ROWS if request.is_long else _ROWS, _LENGTH) if keeps else (_LOADING_ROWS, _LOADING_LENGTH)
+        )
         if prompts.has_text:
             openings = self._openings_of(request.passages)
             longest = max(len(opening) for each in (CALIBRATION, HELD_OUT) for opening in self._openings_of(each))
             length = self.fitted(max(_LENGTH, longest + _REPLY))
         else:
-            length = self.fitted(_LENGTH)
-            openings = [[*prompts.start, token] for token in random.integers(0, vocabulary(self.of_ids), _ROWS)]
-        ids = np.full((_ROWS * max(_LENGTH // length, 1), length), OPEN)  # as many tokens with a short context
+            length = self.fitted(wanted)
+            openings = [[*prompts.start, token] for token in random.integers(0, vocabulary(self.of_ids), rows)]
+        ids = np.full((rows * max(wanted // length, 1), length), OPEN)  # as many tokens with a short context
         for row, opening in zip(ids, cycle(openings)):
             row[: len(opening)] = opening[:length]
         return Draft(ids)
