@@ -21,6 +21,7 @@ _WIDE = 8
 
 class BudgetPass(WeightsPass):
     wider = ""
+    _spent = ""  # the summary's sentence on the budget
 
     @classmethod
     def applies(cls, decoder: Decoder, settings: Settings) -> bool:
@@ -31,12 +32,14 @@ class BudgetPass(WeightsPass):
         assert budget
         formats = BlockFormats(self.settings, _WIDE, self.block_size, self.accuracy_level)
         narrow = {matrix: self.blocks(matrix, self.formats.of(matrix, uses)) for matrix, uses in self.matrices.items()}
-        wide = {matrix: self.blocks(matrix, formats.of(matrix, uses)) for matrix, uses in self.matrices.items()}
         if why_not := self.calibration.why_not:
             raise UsageError(f"--bits has to measure each matrix's loss, and {why_not}.")
+        # Filters and added tables have 8 bits in any case, and are outside the budget.
+        counted = {matrix: own for matrix, own in narrow.items() if own.form.bits < _WIDE}
+        wide = {matrix: self.blocks(matrix, formats.of(matrix, self.matrices[matrix])) for matrix in counted}
         self.fill([*narrow.values(), *wide.values()])
-        count = sum(math.prod(matrix.shape) for matrix in narrow)
-        least = self._size(narrow.values())
+        count = sum(math.prod(matrix.shape) for matrix in counted)
+        least = self._size(counted.values())
         if budget * count < least:
             raise UsageError(
                 f"--bits {budget:g} is too few: in 4 bits and blocks of {self.block_size}, this model's weights take "
@@ -44,13 +47,15 @@ class BudgetPass(WeightsPass):
             )
         prices = {
             matrix: self._size([wide[matrix]]) - self._size([own])
-            for matrix, own in narrow.items()
-            if own.form.bits < _WIDE and wide[matrix].form.multiplies == own.form.multiplies
+            for matrix, own in counted.items()
+            if wide[matrix].form.multiplies == own.form.multiplies
         }
-        widened = self._chosen(prices, budget * count - least, narrow)
-        chosen = narrow | {matrix: wide[matrix] for matrix in widened}
-        self._spent = f"{len(widened)} of {len(chosen)} matrices", self._size(chosen.values()) / count
-        return dict(chosen)
+        widened = {matrix: wide[matrix] for matrix in self._chosen(prices, budget * count - least, narrow)}
+        spent = self._size((counted | widened).values()) / max(count, 1)
+        self._spent = (
+            f"{len(widened)} of {len(counted)} matrices have 8 bits, which makes {spent:.2f} a weight with scales"
+        )
+        return dict(narrow | widened)
 
     def _size(self, encodings: Iterable[Blocks]) -> int:
         return sum(encoding.stored_bits(is_half=self.settings.half_type is not None) for encoding in encodings)
@@ -71,9 +76,7 @@ class BudgetPass(WeightsPass):
         return best_buys({matrix: costs.get(matrix, 0.0) for matrix in forms}, prices, room)
 
     def summary(self) -> tuple[str, ...]:
-        matrices, bits = self._spent
-        first, *rest = super().summary()
-        return first, f"The {matrices} that lose most have 8 bits, which makes {bits:.2f} a weight with scales", *rest
+        return self._spent, *super().summary()
 
 
 def best_buys(gains: Mapping[Matrix, float], prices: Mapping[Matrix, int], room: float) -> list[Matrix]:

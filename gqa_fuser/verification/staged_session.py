@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from gqa_fuser.graph.index import Index, Node, Scope, Tensor
 from gqa_fuser.graph.model import Model
+from gqa_fuser.graph.ops import MS
 from gqa_fuser.graph.weights import LARGE, Array, is_plain, is_stub, raw_size, tensors_in
 from gqa_fuser.runtime.session import CannotRun, Session, literal_session, model_session, small_session
 
@@ -22,6 +24,7 @@ _Dims = tuple[int | None, ...]
 
 _INITIALIZERS_ALONE = 4  # the IR version from which they need not be inputs
 _STAGE_BYTES = 2**26  # of weights. A larger weight is fed as an input, which saves protobuf's copies of it
+_FED_BYTES = 2**20  # in a stage that is not kept, a smaller one is too, since prepacking it would not pay
 _ONE_THREAD_BYTES = 2**22  # of weights. For so small a model, more threads cost more than they save
 _STAGE_WATCHES = 32  # a stage's watched tensors are all in memory at once
 _LONGEST_SHAPE = 8  # a vector of integers up to this length may be a shape
@@ -133,6 +136,10 @@ def _size(tensor: Tensor) -> int:
     return (raw_size(tensor.weight) or 0) if tensor.weight is not None else 0
 
 
+def _reads_only_weights(node: Node) -> bool:
+    return all(tensor.weight is not None for tensor in node.reads)
+
+
 def _stages_of(scope: Scope, plan: _Plan) -> Iterator[_Stage | _Branches]:
     """Divide the nodes into stages, by the size of their weights and the number of their watched tensors.
 
@@ -147,7 +154,9 @@ def _stages_of(scope: Scope, plan: _Plan) -> Iterator[_Stage | _Branches]:
             continue
         own = sum(map(_size, node.reads))
         is_opened = plan.opens(node)
-        if nodes and (is_opened or watches >= _STAGE_WATCHES or (size and own >= LARGE and size + own > _STAGE_BYTES)):
+        # Small nodes stay with a large product, as those after a head do. What reads only weights is not run each time.
+        is_full = size and size + own > _STAGE_BYTES and (own >= LARGE or _reads_only_weights(nodes[-1]))
+        if nodes and (is_opened or watches >= _STAGE_WATCHES or is_full):
             yield _Stage(nodes, declared, plan)
             nodes = []
             size = watches = 0
@@ -205,9 +214,12 @@ class _Stage:
         outside = [tensor for tensor in read if tensor.producer not in own]
         self.inputs = [tensor for tensor in outside if tensor.weight is None]
         self._weights = {tensor.name: tensor.weight for tensor in outside if tensor.weight is not None}
+        least = _STAGE_BYTES if plan.keeps or plan.optimizes else _FED_BYTES
+        self._fed = [tensor.name for tensor in outside if _is_fed(tensor, least)]
         self._declared = [declared[tensor.name] for tensor in made if tensor.name in declared]
         self._passed_on = [tensor.name for tensor in made if tensor.is_output or not own.issuperset(tensor.consumers)]
         self._watched = plan.watched_in(made)
+        self._outputs = list(dict.fromkeys([*self._passed_on, *(tensor.name for tensor in self._watched)]))
         self._of_weights = set(self._weights)  # and what follows from them alone, such as a tied head's transpose
         for node in nodes:
             if all(tensor.name in self._of_weights for tensor in node.reads):
@@ -236,11 +248,19 @@ class _Stage:
             yield values
 
     def _results(self, feeds: Values, outputs: Sequence[str]) -> Values:
+        if self._plan.keeps and not feeds:
+            return {name: self._kept_results[name] for name in outputs}
         if self._widens_shapes(feeds) or self._loaded is None:
             self._loaded = None  # frees the weights before they are loaded again
             self._loaded = self._load(feeds)
         session, large = self._loaded
         return dict(zip(outputs, session.run(feeds | large, outputs), strict=True))
+
+    @cached_property
+    def _kept_results(self) -> Values:
+        """Those of a stage that has no inputs."""
+        session, large = self._load({})
+        return dict(zip(self._outputs, session.run(large, self._outputs), strict=True))
 
     def _widens_shapes(self, feeds: Values) -> bool:
         """Make the declared shapes cover these feeds too. True if that changes any.
@@ -256,7 +276,7 @@ class _Stage:
 
     def _load(self, feeds: Values) -> tuple[Session, dict[str, Array]]:
         store = self._plan.model.weights
-        large = {name: store.array(weight) for name, weight in self._weights.items() if _is_fed(weight)}
+        large = {name: store.array(self._weights[name]) for name in self._fed}
         proto = _empty_like(self._plan.model.proto)
         graph = proto.graph
         graph.node.extend(node.proto for node in self._nodes)
@@ -314,10 +334,14 @@ def _rank_alone(value: ValueInfoProto) -> ValueInfoProto:
     return copy
 
 
-def _is_fed(weight: TensorProto) -> bool:
+def _is_fed(tensor: Tensor, least_bytes: int) -> bool:
     """True if a weight is so large that it is fed as an input.
 
-    Packed weights stay constants, since only then does their kernel compute as it will for the user.
+    Packed weights stay constants, since only then does their kernel compute as it will for the user. So do their
+    scales, here or in a branch: without them at load, MatMulNBits gives zeros.
     """
+    weight = tensor.weight
+    if weight is None or not is_stub(weight) or _size(tensor) <= least_bytes:
+        return False
     is_packed = weight.data_type in (TensorProto.UINT8, TensorProto.INT8) or not is_plain(weight.data_type)
-    return is_stub(weight) and not is_packed and (raw_size(weight) or 0) > _STAGE_BYTES
+    return not is_packed and not any(node.op == MS + "MatMulNBits" or node.bodies for node in tensor.consumers)

@@ -15,7 +15,7 @@ from support.synthetic import VOCABULARY, save
 
 import gqa_fuser
 from gqa_fuser import InputError, Options, UsageError
-from gqa_fuser.quantization.blocks import quantize
+from gqa_fuser.quantization.blocks import Inputs, quantize
 
 LLAMA = fixture("optimum-llama")
 WIDTH = 32  # a whole block
@@ -38,7 +38,7 @@ def restored(packed, scales, width, bits, folder):
 def test_the_kernel_reads_it_and_the_search_beats_plain_rounding(bits, width, block_size, tmp_path):
     weights = np.random.default_rng(0).standard_normal((50, width), np.float32)
     weights[3] = 0
-    found = restored(*quantize(weights, None, bits, block_size), width, bits, tmp_path)
+    found = restored(*quantize(weights, Inputs(), bits, block_size, TensorProto.FLOAT), width, bits, tmp_path)
     blocks = np.pad(weights, [(0, 0), (0, -width % block_size)]).reshape(-1, block_size)
     steps = np.abs(blocks).max(axis=1, keepdims=True).clip(1e-9) / (2 ** (bits - 1) - 1)
     assert np.square(found - weights).sum() < np.square(np.rint(blocks / steps) * steps - blocks).sum()
@@ -48,7 +48,9 @@ def test_the_kernel_reads_it_and_the_search_beats_plain_rounding(bits, width, bl
 def test_channels_that_matter_get_smaller_errors(tmp_path):
     weights = np.random.default_rng(0).standard_normal((200, 64), np.float32)
     importance = np.where(np.arange(64) % 32 == 0, 1000.0, 1.0)
-    errors = np.square(restored(*quantize(weights, importance, 4, 32), 64, 4, tmp_path) - weights)
+    errors = np.square(
+        restored(*quantize(weights, Inputs(importance), 4, 32, TensorProto.FLOAT), 64, 4, tmp_path) - weights
+    )
     assert errors[:, ::32].mean() < errors.mean() / 10
 
 

@@ -73,3 +73,23 @@ def test_the_oldest_onnxruntime_measures_a_model_with_a_norm_on_its_heads(precis
     done = command(*words, env=os.environ | {"PYTHONPATH": path})
     assert done.returncode == 0 and json.loads(done.stdout)["loss"]["text"] == "sampled"
     assert "not calibrated" not in done.stdout and "fails on the samples" not in done.stdout
+
+
+def test_runs_share_what_follows_from_the_weights_and_no_output_is_made_unasked():
+    text = """tied (float[rows, 16] x) => (float[rows, 16] y, float[16, 16] turned, float[rows, 16] other) {
+        turned = Transpose(weight)
+        y = MatMul(x, turned)
+        other = Neg(x)
+    }"""
+    session = StagedSession(load(graph(text, weight=normal(16, 16))), keeps=False)
+    x = normal(3, 16).astype(np.float32)
+    first, second = session.run_all([{"x": x}, {"x": 2 * x}], ["y", "turned"])
+    assert first["turned"] is second["turned"] and first.keys() == {"y", "turned"}
+    np.testing.assert_allclose(second["y"], 2 * x @ normal(16, 16).T, atol=1e-5)
+
+
+def test_large_scales_of_quantized_weights_stay_constants(monkeypatch):
+    lossy = gqa_fuser.fuse(fixture("optimum-llama"), options=Options(precision="int8", block_size=16)).model
+    monkeypatch.setattr(sampler, "_MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(staged_session, "_FED_BYTES", 0)
+    assert gqa_fuser.verify(fixture("optimum-llama"), lossy, lossy=True).loss.divergence < 1e-2
