@@ -72,7 +72,7 @@ def test_no_folder_of_passes_imports_another():
 
 def test_only_loading_and_saving_touch_the_record():
     users = {"/".join(a) for a, b in edges() if b == ("files", "record")}
-    assert users == {"files/read", "files/serialize", "pipeline"}
+    assert users == {"files/read", "files/serialize"}
 
 
 @pytest.mark.parametrize(("library", "home"), LIBRARIES.items())

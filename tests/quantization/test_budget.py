@@ -55,7 +55,7 @@ def test_the_matrix_that_loses_most_gets_the_bits(layer, options):
     "name", ["optimum116-llama-merged", "optimum-gpt_oss", "optimum-gpt_neo", "optimum-llama-fp16"]
 )
 def test_other_graphs(name):
-    narrow, mixed = (gqa_fuser.fuse(fixture(name), options=Options(bits=bits)) for bits in (4.6, 7))
+    narrow, mixed = (gqa_fuser.fuse(fixture(name), options=Options(bits=bits)) for bits in (5.2, 7))
     assert set(bits_by_node(mixed.model).values()) == {4, 8}
     assert mixed.report.loss.divergence < narrow.report.loss.divergence
 
