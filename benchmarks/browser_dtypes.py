@@ -29,7 +29,7 @@ from support.web_page import Page
 
 SUFFIXES = {"fp32": "", "fp16": "_fp16", "q8": "_quantized", "q4": "_q4", "q4f16": "_q4f16"}
 UNUSED = ("decoder_model", "decoder_with_past_model")  # transformers.js loads the merged decoder
-SENTENCE = "The quick brown fox jumps over the lazy dog."
+SENTENCE = "The weather is very nice today."  # in the synthesizer's voice, many others are a toss-up for whisper-tiny
 TOKENS = 8
 
 
