@@ -102,6 +102,8 @@ def _head_of(tensor: Tensor, flow: Flow) -> Node | None:
 
 
 def _activations(node: Node, flow: Flow) -> list[Tensor]:
+    if node.op == "GatherND":  # such as the one that puts packed tokens back in their rows
+        return [tensor for tensor in node.reads[:1] if flow[tensor].depends]
     if node.op not in _AFTER_HEAD:
         return []
     values = node.reads[1:] if node.op == "Where" else node.value_reads

@@ -166,6 +166,23 @@ def test_it_is_left_if_a_move_cannot_be_found(skipping):
     assert not gqa_fuser.inspect(model).fused
 
 
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("optimum-llama", {}),
+        ("optimum-llama", {"ort_version": "1.32"}),
+        ("optimum-llama", {"last_token_logits": True}),
+        ("optimum-llama", {"target": "webgpu"}),
+        ("optimum-gemma2", {}),
+        ("optimum116-llama-merged", {}),
+    ],
+    ids=str,
+)
+def test_its_logits_are_still_sampled_from_and_measured_as_such(name, more):
+    loss = gqa_fuser.fuse(fixture(name), options=Options(skip_padding=True, precision="int8", **more)).report.loss
+    assert (loss.measure, loss.text) == ("KL divergence", "sampled")
+
+
 @pytest.mark.parametrize("lossy", [{"precision": "int8"}, {"precision": "fp16"}, {"kv_cache": "int8"}])
 def test_with_lossy_options(lossy, tmp_path):
     options = Options(skip_padding=True, verify=False, **lossy)
