@@ -19,13 +19,14 @@ from gqa_fuser.package.fuse import check_options, fuse_package, inspect_package
 from gqa_fuser.package.package import open_package
 from gqa_fuser.package.precisions import as_published
 from gqa_fuser.package.unfuse import unfuse_package
-from gqa_fuser.package.verify import by_loss, by_outputs, open_both, verify_packages
+from gqa_fuser.package.verify import ByOutputs, Compare, open_both, verify_packages
 from gqa_fuser.pipeline import Result
 from gqa_fuser.report import BenchReport, DimsReport, FuseReport, InspectReport, UnfuseReport, VerifyReport
 from gqa_fuser.runtime.session import CPU, provider_name
 from gqa_fuser.unfusing.graph import UnfuseJob
 from gqa_fuser.unfusing.opset import checked_opset
 from gqa_fuser.verification import timing
+from gqa_fuser.whole_model import LossMeter
 
 __all__ = ["Result", "bench", "dims", "fuse", "inspect", "unfuse", "verify"]
 
@@ -141,7 +142,7 @@ def verify(
     text = arguments.optional(arguments.path, "prompts", prompts)
     max_divergence = arguments.optional(arguments.number, "max_divergence", max_divergence)
     _require_lossy_arguments(lossy, provider, text is not None, max_divergence)
-    compare = by_loss(text, max_divergence) if lossy else by_outputs(provider, progress)
+    compare: Compare = LossMeter(text, max_divergence) if lossy else ByOutputs(provider, progress)
     before, after = open_both(original, fused, arguments.strings("only", only))
     return verify_packages(before, after, provider, compare)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import hashlib
 import os
 import posixpath
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -27,17 +26,21 @@ from gqa_fuser.options import Progress
 from gqa_fuser.package.package import Package, find_package, naming
 from gqa_fuser.package.reports import named_scenarios
 from gqa_fuser.report import Graph, Scenario, VerifyReport
+from gqa_fuser.runtime.session import CPU
 from gqa_fuser.whole_model import LossMeter
 
 Compare = Callable[[Model, Model], VerifyReport]
 
 
-def by_outputs(provider: str, progress: Progress) -> Compare:
-    return functools.partial(pipeline.verify_graph, provider=provider, progress=progress)
+@dataclass(frozen=True)
+class ByOutputs:
+    """Compares the outputs of the first model on the CPU with those of the second on a provider."""
 
+    provider: str
+    progress: Progress
 
-def by_loss(prompts: Path | None, max_divergence: float | None) -> Compare:
-    return LossMeter(prompts, max_divergence)
+    def __call__(self, original: Model, fused: Model) -> VerifyReport:
+        return pipeline.verify_graph(original, fused, self.provider, self.progress)
 
 
 def open_both(original: Source, fused: Source, only: Sequence[str]) -> tuple[Package, Package]:
@@ -141,7 +144,8 @@ def _graph(name: str, original: Source, fused: Source | None, compare: Compare) 
     with naming(name):
         before = load(original)
         after = load(fused)
-        if _digest(before) == _digest(after):
+        crosses_providers = isinstance(compare, ByOutputs) and compare.provider != CPU
+        if not crosses_providers and _digest(before) == _digest(after):
             return Graph(name, "copied", True, "it has the same nodes and weights")
         report = compare(before, after)
     return Graph(name, "compared", report.ok, report=report)

@@ -140,6 +140,14 @@ def test_verify_runs_on_the_provider(tmp_path):
     assert done.returncode == 0 and "agree on WebGpuExecutionProvider" in done.stdout, done.stdout
 
 
+def test_verify_runs_a_folder_that_is_given_twice_on_the_provider(tmp_path):
+    gqa_fuser.fuse(fixture("dynamo-gemma2"), tmp_path / "a.onnx")  # for the CPU, with a softcap
+    gqa_fuser.fuse(fixture("optimum-llama"), tmp_path / "b.onnx")
+    assert gqa_fuser.verify(tmp_path, tmp_path).ok
+    graphs = gqa_fuser.verify(tmp_path, tmp_path, provider="webgpu").graphs
+    assert [(graph.status, graph.ok) for graph in graphs] == [("compared", False), ("compared", True)]
+
+
 @pytest.mark.parametrize("name", ["dynamo-gemma4-trimmed", "dynamo-llama-static", "dynamo-deepseek_v3"])
 def test_shared_trimmed_static_and_latent_caches(name, tmp_path):
     report, session = fused(f"recent/{name}", tmp_path)
