@@ -247,7 +247,10 @@ def test_no_matrix_is_in_memory_whole(tmp_path, large, monkeypatch):
 )
 def test_what_fuse_quantized_is_unfused(name, options):
     fused = gqa_fuser.fuse(fixture(name), options=Options(verify=False, **options)).model
-    assert stored_bytes(unfused(fused)) <= 1.05 * stored_bytes(fused)
+    # A float32 DequantizeLinear takes float32 scales, where `fuse` stored halves.
+    cast = {node.input[0] for node in fused.graph.node if node.op_type == "Cast"}
+    half_scales = sum(len(each.raw_data) for each in fused.graph.initializer if each.name in cast)
+    assert stored_bytes(unfused(fused)) <= 1.05 * (stored_bytes(fused) + half_scales)
 
 
 def test_fuse_leaves_quantized_products_as_they_are_and_takes_them_unfused():

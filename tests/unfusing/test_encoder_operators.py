@@ -283,7 +283,7 @@ def test_a_graph_without_tokens_is_compared_too(monkeypatch):
     model, _ = picture_model(activation="Relu")
     assert "on made-up inputs" in gqa_fuser.unfuse(model).report.verification
     monkeypatch.setattr(activations, "_activated", lambda e, activation, x, parameters: x)
-    with pytest.raises(VerificationError, match="on made-up inputs"):
+    with pytest.raises(VerificationError, match="scenario 'made-up inputs'"):
         gqa_fuser.unfuse(model)
 
 
