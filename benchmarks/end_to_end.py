@@ -13,6 +13,7 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +50,7 @@ MODELS = {
         ("--skip-padding",),
     ),
 }
+PEER_TOOLS = OPTIMIZED, DYNAMIC = ("optimized", "dynamic")
 IN_GENAI = ("smollm2", "smollm2-360m")
 WITHOUT_A_DEFAULT = ("minilm",)  # an encoder's layers are left, and nothing is written
 
@@ -89,10 +91,19 @@ def timed(
     requests: Sequence[Request],
     asked: argparse.Namespace,
 ) -> Iterator[tuple[Request, list[float | None]]]:
-    """The milliseconds of each folder, for each request."""
+    """The milliseconds of each folder, for each request. None for a peer's that does not run."""
     if asked.prepare:
         return
-    calls = {folder: caller(folder, asked.threads) for folder in dict.fromkeys(folders) if folder}
+    calls = {}
+    for folder in filter(None, dict.fromkeys(folders)):
+        try:
+            call = caller(folder, asked.threads)
+            call(replace(requests[0], tokens=2 * bool(requests[0].tokens)))  # to warm up
+            calls[folder] = call
+        except Exception as error:  # onnxruntime's errors have no common class
+            if not folder.name.endswith(PEER_TOOLS):
+                raise
+            print(f"{folder.name} does not run: {error}"[:300], file=sys.stderr)
     for request in requests:
         times = in_turns({key: partial(call, request) for key, call in calls.items()}, asked.threads, asked.seconds)
         yield request, [times.get(folder) for folder in folders]
@@ -120,10 +131,10 @@ def other_rows(name: str, asked: argparse.Namespace) -> Iterator[list[str]]:
     requests, own_callers, kind, options = MODELS[name]
     folders = [
         export_folder(name),
-        peer_folder(name, "optimized", partial(optimize, kind)),
+        peer_folder(name, OPTIMIZED, partial(optimize, kind)),
         None if name in WITHOUT_A_DEFAULT else fused(name),
         fused(name, *options),
-        peer_folder(name, "dynamic", quantize),
+        peer_folder(name, DYNAMIC, quantize),
         fused(name, *W8A8, *options),
     ]
     for caller in own_callers:
