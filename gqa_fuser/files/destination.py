@@ -6,14 +6,16 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from gqa_fuser.errors import OutputError, UsageError
+from gqa_fuser.files.json_file import entry, read_json
 from gqa_fuser.files.locate import export_folder
 from gqa_fuser.files.serialize import chunk_names, data_sizes
 from gqa_fuser.graph.model import Model
 
 STAGE = ".gqa-fuser-"  # starts the name of anything that is written on the way to an output
+_GENAI_CONFIG = "genai_config.json"
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,20 @@ class Claim:
                 raise UsageError(f"{shown} is a folder. Choose another output.")
             if path.exists() and _identity(path) in inputs:
                 raise UsageError(f"{shown} is part of the input, which is never overwritten. Choose another output.")
+
+    def require_no_stale_config(self) -> None:
+        """genai's config says how its model is to be called, so it must not outlive that model. Needs all the names."""
+        for name in self.names:
+            config = PurePosixPath(name).with_name(_GENAI_CONFIG).as_posix()
+            if name.endswith(".onnx") and config not in self.names and (self.real_root / name).exists():
+                graphs = entry(read_json(self.real_root / config), "model")
+                files = [entry(graph, "filename") for graph in graphs.values()] if isinstance(graphs, dict) else []
+                if PurePosixPath(name).name in files:
+                    raise UsageError(
+                        f"{self.root / config} was written for the {self.root / name} that would be replaced, and "
+                        "genai could run the new one wrongly. Pass --layout genai, or delete that file, or choose "
+                        "another output."
+                    )
 
     def _first_taken(self) -> Path | None:
         """A part of the output that exists already, as the user would spell it."""

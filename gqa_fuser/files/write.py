@@ -92,6 +92,7 @@ class Stage:
         """Put the files in place. Those that are `stale` leave with the files that are replaced."""
         claim = replace(self._claim, names=self.names).dropping(stale)
         claim.check(self._force)  # another run may have written there meanwhile
+        claim.require_no_stale_config()
         with claim.explained():
             _prepare_to_replace(self.path, claim)
             with _uninterrupted():

@@ -69,6 +69,18 @@ def test_an_existing_output_needs_force_and_survives_a_failure(output, export, t
     assert not list(tmp_path.rglob(".*"))
 
 
+@pytest.mark.parametrize("output", ["out", "out/model.onnx"])
+def test_a_genai_config_does_not_outlive_its_model(output, tmp_path):
+    export, genai = fixture("optimum-llama"), Options(layout="genai")
+    gqa_fuser.fuse(export, tmp_path / "out", genai)
+    old = contents(tmp_path / "out")
+    with pytest.raises(UsageError, match=r"genai_config\.json was written for"):
+        gqa_fuser.fuse(export, tmp_path / output, force=True)
+    assert contents(tmp_path / "out") == old
+    assert gqa_fuser.fuse(export, tmp_path / "out/other.onnx").report.ok
+    assert gqa_fuser.fuse(export, tmp_path / "out", genai, force=True).report.ok
+
+
 def test_a_write_that_runs_out_of_room(export, tmp_path):
     gqa_fuser.fuse(export, out := tmp_path / "out")
     old = contents(tmp_path)
