@@ -200,6 +200,12 @@ class Loss:
     text: LossText
     measure: Literal["KL divergence", "relative error"] = "KL divergence"  # the latter if the output is no distribution
     made_up: tuple[str, ...] = ()  # what stood in for real inputs, such as "synthetic speech" or "noise"
+    other_outputs: float | None = None  # beside a distribution: the largest relative error of any other result
+
+    @property
+    def largest(self) -> float:
+        """The figure that a limit is held against."""
+        return max(self.divergence, self.other_outputs or 0.0)
 
 
 RunWeights = Literal["own", "narrow", "staged"]  # the last are its own, loaded a few at a time

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,11 +93,11 @@ class LossPass(Pass):
         warnings = decoder.report.warnings
         samples = samples_of(decoder, self.settings)
         with attempt("to measure the loss") as outcome:
-            loss = samples.loss(decoder.facts)
+            loss = samples.loss(decoder.facts, self.settings.lossy_partners)
             warnings += tuple(
                 f"The samples are less like real inputs than they could be. {each}" for each in samples.problems
             )
-            if math.isinf(loss.divergence):
+            if math.isinf(loss.largest):
                 raise VerificationError(
                     "The model gives NaN or infinity in that precision, so nothing was written. "
                     + overflow_advice(self.settings)
@@ -113,30 +114,31 @@ class LossMeter:
     def __init__(self, prompts: Path | None, most: float | None) -> None:
         self._prompts = prompts
         self._most = most
-        self._references: dict[tuple[Path | None, int], Reference] = {}  # only the last is kept
+        self._references: dict[tuple[Path | None, int], tuple[Sampler, Reference]] = {}  # only the last is kept
 
-    def __call__(self, original: Model, other: Model) -> VerifyReport:
+    def __call__(self, original: Model, other: Model, lossy_partners: Sequence[Model] = ()) -> VerifyReport:
         before, after = (derive(unstacked(model, Config.beside(model.path))) for model in (original, other))
         if len({_token_interface(before), _token_interface(after)}) > 1:
             raise UsageError("The models do not take the same kind of tokens, so they cannot be compared.")
         if continues(before) and not continues(after):
             raise UsageError("The second model cannot continue from its own cache as the first does.")
         try:
-            loss = self._reference(before, original.path, most_tokens(after)).loss(after)
+            sampler, reference = self._reference(before, original.path, most_tokens(after))
+            loss = sampler.behind(lossy_partners, reference).loss(after)
         except CannotRun as error:
             raise InputError(f"The loss cannot be measured, since a model does not run on the CPU: {error}") from error
         limit = self._most or 0.0
-        if math.isinf(loss.divergence):
+        if math.isinf(loss.largest):
             scenario = Scenario("divergence", "failed", detail="a model gives NaN or infinity")
             return VerifyReport(CPU, limit, loss.measure, (scenario,))
-        scenario = Scenario("divergence", "wrong" if 0 < limit < loss.divergence else "ok", loss.divergence)
+        scenario = Scenario("divergence", "wrong" if 0 < limit < loss.largest else "ok", loss.largest)
         return VerifyReport(CPU, limit, loss.measure, (scenario,), loss=loss)
 
-    def _reference(self, original: Facts, path: Path | None, longest: int) -> Reference:
+    def _reference(self, original: Facts, path: Path | None, longest: int) -> tuple[Sampler, Reference]:
         if path is None or (path, longest) not in self._references:
             self._references.clear()
             sampler = Sampler.for_loss(original, Config.beside(path), self._prompts, longest)
-            self._references[path, longest] = sampler.reference()
+            self._references[path, longest] = sampler, sampler.reference()
         return self._references[path, longest]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from gqa_fuser.callers import SHARED_BUFFER, Caller, NeedsDynamicShapes
 from gqa_fuser.errors import UsageError
 from gqa_fuser.files.config import Config
 from gqa_fuser.graph.limits import MAX_POSITIONS
+from gqa_fuser.graph.model import Model
 from gqa_fuser.options import FolderLayout, KvCache, Options, Padding, Precision, Progress
 from gqa_fuser.report import Form
 from gqa_fuser.runtime.kernel import Kernel, kernel_for
@@ -57,6 +58,8 @@ class Settings:
     needs_layers: bool = False
     becomes_half: bool | None = None  # whether the rest does, beside quantized weights. None leaves that to the target
     cache_sharing: CacheSharing = CacheSharing.ALONE
+    partners: Sequence[Model] | None = None  # the graphs that make its inputs. None is those beside its file
+    lossy_partners: Sequence[Model] = ()  # what the lossy passes have made of those. Its loss includes theirs
 
     def __post_init__(self) -> None:
         _require_known_values(self.options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gqa_fuser import pipeline
@@ -41,6 +41,7 @@ class Finishing:
     writer: Writer | None
     is_in_a_folder: bool
     names_its_dtype: bool  # in its folder, the graph's name gets the suffix of its precision
+    earlier: Sequence[Visit]  # of the graphs beside it, which may make its inputs
 
     def run(self) -> Visit:
         settings = self.exact.settings
@@ -88,13 +89,14 @@ class Finishing:
         return visit
 
     def _in(self, settings: Settings, may_stay_exact: bool = False) -> Visit:
-        fused = pipeline.finish(self.exact, settings, may_stay_exact)
+        dtype = self.dtype.after(settings)
+        converted = [each.models[dtype.name] for each in self.earlier if each.is_lossy and dtype.name in each.models]
+        fused = pipeline.finish(self.exact, replace(settings, lossy_partners=converted), may_stay_exact)
         if fused.model is None:
             return Visit(fused.report)
         is_a_copy = fused.model is self.exact.given and not fused.report.fused
         if is_a_copy and not (self.writer and (self.names_its_dtype or not self.is_in_a_folder)):
             return Visit(self.exact.report)
-        dtype = self.dtype.after(settings)
         visit = Visit(fused.report, fused.model, models={dtype.name: fused.model}, is_lossy=fused.is_lossy)
         if self.writer is None:
             return replace(visit, report=with_final_run(fused.model, fused.report, settings, original=fused.original))

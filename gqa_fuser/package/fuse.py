@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from gqa_fuser.options import Options, Progress
 from gqa_fuser.package import cache_partners, precisions, reports
 from gqa_fuser.package.cache_partners import CachePorts, HalfPorts
 from gqa_fuser.package.finishing import Finishing, Visit
-from gqa_fuser.package.package import Package, Rank, StatedRoles, rank, roles_for
+from gqa_fuser.package.package import Package, Rank, StatedRoles, naming, rank, roles_for
 from gqa_fuser.package.speech import fuse_speech
 from gqa_fuser.package.writer import FolderWriter, Writer, writing
 from gqa_fuser.pipeline import Exact, Result
@@ -103,9 +104,10 @@ class _Run:
         return max(self.visits, key=standing)
 
     def visit_all(self) -> FuseReport:
-        for name in self._package.sources:
+        for name in self._sources_first():
             with self._package.working_on(name):
                 self.visits[name] = self._visit(name)
+        self.visits = {name: self.visits[name] for name in self._package.sources}
         self._roles.require_all_used()
         self._give_partners_one_type()
         self._leave_disagreeing_partners()
@@ -117,6 +119,16 @@ class _Run:
         if not any(graph.status in ("rewritten", "converted") for graph in graphs):  # all files would be copies
             self.visits = {name: replace(visit, model=None) for name, visit in self.visits.items()}
         return reports.combined(self._package, self.visits[self.main].report, graphs, reports.fuse_total)
+
+    def _sources_first(self) -> list[str]:
+        """A decoder's loss includes that of the graphs that feed it, so they go first. They have fewer inputs."""
+
+        def input_count(name: str) -> int:
+            with naming(name):
+                return len(self._package.load(name).proto.graph.input)
+
+        is_lossy = self._package.folder and self._rewrites and self._options.precision
+        return sorted(self._package.sources, key=input_count) if is_lossy else list(self._package.sources)
 
     def _visit(self, name: str) -> Visit:
         model = self._package.load(name)
@@ -215,7 +227,8 @@ class _Run:
             return Visit(exact.report, reason=_NOT_THE_DECODER if unfused else "")
         folder = self._package.folder
         is_renamed = folder is not None and precisions.names_its_dtype(folder, name, self._options)
-        return Finishing(name, exact, own, self._writer, folder is not None, is_renamed).run()
+        earlier = [each for other, each in self.visits.items() if posixpath.dirname(other) == posixpath.dirname(name)]
+        return Finishing(name, exact, own, self._writer, folder is not None, is_renamed, earlier).run()
 
     def _left_for_a_neighbour(self, decoder: Decoder, settings: Settings, report: FuseReport) -> Visit | None:
         """A package of one may still share its cache with a graph that lies beside it."""

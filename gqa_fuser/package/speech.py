@@ -25,11 +25,12 @@ from gqa_fuser.options import Options, Progress
 from gqa_fuser.package import reports
 from gqa_fuser.package.package import Package, StatedRoles
 from gqa_fuser.package.writer import Written
-from gqa_fuser.pipeline import Exact, Result
+from gqa_fuser.pipeline import Exact, Fused, Result
 from gqa_fuser.quantization import exclusion
 from gqa_fuser.report import FuseReport, Graph, ModelFile, PassReport
 
 _UNUSED = f"onnxruntime-genai needs only {ENCODER} and {DECODER}"
+_CHANGES = {DECODER: "takes the prompt and the later tokens", ENCODER: "also gives the cross caches"}
 
 
 @dataclass(frozen=True)
@@ -104,18 +105,32 @@ class _SpeechRun:
         models = (graphs.decoder, graphs.encoder)
         matched = {glob for model in models for glob in exclusion.matching(options.exclude, Index(model))}
         exclusion.require_matched(options.exclude, matched)
-        with self._package.working_on(export.later.name):
-            decoder = self._decoder()
-        if isinstance(decoder, Graph):
-            return decoder
-        with self._package.working_on(export.encoder.name):
-            encoder = self._encoder()
+        names = export.later.name, export.encoder.name
+        with self._package.working_on(names[0]):
+            exact_decoder = self._exact_decoder()
+        if isinstance(exact_decoder, Graph):
+            return exact_decoder
+        with self._package.working_on(names[1]):
+            exact_encoder = self._exact_encoder()
+            if isinstance(exact_encoder, Graph):
+                return exact_encoder
+            encoder = pipeline.finish(exact_encoder, exact_encoder.settings, may_stay_exact=True)
         self._roles.require_all_used()
-        if isinstance(encoder, Graph):
-            return encoder
-        return {export.later.name: decoder, export.encoder.name: encoder}
+        if encoder.model is None or encoder.report.hazards:
+            return _left(names[1], encoder.report)
+        with self._package.working_on(names[0]):
+            lossy = [encoder.model] * encoder.is_lossy
+            settings = replace(exact_decoder.settings, partners=[graphs.encoder], lossy_partners=lossy)
+            decoder = pipeline.finish(exact_decoder, settings)
+            if decoder.model is None or decoder.report.hazards:
+                return _left(names[0], decoder.report)
+            # The decoder's layout comes first, since it decides the type of the cross caches.
+            first = self._laid_out(names[0], exact_decoder, decoder, self._layout.decoder, DECODER)
+        with self._package.working_on(names[1]):
+            second = self._laid_out(names[1], exact_encoder, encoder, self._layout.encoder, ENCODER)
+        return {names[0]: first, names[1]: second}
 
-    def _decoder(self) -> _Finished | Graph:
+    def _exact_decoder(self) -> Exact | Graph:
         name = self._export.later.name
         exact = self._exact(name, self._graphs.decoder, self._options, needs_layers=False)
         if exact.decoder is None:
@@ -125,9 +140,9 @@ class _SpeechRun:
             exact.settings.progress("Comparing with the export", 0, 1)
             scenarios = (*exact.report.scenarios, compare_with_export(self._export, self._graphs))
             exact = replace(exact, report=replace(exact.report, scenarios=scenarios))
-        return self._finish(name, exact, self._layout.decoder, DECODER, "takes the prompt and the later tokens")
+        return exact
 
-    def _encoder(self) -> _Finished | Graph:
+    def _exact_encoder(self) -> Exact | Graph:
         name = self._export.encoder.name
         options = replace(self._options, layout=None, kv_cache=None, last_token_logits=False, shared_buffer=False)
         exact = self._exact(name, self._graphs.encoder, options, needs_layers=True)
@@ -135,7 +150,7 @@ class _SpeechRun:
             return _left(name, exact.report)
         if exact.decoder is None:
             exact = pipeline.as_it_is(Decoder.given(exact.given, {}), exact.settings, exact.report)
-        return self._finish(name, exact, self._layout.encoder, ENCODER, "also gives the cross caches")
+        return exact
 
     def _exact(self, name: str, model: Model, options: Options, needs_layers: bool) -> Exact:
         options = replace(options, roles=self._roles.of(model))
@@ -143,17 +158,14 @@ class _SpeechRun:
         settings = pipeline.settings_for(given, options, self._package.progress_of(name, self._progress))
         return pipeline.fuse_exactly(given, replace(settings, needs_layers=needs_layers))
 
-    def _finish(
-        self, name: str, exact: Exact, layout: Callable[[LayoutJob], LaidOut], file_name: str, change: str
-    ) -> _Finished | Graph:
-        settings = exact.settings
-        fused = pipeline.finish(exact, settings, may_stay_exact=settings.needs_layers)
-        if fused.model is None or fused.report.hazards:
-            return _left(name, fused.report)
+    def _laid_out(
+        self, name: str, exact: Exact, fused: Fused, layout: Callable[[LayoutJob], LaidOut], file_name: str
+    ) -> _Finished:
+        settings = fused.settings
         laid_out, report = pipeline.packaged(fused.job(self._output, file_name), layout)
         report = with_final_run(laid_out.model, report, settings, original=fused.original)
         dtype = dtype_of(exact.original).after(settings).name
         lossy = report.passes[len(exact.report.passes) :]
         file = ModelFile(str(laid_out.destination.path), name, dtype, 0, None, report.loss, lossy, report.final_run)
-        step = PassReport("speech", (f"{name} has become {file_name}, which {change}",))
+        step = PassReport("speech", (f"{name} has become {file_name}, which {_CHANGES[file_name]}",))
         return _Finished(laid_out, replace(report, passes=(step, *report.passes)), file)

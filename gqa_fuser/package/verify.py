@@ -93,9 +93,25 @@ def _compared(name: str, before: Package, after: Package, compare: Compare) -> l
     stems = {split_name(other)[0] for other in after.sources if posixpath.dirname(other) == _web_folder(name)}
     if not found and loaded_in_place_of(stem, stems) and any(split_name(each)[1] != dtype for each in after.sources):
         return []
-    if len(found) > 1:
-        return [_graph(other, before.sources[name], after.sources[other], compare) for other in found]
-    return [_graph(name, before.sources[name], after.sources[found[0]] if found else None, compare)]
+    original = before.sources[name]
+    if not found:
+        return [_graph(name, original, None, compare)]
+    return [
+        _graph(other if found[1:] else name, original, after.sources[other], _behind_partners(compare, other, after))
+        for other in found
+    ]
+
+
+def _behind_partners(compare: Compare, name: str, package: Package) -> Compare:
+    """A graph's loss includes that of the graphs of its precision that feed it, such as its encoder."""
+    if not isinstance(compare, LossMeter):
+        return compare
+
+    def kind(graph: str) -> tuple[str, Dtype]:
+        return posixpath.dirname(graph), split_name(graph)[1]
+
+    others = [other for other in package.sources if other != name and kind(other) == kind(name)]
+    return lambda original, lossy: compare(original, lossy, list(map(package.load, others)))
 
 
 def _counterparts(name: str, before: Package, after: Package, compare: Compare) -> list[str]:

@@ -16,6 +16,7 @@ import numpy as np
 from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.errors import InputError, UsageError
 from gqa_fuser.graph.index import Tensor
+from gqa_fuser.graph.model import Model
 from gqa_fuser.graph.weights import Array
 from gqa_fuser.ir.decoder import Decoder
 from gqa_fuser.ir.settings import Settings
@@ -109,7 +110,7 @@ class Samples:
         self._calibrates = settings.options.calibrate
         self._given = Path(settings.options.calibration) if settings.options.calibration else None
         self._progress = settings.progress
-        self._sampler = Sampler(self.facts, settings.config, self._given, settings.progress)
+        self._sampler = Sampler(self.facts, settings.config, self._given, settings.progress, settings.partners)
 
     @cached_property
     def twins(self) -> Twins:
@@ -247,12 +248,12 @@ class Samples:
     def _reference(self) -> Reference:
         return self._sampler.reference()
 
-    def loss(self, lossy: Facts) -> Loss:
+    def loss(self, lossy: Facts, lossy_partners: Sequence[Model] = ()) -> Loss:
         """Measure the lossy model against the exact one, on other samples than calibration used. Raises CannotRun."""
         self._progress("Measuring the loss", 0, 2)
         reference = self._reference
         self._progress("Measuring the loss", 1, 2)
-        return reference.loss(lossy)
+        return self._sampler.behind(lossy_partners, reference).loss(lossy)
 
 
 def _tokens(batches: Sequence[Batch]) -> int:

@@ -33,7 +33,7 @@ from gqa_fuser.text.model_files import (
 )
 from gqa_fuser.text.restrictions import restriction_remarks
 from gqa_fuser.text.summary import Remark, fitted, graph_rows, largest_error, naming_graphs, verified, wrapped
-from gqa_fuser.text.verify import loss_text, made_up_text
+from gqa_fuser.text.verify import loss_text, made_up_text, other_outputs_text
 
 _MIB = 2**20
 _INNER_PASSES = ("lean", "compaction", "logic")  # what they say changes nothing for a user of the model
@@ -189,7 +189,7 @@ def _stand_ins(losses: Sequence[Loss]) -> tuple[str, ...]:
 
 def _loss_figures(loss: Loss) -> str:
     agreement = f", top-1 agreement {loss.agreement:.1%}" if loss.measure == "KL divergence" else ""
-    return f"{loss.measure} {loss.divergence:.2g}{agreement}{made_up_text(loss)}"
+    return f"{loss.measure} {loss.divergence:.2g}{agreement}{made_up_text(loss)}{other_outputs_text(loss)}"
 
 
 def _terms(report: FuseReport) -> Iterator[Remark]:

@@ -20,8 +20,12 @@ def loss_text(loss: Loss) -> str:
         return f"Relative error {loss.divergence:.2g}, in {loss.tokens:,} results{source}"
     return (
         f"KL divergence {loss.divergence:.2g} and top-1 agreement {loss.agreement:.1%}, on {loss.tokens:,} "
-        f"tokens{source}"
+        f"tokens{source}{other_outputs_text(loss)}"
     )
+
+
+def other_outputs_text(loss: Loss) -> str:
+    return "" if loss.other_outputs is None else f"; other outputs have a relative error of {loss.other_outputs:.2g}"
 
 
 def made_up_text(loss: Loss) -> str:

@@ -46,8 +46,7 @@ class Reference:
     def of(exact: Generator, samples: SampleSet) -> Reference:
         facts = exact.facts
         predicts = predicts_tokens(facts)
-        names = [_MAIN] if predicts or continues(facts) else [_MAIN, *_further_outputs(facts)]
-        results = _results(exact, samples.batches, names)
+        results = _results(exact, samples.batches, [_MAIN, *_further_outputs(facts)])
         if any(np.isnan(each).any() for each in results[_MAIN]):
             raise CannotRun("the exact model gives NaN on the samples")
         return Reference(samples, results, predicts, exact.keeps, facts.index.model.weight_bytes)
@@ -64,20 +63,23 @@ class Reference:
         if self.keeps and any(other[node.output].dtype == TensorProto.FLOAT16 for node in products):
             with attempt("to run the model as it is written"):
                 losses += self._losses(Generator(other, self.keeps, as_written=True))
-        return max(losses, key=lambda loss: loss.divergence)
+        own = "KL divergence" if self.are_distributions else "relative error"
+        others = max((loss.divergence for loss in losses if loss.measure != own), default=None)
+        largest = max((loss for loss in losses if loss.measure == own), key=lambda loss: loss.divergence)
+        return replace(largest, other_outputs=others)
 
     def _losses(self, other: Generator) -> list[Loss]:
         """The loss of each output that both models have."""
         common = {_MAIN, *_further_outputs(other.facts)}
         found = _results(other, self.samples.batches, [name for name in self.results if name in common])
-        return [self._loss(list(self._pairs(self.results[name], found[name]))) for name in found]
+        return [self._loss(name, list(self._pairs(self.results[name], found[name]))) for name in found]
 
-    def _loss(self, pairs: Sequence[tuple[Array, Array]]) -> Loss:
+    def _loss(self, name: str, pairs: Sequence[tuple[Array, Array]]) -> Loss:
         same = np.concatenate(
             [expected_tv.argmax(axis=1) == found_tv.argmax(axis=1) for expected_tv, found_tv in pairs]
         )
         loss = Loss(0.0, float(same.mean()), len(same), self.samples.text, made_up=self.samples.made_up)
-        if not self.are_distributions:
+        if name != _MAIN or not self.are_distributions:
             return replace(loss, divergence=_relative_error(pairs), measure="relative error")
         divergences = [_divergence(*token) for pair in pairs for token in zip(*pair, strict=True)]
         return replace(loss, divergence=float(np.mean(divergences)))
@@ -105,9 +107,14 @@ def _counted(batch: Batch, row: int, last: int) -> slice:
 
 
 def _further_outputs(facts: Facts) -> list[str]:
-    """The outputs that are embeddings too, such as a pooled one or that of a second tower. Caches have more axes."""
+    """The outputs that are embeddings too, such as a pooled one or that of a second tower. Caches are left out."""
     outputs = [tensor for tensor in facts.index.main.outputs if tensor is not facts.signature.logits]
     floats = [each for each in outputs if facts[each].dtype in FLOATS]
+    if predicts_tokens(facts) or continues(facts):  # of its steps, only results for each token can be joined
+        signature = facts.signature
+        presents = [state.output for state in signature.states]
+        by_token = [each for each in floats if (facts[each].shape or ())[:-1] == (signature.batch, signature.new)]
+        return [each.name for each in by_token if each not in presents]
     return [each.name for each in floats if len(facts[each].shape or ()) in (2, 3) or _is_cross_cache(facts, each)]
 
 

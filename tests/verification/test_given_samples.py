@@ -67,7 +67,8 @@ def test_embeddings(tmp_path):
     embeddings = normal(1, 12, facts[facts.signature.tokens].dims[2])
     sampler = sampler_of(model, npz(tmp_path, inputs_embeds=embeddings))
     np.testing.assert_allclose(sampler.calibration().batches[0].tokens, embeddings, rtol=1e-6)
-    assert sampler.reference().loss(facts).tokens == 12
+    assert sampler.reference().samples.made_up == ("noise",)  # the only row has served calibration
+    assert gqa_fuser.verify(model, model, lossy=True, prompts=tmp_path / "inputs.npz").loss.tokens == 12
 
 
 def test_an_encoders_inputs_reach_every_graph_of_the_folder(captioner, tmp_path):
@@ -94,7 +95,7 @@ def test_the_features_of_the_given_image_take_the_place_of_its_tokens(tmp_path):
     facts = derive(load(folder / "model.onnx"))
     width = facts[facts.signature.tokens].dims[2]
     with_graphs(folder, embed_tokens=embedder(width), vision_encoder=tower(width))
-    path = npz(tmp_path, input_ids=[[9, 4, 4, 4, 10, 11]], pixel_values=PIXELS[:1])
+    path = npz(tmp_path, input_ids=[[9, 4, 4, 4, 10, 11]] * 2, pixel_values=PIXELS[:2])
     sampler = sampler_of(folder / "model.onnx", path)
     (embeddings,) = sampler.calibration().batches[0].tokens
     np.testing.assert_allclose(embeddings[1:4], PIXELS[0].reshape(3, 64) @ normal(64, width), atol=1e-4)

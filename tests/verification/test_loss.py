@@ -41,6 +41,23 @@ def test_an_output_that_is_no_distribution():
     assert gqa_fuser.verify(encoder, encoder, lossy=True).loss.divergence == 0
 
 
+def test_a_decoders_other_outputs():
+    def with_states(sign):
+        model = onnx.load(LLAMA)
+        head = next(node for node in model.graph.node if node.output[0] == "logits")
+        model.graph.node.append(helper.make_node(sign, head.input[:1], ["states"]))
+        model.graph.output.append(helper.make_tensor_value_info("states", onnx.TensorProto.FLOAT, [None] * 3))
+        return model
+
+    right = with_states("Identity")
+    report = gqa_fuser.verify(right, with_states("Neg"), lossy=True, max_divergence=0.5)
+    assert (report.ok, report.loss.divergence, report.loss.other_outputs) == (False, 0, pytest.approx(2))
+    for more in ({}, {"last_token_logits": True}, {"skip_padding": True}):
+        report = gqa_fuser.fuse(right, options=gqa_fuser.Options(precision="int8", **more)).report
+        assert 0 < report.loss.other_outputs < 0.1 and "other outputs" in " ".join(str(report).split())
+    assert gqa_fuser.verify(LLAMA, LLAMA, lossy=True).loss.other_outputs is None
+
+
 def test_every_graph_of_a_folder(tmp_path):
     folder = folder_fixture("hf-llama")
     shutil.copytree(folder, broken := tmp_path / "broken")

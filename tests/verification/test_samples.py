@@ -211,6 +211,22 @@ def test_the_loss_of_a_folder_is_that_on_its_encoders_states(translator, tmp_pat
     assert verified.divergence == pytest.approx(losses["decoder_with_past_model.onnx"].divergence, rel=0.05)
 
 
+@pytest.mark.parametrize("precision", ["int4", "w8a8"])
+def test_a_decoders_loss_includes_that_of_its_encoder(precision, translator, tmp_path):
+    name = "decoder_model_merged.onnx"
+    report = gqa_fuser.fuse(translator, out := tmp_path / "out", Options(precision=precision)).report
+    (together,) = (graph.report.loss.divergence for graph in report.graphs if graph.name == name)
+    alone = gqa_fuser.verify(translator / name, out / name, lossy=True).loss.divergence
+    verified = gqa_fuser.verify(translator, out, lossy=True, only=[name]).loss.divergence
+    assert together == pytest.approx(verified, rel=1e-5) and together != pytest.approx(alone, rel=1e-4)
+
+    encoder = onnx.load(out / "encoder_model.onnx")
+    encoder.graph.node.append(onnx.helper.make_node("Neg", ["right"], [encoder.graph.output[0].name]))
+    encoder.graph.node[-2].output[0] = "right"
+    onnx.save(encoder, out / "encoder_model.onnx")
+    assert gqa_fuser.verify(translator, out, lossy=True, only=[name]).loss.divergence > together + 0.005
+
+
 def test_the_encoders_mask_hides_the_padding_of_its_states(tmp_path):
     text = """decoder (int64[batch, new] input_ids, float[batch, keys, 32] states, int64[batch, keys] mask)
         => (float[batch, new, 128] logits) {

@@ -45,7 +45,7 @@ class Ensemble:
 
     def generator(self, facts: Facts) -> Generator:
         if id(facts) not in self._generators:
-            self._generators[id(facts)] = Generator(facts, self._keeps)
+            self._generators[id(facts)] = Generator(self._partners.as_run(facts), self._keeps)
         return self._generators[id(facts)]
 
     def free_partners(self) -> None:

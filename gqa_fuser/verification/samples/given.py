@@ -102,11 +102,12 @@ def _array(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Arr
 def chosen_rows(arrays: Arrays, rows: Rows) -> dict[str, Array]:
     """The first rows of these arrays: all, or those for calibration, or the last few, which are for the loss.
 
-    A single row is not divided, and nor are arrays whose first axes differ, such as an image's patches and its grid.
+    A single row goes to calibration, and leaves none for the loss. Arrays whose first axes differ, such as an image's
+    patches and its grid, cannot be divided, and nor can others be made up for them.
     """
-    count = min(row_count(arrays) or 1, _MOST_ROWS)
-    if count == 1:
-        return dict(arrays)
+    count = min(row_count(arrays) or 0, _MOST_ROWS)
+    if count <= 1:
+        return {} if count and rows == "last" else dict(arrays)
     first = count - max(count // _HELD_OUT, 1)
     return rows_of(arrays, {"all": slice(count), "first": slice(first), "last": slice(first, count)}[rows])
 

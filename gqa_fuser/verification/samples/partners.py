@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 
 from gqa_fuser.analysis.derive import derive
@@ -23,20 +24,37 @@ from gqa_fuser.verification.generator import continues, cross_caches, encoder_in
 
 
 class Partners:
-    """Finds a graph's partners in its export. No other graph is read unless this one lacks something."""
+    """Finds a graph's partners in its export. No other graph is read unless this one lacks something.
 
-    def __init__(self, facts: Facts, config: Config) -> None:
+    If `models` are given, it looks among those instead.
+    """
+
+    def __init__(self, facts: Facts, config: Config, models: Sequence[Model] | None = None) -> None:
         self.facts = facts
         self._config = config
+        self._models = models
         self._derived: dict[int, Facts | None] = {}
+        self._lossy: dict[tuple[str, ...], Model] = {}
 
     def of(self, partner: Facts) -> Partners:
         """The partners of a partner, such as an encoder's embedding graph."""
-        return Partners(partner, self._config)
+        return Partners(partner, self._config, self._models).replaced_by(list(self._lossy.values()))
+
+    def replaced_by(self, lossy: Sequence[Model]) -> Partners:
+        """The same partners, of which each is run as the model among these that has its interface."""
+        partners = copy(self)
+        partners._lossy = {_names(model): model for model in lossy}
+        return partners
+
+    def as_run(self, partner: Facts) -> Facts:
+        lossy = self._lossy.get(_names(partner.index.model))
+        return derive(lossy) if lossy else partner
 
     @cached_property
     def neighbours(self) -> list[Model]:
         """The other graphs. Of those with one interface, such as one graph in each precision, only the largest."""
+        if self._models is not None:
+            return list(self._models)
         own = self.facts.index.model.path
         models = []
         with suppress(OSError):  # a folder may let a file be opened, and not be listed

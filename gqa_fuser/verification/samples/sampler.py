@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from gqa_fuser.files.config import Config
 from gqa_fuser.files.folder import listing
 from gqa_fuser.files.tokenizer import require_tokenizer
 from gqa_fuser.graph.limits import MAX_POSITIONS
+from gqa_fuser.graph.model import Model
 from gqa_fuser.options import Progress
 from gqa_fuser.runtime.session import CannotRun
 from gqa_fuser.verification.generator import Batch, cross_caches, encoder_inputs, takes_ids
@@ -33,6 +34,7 @@ _MOST_KEPT_BYTES = 600 * 10**6  # a larger model is in memory whole only if noth
 class _Drawn:
     calibration: SampleSet
     held_out: SampleSet
+    held_out_drafts: Sequence[Draft]
     specials: Sequence[Batch]
     partners: Partners  # those that it runs with
 
@@ -40,8 +42,16 @@ class _Drawn:
 class Sampler:
     """Makes a graph's samples, out of the files beside it and the user's file, if one is `given`."""
 
-    def __init__(self, facts: Facts, config: Config, given: Path | None, progress: Progress) -> None:
+    def __init__(
+        self,
+        facts: Facts,
+        config: Config,
+        given: Path | None,
+        progress: Progress,
+        partners: Sequence[Model] | None = None,
+    ) -> None:
         self._facts = facts
+        self._partners = Partners(facts, config, partners)
         self._config = config
         self._given = given
         self._progress = progress
@@ -102,9 +112,23 @@ class Sampler:
         ensemble, self._ensemble = self._ensemble or Ensemble(self._samples().partners, self.keeps), None
         return Reference.of(ensemble.generator(self._facts), held_out)
 
-    @cached_property
-    def _partners(self) -> Partners:
-        return Partners(self._facts, self._config)
+    def behind(self, lossy_partners: Sequence[Model], reference: Reference) -> Reference:
+        """The reference with the same tokens, and the inputs that these forms of the graph's partners give for them.
+
+        A loss against it is that of all the graphs together, such as a quantized encoder and its decoder.
+        """
+        drawn = self._samples()
+        if not lossy_partners or not drawn.partners.has_any:
+            return reference
+        partners = drawn.partners.replaced_by(lossy_partners)
+        anew = self._drafter(partners).draft(self._requests()[1]).drafts
+        if len(anew) != len(drawn.held_out_drafts):
+            raise CannotRun("a converted graph beside it fails on the samples")
+        pairs = zip(anew, drawn.held_out_drafts, strict=True)
+        batches = Ensemble(partners, self.keeps).batches(
+            [replace(new, ids=old.ids, counted=old.counted) for new, old in pairs]
+        )
+        return replace(reference, samples=replace(reference.samples, batches=batches))
 
     def _samples(self) -> _Drawn:
         if self._drawn is None:
@@ -129,7 +153,7 @@ class Sampler:
         calibration, held_out = (SampleSet(ensemble.batches(each.drafts), each.text, each.made_up) for each in parts)
         specials = ensemble.batches(_of_specials(parts[0].drafts[0], drafter))
         ensemble.free_partners()
-        return _Drawn(calibration, held_out, specials, partners)
+        return _Drawn(calibration, held_out, parts[1].drafts, specials, partners)
 
     def _requests(self) -> tuple[Request, Request]:
         path = self._given
