@@ -1,4 +1,4 @@
-"""The inputs and outputs that may become half: a graph's own states, and its logits.
+"""The inputs and outputs that may become half: a graph's own states, and a decoder's logits.
 
 Whatever goes to or comes from another graph stays float32, so graphs of different precisions can be used together.
 """
@@ -15,9 +15,10 @@ from gqa_fuser.analysis.inference import Facts
 from gqa_fuser.analysis.main_output import find_main_output
 from gqa_fuser.analysis.signature import StateKind
 from gqa_fuser.graph.index import Node, Tensor
-from gqa_fuser.graph.ops import GQA, LOOKUPS, MOVES, MS, PRODUCTS
+from gqa_fuser.graph.ops import LOOKUPS, MOVES, MS, PRODUCTS
 from gqa_fuser.graph.traversal import reachable
 from gqa_fuser.runtime.attention_ops import ATTENTION, is_attention_op
+from gqa_fuser.verification.generator import is_fused_causally
 
 
 @dataclass(frozen=True)
@@ -46,22 +47,21 @@ def find_interface(facts: Facts, exact: Facts) -> Interface:
     cross = [each for each in presents if each not in own]
     takes_them_back = bool(cross) and len(cross) == len(signature.of_kind(StateKind.CROSS))
     caches = floats(*ends(*set(StateKind) - {StateKind.CROSS, StateKind.RECURRENT}), *own)
-    is_decoder = bool(caches or signature.states) or any(node.op == GQA for node in facts.index.nodes())
     return Interface(
         caches=caches,
         cross_caches=floats(*ends(StateKind.CROSS), *cross) if takes_them_back else frozenset(),
         recurrent=floats(*ends(StateKind.RECURRENT)),
-        logits=floats(signature.logits if _gives_logits(exact, is_decoder) else None),
+        logits=floats(signature.logits if _gives_logits(exact, bool(caches or signature.states)) else None),
     )
 
 
-def _gives_logits(facts: Facts, is_decoder: bool) -> bool:
-    """True if the main output comes from a decoder's head, or has a score for each row of an embedding table."""
+def _gives_logits(facts: Facts, has_states: bool) -> bool:
+    """True if the main output scores the next token. Loops take that in any type, and other pipelines only float32."""
     main = find_main_output(facts.index, Flow(facts.index), [state.output for state in facts.signature.states])
     lookups = [node for node in facts.index.nodes() if node.op in LOOKUPS and facts.is_data(node.output)]
     tables = [facts[node.required(0)].shape or () for node in lookups if not facts.is_data(node.required(0))]
     has_vocabulary = any(len(dims) == 2 and dims[1] != dims[0] == main.width for dims in tables)
-    return main.head is not None and (is_decoder or has_vocabulary)
+    return main.head is not None and (has_states or (has_vocabulary and is_fused_causally(facts)))
 
 
 def _is_present(facts: Facts, output: Tensor) -> bool:

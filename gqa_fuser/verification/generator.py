@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from onnx import GraphProto, TensorProto, helper
@@ -16,6 +16,7 @@ from gqa_fuser.analysis.signature import Role, StateKind
 from gqa_fuser.analysis.tensor_info import FLOATS, HALVES, INTEGERS
 from gqa_fuser.graph.index import Tensor
 from gqa_fuser.graph.limits import MAX_POSITIONS
+from gqa_fuser.graph.ops import GQA
 from gqa_fuser.graph.weights import Array, numpy_type
 from gqa_fuser.probe.step import Step
 from gqa_fuser.runtime.session import CannotLoad, CannotRun
@@ -100,6 +101,12 @@ def predicts_tokens(facts: Facts) -> bool:
     # Without a cache or an encoder, a head that is not as wide as the vocabulary gives labels or an embedding.
     is_other = takes_ids(facts) and not (facts.signature.states or encoder_inputs(facts))
     return main.head is not None and main.width != 1 and not (is_other and 0 < main.width < vocabulary(facts))
+
+
+def is_fused_causally(facts: Facts) -> bool:
+    """True if the graph has GroupQueryAttention, and none that looks ahead."""
+    nodes = [node for node in facts.index.nodes() if node.op == GQA]
+    return bool(nodes) and all(node.get("causal", 1) for node in nodes)
 
 
 def most_tokens(facts: Facts) -> int:
@@ -217,7 +224,7 @@ class Generator:
             for (number, end), outputs in zip(ends.items(), results, strict=True):
                 if names is None:
                     runs[number].inputs |= self._next_states(outputs, is_first=not runs[number].place)
-                runs[number].place = end
+                runs[number].place = 0 if self._takes_prefixes else end
                 yield number, outputs
 
     def _next_states(self, outputs: Values, is_first: bool) -> dict[str, Array]:
@@ -237,12 +244,20 @@ class Generator:
             return [0]
         length = run.batch.tokens.shape[1]
         if not continues(self.facts):
-            return [length]
+            shows_more = later is None and self.keeps and self._takes_prefixes
+            return list(range(max(length - _LATER_TOKENS, 0) + 1, length + 1)) if shows_more else [length]
         if self._one_by_one or (gives_one_token(self.facts) and self.keeps and later != 0):
             return list(range(run.place + 1, length + 1))
         if later is None:
             later = _LATER_TOKENS if self.keeps else 1
         return list(range(length - min(later, (length - run.place) // 2), length + 1))
+
+    @cached_property
+    def _takes_prefixes(self) -> bool:
+        """True for a decoder with no past that gives its last token's logits. Earlier ones take a run each."""
+        facts = self.facts
+        is_open = not isinstance(facts.signature.new, int) and not facts.signature.states
+        return is_open and gives_one_token(facts) and is_fused_causally(facts) and predicts_tokens(facts)
 
     def _feeds(self, run: Run, end: int) -> dict[str, Array]:
         signature = self.facts.signature

@@ -76,6 +76,13 @@ def test_a_float32_export_reaches_a_half_precision_target(precision):
     assert {layer.status for layer in gqa_fuser.inspect(result.model, Options(target="cuda")).layers} == {"kept"}
 
 
+@pytest.mark.parametrize("more", [{}, {"skip_padding": True}, {"ort_version": "1.32"}], ids=str)
+def test_a_masked_language_models_scores_stay_float32(more):
+    """transformers.js's pipelines, but for generation, raise on any other."""
+    model = gqa_fuser.fuse(fixture("optimum-bert"), options=Options(precision="fp16", **more)).model
+    assert model.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+
+
 def test_what_another_graph_feeds_keeps_its_type(tmp_path):
     gqa_fuser.fuse(folder_fixture("optimum-whisper"), tmp_path, FP16)
     for path in tmp_path.glob("decoder*.onnx"):
