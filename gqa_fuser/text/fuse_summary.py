@@ -35,6 +35,7 @@ from gqa_fuser.text.restrictions import restriction_remarks
 from gqa_fuser.text.summary import Remark, fitted, graph_rows, largest_error, naming_graphs, verified, wrapped
 from gqa_fuser.text.verify import loss_text, made_up_text, other_outputs_text
 
+_FEW_TOKENS = 32
 _MIB = 2**20
 _INNER_PASSES = ("lean", "compaction", "logic")  # what they say changes nothing for a user of the model
 _WITH_A_RELEASE = "It fuses with --ort-version"
@@ -189,6 +190,7 @@ def _stand_ins(losses: Sequence[Loss]) -> tuple[str, ...]:
 
 def _loss_figures(loss: Loss) -> str:
     agreement = f", top-1 agreement {loss.agreement:.1%}" if loss.measure == "KL divergence" else ""
+    agreement += f", on only {loss.tokens} tokens" if agreement and loss.tokens < _FEW_TOKENS else ""
     return f"{loss.measure} {loss.divergence:.2g}{agreement}{made_up_text(loss)}{other_outputs_text(loss)}"
 
 

@@ -58,6 +58,12 @@ def test_a_decoders_other_outputs():
     assert gqa_fuser.verify(LLAMA, LLAMA, lossy=True).loss.other_outputs is None
 
 
+def test_the_last_token_of_a_graph_with_no_past_is_measured_on_prefixes():
+    options = gqa_fuser.Options(precision="int8", last_token_logits=True)
+    loss = gqa_fuser.fuse(fixture("optimum-llama-nopast"), options=options).report.loss
+    assert loss.tokens == 64 and loss.divergence < 0.01
+
+
 def test_every_graph_of_a_folder(tmp_path):
     folder = folder_fixture("hf-llama")
     shutil.copytree(folder, broken := tmp_path / "broken")
