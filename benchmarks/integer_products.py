@@ -22,12 +22,13 @@ FORMS = {
     "w8a8": W8A8,
     "w8a8, genai": (*W8A8, "--layout", "genai"),
     "w8a8, skip": (*W8A8, "--skip-padding", SHARED),
+    "w8a8, skip, 1.32": (*W8A8, "--skip-padding", SHARED, "--ort-version", "1.32"),
 }
 PEERS = ("builder", "builder-int4")
 # Each row: its lengths, its past, the peers of which the faster counts, and the forms to hold against that.
 ROWS = {
     **{f"Prompt of {new:,}": ([new], 0, PEERS, ("w8a8", "w8a8, genai")) for new in (128, 512, 1024)},
-    "Ragged batch": (RAGGED, 0, PEERS, ("w8a8, skip",)),
+    "Ragged batch": (RAGGED, 0, PEERS, ("w8a8, skip", "w8a8, skip, 1.32")),
     **{f"Decode after {past:,}": ([1], past, ("int8",), ("w8a8",)) for past in (128, 2048)},
 }
 
@@ -46,6 +47,8 @@ def speeds(size: str, asked: argparse.Namespace) -> list[list[str]]:
     rows = []
     for title, (lengths, past, peers, forms) in ROWS.items():
         steps = {name: one_step(sessions[name], lengths, past) for name in (*peers, *forms)}
+        for step in [*steps.values()] * 2:  # onnxruntime allocates anew in the first two runs of a size
+            step()
         times = in_turns(steps, asked.threads, asked.seconds)
         peer = min(peers, key=times.__getitem__)
         ratios = [f"{times[peer] / times[name]:.2f}x" if name in forms else "" for name in list(FORMS)[1:]]
@@ -71,12 +74,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--loss", action="store_true", help="measure the loss instead of the speed")
-    add_timing_options(parser, seconds=4)
+    add_timing_options(parser, seconds=12)
     asked = parser.parse_args()
     if asked.loss:
         losses(asked.sizes)
     elif rows := [row for size in asked.sizes for row in speeds(size, asked)]:
-        print_table(["Model", "Work", "Peer", "w8a8", "With `--layout genai`", "With `--skip-padding`"], rows)
+        forms = ["w8a8", "With `--layout genai`", "With `--skip-padding`", "And `--ort-version 1.32`"]
+        print_table(["Model", "Work", "Peer", *forms], rows)
 
 
 if __name__ == "__main__":
