@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import sys
 import zlib
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -160,6 +161,8 @@ def _parse(path: Path, weights: Weights) -> onnx.ModelProto:
                     without_data = buffer[tensor.payload : raw.start] + buffer[raw.end : tensor.end]
                     proto = TensorProto.FromString(without_data)
                     weights.attach(proto, FileRange.of(absolute, status, raw.payload, raw.end - raw.payload))
+                    if sys.platform != "win32":  # Linux maps megabytes around each header that is read: give them back
+                        buffer.madvise(mmap.MADV_DONTNEED)
                     return [proto.SerializeToString()]
             return [buffer[tensor.payload : tensor.end]]
 
